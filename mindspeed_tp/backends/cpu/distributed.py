@@ -1,0 +1,40 @@
+"""Process groups that ask for NCCL get gloo."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from mindspeed_tp.backends.redirection import Redirection
+
+
+def _on_gloo(original: Callable[..., Any], default: str | None = None) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arguments = signature.bind(*args, **kwargs).arguments
+        if "nccl" in str(arguments.get("backend") or default).lower():
+            arguments["backend"] = "gloo"
+        for for_a_gpu in ("device_id", "device_ids", "pg_options"):
+            arguments.pop(for_a_gpu, None)
+        return original(**arguments)
+
+    return call
+
+
+def redirections() -> list[Redirection]:
+    wrappers = {
+        "init_process_group": _on_gloo(dist.init_process_group, default="nccl"),
+        "new_group": _on_gloo(dist.new_group),
+        "barrier": _on_gloo(dist.barrier),
+    }
+    return [
+        Redirection(owner, name, wrapper)
+        for owner in (dist, dist.distributed_c10d)
+        for name, wrapper in wrappers.items()
+    ]

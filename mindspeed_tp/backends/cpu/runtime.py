@@ -1,0 +1,116 @@
+"""`torch.cuda`'s devices, streams, events and statistics, for a device that works in order."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from mindspeed_tp.backends.redirection import Redirection
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._recorded_at = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        self._recorded_at = time.perf_counter()
+
+    def elapsed_time(self, end_event: Event) -> float:
+        return (end_event._recorded_at - self._recorded_at) * 1000
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, stream: Any = None) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Stream(nullcontext[None]):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def wait_event(self, event: Event) -> None: ...
+
+    def wait_stream(self, stream: Stream) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class _DeviceScope(nullcontext[None]):
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+
+
+class _Devices:
+    """One device for each rank on this machine, as launch scripts expect."""
+
+    def __init__(self) -> None:
+        self._index = 0
+
+    def device_count(self) -> int:
+        return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+    def set_device(self, device: Any) -> None:
+        self._index = device if isinstance(device, int) else torch.device(device).index or 0
+
+    def current_device(self) -> int:
+        return self._index
+
+
+def _properties() -> SimpleNamespace:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return SimpleNamespace(
+        name="CPU", major=0, minor=0, total_memory=memory, multi_processor_count=os.cpu_count()
+    )
+
+
+def _answering(owner: Any, names: str, answer: Callable[[], Any]) -> list[Redirection]:
+    def function(name: str) -> Callable[..., Any]:
+        # A new function for each name: torch.compile rejects one object under two torch names.
+        def respond(*args: Any, **kwargs: Any) -> Any:
+            return answer()
+
+        respond.__name__ = name
+        return respond
+
+    return [Redirection(owner, name, function(name)) for name in names.split()]
+
+
+def redirections() -> list[Redirection]:
+    cuda, devices, stream = torch.cuda, _Devices(), Stream()
+    usage = "memory_allocated memory_reserved max_memory_allocated max_memory_reserved"
+    return [
+        Redirection(cuda, "Event", Event),
+        Redirection(cuda, "Stream", Stream),
+        Redirection(cuda, "device", _DeviceScope),
+        Redirection(cuda, "device_count", devices.device_count),
+        Redirection(cuda, "set_device", devices.set_device),
+        Redirection(cuda, "current_device", devices.current_device),
+        *_answering(cuda, "is_available is_current_stream_capturing", lambda: False),
+        *_answering(cuda, "is_bf16_supported", lambda: True),
+        *_answering(cuda, "synchronize set_stream reset_peak_memory_stats", lambda: None),
+        *_answering(cuda, "current_stream default_stream", lambda: stream),
+        *_answering(cuda, "stream", nullcontext),
+        *_answering(cuda, f"{usage} device_memory_used", lambda: 0),
+        *_answering(cuda, "memory_stats", lambda: defaultdict(int)),
+        *_answering(cuda, "get_device_properties", _properties),
+        *_answering(cuda, "get_device_name", lambda: "CPU"),
+        *_answering(cuda, "get_device_capability", lambda: (0, 0)),
+        *_answering(cuda.nvtx, "range_push range_pop mark", lambda: None),
+    ]

@@ -1,0 +1,89 @@
+"""Chooses the backend: Ascend, then CUDA, then the CPU."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from mindspeed_tp import environment
+from mindspeed_tp.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: str
+    collectives: str
+    #: The pattern of the files in /dev that show such hardware, usable or not.
+    device_files: str | None
+
+
+# Ascend is first, because `transfer_to_npu` makes torch.cuda answer for the NPU.
+BACKENDS = {
+    "npu": Backend("npu", "hccl", "davinci[0-9]*"),
+    "cuda": Backend("cuda", "nccl", "nvidia[0-9]*"),
+    "cpu": Backend("cpu", "gloo", None),
+}
+
+
+@cache
+def current_backend() -> Backend:
+    """Detected once per process."""
+    return detect()
+
+
+def detect(dev: Path = Path("/dev")) -> Backend:
+    variable = environment.DEVICE
+    if device := environment.choice(variable, BACKENDS):
+        if obstacle := _obstacle(device):
+            raise DeviceError(
+                f"{variable}={device}, but {obstacle}. "
+                f"Unset {variable} to detect the device, or set it to cpu."
+            )
+        return BACKENDS[device]
+
+    obstacles = {}
+    for device in ("npu", "cuda"):
+        obstacles[device] = _obstacle(device)
+        if obstacles[device] is None:
+            return BACKENDS[device]
+    for device, obstacle in obstacles.items():
+        if files := sorted(dev.glob(str(BACKENDS[device].device_files))):
+            raise DeviceError(
+                f"This machine has an accelerator ({files[0]}), but {obstacle}. "
+                f"Fix that, or set {variable}=cpu to train on the CPU."
+            )
+    rule = "=" * 79
+    environment.warn_once_per_job(
+        f"{rule}\nmindspeed-tp WARNING: no GPU or NPU found, so this job runs on the CPU.\n"
+        f"CUDA calls go to the CPU and NCCL groups to gloo. Set {variable}=cpu\n"
+        f"if that is what you want, or {variable}=cuda or npu to stop instead.\n{rule}"
+    )
+    return BACKENDS["cpu"]
+
+
+def _obstacle(device: str) -> str | None:
+    """Why `device` cannot be used, or None if it can."""
+    if device == "npu":
+        return _npu_obstacle()
+    if device == "cuda" and not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA"
+    if device == "cuda" and not torch.cuda.is_available():
+        return "torch finds no usable GPU (check the driver and CUDA_VISIBLE_DEVICES)"
+    return None
+
+
+def _npu_obstacle() -> str | None:
+    if importlib.util.find_spec("torch_npu") is None:
+        return "torch_npu is not installed (the extra `npu` brings it)"
+    try:
+        torch_npu = importlib.import_module("torch_npu")
+    except Exception as error:  # A missing CANN raises ImportError, OSError or RuntimeError.
+        return f"torch_npu does not load ({error}); source CANN's set_env.sh"
+    if not torch_npu.npu.is_available():
+        return "torch_npu finds no usable NPU (check the driver and ASCEND_RT_VISIBLE_DEVICES)"
+    return None

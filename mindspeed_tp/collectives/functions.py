@@ -1,0 +1,103 @@
+"""Differentiable collectives. Each is a forward step paired with its adjoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp.collectives.strategies import strategy_for
+from mindspeed_tp.layout import Split
+
+Step = Callable[[Tensor, Split, ProcessGroup, int], Tensor]
+
+
+def scatter(whole: Tensor, split: Split, group: ProcessGroup, dim: int = 0) -> Tensor:
+    """This rank's part of a tensor that all ranks hold alike."""
+    _check_size(whole, dim, split.total, split)
+    return _Pair.apply(whole, _take, _gather, split, group, dim)
+
+
+def gather(
+    local: Tensor, split: Split, group: ProcessGroup, dim: int = 0, *, sum_gradients: bool = False
+) -> Tensor:
+    """The whole tensor. Set `sum_gradients` where ranks go on to do different work with it."""
+    _check_size(local, dim, split.sizes[group.rank()], split)
+    adjoint = _reduce_scatter if sum_gradients else _take
+    return _Pair.apply(local, _gather, adjoint, split, group, dim)
+
+
+def reduce_scatter(whole: Tensor, split: Split, group: ProcessGroup, dim: int = 0) -> Tensor:
+    """This rank's part of the sum over ranks."""
+    _check_size(whole, dim, split.total, split)
+    return _Pair.apply(whole, _reduce_scatter, _gather, split, group, dim)
+
+
+def all_reduce(term: Tensor, group: ProcessGroup) -> Tensor:
+    """The sum over ranks, in place. All ranks go on to do the same work with it."""
+    return _AllReduce.apply(term.contiguous(), group)
+
+
+def _check_size(tensor: Tensor, dim: int, expected: int, split: Split) -> None:
+    if tensor.size(dim) != expected:
+        raise ValueError(
+            f"Expected size {expected} in dimension {dim}, which is split as {split.sizes}, "
+            f"but got a tensor of shape {tuple(tensor.shape)}."
+        )
+
+
+def _take(whole: Tensor, split: Split, group: ProcessGroup, dim: int) -> Tensor:
+    rank = group.rank()
+    local = whole.narrow(dim, split.starts[rank], split.sizes[rank])
+    return local.clone(memory_format=torch.contiguous_format)
+
+
+def _gather(local: Tensor, split: Split, group: ProcessGroup, dim: int) -> Tensor:
+    whole = strategy_for(group, local).gather(local.movedim(dim, 0), split, group).wait()
+    return _rows_back_to(whole, dim)
+
+
+def _reduce_scatter(whole: Tensor, split: Split, group: ProcessGroup, dim: int) -> Tensor:
+    local = strategy_for(group, whole).reduce_scatter(whole.movedim(dim, 0), split, group).wait()
+    return _rows_back_to(local, dim)
+
+
+def _rows_back_to(tensor: Tensor, dim: int) -> Tensor:
+    if dim == 0:
+        return tensor
+    return tensor.movedim(0, dim).clone(memory_format=torch.contiguous_format)
+
+
+class _Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        tensor: Tensor,
+        step: Step,
+        adjoint: Step,
+        split: Split,
+        group: ProcessGroup,
+        dim: int,
+    ) -> Tensor:
+        ctx.adjoint, ctx.arguments = adjoint, (split, group, dim)
+        return step(tensor, split, group, dim)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.adjoint(gradient, *ctx.arguments), None, None, None, None, None
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.mark_dirty(term)
+        dist.all_reduce(term, group=group)
+        return term
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

@@ -1,0 +1,77 @@
+"""How the sequence in flight is split under sequence parallelism.
+
+A rank cannot tell the whole length from its own rows: on 4 ranks, 9 and 10 both give rank 0 three.
+So the model puts the length on record for the span of its forward pass.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp.collectives.sizes import exchange_sizes, uneven_sequences
+from mindspeed_tp.layout import Split
+from mindspeed_tp.scope import PassVariable
+
+recorded_sequence: PassVariable[int | Split] = PassVariable("sequence")
+
+_rows_brought: WeakKeyDictionary[ProcessGroup, Split] = WeakKeyDictionary()
+
+
+def sequence_length(length: int) -> AbstractContextManager[None]:
+    """Tell the sequence-parallel layers called in this block the whole sequence's length.
+
+    `GPTModel` does so by itself. Layers called directly exchange their sizes without it.
+    """
+    if length < 1:
+        raise ValueError(f"A sequence needs at least one token, but its length is {length}.")
+    return recorded_sequence.set(length)
+
+
+def recorded_split(group: ProcessGroup) -> Split | None:
+    record = recorded_sequence.get()
+    if isinstance(record, int):
+        return uneven_sequences.note(Split.of_sequence(record, group.size()), group)
+    return record
+
+
+def split_of_local(local: Tensor, group: ProcessGroup) -> Split:
+    """The split that `local` holds this rank's rows of."""
+    split = recorded_split(group)
+    if split is None:
+        split = _rows_brought[group] = uneven_sequences.note(exchange_sizes(local, 0, group), group)
+    elif len(local) != split.sizes[group.rank()]:
+        raise ValueError(
+            f"A sequence of {split.total} tokens is split as {split.sizes}, but rank "
+            f"{group.rank()} has {len(local)} rows. Cut the input with "
+            "scatter_to_sequence_parallel_region, or leave sequence_length out."
+        )
+    return split
+
+
+def uneven_split_of_local(local: Tensor, group: ProcessGroup) -> Split | None:
+    """For stock's code: None, at no cost, unless there is reason to think the rows uneven."""
+    record = recorded_split(group)
+    if record.even if record else group not in uneven_sequences:
+        return None
+    split = split_of_local(local, group)
+    return None if split.even else split
+
+
+def split_of_whole(length: int, group: ProcessGroup) -> Split:
+    """The split that a sequence of `length` rows is to be scattered by."""
+    split = recorded_split(group)
+    if split is None or split.total != length:
+        split = uneven_sequences.note(Split.of_sequence(length, group.size()), group)
+    return split
+
+
+def split_to_return(length: int, group: ProcessGroup) -> Split:
+    """As `split_of_whole`, but rows that were just gathered with no record go back as they came."""
+    brought = _rows_brought.pop(group, None)
+    if brought and brought.total == length and recorded_sequence.get() is None:
+        return brought
+    return split_of_whole(length, group)

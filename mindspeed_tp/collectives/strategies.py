@@ -1,0 +1,146 @@
+"""Gather and reduce-scatter of uneven rows, as each communication library does them best."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp import environment
+from mindspeed_tp.layout import Split
+
+# torch 2.13 deprecates the older names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+@dataclass
+class Pending:
+    """A collective in flight. `wait` returns its result, which is never a view."""
+
+    works: Sequence[Any]
+    finish: Callable[[], Tensor]
+
+    def wait(self) -> Tensor:
+        for work in self.works:
+            work.wait()
+        return self.finish()
+
+
+def new_rows(like: Tensor, rows: int) -> Tensor:
+    return like.new_empty((rows, *like.shape[1:]))
+
+
+def _keep_rows(tensor: Tensor, rows: int) -> Tensor:
+    # Shrinking copies nothing and, unlike slicing, leaves a tensor that autograd lets users modify.
+    return tensor.resize_(rows, *tensor.shape[1:])
+
+
+class Strategy(ABC):
+    """Collectives along dimension 0. Every rank passes the same `split`."""
+
+    @abstractmethod
+    def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        """All ranks' rows, in rank order."""
+
+    def reduce_scatter(self, whole: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        """This rank's rows of the sum over ranks. `whole` may have `buffer_rows` rows."""
+        rows = split.sizes[group.rank()]
+        terms = new_rows(whole, rows * split.ranks)
+        work = dist.all_to_all_single(
+            terms, whole.contiguous(), [rows] * split.ranks, list(split.sizes), group, async_op=True
+        )
+        return Pending([work], lambda: terms.unflatten(0, (split.ranks, rows)).sum(0))
+
+    def buffer_rows(self, split: Split) -> int:
+        """How many rows to allocate so that `reduce_scatter` need not copy its input."""
+        return split.total
+
+
+class Padded(Strategy):
+    """Equal-size calls on padded shards: they get every fast path of NCCL and HCCL."""
+
+    def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        slots = new_rows(local, split.largest * split.ranks)
+        if len(local) < split.largest:
+            padded = new_rows(local, split.largest)
+            padded[: len(local)] = local
+            local = padded
+        work = _all_gather(slots, local.contiguous(), group, async_op=True)
+        if self._padding_is_last(split):
+            return Pending([work], lambda: _keep_rows(slots, split.total))
+        return Pending([work], lambda: torch.cat(self._filled(slots, split)))
+
+    def reduce_scatter(self, whole: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        slots = whole
+        if len(whole) < split.largest * split.ranks:
+            # The padding stays uninitialised: it is only ever added to other padding.
+            slots = new_rows(whole, split.largest * split.ranks)
+            pieces = whole.split(list(split.sizes))
+            for slot, piece in zip(self._filled(slots, split), pieces, strict=True):
+                slot.copy_(piece)
+        local = new_rows(whole, split.largest)
+        work = _reduce_scatter(local, slots.contiguous(), group=group, async_op=True)
+        return Pending([work], lambda: _keep_rows(local, split.sizes[group.rank()]))
+
+    def buffer_rows(self, split: Split) -> int:
+        return split.largest * split.ranks if self._padding_is_last(split) else split.total
+
+    @staticmethod
+    def _padding_is_last(split: Split) -> bool:
+        return all(
+            size == 0 or start == rank * split.largest
+            for rank, (start, size) in enumerate(zip(split.starts, split.sizes, strict=True))
+        )
+
+    @staticmethod
+    def _filled(slots: Tensor, split: Split) -> list[Tensor]:
+        return [slots.narrow(0, r * split.largest, size) for r, size in enumerate(split.sizes)]
+
+
+class AllToAll(Strategy):
+    """`all_to_all_single` with split sizes: no padding on the wire."""
+
+    def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        whole = new_rows(local, split.total)
+        copies = torch.cat([local] * split.ranks).contiguous()
+        work = dist.all_to_all_single(
+            whole, copies, list(split.sizes), [len(local)] * split.ranks, group, async_op=True
+        )
+        return Pending([work], lambda: whole)
+
+
+class Broadcast(Strategy):
+    """Gathers with one broadcast per rank, straight into the result: the fastest on gloo."""
+
+    def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        whole = new_rows(local, split.total)
+        pieces = whole.split(list(split.sizes))
+        pieces[group.rank()].copy_(local)
+        works = [
+            dist.broadcast(piece, dist.get_global_rank(group, rank), group, async_op=True)
+            for rank, piece in enumerate(pieces)
+            if len(piece)
+        ]
+        return Pending(works, lambda: whole)
+
+
+STRATEGIES: dict[str, Strategy] = {
+    "padded": Padded(),
+    "all_to_all": AllToAll(),
+    "broadcast": Broadcast(),
+}
+
+
+def strategy_for(group: ProcessGroup, tensor: Tensor) -> Strategy:
+    """Chosen by the group's backend, not by the device: gloo can carry CUDA tensors."""
+    if name := environment.choice(environment.COLLECTIVES, STRATEGIES):
+        return STRATEGIES[name]
+    backends = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
+    return STRATEGIES["broadcast" if f"{tensor.device.type}:gloo" in backends else "padded"]

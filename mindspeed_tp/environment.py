@@ -1,0 +1,33 @@
+"""The environment variables that mindspeed-tp reads."""
+
+import logging
+import os
+from collections.abc import Collection
+
+DEVICE = "MINDSPEED_TP_DEVICE"
+FORCE = "MINDSPEED_TP_FORCE"
+COLLECTIVES = "MINDSPEED_TP_COLLECTIVES"
+
+logger = logging.getLogger("mindspeed_tp")
+
+
+def choice(variable: str, choices: Collection[str]) -> str | None:
+    """The variable's value, or None where it is unset or empty."""
+    value = os.environ.get(variable, "").strip().lower()
+    if value and value not in choices:
+        raise ValueError(
+            f"{variable}={os.environ[variable]!r} is not valid. "
+            f"Set it to one of {', '.join(choices)}, or unset it."
+        )
+    return value or None
+
+
+def forced() -> bool:
+    """Whether shapes that divide get the unaligned layers too."""
+    return choice(FORCE, ("0", "1", "false", "true")) in ("1", "true")
+
+
+def warn_once_per_job(message: str) -> None:
+    """Log a warning on rank 0. Works before the process group exists."""
+    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+        logger.warning(message)

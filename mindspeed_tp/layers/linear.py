@@ -1,0 +1,129 @@
+"""Column- and row-parallel linear layers for any number of features and tokens."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp import support
+from mindspeed_tp.collectives import functions, sequence
+from mindspeed_tp.layers.matmul import column_product, row_product
+from mindspeed_tp.layers.sharded import (
+    InitMethod,
+    ShardedLayer,
+    choose_partition,
+    tp_group_or_default,
+)
+from mindspeed_tp.layout import Partition
+
+
+class _UnalignedLinear(ShardedLayer):
+    """Takes Megatron's arguments, and an optional `partition` of the split features."""
+
+    _split_size: ClassVar[str]
+
+    explicit_expert_comm: bool
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        config: Any,
+        init_method: InitMethod,
+        stride: int = 1,
+        keep_master_weight_for_test: bool = False,
+        tp_group: ProcessGroup | None = None,
+        partition: Partition | None = None,
+        **options: Any,
+    ) -> None:
+        group = tp_group_or_default(tp_group, options.get("is_expert", False))
+        sizes = {"input_size": input_size, "output_size": output_size}
+        partition = choose_partition(partition, sizes[self._split_size], stride, group)
+        virtual_size = partition.split.sizes[group.rank()] * group.size()
+        options |= sizes | {self._split_size: virtual_size}
+        options.update(init_method=init_method, stride=stride, tp_group=group)
+        options.update(config=self._allocation_config(config, partition))
+        super().__init__(**options)
+        self.input_size, self.output_size = input_size, output_size
+        self.gradient_accumulation_fusion = config.gradient_accumulation_fusion
+        whole = self._adopt_shard(config, partition, init_method, stride)
+        self.master_weight = whole if keep_master_weight_for_test else None
+
+    @property
+    def _peers(self) -> ProcessGroup | None:
+        """The group to communicate in. An expert's dispatcher does that for it."""
+        alone = self.tp_group.size() == 1 or self.explicit_expert_comm
+        return None if alone else self.tp_group
+
+
+class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
+    """Megatron's `ColumnParallelLinear`, for output features and sequences of any size."""
+
+    sharded_dims: ClassVar[dict[str, int]] = {"weight": 0, "bias": 0}
+    _split_size = "output_size"
+
+    def forward(
+        self,
+        input_: Tensor,
+        weight: Tensor | None = None,
+        runtime_gather_output: bool | None = None,
+        output_dtype: torch.dtype | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the output and, with `skip_bias_add`, the bias that is still to be added."""
+        weight = self._checked_weight(weight)
+        if (output_dtype or getattr(self, "output_dtype", None)) not in (None, input_.dtype):
+            raise support.refusal("logit_dtype", f"shards of {self.partition.split.sizes}")
+
+        group, rows = self._peers, None
+        if group is not None and self.sequence_parallel:
+            rows = sequence.split_of_local(input_, group)
+        elif self.disable_grad_reduce:
+            group = None
+        bias = None if self.skip_bias_add else self.bias
+        output = column_product(input_, weight, bias, group, rows, self.gradient_accumulation_fusion)
+
+        gather = self.gather_output if runtime_gather_output is None else runtime_gather_output
+        if gather:
+            output = self.gather_tensor_parallel_output(output)
+        return output, self.bias if self.skip_bias_add else None
+
+    def gather_tensor_parallel_output(self, output_parallel: Tensor) -> Tensor:
+        if self.tp_group.size() == 1:
+            return output_parallel
+        self._require_consecutive("gather_output")
+        return functions.gather(output_parallel, self.partition.split, self.tp_group, dim=-1)
+
+    def _checked_weight(self, supplied: Tensor | None) -> Tensor:
+        weight = self.weight if supplied is None else supplied
+        expected = (self.output_size_per_partition, self.input_size)
+        if weight is None or weight.shape != expected:
+            found = "none" if weight is None else tuple(weight.shape)
+            raise RuntimeError(f"This rank's weight must have shape {expected}, but got {found}.")
+        return weight
+
+
+class UnalignedRowParallelLinear(_UnalignedLinear, RowParallelLinear):
+    """Megatron's `RowParallelLinear`, for input features and sequences of any size."""
+
+    sharded_dims: ClassVar[dict[str, int]] = {"weight": 1}
+    _split_size = "input_size"
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns the output and, with `skip_bias_add`, the bias that is still to be added."""
+        if not self.input_is_parallel:
+            self._require_consecutive("input_is_parallel=False")
+            input_ = functions.scatter(input_, self.partition.split, self.tp_group, dim=-1)
+
+        group, rows = self._peers, None
+        if group is not None and self.sequence_parallel:
+            rows = sequence.split_to_return(len(input_), group)
+        output = row_product(input_, self.weight, group, rows, self.gradient_accumulation_fusion)
+
+        if self.skip_bias_add or self.bias is None:
+            return output, self.bias
+        return output + self.bias, None

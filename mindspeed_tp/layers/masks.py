@@ -1,0 +1,68 @@
+"""Megatron's attention masks, in the terms of `scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mindspeed_tp.scope import PassVariable
+
+
+@dataclass(frozen=True)
+class Mask:
+    causal: bool = False
+    #: True where a query may attend to a key. Broadcasts to `[batch, heads, queries, keys]`.
+    allowed: Tensor | None = None
+    #: True for queries that may attend to nothing. Stock spreads those evenly over all keys.
+    blind: Tensor | None = None
+
+
+# Holds each source tensor too, so that its address stays taken.
+_masks_read: PassVariable[dict[object, tuple[Tensor, Mask]]] = PassVariable("masks")
+
+
+def masks_read_once() -> AbstractContextManager[None]:
+    """Within this block a mask is read once, not once per layer."""
+    return _masks_read.set({}) if _masks_read.get() is None else nullcontext()
+
+
+def read_mask(masked: Tensor | None, causal: bool, queries: int, keys: int) -> Mask:
+    """As in stock, True hides a key, and a given mask replaces the causal one."""
+    if masked is None:
+        return Mask(causal=causal and queries > 1)
+    cache = _masks_read.get()
+    if cache is None:
+        return _analyse(masked, queries, keys)
+    # Recomputation passes a detached alias, so a mask is known by its memory.
+    identity = (masked.data_ptr(), masked.shape, masked.stride(), queries, keys)
+    if identity not in cache:
+        cache[identity] = masked, _analyse(masked, queries, keys)
+    return cache[identity][1]
+
+
+def _analyse(masked: Tensor, queries: int, keys: int) -> Mask:
+    """Spots the masks that the fused kernels need no matrix for, with one host sync."""
+    if masked.dtype != torch.bool:
+        raise TypeError(
+            f"attention_mask is {masked.dtype}; it must be torch.bool, True where a key is hidden."
+        )
+    if masked.dim() > 4 or any(
+        size not in (1, full)
+        for size, full in zip(reversed(masked.shape), (keys, queries), strict=False)
+    ):
+        raise ValueError(
+            f"attention_mask has shape {tuple(masked.shape)}; it must broadcast to "
+            f"[batch, heads, {queries}, {keys}], over the whole sequence."
+        )
+    masked = masked[(None,) * (4 - masked.dim())]
+    blind = masked.all(-1, keepdim=True)
+    facts = [masked.any(), blind.any()]
+    if masked.shape[-2:] == (queries, queries) == (keys, keys):
+        facts.append((masked == masked.new_ones(keys, keys).triu_(1)).all())
+    hides_any, has_blind, *is_causal = torch.stack(facts).tolist()
+    if not hides_any or any(is_causal):
+        return Mask(causal=hides_any)
+    return Mask(allowed=~masked | blind, blind=blind if has_blind else None)

@@ -1,0 +1,131 @@
+"""What the layers with an uneven shard share: how they come by their part of the weights."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.utils import get_tensor_model_parallel_group_if_none
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp import support
+from mindspeed_tp.collectives.sizes import uneven_features
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout import Partition, Split
+from mindspeed_tp.layout.model import require_one_per_rank
+
+InitMethod = Callable[[Tensor], Any]
+
+
+def tp_group_or_default(group: ProcessGroup | None, is_expert: bool = False) -> ProcessGroup:
+    if group is None:
+        group = get_tensor_model_parallel_group_if_none(None, is_expert=is_expert)
+    if group is None:
+        raise RuntimeError(
+            "There is no tensor-parallel group yet. Call torch.distributed.init_process_group and "
+            "megatron.core.parallel_state.initialize_model_parallel first."
+        )
+    return group
+
+
+def config_with(config: Any, **changes: Any) -> Any:
+    """A private copy of a Megatron config, changed without validation."""
+    changed = copy.copy(config)
+    vars(changed).update(changes)
+    return changed
+
+
+def take_shard(whole: Tensor, partition: Partition, rank: int, dim: int) -> Tensor:
+    pieces = [whole.narrow(dim, rows.start, len(rows)) for rows in partition.ranges[rank]]
+    return torch.cat(pieces, dim)
+
+
+def choose_partition(
+    given: Partition | None, features: int, stride: int, group: ProcessGroup
+) -> Partition:
+    """`given`, checked; or single features with the first ranks taking one more."""
+    ranks = group.size()
+    if given is None:
+        if features % stride:
+            raise ValueError(f"{features} features do not form stride={stride} equal blocks.")
+        require_one_per_rank(features // stride, "features", ranks)
+        given = Partition.of(Split.balanced(features // stride, ranks), stride)
+    if (given.split.total, given.split.ranks) != (features, ranks):
+        raise ValueError(f"Shards {given.split.sizes} are not {features} features on {ranks} ranks.")
+    uneven_features.note(given.split, group)
+    return given
+
+
+class ShardedLayer:
+    """Mixed into a Megatron layer, whose constructor then allocates the uneven shard.
+
+    That constructor gets a virtual size, this rank's size times the number of ranks, and a config
+    with initialisation off. `_adopt_shard` then draws the weights at their true size.
+    """
+
+    #: The parameters that are split, and along which dimension.
+    sharded_dims: ClassVar[dict[str, int]]
+
+    partition: Partition
+    tp_group: ProcessGroup
+    weight: Any
+
+    @staticmethod
+    def _allocation_config(config: Any, partition: Partition) -> Any:
+        support.check_config(config, f"shards of {partition.split.sizes}")
+        return config_with(config, perform_initialization=False, gradient_accumulation_fusion=False)
+
+    def _adopt_shard(
+        self, config: Any, partition: Partition, init_method: InitMethod, stride: int = 1
+    ) -> Tensor | None:
+        """Returns the whole weight, if it was drawn."""
+        self.config, self.partition = config, partition
+        for name, dim in self.sharded_dims.items():
+            if (parameter := getattr(self, name)) is not None:
+                parameter.tensor_model_parallel = True
+                parameter.partition_dim, parameter.partition_stride = dim, stride
+        if not config.perform_initialization:
+            return None
+        with torch.no_grad():
+            if (bias := getattr(self, "bias", None)) is not None:
+                bias.zero_()
+            if self.weight is None:
+                return None
+            if config.use_cpu_initialization:
+                return self._draw_whole_weight(init_method)
+            self._draw_shard(init_method)
+            return None
+
+    def _draw_whole_weight(self, init_method: InitMethod) -> Tensor:
+        """The draw that stock makes on one rank, so every TP size starts from the same model."""
+        dim = self.sharded_dims["weight"]
+        shape = list(self.weight.shape)
+        shape[dim] = self.partition.split.total
+        whole = torch.empty(shape, dtype=torch.float32)
+        init_method(whole)
+        self.weight.copy_(take_shard(whole, self.partition, self.tp_group.rank(), dim))
+        return whole
+
+    def _draw_shard(self, init_method: InitMethod) -> None:
+        expert = getattr(self, "is_expert", False)
+        stream = [tensor_parallel.get_expert_parallel_rng_tracker_name()] if expert else []
+        with tensor_parallel.get_cuda_rng_tracker().fork(*stream):
+            init_method(self.weight)
+
+    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        raise support.refusal("distributed_checkpoint", f"shards of {self.partition.split.sizes}")
+
+    def _require_consecutive(self, option: str) -> None:
+        if not self.partition.consecutive:
+            raise UnsupportedError(
+                f"{option} needs each rank's features in one run, but this layer's are interleaved "
+                "(stride > 1). Build it with stride=1."
+            )
+
+    def __repr__(self) -> str:
+        weight = None if self.weight is None else tuple(self.weight.shape)
+        return f"{type(self).__name__}(weight={weight}, shards={self.partition.split.sizes})"

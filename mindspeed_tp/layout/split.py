@@ -1,0 +1,84 @@
+"""One dimension, cut into a piece per rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+
+@dataclass(frozen=True)
+class Split:
+    """Consecutive runs of a dimension: rank `r` holds `sizes[r]` rows from `starts[r]` on."""
+
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def balanced(cls, total: int, ranks: int) -> Split:
+        """Sizes within one of each other, the first ranks taking more: 10 on 4 is 3, 3, 2, 2."""
+        size, remainder = divmod(total, ranks)
+        return cls((size + 1,) * remainder + (size,) * (ranks - remainder))
+
+    @classmethod
+    def of_sequence(cls, length: int, ranks: int) -> Split:
+        """Full shares first: 10 on 4 is 3, 3, 3, 1. Balanced where that would idle a rank.
+
+        Padding for an equal-size collective then sits at the very end, and needs no compacting.
+        """
+        share = -(-length // ranks)
+        rest = length - share * (ranks - 1)
+        return cls((share,) * (ranks - 1) + (rest,)) if rest > 0 else cls.balanced(length, ranks)
+
+    @cached_property
+    def starts(self) -> tuple[int, ...]:
+        return tuple(accumulate(self.sizes[:-1], initial=0))
+
+    @cached_property
+    def total(self) -> int:
+        return sum(self.sizes)
+
+    @cached_property
+    def largest(self) -> int:
+        return max(self.sizes)
+
+    @property
+    def ranks(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def even(self) -> bool:
+        return self.largest * self.ranks == self.total
+
+    def rows(self, rank: int) -> range:
+        return range(self.starts[rank], self.starts[rank] + self.sizes[rank])
+
+    def scaled(self, factor: int) -> Split:
+        return Split(tuple(size * factor for size in self.sizes))
+
+
+@dataclass(frozen=True)
+class Partition:
+    """For each rank, the row ranges of the whole tensor that its shard strings together."""
+
+    ranges: tuple[tuple[range, ...], ...]
+
+    @classmethod
+    def of(cls, split: Split, stride: int = 1) -> Partition:
+        """`stride` stacked blocks, each cut by `split`: 2 keeps a gated MLP's columns paired."""
+        offsets = [block * split.total for block in range(stride)]
+        return cls(
+            tuple(
+                tuple(range(offset + start, offset + start + size) for offset in offsets)
+                for start, size in zip(split.starts, split.sizes, strict=True)
+            )
+        )
+
+    @cached_property
+    def split(self) -> Split:
+        """The shards' sizes."""
+        return Split(tuple(sum(map(len, ranges)) for ranges in self.ranges))
+
+    @property
+    def consecutive(self) -> bool:
+        """Whether the shards, end to end, are the whole tensor."""
+        return self == Partition.of(self.split)

@@ -1,0 +1,8 @@
+"""Every change that mindspeed-tp makes to Megatron, one file per Megatron area.
+
+This folder is installed as `mindspeed_tp_patches`. Only `mindspeed_tp.megatron_adaptor` is public.
+"""
+
+from .installation import install, stock_megatron, uninstall
+
+__all__ = ["install", "stock_megatron", "uninstall"]

@@ -1,0 +1,105 @@
+"""Which layers a model gets: stock's where its sizes divide, the unaligned ones where not."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.utils import get_tensor_model_parallel_group_if_none
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp import environment, support
+from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
+from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp.layout import ModelLayout, ModelShape, Partition, plan
+from mindspeed_tp.scope import PassVariable, ScopedVariable
+
+#: The layout of the model whose constructor is running, if it gets the unaligned layers.
+under_construction: ScopedVariable[ModelLayout] = ScopedVariable("layout")
+
+#: True while a model of stock layers runs: its features need no size exchange.
+features_are_even: PassVariable[bool] = PassVariable("features_are_even")
+
+_UNALIGNED = {
+    ColumnParallelLinear: UnalignedColumnParallelLinear,
+    RowParallelLinear: UnalignedRowParallelLinear,
+    UnalignedColumnParallelLinear: UnalignedColumnParallelLinear,
+    UnalignedRowParallelLinear: UnalignedRowParallelLinear,
+}
+
+
+def tp_group(given: ProcessGroup | None, is_expert: bool = False) -> ProcessGroup | None:
+    """None where Megatron runs without process groups; there is nothing to split then."""
+    if given is not None or not torch.distributed.is_initialized():
+        return given
+    return get_tensor_model_parallel_group_if_none(None, is_expert=is_expert)
+
+
+def tp_group_of(pg_collection: Any) -> ProcessGroup | None:
+    return tp_group(getattr(pg_collection, "tp", None))
+
+
+def shape_of(config: Any, vocabulary: int | None = None) -> ModelShape:
+    return ModelShape(
+        hidden=config.hidden_size,
+        heads=config.num_attention_heads,
+        groups=config.num_query_groups,
+        head_size=config.kv_channels,
+        ffn=config.ffn_hidden_size,
+        gated=config.gated_linear_unit,
+        vocabulary=vocabulary,
+    )
+
+
+def choose_layout(
+    config: Any, group: ProcessGroup | None, vocabulary: int | None = None
+) -> ModelLayout | None:
+    """None for stock's layers. Raises if the unaligned ones are due but cannot serve `config`."""
+    if group is None:
+        return None
+    shape = shape_of(config, vocabulary)
+    if not shape.uneven_sizes(group.size()) and not environment.forced():
+        return None
+    layout = plan(shape, group.size())
+    support.check_config(config, describe(layout))
+    return layout
+
+
+def layout_of_part(config: Any, group: ProcessGroup | None) -> ModelLayout | None:
+    """The layout of an attention or MLP module, inside a model or built by itself."""
+    return under_construction.get() or choose_layout(config, group)
+
+
+def describe(layout: ModelLayout) -> str:
+    ranks = layout.ffn.ranks
+    sizes = ", ".join(layout.shape.uneven_sizes(ranks)) or f"{environment.FORCE}=1"
+    return f"{sizes} on {ranks} ranks"
+
+
+def describe_shards_in(*models: torch.nn.Module) -> str | None:
+    """The models' uneven shards in words, or None if they have only stock's layers."""
+    for module in (module for model in models for module in model.modules()):
+        if layout := getattr(module, "unaligned_layout", None):
+            return describe(layout)
+        if isinstance(module, ShardedLayer):
+            return f"shards of {module.partition.split.sizes}"
+    return None
+
+
+def with_unaligned_linears(submodules: Any, layout: ModelLayout, **partitions: Partition) -> Any:
+    """A copy of a spec's submodules, each named linear replaced by ours with its partition."""
+    specs = {}
+    for name, partition in partitions.items():
+        asked_for = getattr(submodules, name)
+        if not isinstance(asked_for, type) or asked_for not in _UNALIGNED:
+            raise foreign_layer(name, asked_for, layout)
+        specs[name] = ModuleSpec(_UNALIGNED[asked_for], params={"partition": partition})
+    return replace(submodules, **specs)
+
+
+def foreign_layer(name: str, layer: Any, layout: ModelLayout) -> Exception:
+    setting = f"{name}={getattr(layer, '__name__', layer)}"
+    return support.refusal("other_layers", describe(layout), setting)

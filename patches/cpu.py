@@ -1,0 +1,73 @@
+"""What Megatron needs on the CPU backend, beyond the redirection of torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+from megatron.core import jit
+
+from mindspeed_tp.backends.cpu.random import streams
+from mindspeed_tp.backends.redirection import Redirection
+
+from .ledger import module_namespaces
+from .registry import Original, patch
+
+RANDOM = "megatron.core.tensor_parallel.random"
+
+
+@patch(f"{RANDOM}:_set_cuda_rng_state", device="cpu", reason="It needs a CUDA generator.")
+def set_rng_state(original: Original, new_state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    streams.device.set_state(new_state)
+
+
+@patch(
+    f"{RANDOM}:CudaRNGStatesTracker.fork",
+    device="cpu",
+    reason="Draws inside a fork must come from the forked stream.",
+)
+@contextmanager
+def fork(original: Original, *args: Any, **kwargs: Any) -> Iterator[None]:
+    # The original checks that the host stream stands still, so it must find that one in place.
+    with (
+        streams.drawing_from(device=False),
+        original(*args, **kwargs),
+        streams.drawing_from(device=True),
+    ):
+        yield
+
+
+@patch(
+    "megatron.core.transformer.module:MegatronModule.__call__",
+    device="cpu",
+    reason="Dropout must come from the device stream, which ranks keep in step.",
+)
+def call_module(original: Original, *args: Any, **kwargs: Any) -> Any:
+    with streams.drawing_from(device=True):
+        return original(*args, **kwargs)
+
+
+def eager_functions() -> list[Redirection]:
+    """Takes `torch.compile` off Megatron's small fusions: on a CPU it needs a C++ compiler."""
+    redirections = [Redirection(jit, "jit_fuser", jit.noop_decorator)]
+    for owner in _megatron_modules_and_classes():
+        for name, value in vars(owner).items():
+            static = type(value) is staticmethod
+            function = value.__func__ if static else value
+            if type(function) is FunctionType and "_torchdynamo_orig_callable" in vars(function):
+                eager = vars(function)["_torchdynamo_orig_callable"]
+                redirections.append(Redirection(owner, name, staticmethod(eager) if static else eager))
+    return redirections
+
+
+def _megatron_modules_and_classes() -> Iterator[Any]:
+    for name, namespace in module_namespaces():
+        if name.startswith("megatron."):
+            yield sys.modules[name]
+            for value in list(namespace.values()):
+                if issubclass(type(value), type) and value.__module__ == name:
+                    yield value

@@ -1,0 +1,115 @@
+"""Applies the patches, all or none, and takes them back."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+import wrapt
+from packaging.version import Version
+
+from mindspeed_tp import environment
+from mindspeed_tp.backends import cpu, current_backend, npu
+
+from . import registry
+from .ledger import Ledger
+
+TESTED_VERSIONS = ("0.16.1", "0.21.0")
+AREAS = (
+    "attention",
+    "config",
+    "cpu",
+    "linears",
+    "loss",
+    "mappings",
+    "mlp",
+    "models",
+    "norm",
+    "recomputation",
+    "refusals",
+)
+
+_torch, _device, _shards = Ledger(), Ledger(), Ledger()
+_wanted = False
+
+
+def install() -> None:
+    """Sets up the device now, and patches Megatron now or as soon as it is imported.
+
+    Importing Megatron from here would shadow a checkout that the script puts on `sys.path` later.
+    """
+    global _wanted
+    if _wanted:
+        return
+    environment.forced()  # A mistyped value should stop the job now, not at the first model.
+    device = current_backend().device
+    if device == "cpu":
+        _torch.apply(cpu.redirections())
+    elif device == "npu":
+        npu.redirect_cuda()
+    _wanted = True
+    wrapt.register_post_import_hook(_patch_megatron, "megatron.core")
+
+
+def uninstall() -> None:
+    global _wanted
+    _wanted = False
+    for ledger in (_shards, _device, _torch):
+        ledger.undo()
+
+
+@contextmanager
+def stock_megatron() -> Iterator[None]:
+    """Megatron as it ships, but for what the device needs: the yardstick of tests and the demo."""
+    version = megatron_version()
+    _shards.undo()
+    try:
+        yield
+    finally:
+        _shards.apply(registry.resolve(_patches_for(None), version))
+
+
+def megatron_version() -> Version:
+    # Not the package metadata: that may describe a wheel which a checkout overrides.
+    return Version(importlib.import_module("megatron.core").__version__)
+
+
+def declared_patches() -> list[registry.Patch]:
+    for area in AREAS:
+        try:
+            importlib.import_module(f".{area}", __package__)
+        except ImportError as error:
+            if not str(error.name).startswith("megatron"):
+                raise
+            raise registry.missing_targets([f"what it needs ({error})"], megatron_version()) from error
+    return registry.PATCHES
+
+
+def _patches_for(device: str | None) -> list[registry.Patch]:
+    return [patch for patch in declared_patches() if patch.device == device]
+
+
+def _patch_megatron(core: ModuleType) -> None:
+    if not _wanted or _shards:
+        return
+    version, device = megatron_version(), current_backend().device
+    try:
+        # Both are resolved before either is applied.
+        for_device = registry.resolve(_patches_for(device), version)
+        for_shards = registry.resolve(_patches_for(None), version)
+    except BaseException:
+        uninstall()
+        raise
+    if device == "cpu":
+        from .cpu import eager_functions
+
+        for_device += eager_functions()
+    _device.apply(for_device)
+    _shards.apply(for_shards)
+    if version.public not in TESTED_VERSIONS:
+        environment.warn_once_per_job(
+            f"mindspeed-tp is tested with megatron-core {' and '.join(TESTED_VERSIONS)}, not with "
+            f"{version}. `mindspeed-tp demo` checks it against a one-rank run."
+        )

@@ -1,0 +1,74 @@
+"""Megatron's linear and embedding classes, where code names them instead of going by a spec."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from megatron.core.tensor_parallel import layers
+from torch import Tensor
+
+from mindspeed_tp import environment, support
+from mindspeed_tp.collectives import sequence
+from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
+from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
+from mindspeed_tp.layers.matmul import column_product
+from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp.layout import Partition
+
+from . import choice
+from .registry import Original, bind, patch
+
+LAYERS = "megatron.core.tensor_parallel.layers"
+DIVIDES = "It needs a size that divides."
+
+# For each stock class: its unaligned subclass, and the argument that holds the size to split.
+_COUNTERPARTS = {
+    layers.ColumnParallelLinear: (UnalignedColumnParallelLinear, "output_size"),
+    layers.RowParallelLinear: (UnalignedRowParallelLinear, "input_size"),
+    layers.VocabParallelEmbedding: (UnalignedVocabParallelEmbedding, "num_embeddings"),
+}
+
+
+@patch(f"{LAYERS}:VocabParallelEmbedding.__init__", reason=DIVIDES)
+@patch(f"{LAYERS}:RowParallelLinear.__init__", reason=DIVIDES)
+@patch(f"{LAYERS}:ColumnParallelLinear.__init__", reason=DIVIDES)
+def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
+    """Turns the instance into the unaligned subclass where that is due."""
+    if isinstance(module, ShardedLayer):
+        return original(module, *args, **kwargs)
+    stock = next(cls for cls in _COUNTERPARTS if isinstance(module, cls))
+    unaligned, size_argument = _COUNTERPARTS[stock]
+    arguments = bind(original, module, *args, **kwargs).arguments
+    group = choice.tp_group(arguments["tp_group"], arguments.get("is_expert", False))
+    if group is None:
+        return original(module, *args, **kwargs)
+
+    size, layout = arguments[size_argument], choice.under_construction.get()
+    uneven = (size // arguments.get("stride", 1)) % group.size() != 0
+    if layout and layout.vocabulary and size == layout.vocabulary.total:
+        kwargs["partition"] = Partition.of(layout.vocabulary)
+    elif not uneven and not (environment.forced() and type(module) is stock):
+        return original(module, *args, **kwargs)
+    if type(module) is not stock:
+        shards = f"{size} features on {group.size()} ranks"
+        raise support.refusal("other_layers", shards, type(module).__name__)
+    module.__class__ = unaligned
+    unaligned.__init__(module, *args, **kwargs)
+
+
+@patch(
+    f"{LAYERS}:ColumnParallelLinear._forward_impl",
+    reason="Its gather buffer assumes that all ranks bring the same number of rows.",
+)
+def multiply(original: Original, module: Any, input: Tensor, weight: Tensor, **options: Any) -> Any:
+    group = module.tp_group
+    rows = sequence.uneven_split_of_local(input, group) if options["sequence_parallel"] else None
+    if rows is None:
+        return original(module, input, weight, **options)
+    shards = f"a sequence split as {rows.sizes}"
+    if options.get("output_dtype") not in (None, input.dtype):
+        raise support.refusal("logit_dtype", shards)
+    if options.get("grad_output_buffer") is not None or options.get("gtp_remat_size", 1) > 1:
+        support.check_config(module.config, shards)
+    fusion = options["gradient_accumulation_fusion"]
+    return column_product(input, weight, options["bias"], group, rows, fusion)

@@ -1,0 +1,115 @@
+"""Whole models: they choose their layers when built, and note the length of each forward pass."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from torch import Tensor
+
+from mindspeed_tp import environment, support
+from mindspeed_tp.collectives import sequence
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers.masks import masks_read_once
+from mindspeed_tp.layout import Split
+
+from . import choice
+from .registry import Original, bind, patch
+
+GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
+_LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
+
+
+@patch(f"{GPT}.__init__", reason="The layers are chosen once, for the whole model.")
+def build(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+    arguments = bind(original, model, *args, **kwargs).arguments
+    group = choice.tp_group_of(arguments["pg_collection"])
+    layout = choice.choose_layout(arguments["config"], group, arguments["vocab_size"])
+    if layout and arguments.get("logit_dtype") not in (None, arguments["config"].params_dtype):
+        raise support.refusal("logit_dtype", choice.describe(layout))
+    with choice.under_construction.set(layout):
+        original(model, *args, **kwargs)
+    model.unaligned_layout = layout
+
+
+@patch(f"{GPT}.forward", reason="Layers cannot tell the sequence's length from their own rows.")
+def forward(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    arguments = bind(original, model, *args, **kwargs).arguments
+    layout = getattr(model, "unaligned_layout", None)
+    split = _sequence_split(model, arguments)
+    if layout:
+        _check_call(arguments, choice.describe(layout))
+    elif split and not split.even:
+        shards = f"a sequence of {split.total} on {split.ranks} ranks"
+        _require_stock_linears(model, shards)
+        support.check_config(model.config, shards)
+        _check_call(arguments, shards)
+    with sequence.recorded_sequence.set(split), choice.features_are_even.set(layout is None):
+        return original(model, *args, **kwargs)
+
+
+@patch(
+    "megatron.core.transformer.transformer_block:TransformerBlock.forward",
+    reason="Sizes and masks are read once for all its layers.",
+)
+def block_forward(original: Original, block: Any, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as scope:
+        scope.enter_context(masks_read_once())
+        if block.config.sequence_parallel and sequence.recorded_sequence.get() is None:
+            rows = bind(original, block, *args, **kwargs).arguments["hidden_states"]
+            split = _split_of_rows(block, rows if block.pre_process else block.input_tensor)
+            scope.enter_context(sequence.recorded_sequence.set(split))
+        return original(block, *args, **kwargs)
+
+
+@patch(
+    "megatron.core.models.common.embeddings.rotary_pos_embedding"
+    ":RotaryEmbedding.get_rotary_seq_len",
+    reason="It multiplies a rank's rows by the number of ranks.",
+)
+def rotary_length(original: Original, *args: Any, **kwargs: Any) -> int:
+    split = sequence.recorded_sequence.get()
+    if isinstance(split, Split) and not split.even:
+        return split.total
+    return original(*args, **kwargs)
+
+
+def _sequence_split(model: Any, arguments: dict[str, Any]) -> Split | None:
+    group = model.tp_group
+    if not model.config.sequence_parallel or group is None or group.size() == 1:
+        return None
+    if not model.pre_process:
+        return sequence.recorded_split(group)
+    if arguments["decoder_input"] is not None:
+        return _split_of_rows(model, arguments["decoder_input"])
+    with sequence.sequence_length(arguments["input_ids"].size(1)):
+        return sequence.recorded_split(group)
+
+
+def _split_of_rows(module: Any, rows: Any) -> Split | None:
+    """For rows that the caller has already split."""
+    if not isinstance(rows, Tensor) or module.tp_group is None:
+        return None
+    if choice.describe_shards_in(module):
+        return sequence.split_of_local(rows, module.tp_group)
+    return sequence.uneven_split_of_local(rows, module.tp_group)
+
+
+def _check_call(arguments: dict[str, Any], shards: str) -> None:
+    if arguments["inference_context"] is not None or arguments.get("inference_params") is not None:
+        raise support.refusal("inference", shards)
+    if arguments["packed_seq_params"] is not None:
+        raise support.refusal("packed", shards)
+
+
+def _require_stock_linears(model: Any, shards: str) -> None:
+    for name, module in model.named_modules():
+        if name.endswith(_LINEARS) and not isinstance(
+            module, (ColumnParallelLinear, RowParallelLinear)
+        ):
+            raise UnsupportedError(
+                f"{type(module).__name__} cannot take {shards}. Pad the sequence to a multiple of "
+                f"the tensor-parallel size, or set {environment.FORCE}=1 to build the model from "
+                "the unaligned layers."
+            )

@@ -1,0 +1,295 @@
+"""Trains a GPTModel with Megatron's own DDP, optimizer and schedule, and compares two such runs."""
+
+import os
+import zlib
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp_patches import stock_megatron
+from mindspeed_tp_patches.installation import declared_patches, megatron_version
+from mindspeed_tp_patches.ledger import Ledger
+from mindspeed_tp_patches.registry import resolve
+from tests_extend import shards
+from tests_extend.commons import assert_close, use_parallel
+from tests_extend.ranks import run_on
+
+LLAMA = {
+    "normalization": "RMSNorm",
+    "gated_linear_unit": True,
+    "activation_func": F.silu,
+    "add_bias_linear": False,
+}
+BF16 = {"bf16": True, "params_dtype": torch.bfloat16}
+FP16 = {"fp16": True, "params_dtype": torch.float16}
+FULL_RECOMPUTE = {
+    "recompute_granularity": "full",
+    "recompute_method": "uniform",
+    "recompute_num_layers": 1,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model and its data. By default nothing about it divides by 2, 3, 4 or 8."""
+
+    heads: int = 9
+    groups: int = 3
+    hidden: int = 37
+    head_size: int = 8
+    ffn: int = 53
+    vocabulary: int = 101
+    layers: int = 2
+    #: One microbatch of each length makes a step.
+    lengths: tuple = (13, 13)
+    batch: int = 2
+    steps: int = 3
+    mask: str | None = None
+    frozen: str | None = None
+    config: dict = field(default_factory=dict)
+    model: dict = field(default_factory=dict)
+    optimizer: dict = field(default_factory=dict)
+
+    def but(self, **changes):
+        for name in ("config", "model", "optimizer"):
+            changes[name] = getattr(self, name) | changes.get(name, {})
+        return replace(self, **changes)
+
+
+EVEN = Case(heads=8, groups=4, hidden=32, ffn=48, vocabulary=96, lengths=(12, 12))
+
+
+@dataclass(frozen=True)
+class Parallel:
+    tp: int = 1
+    dp: int = 1
+    sequence: bool = False
+    stock: bool = False
+    ddp: dict = field(default_factory=dict)
+    environment: dict = field(default_factory=dict)
+
+    @property
+    def world_size(self):
+        return self.tp * self.dp
+
+
+@dataclass
+class Run:
+    losses: list
+    gradient_norms: list
+    initial: dict
+    gradients: dict
+    final: dict
+    unaligned: bool
+
+
+def make_config(case, tp=1, sequence=False, **changes):
+    settings = {
+        "num_layers": case.layers,
+        "hidden_size": case.hidden,
+        "num_attention_heads": case.heads,
+        "num_query_groups": case.groups,
+        "kv_channels": case.head_size,
+        "ffn_hidden_size": case.ffn,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "init_method_std": 0.2,  # ten times the usual, so that a wrong shard shows
+        "use_cpu_initialization": True,
+        "tensor_model_parallel_size": tp,
+        "sequence_parallel": sequence,
+        "transformer_impl": "local",
+    }
+    return TransformerConfig(**settings | case.config | changes)
+
+
+def make_model(case, config, **options):
+    spec = get_gpt_layer_local_spec(
+        num_experts=config.num_moe_experts,
+        moe_grouped_gemm=False,
+        qk_layernorm=config.qk_layernorm,
+        qk_l2_norm=config.qk_l2_norm,
+        multi_latent_attention=config.multi_latent_attention,
+        normalization=config.normalization,
+    )
+    options = {"position_embedding_type": "rope"} | case.model | options
+    return GPTModel(config, spec, case.vocabulary, max(case.lengths), **options).cuda()
+
+
+def perturb_vectors(chunks):
+    """Biases start at 0 and norms at 1, where a wrong shard would not show."""
+    for name, parameter, dim, partition in shards.named_shards(chunks):
+        if parameter.dim() == 1:
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            noise = torch.randn(shards.whole_shape(parameter, dim, partition), generator=generator)
+            parameter.data += 0.2 * shards.own_part(noise, dim, partition).to(parameter)
+
+
+def make_batch(case, step, index):
+    length = case.lengths[index % len(case.lengths)]
+    generator = torch.Generator().manual_seed(1000 * step + index)
+    text = torch.randint(case.vocabulary, (case.batch, length + 1), generator=generator)
+    batch = {
+        "input_ids": text[:, :-1],
+        "labels": text[:, 1:],
+        "position_ids": torch.arange(length).expand(case.batch, -1),
+        "attention_mask": _make_mask(case, length, generator),
+    }
+    return {name: None if value is None else value.cuda() for name, value in batch.items()}
+
+
+def _make_mask(case, length, generator):
+    future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    padding = torch.arange(length) < torch.arange(1, case.batch + 1)[:, None, None, None]
+    return {
+        None: None,
+        "causal": future,
+        "open": torch.zeros_like(future),
+        "keys only": padding,
+        "left padding": future | padding,  # its first queries see nothing at all
+        "random": torch.rand(case.batch, 1, length, length, generator=generator) < 0.5,
+        "per head": torch.rand(1, case.heads, length, length, generator=generator) < 0.7,
+    }[case.mask]
+
+
+def _forward_step(batches, model):
+    return model(**next(batches)), _mean_loss
+
+
+def _mean_loss(token_losses):
+    loss = token_losses.float().mean()
+    return loss, {"loss": loss.detach().clone()}
+
+
+class Trainer:
+    def __init__(self, case, parallel):
+        self.case, self.parallel = case, parallel
+        use_parallel(parallel.tp)
+        config = make_config(case, parallel.tp, parallel.sequence)
+        config.finalize_model_grads_func = finalize_model_grads
+        model = make_model(case, config)
+        perturb_vectors([model])
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad = case.frozen is None or case.frozen in name
+        if config.fp16 or config.bf16:
+            model = Float16Module(config, model)
+        ddp = DistributedDataParallelConfig(**{"grad_reduce_in_fp32": config.bf16} | parallel.ddp)
+        self.chunks = [DistributedDataParallel(config, ddp, model)]
+        settings = {
+            "lr": 1e-3,
+            "adam_eps": 1e-4,  # else Adam blows up the rounding noise of gradients that are zero
+            "clip_grad": 1.0,
+            "fp16": config.fp16,
+            "bf16": config.bf16,
+            "params_dtype": config.params_dtype,
+            "use_distributed_optimizer": ddp.use_distributed_optimizer,
+        }
+        self.optimizer = get_megatron_optimizer(OptimizerConfig(**settings | case.optimizer), self.chunks)
+        config.grad_scale_func = self.optimizer.scale_loss
+        if ddp.overlap_grad_reduce:
+            config.no_sync_func = self.chunks[0].no_sync
+
+    def backward(self, step):
+        """Leaves the step's gradients in place, and returns its loss."""
+        case, dp = self.case, self.parallel.dp
+        indices = range(parallel_state.get_data_parallel_rank(), len(case.lengths), dp)
+        self.optimizer.zero_grad()
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        reports = get_forward_backward_func()(
+            forward_step_func=_forward_step,
+            data_iterator=[map(partial(make_batch, case, step), indices) for _ in self.chunks],
+            model=self.chunks,
+            num_microbatches=len(indices),
+            seq_length=case.lengths[0],
+            micro_batch_size=case.batch,
+        )
+        loss = sum(report["loss"] for report in reports) / len(case.lengths)
+        dist.all_reduce(loss, group=parallel_state.get_data_parallel_group())
+        return loss.item()
+
+    def update(self):
+        succeeded, gradient_norm, _ = self.optimizer.step()
+        assert succeeded
+        return float(gradient_norm)
+
+
+@contextmanager
+def _stock(sequence_parallel):
+    """Without Apex, stock has no norm for sequence parallelism, so that one patch stays."""
+    norm = [patch for patch in declared_patches() if patch.wrapper.__module__.endswith(".norm")]
+    ledger = Ledger()
+    with stock_megatron():
+        ledger.apply(resolve(norm if sequence_parallel else [], megatron_version()))
+        try:
+            yield
+        finally:
+            ledger.undo()
+
+
+def _train_on_rank(case, parallel):
+    os.environ.update(parallel.environment)
+    with _stock(parallel.sequence) if parallel.stock else nullcontext():
+        trainer = Trainer(case, parallel)
+        unaligned = any(isinstance(part, ShardedLayer) for part in trainer.chunks[0].modules())
+        run = Run([], [], shards.snapshot(trainer.chunks), None, None, unaligned)
+        for step in range(case.steps):
+            run.losses.append(trainer.backward(step))
+            if step == 0:
+                run.gradients = shards.snapshot(trainer.chunks, lambda p: getattr(p, "main_grad", None))
+            run.gradient_norms.append(trainer.update())
+        run.final = shards.snapshot(trainer.chunks)
+        return run
+
+
+def train(case, parallel):
+    runs = run_on(parallel.world_size, _train_on_rank, case, parallel)
+    for run in runs:
+        assert (run.losses, run.gradient_norms) == (runs[0].losses, runs[0].gradient_norms)
+    whole = {
+        name: shards.assemble([getattr(run, name) for run in runs])
+        for name in ("initial", "gradients", "final")
+    }
+    return replace(runs[0], **whole)
+
+
+_oracles = {}
+
+
+def oracle(case):
+    """Stock Megatron on one rank."""
+    if repr(case) not in _oracles:
+        _oracles[repr(case)] = train(case, Parallel(stock=True))
+    return _oracles[repr(case)]
+
+
+def assert_same_training(run, expected, tolerance=2e-5):
+    for name in ("losses", "gradient_norms"):
+        torch.testing.assert_close(getattr(run, name), getattr(expected, name), rtol=tolerance, atol=0)
+    for name, allowed in (("initial", 0), ("gradients", tolerance), ("final", tolerance)):
+        ours, theirs = getattr(run, name), getattr(expected, name)
+        assert ours.keys() == theirs.keys()
+        for key in theirs:
+            assert_close(ours[key], theirs[key], allowed, f"{name} {key}")
+
+
+def assert_matches_one_rank(case, parallel):
+    run = train(case, parallel)
+    assert_same_training(run, oracle(case))
+    return run
