@@ -64,7 +64,9 @@ def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
     f"{ATTENTION}.get_query_key_value_tensors",
     reason="It reads a rank's QKV rows as whole, equal groups.",
 )
-def project(original: Original, module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+def project(
+    original: Original, module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
+) -> Any:
     layout = getattr(module, "unaligned_layout", None)
     if layout is None:
         return original(module, hidden_states, *args, **kwargs)

@@ -60,7 +60,9 @@ def eager_functions() -> list[Redirection]:
             function = value.__func__ if static else value
             if type(function) is FunctionType and "_torchdynamo_orig_callable" in vars(function):
                 eager = vars(function)["_torchdynamo_orig_callable"]
-                redirections.append(Redirection(owner, name, staticmethod(eager) if static else eager))
+                redirections.append(
+                    Redirection(owner, name, staticmethod(eager) if static else eager)
+                )
     return redirections
 
 

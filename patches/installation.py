@@ -83,7 +83,9 @@ def declared_patches() -> list[registry.Patch]:
         except ImportError as error:
             if not str(error.name).startswith("megatron"):
                 raise
-            raise registry.missing_targets([f"what it needs ({error})"], megatron_version()) from error
+            raise registry.missing_targets(
+                [f"what it needs ({error})"], megatron_version()
+            ) from error
     return registry.PATCHES
 
 

@@ -58,7 +58,9 @@ def _rebind(swaps: list[tuple[Any, Any]], skip: str | None = None) -> None:
     """Follows `from module import function` into every module that has already run it."""
     replacements = {id(old): new for old, new in swaps}
     for module, namespace in module_namespaces():
-        if module.partition(".")[0] == skip or replacements.keys().isdisjoint(map(id, namespace.values())):
+        if module.partition(".")[0] == skip or replacements.keys().isdisjoint(
+            map(id, namespace.values())
+        ):
             continue
         for name, value in list(namespace.items()):
             namespace[name] = replacements.get(id(value), value)

@@ -22,7 +22,7 @@ LAYERS = "megatron.core.tensor_parallel.layers"
 DIVIDES = "It needs a size that divides."
 
 # For each stock class: its unaligned subclass, and the argument that holds the size to split.
-_COUNTERPARTS = {
+_COUNTERPARTS: dict[type, tuple[Any, str]] = {
     layers.ColumnParallelLinear: (UnalignedColumnParallelLinear, "output_size"),
     layers.RowParallelLinear: (UnalignedRowParallelLinear, "input_size"),
     layers.VocabParallelEmbedding: (UnalignedVocabParallelEmbedding, "num_embeddings"),

@@ -22,9 +22,13 @@ from .registry import Original, bind, patch
 def model_loss(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, model, *args, **kwargs)
     labels, logits = call.arguments["labels"], call.arguments["logits"]
-    layer = getattr(model, "output_layer", None)
+    layer: Any = getattr(model, "output_layer", None)
     group, ours = getattr(layer, "tp_group", None), isinstance(layer, ShardedLayer)
-    if group is not None and group.size() > 1 and logits.size(-1) == getattr(layer, "output_size", 0):
+    if (
+        group is not None
+        and group.size() > 1
+        and logits.size(-1) == getattr(layer, "output_size", 0)
+    ):
         sizes = list(layer.partition.split.sizes) if ours else logits.size(-1) // group.size()
         logits = call.arguments["logits"] = logits.split(sizes, -1)[group.rank()].contiguous()
     if group is None or not ours:

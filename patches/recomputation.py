@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.nn import Parameter
+
 from mindspeed_tp.scope import bind_to_this_pass
 
 from .registry import Original, patch
@@ -15,10 +17,17 @@ REASON = "The recomputed part must see its own microbatch's length."
 @patch(
     "megatron.core.activation_policy.recompute.checkpointing:checkpoint",
     f"{RANDOM}:checkpoint",
-    reason=REASON,
+    reason=f"{REASON} And it loops forever if that part returns a parameter, as an MLP does.",
 )
 def checkpoint(original: Original, function: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(bind_to_this_pass(function), *args, **kwargs)
+    def run(*inputs: Any) -> Any:
+        outputs = function(*inputs)
+        if type(outputs) is not tuple:
+            return outputs
+        # Autograd would make the checkpoint the origin of the parameter itself.
+        return tuple(each.clone() if isinstance(each, Parameter) else each for each in outputs)
+
+    return original(bind_to_this_pass(run), *args, **kwargs)
 
 
 @patch(f"{RANDOM}:CheckpointWithoutOutput.checkpoint", reason=REASON)

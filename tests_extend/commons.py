@@ -10,7 +10,9 @@ from megatron.core import parallel_state, tensor_parallel
 _arrangement = None
 
 
-def initialize_model_parallel(tensor_model_parallel_size=1, pipeline_model_parallel_size=1, **options):
+def initialize_model_parallel(
+    tensor_model_parallel_size=1, pipeline_model_parallel_size=1, **options
+):
     """Destroys the existing model-parallel groups, and makes new ones."""
     global _arrangement
     _arrangement = None

@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from mindspeed_tp.backends import current_backend
 
-TIMEOUT = 180
+TIMEOUT = 90
 # How long the other ranks get to report once one has failed; they may be waiting for it.
 GRACE = 1.5
 
@@ -80,7 +80,9 @@ class _Pool:
                 if reply[0] == "failed":
                     deadline = min(deadline, time.monotonic() + GRACE)
 
-        problems = [f"rank {r} failed:\n{text}" for r, (how, text) in replies.items() if how == "failed"]
+        problems = [
+            f"rank {r} failed:\n{text}" for r, (how, text) in replies.items() if how == "failed"
+        ]
         problems += [self._stack(rank) for rank in range(len(self.pipes)) if rank not in replies]
         if problems:
             raise RankFailure("\n".join(problems))
@@ -101,7 +103,9 @@ class _Pool:
             os.kill(self.processes[rank].pid, signal.SIGUSR1)
         time.sleep(0.2)
         file = Path(self.folder.name, f"stack{rank}")
-        return f"rank {rank} did not finish; it was at:\n{file.read_text() if file.exists() else ''}"
+        return (
+            f"rank {rank} did not finish; it was at:\n{file.read_text() if file.exists() else ''}"
+        )
 
     def close(self, gracefully):
         for pipe in self.pipes:
@@ -120,6 +124,8 @@ def _serve(rank, size, folder, pipe):
     import tests_extend.preload  # noqa: F401
 
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # With few cores, gloo's threads otherwise spin on each other.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.cuda.set_device(rank % torch.cuda.device_count())
     # Ranks that share a device can only talk over gloo.
     backend = current_backend().collectives if size <= torch.cuda.device_count() else "gloo"

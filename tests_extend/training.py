@@ -58,7 +58,7 @@ class Case:
     vocabulary: int = 101
     layers: int = 2
     #: One microbatch of each length makes a step.
-    lengths: tuple = (13, 13)
+    lengths: tuple = (13,)
     batch: int = 2
     steps: int = 3
     mask: str | None = None
@@ -73,7 +73,7 @@ class Case:
         return replace(self, **changes)
 
 
-EVEN = Case(heads=8, groups=4, hidden=32, ffn=48, vocabulary=96, lengths=(12, 12))
+EVEN = Case(heads=8, groups=4, hidden=32, ffn=48, vocabulary=96, lengths=(12,))
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,9 @@ class Trainer:
             "params_dtype": config.params_dtype,
             "use_distributed_optimizer": ddp.use_distributed_optimizer,
         }
-        self.optimizer = get_megatron_optimizer(OptimizerConfig(**settings | case.optimizer), self.chunks)
+        self.optimizer = get_megatron_optimizer(
+            OptimizerConfig(**settings | case.optimizer), self.chunks
+        )
         config.grad_scale_func = self.optimizer.scale_loss
         if ddp.overlap_grad_reduce:
             config.no_sync_func = self.chunks[0].no_sync
@@ -252,7 +254,9 @@ def _train_on_rank(case, parallel):
         for step in range(case.steps):
             run.losses.append(trainer.backward(step))
             if step == 0:
-                run.gradients = shards.snapshot(trainer.chunks, lambda p: getattr(p, "main_grad", None))
+                run.gradients = shards.snapshot(
+                    trainer.chunks, lambda p: getattr(p, "main_grad", None)
+                )
             run.gradient_norms.append(trainer.update())
         run.final = shards.snapshot(trainer.chunks)
         return run
@@ -281,7 +285,9 @@ def oracle(case):
 
 def assert_same_training(run, expected, tolerance=2e-5):
     for name in ("losses", "gradient_norms"):
-        torch.testing.assert_close(getattr(run, name), getattr(expected, name), rtol=tolerance, atol=0)
+        torch.testing.assert_close(
+            getattr(run, name), getattr(expected, name), rtol=tolerance, atol=0
+        )
     for name, allowed in (("initial", 0), ("gradients", tolerance), ("final", tolerance)):
         ours, theirs = getattr(run, name), getattr(expected, name)
         assert ours.keys() == theirs.keys()

@@ -1,1 +1,30 @@
+"""The `mindspeed-tp` command. A subcommand imports torch only once it runs, and only if it must."""
 
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from mindspeed_tp import __version__
+from mindspeed_tp.cli import demo
+from mindspeed_tp.errors import DeviceError, PatchError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="mindspeed-tp",
+        description="Tensor parallelism for Megatron models whose sizes do not divide the group.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (demo,):
+        command.register(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.handler(arguments)
+    except (ValueError, DeviceError, PatchError) as error:
+        print(f"mindspeed-tp: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -85,7 +85,9 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         elif self.disable_grad_reduce:
             group = None
         bias = None if self.skip_bias_add else self.bias
-        output = column_product(input_, weight, bias, group, rows, self.gradient_accumulation_fusion)
+        output = column_product(
+            input_, weight, bias, group, rows, self.gradient_accumulation_fusion
+        )
 
         gather = self.gather_output if runtime_gather_output is None else runtime_gather_output
         if gather:

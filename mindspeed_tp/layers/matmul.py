@@ -77,9 +77,9 @@ class _ColumnProduct(torch.autograd.Function):
         gradient = gradient.contiguous()
         whole = _gather(saved, ctx.group, ctx.rows_of_saved) if weight_needs_grad else None
         summed = _sum_product(gradient, weight, ctx.group, ctx.rows) if input_needs_grad else None
-        weight_grad = whole and _weight_gradient(gradient, whole.wait(), ctx.accumulator)
+        weight_grad = _weight_gradient(gradient, whole.wait(), ctx.accumulator) if whole else None
         bias_grad = _matrix(gradient).sum(0) if bias_needs_grad else None
-        return summed and summed.wait(), weight_grad, bias_grad, None, None, None
+        return summed.wait() if summed else None, weight_grad, bias_grad, None, None, None
 
 
 class _RowProduct(torch.autograd.Function):

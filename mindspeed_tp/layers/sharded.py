@@ -55,7 +55,9 @@ def choose_partition(
         require_one_per_rank(features // stride, "features", ranks)
         given = Partition.of(Split.balanced(features // stride, ranks), stride)
     if (given.split.total, given.split.ranks) != (features, ranks):
-        raise ValueError(f"Shards {given.split.sizes} are not {features} features on {ranks} ranks.")
+        raise ValueError(
+            f"Shards {given.split.sizes} are not {features} features on {ranks} ranks."
+        )
     uneven_features.note(given.split, group)
     return given
 

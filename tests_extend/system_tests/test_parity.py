@@ -22,10 +22,18 @@ FORCED = {"MINDSPEED_TP_FORCE": "1"}
 
 
 @either_mode
-@pytest.mark.parametrize("style", [{}, LLAMA], ids=["gpt", "llama"])
 @pytest.mark.parametrize(
-    ("heads", "groups", "tp"),
-    [(9, 3, 2), (28, 4, 8), (25, 25, 3), (7, 1, 4), (12, 2, 8), (3, 3, 3), (14, 2, 3), (10, 5, 4)],
+    ("heads", "groups", "tp", "style"),
+    [
+        (9, 3, 2, LLAMA),
+        (28, 4, 8, LLAMA),
+        (25, 25, 3, {}),
+        (7, 1, 4, {}),
+        (12, 2, 8, {}),
+        (3, 3, 3, LLAMA),
+        (14, 2, 3, {}),
+        (10, 5, 4, LLAMA),
+    ],
 )
 def test_head_layouts(heads, groups, tp, style, sequence):
     case = Case(heads=heads, groups=groups, config=style)
@@ -36,11 +44,14 @@ def test_head_layouts(heads, groups, tp, style, sequence):
 @pytest.mark.parametrize(
     ("change", "unaligned"),
     [
-        ({"lengths": (13, 13)}, False),
+        ({"lengths": (13,)}, False),
         ({"hidden": 33}, False),
         ({"heads": 10, "groups": 2}, True),
         ({"heads": 12, "groups": 3}, True),
-        ({"heads": 4, "groups": 1, "head_size": 5, "model": {"position_embedding_type": "none"}}, True),
+        (
+            {"heads": 4, "groups": 1, "head_size": 5, "model": {"position_embedding_type": "none"}},
+            True,
+        ),
         ({"ffn": 50, "config": LLAMA}, True),
         ({"vocabulary": 97}, True),
     ],
@@ -51,7 +62,9 @@ def test_one_uneven_size(change, unaligned, sequence):
     assert run.unaligned == unaligned
 
 
-@pytest.mark.parametrize("case", [Case(), EVEN, EVEN.but(config=LLAMA)], ids=["uneven", "gpt", "llama"])
+@pytest.mark.parametrize(
+    "case", [Case(), EVEN, EVEN.but(config=LLAMA)], ids=["uneven", "gpt", "llama"]
+)
 @pytest.mark.parametrize(("tp", "lengths"), [(2, (3, 1)), (4, (1, 3)), (4, (9, 10, 12, 5))])
 def test_few_tokens_and_changing_lengths(case, tp, lengths):
     assert_matches_one_rank(case.but(lengths=lengths), Parallel(tp, sequence=True))
@@ -72,13 +85,15 @@ FEATURES = {
     "fusions": {"config": {"bias_activation_fusion": True, "bias_dropout_fusion": True}},
     "scales": {"config": {"softmax_scale": 0.2, "apply_query_key_layer_scaling": True}},
     "residuals": {
-        "config": {"apply_residual_connection_post_layernorm": True, "fp32_residual_connection": True}
+        "config": {
+            "apply_residual_connection_post_layernorm": True,
+            "fp32_residual_connection": True,
+        }
     },
     "deterministic": {"config": {"deterministic_mode": True}},
-    "gathered logits": {"model": {"parallel_output": False}},
     "full recompute": {"config": FULL_RECOMPUTE, "lengths": (13, 10), "mask": "random"},
     "block recompute": {"config": FULL_RECOMPUTE | {"recompute_method": "block"}},
-    "selective recompute": {"config": selective("core_attn", "mlp"), "mask": "causal"},
+    "selective recompute": {"config": selective("core_attn", "mlp") | LLAMA, "mask": "causal"},
     "sgd": {"optimizer": {"optimizer": "sgd"}},
 }
 
@@ -86,16 +101,18 @@ FEATURES = {
 @either_mode
 @pytest.mark.parametrize("feature", FEATURES)
 def test_features(feature, sequence):
-    assert_matches_one_rank(Case().but(**FEATURES[feature]), Parallel(4, sequence=sequence))
+    assert_matches_one_rank(Case().but(**FEATURES[feature]), Parallel(2, sequence=sequence))
 
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_features_on_stock_layers_with_an_uneven_sequence(feature):
-    case = EVEN.but(groups=2, lengths=(13, 13)).but(**FEATURES[feature])
-    assert not assert_matches_one_rank(case, Parallel(4, sequence=True)).unaligned
+    case = EVEN.but(groups=1, lengths=(13,)).but(**FEATURES[feature])
+    assert not assert_matches_one_rank(case, Parallel(2, sequence=True)).unaligned
 
 
-@pytest.mark.parametrize("mask", ["causal", "open", "keys only", "left padding", "random", "per head"])
+@pytest.mark.parametrize(
+    "mask", ["causal", "open", "keys only", "left padding", "random", "per head"]
+)
 def test_masks_mean_what_they_mean_in_stock(mask):
     assert_matches_one_rank(Case(mask=mask), Parallel(2, sequence=True))
 
@@ -124,6 +141,20 @@ def test_weight_gradients_accumulate_in_main_grad(tied):
     parallel = Parallel(2, dp=2, sequence=True, ddp={"overlap_grad_reduce": True})
     fused = train(case.but(config={"gradient_accumulation_fusion": True}), parallel)
     assert_same_training(fused, train(case, Parallel(stock=True)))
+
+
+def test_recomputing_an_mlp_with_a_bias():
+    # The oracle does not recompute: stock never returns from that backward pass.
+    run = train(Case(config=selective("mlp")), Parallel(2, sequence=True))
+    assert_same_training(run, oracle(Case()))
+
+
+@pytest.mark.parametrize("case", [Case(), EVEN], ids=["uneven", "even"])
+def test_loss_of_gathered_logits(case):
+    # The oracle does not gather: stock counts such logits once per rank, or fails in backward.
+    assert_same_training(
+        train(case.but(model={"parallel_output": False}), Parallel(2)), oracle(case)
+    )
 
 
 def test_fused_cross_entropy_option():

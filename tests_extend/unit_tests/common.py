@@ -29,7 +29,9 @@ def _on_ranks(method):
             return method(self, *args, **kwargs)
         sizes = [self.world_size] if isinstance(self.world_size, int) else self.world_size
         for size in sizes:
-            ranks.run_on(size, _call, type(self), method.__name__, args, kwargs, timeout=self.timeout)
+            ranks.run_on(
+                size, _call, type(self), method.__name__, args, kwargs, timeout=self.timeout
+            )
 
     return test
 

@@ -9,4 +9,6 @@ from mindspeed_tp.backends.redirection import Redirection
 
 
 def redirections() -> list[Redirection]:
-    return [part for area in (tensors, runtime, random, distributed) for part in area.redirections()]
+    return [
+        part for area in (tensors, runtime, random, distributed) for part in area.redirections()
+    ]

@@ -1,0 +1,108 @@
+"""`mindspeed-tp demo`: trains a model that divides by nothing, beside stock on one rank."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass
+from typing import Any
+
+from mindspeed_tp.cli.text import positive, span, table
+from mindspeed_tp.layout import ModelLayout, ModelShape, Split, plan
+
+TOLERANCE = 2e-5
+_FLAGS = {
+    "tp": (2, "tensor-parallel ranks"),
+    "heads": (9, "query heads"),
+    "groups": (3, "KV groups"),
+    "head-size": (16, "size of one head"),
+    "hidden": (144, "hidden size"),
+    "ffn": (383, "FFN width"),
+    "vocab": (1001, "vocabulary size"),
+    "seq": (127, "sequence length"),
+    "layers": (2, "transformer layers"),
+    "steps": (60, "optimizer steps"),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    shape: ModelShape
+    layers: int
+    length: int
+    steps: int
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "demo",
+        help="train a small uneven model and check it against one rank",
+        description="Trains a small Llama-style model on uneven shards, and again with stock "
+        "Megatron on one rank. Exits with 1 if the losses differ.",
+    )
+    for flag, (default, meaning) in _FLAGS.items():
+        parser.add_argument(
+            f"--{flag}", type=positive, default=default, metavar="N", help=f"{meaning} ({default})"
+        )
+    parser.set_defaults(handler=run)
+
+
+def run(flags: argparse.Namespace) -> int:
+    if flags.head_size % 2:
+        raise ValueError(f"--head-size is {flags.head_size}, but RoPE needs an even one.")
+    shape = ModelShape(
+        flags.hidden, flags.heads, flags.groups, flags.head_size, flags.ffn, True, flags.vocab
+    )
+    layout = plan(shape, flags.tp)
+    job = Job(shape, flags.layers, flags.seq, flags.steps)
+
+    from mindspeed_tp.backends import current_backend
+    from mindspeed_tp.cli.launch import run_ranks
+
+    print(
+        f"A Llama-style model on {flags.tp} {current_backend().device} ranks: {shape.heads} heads "
+        f"in {shape.groups} KV groups, FFN {shape.ffn}, vocabulary {shape.vocabulary}, "
+        f"sequence {job.length}.\n"
+    )
+    if shape.uneven_sizes(flags.tp):
+        print(f"Who holds what\n{_holdings(layout, job.length)}\n", flush=True)
+    else:
+        print("Its weights divide, so it keeps stock's layers and their even split.\n", flush=True)
+    losses = run_ranks(flags.tp, _train, job, False)
+    return report(losses, run_ranks(1, _train, job, True), flags.tp)
+
+
+def _train(job: Job, stock: bool) -> list[float]:
+    from mindspeed_tp.cli import demo_training
+
+    return demo_training.train_stock(job) if stock else demo_training.train_sharded(job)
+
+
+def _holdings(layout: ModelLayout, length: int) -> str:
+    heads, tokens = layout.attention, Split.of_sequence(length, layout.ffn.ranks)
+    assert layout.vocabulary is not None
+    rows = [
+        (
+            rank,
+            span(heads.heads.rows(rank)),
+            span(heads.owned_groups(rank)),
+            "-" if source is None else f"{heads.shares[rank][-1].group} from rank {source}",
+            *(span(split.rows(rank)) for split in (layout.ffn, layout.vocabulary, tokens)),
+        )
+        for rank, source in enumerate(heads.kv_sources)
+    ]
+    return table(("rank", "heads", "K/V", "borrowed K/V", "FFN", "vocabulary", "tokens"), rows)
+
+
+def report(losses: list[float], expected: list[float], tp: int) -> int:
+    """Prints the two runs side by side, and returns the exit code."""
+    gaps = [abs(a - b) / (abs(b) or 1.0) for a, b in zip(losses, expected, strict=True)]
+    shown = sorted({*range(0, len(gaps), max(1, len(gaps) // 6)), len(gaps) - 1})
+    rows = [(i + 1, f"{losses[i]:.6f}", f"{expected[i]:.6f}", f"{gaps[i]:.1e}") for i in shown]
+    print("\nLoss\n" + table(("step", f"TP {tp}", "stock, 1 rank", "relative gap"), rows))
+    if apart := [step for step, gap in enumerate(gaps) if not gap <= TOLERANCE]:
+        print(
+            f"\nFAILED: the gap is {gaps[apart[0]]:.1e} at step {apart[0] + 1}, over {TOLERANCE}."
+        )
+        return 1
+    print(f"\nOK: all {len(gaps)} steps agree within {TOLERANCE} (largest gap {max(gaps):.1e}).")
+    return 0

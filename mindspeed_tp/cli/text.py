@@ -1,0 +1,25 @@
+"""Reading flags and printing tables."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable, Sequence
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def span(rows: Sequence[int]) -> str:
+    """Consecutive numbers as `first-last (count)`."""
+    if len(rows) < 2:
+        return str(rows[0]) if rows else "-"
+    return f"{rows[0]}-{rows[-1]} ({len(rows)})"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  " + "   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -1,0 +1,30 @@
+"""In half precision, uneven shards may have at most twice the error of stock's even ones."""
+
+import pytest
+import torch
+
+from tests_extend.training import BF16, EVEN, FP16, Parallel, oracle, train
+
+pytestmark = pytest.mark.parity
+
+
+def gradient_error(run, expected):
+    ours, theirs = (
+        torch.cat([each.gradients[name].flatten() for name in expected.gradients])
+        for each in (run, expected)
+    )
+    return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+@pytest.mark.parametrize(
+    ("config", "optimizer"), [(BF16, {}), (FP16, {"initial_loss_scale": 128})], ids=["bf16", "fp16"]
+)
+def test_error_is_that_of_even_shards(config, optimizer):
+    case = EVEN.but(config=config, optimizer=optimizer, lengths=(16, 16))
+    expected = oracle(case)
+    even, uneven = train(case, Parallel(4, stock=True)), train(case, Parallel(3, sequence=True))
+    assert uneven.unaligned
+    assert gradient_error(uneven, expected) <= 2 * gradient_error(even, expected)
+    assert uneven.losses == pytest.approx(
+        expected.losses, rel=torch.finfo(config["params_dtype"]).eps
+    )

@@ -1,0 +1,103 @@
+"""What has no parity test is refused, on every rank, with the numbers and a way out."""
+
+import pytest
+from megatron.core import tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.distributed.fsdp import mcore_fsdp_adapter
+from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
+from megatron.core.models.bert.bert_model import BertModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.resharding import refit
+
+from mindspeed_tp import UnsupportedError
+from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.support import REFUSED
+from tests_extend.commons import use_parallel
+from tests_extend.training import EVEN, Case, make_batch, make_config, make_model
+from tests_extend.unit_tests.common import DistributedTest
+
+pytestmark = pytest.mark.parity
+
+
+def refused(pattern):
+    return pytest.raises(UnsupportedError, match=pattern)
+
+
+def model_of(case, sequence=False, **changes):
+    use_parallel()
+    return make_model(case, make_config(case, 2, sequence, **changes))
+
+
+class OwnLinear(tensor_parallel.ColumnParallelLinear):
+    pass
+
+
+def test_fewer_heads_than_ranks():
+    with refused("3 attention heads over 4 .* at most 3"):
+        make_config(Case(heads=3), tp=4)
+
+
+def test_stocks_other_checks_still_run():
+    with pytest.raises(ValueError, match="fp16"):
+        make_config(Case(), tp=2, fp16=True, bf16=True)
+
+
+class TestRefusals(DistributedTest):
+    def test_every_listed_config_field(self):
+        use_parallel()
+        config, spec = make_config(Case(), 2), get_gpt_layer_local_spec()
+        for name in (name for entry in REFUSED.values() for name in entry.fields):
+            with refused(f"{name}=2.*9 heads, 3 KV groups.* on 2 ranks.*Turn it off"):
+                GPTModel(config_with(config, **{name: 2}), spec, 101, 13)
+
+    def test_a_feature_is_refused_only_once_a_length_is_uneven(self):
+        model = model_of(EVEN, sequence=True)
+        model.config.log_max_attention_logit = True
+        model(**make_batch(EVEN, 0, 0))
+        with refused("log_max_attention_logit=True.*a sequence of 13 on 2 ranks"):
+            model(**make_batch(EVEN.but(lengths=(13,)), 0, 0))
+
+    @pytest.mark.parametrize("argument", ["inference_context", "packed_seq_params"])
+    def test_call_arguments(self, argument):
+        with refused(argument):
+            model_of(Case())(**make_batch(Case(), 0, 0), **{argument: object()})
+
+    def test_masks_that_stock_rejects_too(self):
+        model, batch = model_of(Case()), make_batch(Case(mask="causal"), 0, 0)
+        with pytest.raises(TypeError, match=r"torch\.bool"):
+            model(**batch | {"attention_mask": batch["attention_mask"].float()})
+        with pytest.raises(ValueError, match=r"\[batch, heads, 13, 13\]"):
+            model(**batch | {"attention_mask": batch["attention_mask"][..., :7, :7]})
+
+    def test_custom_layers(self):
+        use_parallel()
+        spec = get_gpt_layer_local_spec()
+        spec.submodules.self_attention.submodules.linear_qkv = OwnLinear
+        with refused("linear_qkv=OwnLinear"):
+            GPTModel(make_config(Case(), 2), spec, 101, 13)
+
+    @pytest.mark.parametrize("case", [Case(), EVEN.but(vocabulary=97)], ids=["heads", "vocabulary"])
+    def test_other_models(self, case):
+        use_parallel()
+        with refused("BertModel"):
+            BertModel(make_config(case, 2), 0, bert_layer_local_spec, case.vocabulary, 13)
+
+    def test_wrappers_and_optimizers(self):
+        model = model_of(Case())
+        config = model.config
+        with refused("use_distributed_optimizer"):
+            DistributedDataParallel(
+                config, DistributedDataParallelConfig(use_distributed_optimizer=True), model
+            )
+        with refused("FSDP"):
+            mcore_fsdp_adapter.FullyShardedDataParallel(
+                config, DistributedDataParallelConfig(), model
+            )
+        with refused("optimizer='muon'"):
+            get_megatron_optimizer(OptimizerConfig(optimizer="muon"), [model])
+        with refused("resharding"):
+            refit.reshard_model_weights([model], None, None)
+        with refused("sharded_state_dict"):
+            model.sharded_state_dict()

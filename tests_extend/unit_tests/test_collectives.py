@@ -1,0 +1,121 @@
+import os
+
+import pytest
+import torch
+from megatron.core import tensor_parallel as megatron
+
+from mindspeed_tp.collectives import functions, sequence_length
+from mindspeed_tp.collectives.strategies import STRATEGIES, strategy_for
+from mindspeed_tp.layout import Split
+from tests_extend.commons import initialize_model_parallel, use_parallel
+from tests_extend.counting import CollectiveCounter
+from tests_extend.unit_tests.common import DistributedTest
+
+SIZES = [(3, 3, 3, 3), (3, 3, 3, 1), (3, 2, 2, 2), (1, 0, 0, 0), (0, 5, 0, 2)]
+
+
+def integers(*shape):
+    """The same on all ranks; their sums are exact."""
+    return torch.randint(-99, 99, shape).float().cuda()
+
+
+def check(operation, given, expected, gradient, expected_gradient):
+    given = given.clone().requires_grad_()
+    result = operation(given)
+    assert torch.equal(result, expected)
+    result.mul_(1).backward(gradient)  # users modify results in place
+    assert torch.equal(given.grad, expected_gradient)
+
+
+def check_all(split, dim, group, scatter, gather, summing_gather, reduce_scatter):
+    rank = group.rank()
+    shape = (split.total, 2, 5) if dim == 0 else (5, 2, split.total)
+    whole, other, terms = integers(*shape), integers(*shape), integers(group.size(), *shape)
+
+    def mine(tensor):
+        return tensor.narrow(dim, split.starts[rank], split.sizes[rank])
+
+    check(scatter, whole, mine(whole), mine(other), other)
+    check(gather, mine(whole), whole, other, mine(other))
+    check(summing_gather, mine(whole), whole, terms[rank], mine(terms.sum(0)))
+    check(reduce_scatter, terms[rank], mine(terms.sum(0)), mine(other), other)
+
+
+class TestCollectives(DistributedTest):
+    world_size = 4
+
+    @pytest.mark.parametrize("dim", [0, -1])
+    @pytest.mark.parametrize("strategy", STRATEGIES)
+    def test_values_and_gradients(self, strategy, dim):
+        os.environ["MINDSPEED_TP_COLLECTIVES"] = strategy
+        group = use_parallel()
+        for split in map(Split, SIZES):
+            check_all(
+                split,
+                dim,
+                group,
+                lambda x, split=split: functions.scatter(x, split, group, dim),
+                lambda x, split=split: functions.gather(x, split, group, dim),
+                lambda x, split=split: functions.gather(x, split, group, dim, sum_gradients=True),
+                lambda x, split=split: functions.reduce_scatter(x, split, group, dim),
+            )
+
+    @pytest.mark.parametrize("strategy", STRATEGIES)
+    def test_reduce_scatter_is_never_an_all_reduce(self, strategy):
+        os.environ["MINDSPEED_TP_COLLECTIVES"] = strategy
+        group = use_parallel()
+        with CollectiveCounter() as counter:
+            functions.reduce_scatter(integers(10, 2), Split((3, 3, 3, 1)), group)
+        assert counter.take() == {"reduce_scatter" if strategy == "padded" else "all_to_all": 1}
+
+    def test_gloo_gets_its_own_strategy(self):
+        group = torch.distributed.new_group(backend="gloo")
+        assert strategy_for(group, torch.zeros(1)) is STRATEGIES["broadcast"]
+
+    def test_wrong_size_is_an_error(self):
+        with pytest.raises(ValueError, match=r"size 10 .* \(3, 3, 3, 1\).* \(9, 2\)"):
+            functions.scatter(integers(9, 2), Split((3, 3, 3, 1)), use_parallel())
+
+
+@pytest.mark.parity
+class TestMegatronMappings(DistributedTest):
+    world_size = 4
+
+    @pytest.mark.parametrize("length", [10, 9, 1])
+    def test_sequence(self, length):
+        check_all(
+            Split.of_sequence(length, 4),
+            0,
+            use_parallel(),
+            megatron.scatter_to_sequence_parallel_region,
+            lambda x: megatron.gather_from_sequence_parallel_region(x, False),
+            megatron.gather_from_sequence_parallel_region,
+            megatron.reduce_scatter_to_sequence_parallel_region,
+        )
+
+    def test_last_dimension(self):
+        check_all(
+            Split.balanced(10, 4),
+            -1,
+            use_parallel(),
+            megatron.scatter_to_tensor_model_parallel_region,
+            megatron.gather_from_tensor_model_parallel_region,
+            megatron.all_gather_last_dim_from_tensor_parallel_region,
+            megatron.reduce_scatter_last_dim_to_tensor_parallel_region,
+        )
+
+    def test_sizes_are_exchanged_only_where_they_may_differ(self):
+        initialize_model_parallel(4)
+        with CollectiveCounter() as counter:
+            megatron.gather_from_sequence_parallel_region(integers(3, 2))
+            megatron.gather_from_tensor_model_parallel_region(integers(3, 2))
+            assert counter.take() == {"gather": 2}
+            with sequence_length(10):
+                local = megatron.scatter_to_sequence_parallel_region(integers(10, 2))
+                megatron.gather_from_sequence_parallel_region(local)
+            assert "all_reduce" not in counter.take()
+
+    def test_rows_that_contradict_the_record(self):
+        use_parallel()
+        with sequence_length(10), pytest.raises(ValueError, match=r"10 tokens .* has 7 rows"):
+            megatron.gather_from_sequence_parallel_region(integers(7, 2))
