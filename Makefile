@@ -1,0 +1,40 @@
+# Every target builds its own environment in $(VENV). For another interpreter:
+#   make test PYTHON=python3.12 VENV=.venv-3.12
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint ci/constraints.txt
+SETUP := pyproject.toml setup.py ci/constraints.txt
+
+.PHONY: demo test test-parity test-environment lint docs
+
+demo: $(VENV)/.package
+	$(BIN)/mindspeed-tp demo $(ARGS)
+
+test: test-environment
+	$(BIN)/python -m pytest -q $(ARGS)
+
+test-parity: test-environment
+	$(BIN)/python -m pytest -q -m parity $(ARGS)
+
+test-environment: $(VENV)/.test
+
+# mypy does not follow setup.py's mapping of patches/ to mindspeed_tp_patches, so it gets a link.
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p $(VENV)/mypy && ln -sfn "$(CURDIR)/patches" $(VENV)/mypy/mindspeed_tp_patches
+	MYPYPATH=$(VENV)/mypy $(BIN)/mypy -p mindspeed_tp -p mindspeed_tp_patches
+
+docs: $(VENV)/.package
+	$(BIN)/python -m ci.generate_docs
+
+$(VENV)/.package: $(SETUP)
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing torch and Megatron into $(VENV); this can take some minutes."
+	$(INSTALL) --editable ".[cpu]"
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.package
+	$(INSTALL) --editable ".[$*]"
+	touch $@

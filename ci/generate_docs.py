@@ -1,0 +1,51 @@
+"""Rewrites the tables in docs/ that come from the code. Run it with `make docs`."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from mindspeed_tp.support import REFUSED
+from mindspeed_tp_patches.installation import declared_patches
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ("---",) * len(header), *rows))
+
+
+def refusals() -> str:
+    rows = (
+        (entry.feature, ", ".join(f"`{name}`" for name in entry.fields), entry.way_out)
+        for entry in REFUSED.values()
+    )
+    return table(("Feature", "Config fields", "Way out"), rows)
+
+
+def patches() -> str:
+    def row(patch):
+        limits = {"backend": patch.device, "since": patch.since, "before": patch.before}
+        applies = ", ".join(f"{name} {value}" for name, value in limits.items() if value)
+        module, _, name = patch.paths[0].partition(":")
+        return (
+            f"`{name}` in `{module.removeprefix('megatron.')}`",
+            patch.reason,
+            applies or "always",
+        )
+
+    return table(("Target", "Why", "Applies"), sorted(map(row, declared_patches())))
+
+
+def regenerate(text: str) -> str:
+    generators = {"refusals": refusals, "patches": patches}
+    return re.sub(
+        r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)",
+        lambda match: f"{match[1]}{generators[match[2]]()}\n{match[3]}",
+        text,
+        flags=re.DOTALL,
+    )
+
+
+if __name__ == "__main__":
+    for page in DOCS.glob("*.md"):
+        page.write_text(regenerate(page.read_text()))
