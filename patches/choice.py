@@ -61,11 +61,17 @@ def choose_layout(
     if group is None:
         return None
     shape = shape_of(config, vocabulary)
-    if not shape.uneven_sizes(group.size()) and not environment.forced():
+    in_use = shape if _has_dense_mlp(config) else replace(shape, ffn=group.size())
+    if not in_use.uneven_sizes(group.size()) and not environment.forced():
         return None
     layout = plan(shape, group.size())
     support.check_config(config, describe(layout))
     return layout
+
+
+def _has_dense_mlp(config: Any) -> bool:
+    every = config.moe_layer_freq
+    return not config.num_moe_experts or (every != 1 if isinstance(every, int) else not all(every))
 
 
 def layout_of_part(config: Any, group: ProcessGroup | None) -> ModelLayout | None:

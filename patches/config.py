@@ -15,7 +15,7 @@ from .registry import Original, patch
 )
 def validate(original: Original, config: Any) -> None:
     ranks, heads = config.tensor_model_parallel_size, config.num_attention_heads
-    groups = config.num_query_groups or heads
+    groups = heads if config.num_query_groups is None else config.num_query_groups
     if heads % ranks == 0 and (groups % ranks == 0 or ranks % groups == 0):
         return original(config)
     check_heads(heads, groups, ranks)

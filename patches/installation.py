@@ -60,15 +60,22 @@ def uninstall() -> None:
         ledger.undo()
 
 
-@contextmanager
-def stock_megatron() -> Iterator[None]:
-    """Megatron as it ships, but for what the device needs: the yardstick of tests and the demo."""
-    version = megatron_version()
+def keep_only(*areas: str) -> None:
+    """Leaves the device's patches, and of the others those of `areas`."""
+    modules = [f"{__package__}.{area}" for area in areas]
+    kept = [patch for patch in _patches_for(None) if patch.wrapper.__module__ in modules]
     _shards.undo()
+    _shards.apply(registry.resolve(kept, megatron_version()))
+
+
+@contextmanager
+def stock_megatron(*areas: str) -> Iterator[None]:
+    """Megatron as it ships, but for the device and `areas`: the yardstick of tests and the demo."""
+    keep_only(*areas)
     try:
         yield
     finally:
-        _shards.apply(registry.resolve(_patches_for(None), version))
+        keep_only(*AREAS)
 
 
 def megatron_version() -> Version:

@@ -14,8 +14,9 @@ from .registry import Original, bind, patch
 def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
     call = bind(original, module, *args, **kwargs)
     config = call.arguments["config"]
-    group = choice.tp_group(call.arguments["tp_group"], call.arguments["is_expert"])
-    layout = choice.layout_of_part(config, group)
+    if call.arguments["is_expert"]:  # Its group and width are not the model's.
+        return original(module, *args, **kwargs)
+    layout = choice.layout_of_part(config, choice.tp_group(call.arguments["tp_group"]))
     if layout is None:
         return original(module, *args, **kwargs)
     call.arguments["submodules"] = choice.with_unaligned_linears(

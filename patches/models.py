@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor
 
@@ -69,10 +70,14 @@ def block_forward(original: Original, block: Any, *args: Any, **kwargs: Any) -> 
     reason="It multiplies a rank's rows by the number of ranks.",
 )
 def rotary_length(original: Original, *args: Any, **kwargs: Any) -> int:
-    split = sequence.recorded_sequence.get()
-    if isinstance(split, Split) and not split.even:
-        return split.total
-    return original(*args, **kwargs)
+    arguments = bind(original, *args, **kwargs).arguments
+    block, split = arguments["transformer"], sequence.recorded_sequence.get()
+    if not arguments["transformer_config"].sequence_parallel or block is None:
+        return original(*args, **kwargs)
+    if not isinstance(split, Split):  # The model has a forward method of its own.
+        rows = arguments["transformer_input"] if block.input_tensor is None else block.input_tensor
+        split = _split_of_rows(block, rows)
+    return split.total if split and not split.even else original(*args, **kwargs)
 
 
 def _sequence_split(model: Any, arguments: dict[str, Any]) -> Split | None:
@@ -81,8 +86,13 @@ def _sequence_split(model: Any, arguments: dict[str, Any]) -> Split | None:
         return None
     if not model.pre_process:
         return sequence.recorded_split(group)
-    if arguments["decoder_input"] is not None:
-        return _split_of_rows(model, arguments["decoder_input"])
+    if (rows := arguments["decoder_input"]) is not None:
+        # The caller has cut these. Labels that divide spare a model of stock layers the exchange.
+        labels = arguments["labels"]
+        may_differ = labels is None or labels.size(-1) % group.size()
+        if may_differ and not torch.cuda.is_current_stream_capturing():
+            return sequence.split_of_local(rows, group)
+        return _split_of_rows(model, rows)
     with sequence.sequence_length(arguments["input_ids"].size(1)):
         return sequence.recorded_split(group)
 

@@ -65,7 +65,8 @@ def other_vocabulary(original: Original, model: Any) -> None:
 def pipeline(original: Original, **options: Any) -> Any:
     model = options["model"]
     config = get_model_config(model[0] if isinstance(model, list) else model)
-    length, ranks = options["seq_length"], config.tensor_model_parallel_size
+    length = options.get("decoder_seq_length") or options["seq_length"]
+    ranks = config.tensor_model_parallel_size
     if config.sequence_parallel and not config.variable_seq_lengths and length % ranks:
         raise support.refusal("pipeline", f"a sequence of {length} on {ranks} ranks")
     return original(**options)

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -24,9 +24,6 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp_patches import stock_megatron
-from mindspeed_tp_patches.installation import declared_patches, megatron_version
-from mindspeed_tp_patches.ledger import Ledger
-from mindspeed_tp_patches.registry import resolve
 from tests_extend import shards
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.ranks import run_on
@@ -39,6 +36,15 @@ LLAMA = {
 }
 BF16 = {"bf16": True, "params_dtype": torch.bfloat16}
 FP16 = {"fp16": True, "params_dtype": torch.float16}
+_YARN = {
+    "rotary_scaling_factor": 4.0,
+    "original_max_position_embeddings": 8,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.0,
+    "correction_range_round_to_int": True,
+}
 FULL_RECOMPUTE = {
     "recompute_granularity": "full",
     "recompute_method": "uniform",
@@ -129,6 +135,8 @@ def make_model(case, config, **options):
         normalization=config.normalization,
     )
     options = {"position_embedding_type": "rope"} | case.model | options
+    if options["position_embedding_type"] == "yarn":
+        vars(config).update({f"yarn_{name}": value for name, value in _YARN.items()})
     return GPTModel(config, spec, case.vocabulary, max(case.lengths), **options).cuda()
 
 
@@ -232,22 +240,11 @@ class Trainer:
         return float(gradient_norm)
 
 
-@contextmanager
-def _stock(sequence_parallel):
-    """Without Apex, stock has no norm for sequence parallelism, so that one patch stays."""
-    norm = [patch for patch in declared_patches() if patch.wrapper.__module__.endswith(".norm")]
-    ledger = Ledger()
-    with stock_megatron():
-        ledger.apply(resolve(norm if sequence_parallel else [], megatron_version()))
-        try:
-            yield
-        finally:
-            ledger.undo()
-
-
 def _train_on_rank(case, parallel):
     os.environ.update(parallel.environment)
-    with _stock(parallel.sequence) if parallel.stock else nullcontext():
+    # Without Apex, stock has no norm for sequence parallelism, so that one patch stays.
+    kept = ["norm"] if parallel.sequence else []
+    with stock_megatron(*kept) if parallel.stock else nullcontext():
         trainer = Trainer(case, parallel)
         unaligned = any(isinstance(part, ShardedLayer) for part in trainer.chunks[0].modules())
         run = Run([], [], shards.snapshot(trainer.chunks), None, None, unaligned)

@@ -36,7 +36,7 @@ def current_backend() -> Backend:
     return detect()
 
 
-def detect(dev: Path = Path("/dev")) -> Backend:
+def detect(dev: Path = Path("/dev"), warn: bool = True) -> Backend:
     variable = environment.DEVICE
     if device := environment.choice(variable, BACKENDS):
         if obstacle := _obstacle(device):
@@ -57,12 +57,13 @@ def detect(dev: Path = Path("/dev")) -> Backend:
                 f"This machine has an accelerator ({files[0]}), but {obstacle}. "
                 f"Fix that, or set {variable}=cpu to train on the CPU."
             )
-    rule = "=" * 79
-    environment.warn_once_per_job(
-        f"{rule}\nmindspeed-tp WARNING: no GPU or NPU found, so this job runs on the CPU.\n"
-        f"CUDA calls go to the CPU and NCCL groups to gloo. Set {variable}=cpu\n"
-        f"if that is what you want, or {variable}=cuda or npu to stop instead.\n{rule}"
-    )
+    if warn:
+        rule = "=" * 79
+        environment.warn_once_per_job(
+            f"{rule}\nmindspeed-tp WARNING: no GPU or NPU found, so this job runs on the CPU.\n"
+            f"CUDA calls go to the CPU and NCCL groups to gloo. Set {variable}=cpu\n"
+            f"if that is what you want, or {variable}=cuda or npu to stop instead.\n{rule}"
+        )
     return BACKENDS["cpu"]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +57,6 @@ def run(flags: argparse.Namespace) -> int:
     job = Job(shape, flags.layers, flags.seq, flags.steps)
 
     from mindspeed_tp.backends import current_backend
-    from mindspeed_tp.cli.launch import run_ranks
 
     print(
         f"A Llama-style model on {flags.tp} {current_backend().device} ranks: {shape.heads} heads "
@@ -67,8 +67,15 @@ def run(flags: argparse.Namespace) -> int:
         print(f"Who holds what\n{_holdings(layout, job.length)}\n", flush=True)
     else:
         print("Its weights divide, so it keeps stock's layers and their even split.\n", flush=True)
-    losses = run_ranks(flags.tp, _train, job, False)
-    return report(losses, run_ranks(1, _train, job, True), flags.tp)
+    losses = _on_new_ranks(flags.tp, job, stock=False)
+    return report(losses, _on_new_ranks(1, job, stock=True), flags.tp)
+
+
+def _on_new_ranks(count: int, job: Job, stock: bool) -> list[float]:
+    from mindspeed_tp.pool import RankPool
+
+    with closing(RankPool(count)) as pool:
+        return pool.run(_train, job, stock)[0]
 
 
 def _train(job: Job, stock: bool) -> list[float]:

@@ -69,9 +69,7 @@ class Padded(Strategy):
     def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
         slots = new_rows(local, split.largest * split.ranks)
         if len(local) < split.largest:
-            padded = new_rows(local, split.largest)
-            padded[: len(local)] = local
-            local = padded
+            local = torch.cat([local, new_rows(local, split.largest - len(local)).zero_()])
         work = _all_gather(slots, local.contiguous(), group, async_op=True)
         if self._padding_is_last(split):
             return Pending([work], lambda: _keep_rows(slots, split.total))
@@ -80,11 +78,13 @@ class Padded(Strategy):
     def reduce_scatter(self, whole: Tensor, split: Split, group: ProcessGroup) -> Pending:
         slots = whole
         if len(whole) < split.largest * split.ranks:
-            # The padding stays uninitialised: it is only ever added to other padding.
             slots = new_rows(whole, split.largest * split.ranks)
             pieces = whole.split(list(split.sizes))
             for slot, piece in zip(self._filled(slots, split), pieces, strict=True):
                 slot.copy_(piece)
+        for rank, size in enumerate(split.sizes):
+            if size < split.largest:  # Never read, but NCCL's check for NaNs would see it.
+                slots[rank * split.largest + size : (rank + 1) * split.largest].zero_()
         local = new_rows(whole, split.largest)
         work = _reduce_scatter(local, slots.contiguous(), group=group, async_op=True)
         return Pending([work], lambda: _keep_rows(local, split.sizes[group.rank()]))

@@ -79,7 +79,7 @@ class UnalignedDotProductAttention(MegatronModule):
         return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
 
     def _own_heads(self, mask: Tensor) -> Tensor:
-        if mask.size(1) in (1, len(self._heads)):
+        if mask.size(1) == 1 or (self.layout.heads.even and mask.size(1) == len(self._heads)):
             return mask
         if mask.size(1) == self.layout.heads.total:
             return mask[:, self._heads.start : self._heads.stop]

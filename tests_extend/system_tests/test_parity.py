@@ -77,6 +77,8 @@ def selective(*modules):
 FEATURES = {
     "learned positions": {"model": {"position_embedding_type": "learned_absolute"}},
     "partial rope": {"model": {"rotary_percent": 0.5}, "config": {"rotary_interleaved": True}},
+    "layers without rope": {"config": {"no_rope_freq": 2}},
+    "yarn": {"model": {"position_embedding_type": "yarn"}},
     "tied": {"model": {"share_embeddings_and_output_weights": True}},
     "qk layer norm": {"config": {"qk_layernorm": True}},
     "qk rms norm": {"config": LLAMA | {"qk_layernorm": True, "add_qkv_bias": True}},

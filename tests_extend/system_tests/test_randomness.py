@@ -1,10 +1,13 @@
 """Dropout and initialisation on the device depend on the rank, so one rank is no oracle."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
-from tests_extend.commons import use_parallel
+from tests_extend.commons import assert_close, use_parallel
 from tests_extend.training import (
     FULL_RECOMPUTE,
     Case,
@@ -77,3 +80,13 @@ class TestDropout(DistributedTest):
         assert not torch.equal(first, second)
         assert not torch.equal(*on_all_ranks(first))
         assert core.eval()(query, key, key, None).eq(1).all()
+
+    def test_torchs_checkpoint_repeats_hidden_dropout(self):
+        case, gradients = Case(config={"hidden_dropout": 0.25}), []
+        for wrapper in (lambda f, x: f(x), partial(checkpoint, use_reentrant=False)):
+            use_parallel()
+            decoder = make_model(case, make_config(case, 2)).decoder
+            x = torch.randn(13, 2, case.hidden).cuda().requires_grad_()
+            wrapper(partial(decoder, attention_mask=None), x).sin().sum().backward()
+            gradients.append(x.grad)
+        assert_close(*gradients)

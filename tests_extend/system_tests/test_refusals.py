@@ -1,6 +1,7 @@
 """What has no parity test is refused, on every rank, with the numbers and a way out."""
 
 import pytest
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.distributed.fsdp import mcore_fsdp_adapter
@@ -70,6 +71,9 @@ class TestRefusals(DistributedTest):
             model(**batch | {"attention_mask": batch["attention_mask"].float()})
         with pytest.raises(ValueError, match=r"\[batch, heads, 13, 13\]"):
             model(**batch | {"attention_mask": batch["attention_mask"][..., :7, :7]})
+
+        with pytest.raises(ValueError, match="has 5 heads; give it 1, or all 9"):
+            model(**batch | {"attention_mask": torch.eye(13).bool().cuda().expand(1, 5, -1, -1)})
 
     def test_custom_layers(self):
         use_parallel()

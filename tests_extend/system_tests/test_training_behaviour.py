@@ -16,7 +16,12 @@ from mindspeed_tp.collectives import sequence_length
 from mindspeed_tp.layers import cross_entropy
 from mindspeed_tp_patches import stock_megatron
 from tests_extend import shards
-from tests_extend.commons import assert_close, use_parallel
+from tests_extend.commons import (
+    assert_close,
+    initialize_model_parallel,
+    set_random_seed,
+    use_parallel,
+)
 from tests_extend.counting import CollectiveCounter
 from tests_extend.ranks import run_on
 from tests_extend.training import EVEN, FULL_RECOMPUTE, Case, make_batch, make_config, make_model
@@ -127,6 +132,32 @@ def test_models_of_different_shapes_in_one_process(inference):
         whole = shards.assemble([ours[index] for _, ours in results])
         for name, gradient in shards.assemble([gradients[index]]).items():
             assert_close(whole[name], gradient)
+
+
+class TestOtherWaysIn(DistributedTest):
+    @both_cases
+    def test_rows_that_the_caller_cut(self, case):
+        initialize_model_parallel(2)  # groups that have never seen an uneven sequence
+        set_random_seed(0)
+        model = make_model(case, make_config(case, 2, sequence=True))
+        rows = torch.randn(15, 2, case.hidden).cuda()
+        by_hand = model(None, None, None, rows.split([6, 9])[dist.get_rank()])
+        assert_close(by_hand, model(None, None, None, scatter(rows)))
+
+    @both_cases
+    def test_a_forward_method_of_ones_own(self, case):
+        use_parallel()
+        model = make_model(case, make_config(case, 2, sequence=True))
+        ids = make_batch(case.but(lengths=(15,)), 0, 0)["input_ids"]
+        rows, angles, *_ = model._preprocess(ids, None)
+        logits, _ = model.output_layer(model.decoder(rows, None, rotary_pos_emb=angles))
+        assert_close(logits.transpose(0, 1), model(ids, None, None))
+
+    def test_experts_that_divide_ignore_the_dense_width(self):
+        use_parallel()
+        moe = {"num_moe_experts": 2, "moe_ffn_hidden_size": 32, "add_bias_linear": False}
+        case = EVEN.but(ffn=51, config=moe)
+        assert make_model(case, make_config(case, 2)).unaligned_layout is None
 
 
 class TestCollectiveCounts(DistributedTest):

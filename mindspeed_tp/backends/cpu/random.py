@@ -7,11 +7,14 @@ must sometimes share. CPU kernels know one generator only, so the streams take t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
 from mindspeed_tp.backends.redirection import Redirection
@@ -37,6 +40,23 @@ class _Streams:
             yield
         finally:
             self._swap()
+
+    def replaying(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, whose later calls draw from the device stream what its first call drew."""
+        state, was_active, calls = self.device.get_state(), self._device_is_active, count()
+
+        def replay(*args: Any, **kwargs: Any) -> Any:
+            if next(calls) == 0:
+                return function(*args, **kwargs)
+            present = self.device.get_state()
+            self.device.set_state(state)
+            try:
+                with self.drawing_from(device=was_active):
+                    return function(*args, **kwargs)
+            finally:
+                self.device.set_state(present)
+
+        return replay
 
     def _swap(self) -> None:
         active = torch.default_generator.get_state()
@@ -76,6 +96,18 @@ def initial_seed() -> int:
     return streams.device.initial_seed()
 
 
+def _replaying_checkpoint(original: Callable[..., Any]) -> Callable[..., Any]:
+    """torch restores a device's generator only for inputs on a device."""
+
+    @functools.wraps(original)
+    def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("preserve_rng_state", True):
+            function = streams.replaying(function)
+        return original(function, *args, **kwargs)
+
+    return checkpoint
+
+
 def redirections() -> list[Redirection]:
     functions = (
         get_rng_state,
@@ -86,7 +118,8 @@ def redirections() -> list[Redirection]:
         manual_seed_all,
         initial_seed,
     )
-    return [
+    checkpoint = _replaying_checkpoint(torch.utils.checkpoint.checkpoint)
+    return [Redirection(torch.utils.checkpoint, "checkpoint", checkpoint)] + [
         Redirection(owner, function.__name__, function)
         for owner in (torch.cuda, torch.cuda.random)
         for function in functions

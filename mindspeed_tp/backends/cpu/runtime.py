@@ -110,6 +110,7 @@ def redirections() -> list[Redirection]:
         *_answering(cuda, f"{usage} device_memory_used", lambda: 0),
         *_answering(cuda, "memory_stats", lambda: defaultdict(int)),
         *_answering(cuda, "get_device_properties", _properties),
+        *_answering(cuda, "mem_get_info", lambda: (_properties().total_memory,) * 2),
         *_answering(cuda, "get_device_name", lambda: "CPU"),
         *_answering(cuda, "get_device_capability", lambda: (0, 0)),
         *_answering(cuda.nvtx, "range_push range_pop mark", lambda: None),
