@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from mindspeed_tp import __version__
-from mindspeed_tp.cli import demo
+from mindspeed_tp.cli import demo, plan
 from mindspeed_tp.errors import DeviceError, PatchError
 
 
@@ -18,12 +18,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo,):
+    for command in (demo, plan):
         command.register(commands)
-    arguments = parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown and not hasattr(arguments, "other_flags"):
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    arguments.other_flags = unknown
     try:
         return arguments.handler(arguments)
-    except (ValueError, DeviceError, PatchError) as error:
+    except (ValueError, OSError, DeviceError, PatchError) as error:
         print(f"mindspeed-tp: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.heads import HeadLayout
@@ -61,16 +60,3 @@ def check_heads(heads: int, groups: int, ranks: int) -> None:
             f"{heads} attention heads do not form {groups} equal KV groups. "
             f"Set num_query_groups to a divisor of {heads}."
         )
-
-
-@cache
-def plan(shape: ModelShape, ranks: int) -> ModelLayout:
-    """The layout of `shape` on `ranks` ranks. It depends on nothing else."""
-    check_heads(shape.heads, shape.groups, ranks)
-    require_one_per_rank(shape.ffn, "FFN columns", ranks)
-    vocabulary = None
-    if shape.vocabulary is not None:
-        require_one_per_rank(shape.vocabulary, "vocabulary rows", ranks)
-        vocabulary = Split.balanced(shape.vocabulary, ranks)
-    attention = HeadLayout(Split.balanced(shape.heads, ranks), shape.groups, shape.head_size)
-    return ModelLayout(shape, attention, Split.balanced(shape.ffn, ranks), vocabulary)
