@@ -10,8 +10,9 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from torch import Tensor
 
-from mindspeed_tp.collectives.kv_exchange import unpack_qkv
+from mindspeed_tp.collectives.kv_exchange import KVExchange, unpack_qkv
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
+from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import ModelLayout
 
@@ -70,14 +71,24 @@ def project(
     layout = getattr(module, "unaligned_layout", None)
     if layout is None:
         return original(module, hidden_states, *args, **kwargs)
-    fused, _ = module.linear_qkv(hidden_states)
-    query, key, value = unpack_qkv(fused, layout.attention, module.tp_group)
+    heads, linear = layout.attention, module.linear_qkv
+    exchange = KVExchange(heads, module.tp_group) if heads.groups_span_ranks else None
+    overlap = {"kv_exchange": exchange} if _is_untouched(linear) else {}
+    fused, _ = linear(hidden_states, **overlap)
+    query, key, value = unpack_qkv(fused, heads, module.tp_group.rank(), exchange)
     # After the exchange, so that every rank has a gradient for the key norm.
     if module.q_layernorm is not None:
         query = module.q_layernorm(query)
     if module.k_layernorm is not None:
         key = module.k_layernorm(key)
     return query, key, value
+
+
+def _is_untouched(linear: Any) -> bool:
+    """False if an adapter or a hook may see or change its output: K/V must not leave before."""
+    hooks = linear._forward_hooks or linear._backward_hooks or linear._backward_pre_hooks
+    plain = type(linear) is UnalignedColumnParallelLinear and "forward" not in vars(linear)
+    return plain and not hooks
 
 
 def _require_stock_attention(module: Any, submodules: Any, layout: ModelLayout) -> None:

@@ -23,6 +23,9 @@ under_construction: ScopedVariable[ModelLayout] = ScopedVariable("layout")
 #: True while a model of stock layers runs: its features need no size exchange.
 features_are_even: PassVariable[bool] = PassVariable("features_are_even")
 
+#: True while a model computes its loss from logits that no other code has seen.
+logits_are_private: ScopedVariable[bool] = ScopedVariable("logits_are_private")
+
 _UNALIGNED = {
     ColumnParallelLinear: UnalignedColumnParallelLinear,
     RowParallelLinear: UnalignedRowParallelLinear,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mindspeed_tp.collectives.sizes import sizes_on_device
@@ -34,7 +35,10 @@ def model_loss(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any
     if group is None or not ours:
         with choice.features_are_even.set(True):
             return original(*call.args, **call.kwargs)
-    loss = megatron_cross_entropy(logits, labels.t(), group).t().contiguous()
+    # Stock overwrites float32 logits in its forward pass; these stay until the backward pass.
+    overwrite = logits.dtype == torch.float32 or bool(choice.logits_are_private.get())
+    loss = megatron_cross_entropy(logits, labels.t(), group, overwrite_logits=overwrite)
+    loss = loss.t().contiguous()
     return (loss, None) if call.arguments.get("return_argmax") else loss
 
 

@@ -46,7 +46,12 @@ def forward(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
         _require_stock_linears(model, shards)
         support.check_config(model.config, shards)
         _check_call(arguments, shards)
-    with sequence.recorded_sequence.set(split), choice.features_are_even.set(layout is None):
+    hooked = model.post_process and model.output_layer._forward_hooks
+    with (
+        sequence.recorded_sequence.set(split),
+        choice.features_are_even.set(layout is None),
+        choice.logits_are_private.set(not hooked and not arguments.get("output_processor")),
+    ):
         return original(model, *args, **kwargs)
 
 

@@ -17,20 +17,21 @@ def draw(report: dict[str, Any], file: str) -> None:
         + f": predicted from FLOPs at sequence {report['sequence_length']}"
     )
     for axes in (work, use):
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=3, frameon=False)
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=3, frameon=False)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file, dpi=120)
 
 
 def _draw_work(axes: Any, entry: dict[str, Any]) -> None:
     ranks = entry["ranks"]
-    names = [f"{r}\n{held['heads'][1] - held['heads'][0]} heads" for r, held in enumerate(ranks)]
+    names = [f"{r}\n({held['heads'][1] - held['heads'][0]})" for r, held in enumerate(ranks)]
     below = [0.0] * len(ranks)
     for block, colour in zip(ranks[0]["work"], ("#08519c", "#4292c6", "#9ecae1"), strict=True):
         shares = [100 * held["work"][block] for held in ranks]
         axes.bar(names, shares, bottom=below, label=block, color=colour)
         below = [low + share for low, share in zip(below, shares, strict=True)]
     axes.set(title=f"Each rank's work at TP {entry['tp']}", ylabel="% of the step")
+    axes.set_xlabel("rank (heads)")
 
 
 def _draw_use(axes: Any, plans: list[dict[str, Any]]) -> None:
@@ -44,5 +45,5 @@ def _draw_use(axes: Any, plans: list[dict[str, Any]]) -> None:
         places = [size + 0.28 * (index - 1) for size in sizes]
         heights = [100 * entry["device_use"] for entry in entries]
         bars = axes.bar(places, heights, 0.28, label=label, color=colour)
-        axes.bar_label(bars, fmt="%.0f", fontsize=7)
+        axes.bar_label(bars, fmt="%.0f", fontsize=6)
     axes.set(title="Device use", xlabel="TP size", ylabel="%", xticks=sizes, ylim=(0, 108))

@@ -1,4 +1,4 @@
-"""Cuts a rank's fused QKV activations apart, and fetches the K/V that it does not own."""
+"""Brings a rank the K/V that it does not own, and cuts its fused QKV activations apart."""
 
 from __future__ import annotations
 
@@ -14,14 +14,66 @@ from mindspeed_tp.collectives.strategies import Pending, new_rows
 from mindspeed_tp.layout import HeadLayout
 
 
+class KVExchange:
+    """The exchange of one attention call: one `all_to_all_single` each way.
+
+    The QKV product can take part, to hide both behind its own work. It then computes `columns`
+    first and calls `send`; in backward it uses them last, after `add_returned_gradient`.
+    """
+
+    def __init__(self, layout: HeadLayout, group: ProcessGroup) -> None:
+        rank, sources = group.rank(), layout.kv_sources
+        self._group, self._width = group, 2 * layout.head_size
+        self._readers = [int(source == rank) for source in sources]
+        self._source = [int(peer == sources[rank]) for peer in range(group.size())]
+        # Only a rank's first group can have begun on earlier ranks.
+        start = layout.shares[rank][0].heads * layout.head_size
+        self.columns = range(start, start + self._width) if any(self._readers) else range(0)
+        self._in_flight: Pending | None = None
+
+    @property
+    def started(self) -> bool:
+        return self._in_flight is not None
+
+    def send(self, fused: Tensor) -> None:
+        outgoing = fused.new_empty((sum(self._readers), *fused.shape[:-1], self._width))
+        if self.columns:
+            outgoing.copy_(self._shared(fused))
+        self._start(outgoing, to=self._readers, source=self._source)
+
+    def send_gradient(self, key: Tensor, value: Tensor) -> None:
+        """Takes the gradients of this rank's last group, and sends them if that was borrowed."""
+        outgoing = key.new_empty((sum(self._source), *key.shape[:-1], self._width))
+        if len(outgoing):
+            torch.cat([key, value], dim=-1, out=outgoing[0])
+        self._start(outgoing, to=self._source, source=self._readers)
+
+    def receive(self) -> Tensor:
+        pending, self._in_flight = self._in_flight, None
+        assert pending is not None
+        return pending.wait()
+
+    def add_returned_gradient(self, fused_gradient: Tensor) -> None:
+        for returned in self.receive():
+            self._shared(fused_gradient).add_(returned)
+
+    def _shared(self, fused: Tensor) -> Tensor:
+        return fused[..., self.columns.start : self.columns.stop]
+
+    def _start(self, outgoing: Tensor, to: list[int], source: list[int]) -> None:
+        incoming = new_rows(outgoing, sum(source))
+        work = dist.all_to_all_single(incoming, outgoing, source, to, self._group, async_op=True)
+        self._in_flight = Pending([work], lambda: incoming)
+
+
 def unpack_qkv(
-    fused: Tensor, layout: HeadLayout, group: ProcessGroup
+    fused: Tensor, layout: HeadLayout, rank: int, exchange: KVExchange | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`[sequence, batch, rows]` to query, key and value, each `[sequence, batch, heads, size]`.
 
     Key and value have one head for each group that this rank has query heads of.
     """
-    return _UnpackQKV.apply(fused.unflatten(-1, (-1, layout.head_size)), layout, group)
+    return _UnpackQKV.apply(fused, layout, rank, exchange)
 
 
 class _UnpackQKV(torch.autograd.Function):
@@ -29,75 +81,40 @@ class _UnpackQKV(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, blocks: Tensor, layout: HeadLayout, group: ProcessGroup
+        ctx: Any, fused: Tensor, layout: HeadLayout, rank: int, exchange: KVExchange | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.layout, ctx.group, ctx.shape = layout, group, blocks.shape
-        parts = list(_parts(blocks, layout, group.rank()))
-        pairs = [pair for _, pair in parts if pair is not None]
-
-        exchange = None
-        if layout.groups_span_ranks:
-            readers, source = _peers(layout, group.rank())
-            # Only a rank's first group can have begun on earlier ranks.
-            outgoing = _repeat(pairs[0], sum(readers)) if pairs else _no_pairs(blocks)
-            exchange = _exchange(outgoing, readers, source, group)
+        ctx.layout, ctx.rank, ctx.exchange, ctx.shape = layout, rank, exchange, fused.shape
+        ctx.product_takes_part = exchange is not None and exchange.started
+        if exchange and not exchange.started:
+            exchange.send(fused)
+        parts = list(_parts(fused, layout, rank))
         query = torch.cat([heads for heads, _ in parts], dim=2)
-        if exchange is not None:
-            pairs.extend(exchange.wait())
+        pairs = [pair for _, pair in parts if pair is not None]
+        if exchange:
+            pairs.extend(exchange.receive().unflatten(-1, (2, layout.head_size)))
         key, value = (torch.stack([pair[:, :, i] for pair in pairs], dim=2) for i in (0, 1))
         return query, key, value
 
     @staticmethod
-    def backward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, None, None]:
-        layout, group = ctx.layout, ctx.group
-        blocks = query.new_empty(ctx.shape)
-        parts = list(_parts(blocks, layout, group.rank()))
-
-        exchange = None
-        if layout.groups_span_ranks:
-            readers, source = _peers(layout, group.rank())
-            outgoing = _no_pairs(blocks)
-            if any(source):
-                outgoing = torch.stack([key[:, :, -1], value[:, :, -1]], dim=2)[None]
-            exchange = _exchange(outgoing, source, readers, group)
+    def backward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.exchange:
+            ctx.exchange.send_gradient(key[:, :, -1], value[:, :, -1])
+        fused = query.new_empty(ctx.shape)
+        parts = list(_parts(fused, ctx.layout, ctx.rank))
         queries = query.split([heads.size(2) for heads, _ in parts], dim=2)
         for index, (heads, pair) in enumerate(parts):
             heads.copy_(queries[index])
             if pair is not None:
                 pair[:, :, 0], pair[:, :, 1] = key[:, :, index], value[:, :, index]
-        if exchange is not None and len(returned := exchange.wait()):
-            _, first_pair = parts[0]
-            assert first_pair is not None
-            first_pair += returned.sum(0)
-        return blocks, None, None
+        if ctx.exchange and not ctx.product_takes_part:
+            ctx.exchange.add_returned_gradient(fused)
+        return fused, None, None, None
 
 
-def _parts(blocks: Tensor, layout: HeadLayout, rank: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+def _parts(fused: Tensor, layout: HeadLayout, rank: int) -> Iterator[tuple[Tensor, Tensor | None]]:
     """For each of the rank's groups, views of its query heads and, if it is here, its K/V pair."""
-    start = 0
+    blocks, start = fused.unflatten(-1, (-1, layout.head_size)), 0
     for share in layout.shares[rank]:
         stop = start + share.heads
         yield blocks[:, :, start:stop], blocks[:, :, stop : stop + 2] if share.owns_kv else None
         start = stop + 2
-
-
-def _peers(layout: HeadLayout, rank: int) -> tuple[list[int], list[int]]:
-    """Per rank, 1 or 0: who reads this rank's K/V, and whose K/V this rank reads."""
-    sources = layout.kv_sources
-    readers = [int(source == rank) for source in sources]
-    return readers, [int(peer == sources[rank]) for peer in range(len(sources))]
-
-
-def _repeat(pair: Tensor, copies: int) -> Tensor:
-    return pair.expand(copies, *pair.shape).contiguous()
-
-
-def _no_pairs(blocks: Tensor) -> Tensor:
-    sequence, batch, _, head_size = blocks.shape
-    return blocks.new_empty((0, sequence, batch, 2, head_size))
-
-
-def _exchange(outgoing: Tensor, to: list[int], source: list[int], group: ProcessGroup) -> Pending:
-    incoming = new_rows(outgoing, sum(source))
-    work = dist.all_to_all_single(incoming, outgoing, source, to, group, async_op=True)
-    return Pending([work], lambda: incoming)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
+from mindspeed_tp.collectives.shared_memory import arena_of
 from mindspeed_tp.layout import Split
 
 # torch 2.13 deprecates the older names.
@@ -117,7 +118,7 @@ class AllToAll(Strategy):
 
 
 class Broadcast(Strategy):
-    """Gathers with one broadcast per rank, straight into the result: the fastest on gloo."""
+    """Gathers with one broadcast per rank, straight into the result."""
 
     def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
         whole = new_rows(local, split.total)
@@ -131,10 +132,72 @@ class Broadcast(Strategy):
         return Pending(works, lambda: whole)
 
 
+class SharedMemory(Broadcast):
+    """For CPU ranks on one machine: the rows bypass gloo's sockets, which carry only a barrier."""
+
+    def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        loan = self._borrow(local, split.total, group)
+        if loan is None:
+            return super().gather(local, split, group)
+        whole, release = loan
+        whole.split(list(split.sizes))[group.rank()].copy_(local)
+        return self._once_written(whole.clone, release, group)
+
+    def reduce_scatter(
+        self,
+        whole: Tensor,
+        split: Split,
+        group: ProcessGroup,
+        write_own_rows: Callable[[], None] = lambda: None,
+    ) -> Pending:
+        """Only this rank needs its own rows, so they can be written while the others travel."""
+        peers, rank = split.ranks - 1, group.rank()
+        loan = self._borrow(whole, peers * split.total, group)
+        if loan is None:
+            write_own_rows()
+            return super().reduce_scatter(whole, split, group)
+        buffer, release = loan
+        # For each rank, the terms of its rows from each of its peers.
+        inboxes = buffer.unflatten(0, (peers, split.total)).split(list(split.sizes), dim=1)
+        pieces = whole.split(list(split.sizes))
+        for peer, (inbox, piece) in enumerate(zip(inboxes, pieces, strict=True)):
+            if peer != rank:
+                inbox[rank - (rank > peer)].copy_(piece)
+
+        def add_up() -> Tensor:
+            terms = inboxes[rank]
+            return (terms[0] if peers == 1 else terms.sum(0)) + pieces[rank]
+
+        pending = self._once_written(add_up, release, group)
+        write_own_rows()
+        return pending
+
+    @staticmethod
+    def _borrow(
+        like: Tensor, rows: int, group: ProcessGroup
+    ) -> tuple[Tensor, Callable[[], None]] | None:
+        shape = torch.Size((rows, *like.shape[1:]))
+        size = shape.numel() * like.element_size()
+        loan = arena_of(group).lend(size, group) if like.is_cpu and size else None
+        return None if loan is None else (loan[0].view(like.dtype).view(shape), loan[1])
+
+    @staticmethod
+    def _once_written(
+        read: Callable[[], Tensor], release: Callable[[], None], group: ProcessGroup
+    ) -> Pending:
+        def finish() -> Tensor:
+            result = read()
+            release()
+            return result
+
+        return Pending([dist.barrier(group, async_op=True)], finish)
+
+
 STRATEGIES: dict[str, Strategy] = {
     "padded": Padded(),
     "all_to_all": AllToAll(),
     "broadcast": Broadcast(),
+    "shared_memory": SharedMemory(),
 }
 
 
@@ -143,4 +206,4 @@ def strategy_for(group: ProcessGroup, tensor: Tensor) -> Strategy:
     if name := environment.choice(environment.COLLECTIVES, STRATEGIES):
         return STRATEGIES[name]
     backends = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
-    return STRATEGIES["broadcast" if f"{tensor.device.type}:gloo" in backends else "padded"]
+    return STRATEGIES["shared_memory" if f"{tensor.device.type}:gloo" in backends else "padded"]

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp import support
 from mindspeed_tp.collectives import functions, sequence
+from mindspeed_tp.collectives.kv_exchange import KVExchange
 from mindspeed_tp.layers.matmul import column_product, row_product
 from mindspeed_tp.layers.sharded import (
     InitMethod,
@@ -73,6 +74,8 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         weight: Tensor | None = None,
         runtime_gather_output: bool | None = None,
         output_dtype: torch.dtype | None = None,
+        *,
+        kv_exchange: KVExchange | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the output and, with `skip_bias_add`, the bias that is still to be added."""
         weight = self._checked_weight(weight)
@@ -86,7 +89,7 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
             group = None
         bias = None if self.skip_bias_add else self.bias
         output = column_product(
-            input_, weight, bias, group, rows, self.gradient_accumulation_fusion
+            input_, weight, bias, group, rows, self.gradient_accumulation_fusion, kv_exchange
         )
 
         gather = self.gather_output if runtime_gather_output is None else runtime_gather_output

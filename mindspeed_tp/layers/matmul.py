@@ -1,16 +1,16 @@
-"""The two tensor-parallel matrix products, with their collectives overlapped in backward."""
+"""The two tensor-parallel matrix products as autograd nodes."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.backends.kernels import accumulate_weight_gradient
-from mindspeed_tp.collectives.strategies import Pending, strategy_for
+from mindspeed_tp.collectives.kv_exchange import KVExchange
+from mindspeed_tp.layers.overlap import gather_and_multiply, matrix, multiply_and_sum, start_gather
 from mindspeed_tp.layout import Split
 
 
@@ -21,6 +21,7 @@ def column_product(
     group: ProcessGroup | None,
     rows: Split | None,
     into_main_grad: bool,
+    exchange: KVExchange | None = None,
 ) -> Tensor:
     """`input @ weight.T + bias` for a shard of the output features.
 
@@ -30,7 +31,7 @@ def column_product(
     if dtype := _autocast_dtype(input):
         input, weight = input.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
-    return _ColumnProduct.apply(input, weight, bias, group, rows, into_main_grad)
+    return _ColumnProduct.apply(input, weight, bias, group, rows, into_main_grad, exchange)
 
 
 def row_product(
@@ -59,27 +60,32 @@ class _ColumnProduct(torch.autograd.Function):
         group: ProcessGroup | None,
         rows: Split | None,
         into_main_grad: bool,
+        exchange: KVExchange | None,
     ) -> Tensor:
-        whole = _gather(input, group, rows).wait()
+        whole, output = gather_and_multiply(input, weight.t(), bias, group, rows, exchange)
         input_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
         # A second gather saves memory, and is free only behind the input gradient's product.
         ctx.rows_of_saved = rows if input_needs_grad else None
         saved = input if input_needs_grad else whole
         ctx.save_for_backward(saved if weight_needs_grad else None, weight)
-        ctx.group, ctx.rows = group, rows
+        ctx.group, ctx.rows, ctx.exchange = group, rows, exchange
         ctx.accumulator = _accumulator(weight, into_main_grad)
-        return _product(whole, weight.t(), bias)
+        return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved, weight = ctx.saved_tensors
         input_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad[:3]
         gradient = gradient.contiguous()
-        whole = _gather(saved, ctx.group, ctx.rows_of_saved) if weight_needs_grad else None
-        summed = _sum_product(gradient, weight, ctx.group, ctx.rows) if input_needs_grad else None
+        whole = start_gather(saved, ctx.group, ctx.rows_of_saved) if weight_needs_grad else None
+        summed = None
+        if input_needs_grad:
+            summed = multiply_and_sum(gradient, weight, ctx.group, ctx.rows, ctx.exchange)
+        elif ctx.exchange:
+            ctx.exchange.add_returned_gradient(gradient)
         weight_grad = _weight_gradient(gradient, whole.wait(), ctx.accumulator) if whole else None
-        bias_grad = _matrix(gradient).sum(0) if bias_needs_grad else None
-        return summed.wait() if summed else None, weight_grad, bias_grad, None, None, None
+        bias_grad = matrix(gradient).sum(0) if bias_needs_grad else None
+        return summed.wait() if summed else None, weight_grad, bias_grad, None, None, None, None
 
 
 class _RowProduct(torch.autograd.Function):
@@ -95,20 +101,21 @@ class _RowProduct(torch.autograd.Function):
         ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
         ctx.group, ctx.rows = group, rows
         ctx.accumulator = _accumulator(weight, into_main_grad)
-        return _sum_product(input, weight.t(), group, rows).wait()
+        return multiply_and_sum(input, weight.t(), group, rows).wait()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
         input_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
-        gradient = _gather(gradient, ctx.group, ctx.rows).wait().contiguous()
-        return (
-            _product(gradient, weight) if input_needs_grad else None,
-            _weight_gradient(gradient, input, ctx.accumulator) if weight_needs_grad else None,
-            None,
-            None,
-            None,
+        gradient, input_grad = gradient.contiguous(), None
+        if input_needs_grad:
+            gradient, input_grad = gather_and_multiply(gradient, weight, None, ctx.group, ctx.rows)
+        else:
+            gradient = start_gather(gradient, ctx.group, ctx.rows).wait()
+        weight_grad = (
+            _weight_gradient(gradient, input, ctx.accumulator) if weight_needs_grad else None
         )
+        return input_grad, weight_grad, None, None, None
 
 
 def _autocast_dtype(input: Tensor) -> torch.dtype | None:
@@ -119,51 +126,13 @@ def _autocast_dtype(input: Tensor) -> torch.dtype | None:
     return None
 
 
-def _matrix(tensor: Tensor) -> Tensor:
-    return tensor[None] if tensor.dim() == 1 else tensor.flatten(0, -2)
-
-
-def _product(
-    left: Tensor, right: Tensor, bias: Tensor | None = None, spare_rows: int = 0
-) -> Tensor:
-    """`left @ right + bias` in a new tensor, with `spare_rows` unwritten rows at its end."""
-    shape = [*left.shape[:-1], right.size(1)]
-    shape[0] += spare_rows
-    result = left.new_empty(shape)
-    out = _matrix(result[: len(result) - spare_rows])
-    if bias is None:
-        torch.mm(_matrix(left), right, out=out)
-    else:
-        torch.addmm(bias, _matrix(left), right, out=out)
-    return result
-
-
-def _gather(local: Tensor, group: ProcessGroup | None, rows: Split | None) -> Pending:
-    if group is None or rows is None:
-        return Pending([], lambda: local)
-    return strategy_for(group, local).gather(local, rows, group)
-
-
-def _sum_product(
-    left: Tensor, right: Tensor, group: ProcessGroup | None, rows: Split | None
-) -> Pending:
-    """Starts summing `left @ right` over the group: for all, or each rank for its `rows`."""
-    if group is None or rows is None:
-        term = _product(left, right)
-        works = [] if group is None else [dist.all_reduce(term, group=group, async_op=True)]
-        return Pending(works, lambda: term)
-    strategy = strategy_for(group, left)
-    term = _product(left, right, spare_rows=strategy.buffer_rows(rows) - rows.total)
-    return strategy.reduce_scatter(term, rows, group)
-
-
 def _accumulator(weight: Tensor, into_main_grad: bool) -> Tensor | None:
     """The parameter itself: a saved tensor may come back without Megatron's attributes."""
     return weight if into_main_grad and hasattr(weight, "main_grad") else None
 
 
 def _weight_gradient(gradient: Tensor, input: Tensor, accumulator: Any) -> Tensor | None:
-    gradient, input = _matrix(gradient), _matrix(input)
+    gradient, input = matrix(gradient), matrix(input)
     if accumulator is None:
         return gradient.t() @ input
     accumulate_weight_gradient(accumulator.main_grad, gradient, input)

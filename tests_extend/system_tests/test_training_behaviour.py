@@ -153,6 +153,21 @@ class TestOtherWaysIn(DistributedTest):
         logits, _ = model.output_layer(model.decoder(rows, None, rotary_pos_emb=angles))
         assert_close(logits.transpose(0, 1), model(ids, None, None))
 
+    def test_a_hook_on_qkv_reaches_the_borrowed_kv(self):
+        use_parallel()
+        model, batch = make_model(Case(), make_config(Case(), 2)), make_batch(Case(), 0, 0)
+        linear, results = model.decoder.layers[0].self_attention.linear_qkv, []
+        for hooked in (True, False):
+            hook = linear.register_forward_hook(lambda _, __, out: (2 * out[0], None))
+            if not hooked:
+                hook.remove()
+                linear.weight.data *= 2
+            model.zero_grad()
+            model(**batch).sum().backward()
+            results.append(model.embedding.word_embeddings.weight.grad)
+            hook.remove()
+        assert_close(*results)
+
     def test_experts_that_divide_ignore_the_dense_width(self):
         use_parallel()
         moe = {"num_moe_experts": 2, "moe_ffn_hidden_size": 32, "add_bias_linear": False}

@@ -1,10 +1,11 @@
 import os
+import time
 
 import pytest
 import torch
 from megatron.core import tensor_parallel as megatron
 
-from mindspeed_tp.collectives import functions, sequence_length
+from mindspeed_tp.collectives import functions, sequence_length, shared_memory
 from mindspeed_tp.collectives.strategies import STRATEGIES, strategy_for
 from mindspeed_tp.layout import Split
 from tests_extend.commons import initialize_model_parallel, use_parallel
@@ -64,13 +65,40 @@ class TestCollectives(DistributedTest):
     def test_reduce_scatter_is_never_an_all_reduce(self, strategy):
         os.environ["MINDSPEED_TP_COLLECTIVES"] = strategy
         group = use_parallel()
-        with CollectiveCounter() as counter:
-            functions.reduce_scatter(integers(10, 2), Split((3, 3, 3, 1)), group)
-        assert counter.take() == {"reduce_scatter" if strategy == "padded" else "all_to_all": 1}
+        whole, split = integers(10, 2).cpu(), Split((3, 3, 3, 1))
+        for _ in range(3):  # shared buffers are set up on first use
+            with CollectiveCounter() as counter:
+                functions.reduce_scatter(
+                    whole if "shared" in strategy else whole.cuda(), split, group
+                )
+        kinds = {"padded": "reduce_scatter", "shared_memory": "barrier"}
+        assert counter.take() == {kinds.get(strategy, "all_to_all"): 1}
+
+    def test_a_slow_reader_is_not_overtaken(self):
+        group, strategy = torch.distributed.new_group(backend="gloo"), STRATEGIES["shared_memory"]
+        for number in range(24):
+            split = Split.of_sequence(5 + number % 7, 4)
+            local = torch.full((split.sizes[group.rank()], 3), number)
+            gathering = strategy.gather(local, split, group)
+            summing = strategy.reduce_scatter(torch.full((split.total, 3), -number), split, group)
+            time.sleep(0.01 * (number % 4 == group.rank()))
+            assert gathering.wait().eq(number).all()
+            assert summing.wait().eq(-4 * number).all()
+
+    @pytest.mark.parametrize("cut_off", [0, 2])
+    def test_ranks_that_share_no_memory_fall_back(self, cut_off, tmp_path):
+        group, split = torch.distributed.new_group(backend="gloo"), Split((2, 2, 2, 1))
+        whole = torch.arange(7.0)
+        folder = tmp_path / "absent" if group.rank() == cut_off else tmp_path
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(shared_memory, "FOLDER", folder)
+            local = functions.reduce_scatter(whole, split, group)
+            assert torch.equal(functions.gather(local, split, group), 4 * whole)
+        assert not list(tmp_path.iterdir())
 
     def test_gloo_gets_its_own_strategy(self):
         group = torch.distributed.new_group(backend="gloo")
-        assert strategy_for(group, torch.zeros(1)) is STRATEGIES["broadcast"]
+        assert strategy_for(group, torch.zeros(1)) is STRATEGIES["shared_memory"]
 
     def test_wrong_size_is_an_error(self):
         with pytest.raises(ValueError, match=r"size 10 .* \(3, 3, 3, 1\).* \(9, 2\)"):
@@ -106,6 +134,7 @@ class TestMegatronMappings(DistributedTest):
 
     def test_sizes_are_exchanged_only_where_they_may_differ(self):
         initialize_model_parallel(4)
+        os.environ["MINDSPEED_TP_COLLECTIVES"] = "padded"
         with CollectiveCounter() as counter:
             megatron.gather_from_sequence_parallel_region(integers(3, 2))
             megatron.gather_from_tensor_model_parallel_region(integers(3, 2))
