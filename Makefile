@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint ci/constraints.txt
 SETUP := pyproject.toml setup.py ci/constraints.txt
 
-.PHONY: demo test test-parity test-environment lint docs
+.PHONY: demo test test-parity test-environment bench lint docs
 
 demo: $(VENV)/.package
 	$(BIN)/mindspeed-tp demo $(ARGS)
@@ -18,6 +18,9 @@ test-parity: test-environment
 	$(BIN)/python -m pytest -q -m parity $(ARGS)
 
 test-environment: $(VENV)/.test
+
+bench: test-environment
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # mypy does not follow setup.py's mapping of patches/ to mindspeed_tp_patches, so it gets a link.
 lint: $(VENV)/.lint

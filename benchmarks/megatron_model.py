@@ -1,0 +1,92 @@
+"""A training step of Megatron's GPT, with its DDP and optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.tensor_parallel import layers as stock_layers
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+from mindspeed_tp import environment
+from mindspeed_tp.layout import ModelShape
+
+
+def make_config(shape: ModelShape, layers: int, dtype: torch.dtype, **more: Any) -> Any:
+    """Llama's style for a gated MLP, and GPT-2's for a plain one."""
+    ranks = dist.get_world_size()
+    return TransformerConfig(
+        tensor_model_parallel_size=ranks,
+        sequence_parallel=ranks > 1,
+        num_layers=layers,
+        hidden_size=shape.hidden,
+        num_attention_heads=shape.heads,
+        num_query_groups=shape.groups,
+        kv_channels=shape.head_size,
+        ffn_hidden_size=shape.ffn,
+        gated_linear_unit=shape.gated,
+        activation_func=F.silu if shape.gated else F.gelu,
+        normalization="RMSNorm" if shape.gated else "LayerNorm",
+        add_bias_linear=not shape.gated,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        **more,
+    )
+
+
+def make_model(config: Any, shape: ModelShape, length: int, te: bool = False) -> Any:
+    if te:
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
+    else:
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization=config.normalization)
+    positions = "rope" if shape.gated else "learned_absolute"
+    return GPTModel(
+        config,
+        spec,
+        shape.vocabulary,
+        length,
+        position_embedding_type=positions,
+        share_embeddings_and_output_weights=True,
+    )
+
+
+def make_step(
+    shape: ModelShape, layers: int, text: torch.Tensor, dtype: torch.dtype, te: bool
+) -> Callable[[], None]:
+    ranks, length = dist.get_world_size(), text.size(1) - 1
+    parallel_state.initialize_model_parallel(ranks)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    ours = environment.forced() or bool(shape.uneven_sizes(ranks))
+    # On by default in Megatron's scripts. Stock's layers need Apex for it.
+    fusion = ours or stock_layers._grad_accum_fusion_available
+    config = make_config(shape, layers, dtype, gradient_accumulation_fusion=fusion)
+    model = make_model(config, shape, length, te).cuda()
+    model = Float16Module(config, model) if config.bf16 else model
+    ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+    model = DistributedDataParallel(config, ddp, model)
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-5, bf16=config.bf16), [model])
+    positions = torch.arange(length, device=text.device)[None]
+
+    def step() -> None:
+        model.zero_grad_buffer()
+        optimizer.zero_grad()
+        model(text[:, :-1], positions, None, labels=text[:, 1:]).mean().backward()
+        finalize_model_grads([model])
+        optimizer.step()
+
+    return step

@@ -1,0 +1,104 @@
+"""The results as Markdown tables and as a picture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from benchmarks.contenders import CROWDED, ONE_RANK, OURS
+
+MIB = 2**20
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = (header, ["---"] * len(header), *rows)
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def _spread(summary: dict[str, float], scale: float = 1, digits: int = 2) -> str:
+    median, low, high = (f"{scale * summary[key]:.{digits}f}" for key in ("median", "q1", "q3"))
+    return f"{median} ({low}-{high})"
+
+
+def _race(contenders: dict[str, Any]) -> str:
+    rows = (
+        (
+            name,
+            _spread(result["seconds"], 1000, 0),
+            _spread(result["relative_time"], digits=3),
+            ", ".join(f"{peak / MIB:.0f}" for peak in result.get("peak_bytes", ())),
+        )
+        for name, result in contenders.items()
+    )
+    return _table(("Contender", "Step, ms", "Relative time", "Peak MiB per rank"), rows)
+
+
+def _races(races: list[Any]) -> str:
+    title = "{model}: {layers} layers, sequence {length}, vocabulary {vocabulary}"
+    return "\n\n".join(f"{title.format(**race)}\n\n{_race(race['contenders'])}" for race in races)
+
+
+def _memory(results: dict[Any, int]) -> str:
+    rows = ((n, f"{size / MIB:.1f}", f"{size / int(n) / 1024:.1f}") for n, size in results.items())
+    return _table(("Sequence", "Activations, MiB", "KiB per token"), rows)
+
+
+def _parts(results: dict[str, Any]) -> str:
+    rows = (
+        (part, name, _spread(t, 1000)) for part, each in results.items() for name, t in each.items()
+    )
+    return _table(("Part", "Contender", "ms"), rows)
+
+
+def _counts(pairs: list[Any]) -> str:
+    keys = ("balance", "balance_by_block", "predicted_padded_use", "largest_dividing_use")
+    groups = {pair["model"]: [p for p in pairs if p["model"] == pair["model"]] for pair in pairs}
+    rows = (
+        (name, *(f"{mean(pair[key] for pair in group):.1%}" for key in keys))
+        for name, group in {**groups, f"All {len(pairs)} pairs": pairs}.items()
+    )
+    header = ("Model", "Balance", "Balance by block", "Padded", "Largest TP that divides")
+    error = max(pair["prediction_error"] for pair in pairs)
+    return (
+        f"Counts, not timings.\n\n{_table(header, rows)}\n\nLargest prediction error: {error:.2%}"
+    )
+
+
+def as_markdown(suite: str, results: Any) -> str:
+    writers: dict[str, Any] = {
+        "dividing": _race,
+        "memory": _memory,
+        "parts": _parts,
+        "counts": _counts,
+    }
+    return f"## {suite}\n\n{writers.get(suite, _races)(results)}\n"
+
+
+def plot(races: list[Any], title: str, file: Path) -> None:
+    figure = Figure((12, 4.6), layout="constrained")
+    axes = figure.subplots()
+    names = [name for name in races[0]["contenders"] if name not in (ONE_RANK, CROWDED)]
+    width = 0.86 / len(names)
+    for index, name in enumerate(names):
+        times = [race["contenders"][name]["relative_time"] for race in races]
+        bars = axes.bar(
+            [place + width * (index - len(names) / 2 + 0.5) for place in range(len(races))],
+            [each["median"] for each in times],
+            width,
+            yerr=[[abs(each[edge] - each["median"]) for each in times] for edge in ("q1", "q3")],
+            label=name,
+            color={OURS: "#08306b", "limit": "#cccccc"}.get(name),
+            error_kw={"linewidth": 0.7},
+        )
+        axes.bar_label(bars, fmt="%.2f", fontsize=7, rotation=90, padding=2)
+    axes.axhline(1, color="#08306b", linewidth=0.6)
+    axes.set_xticks(range(len(races)), [f"{r['model']}\nsequence {r['length']}" for r in races])
+    axes.set(title=title, ylabel="step time / mindspeed-tp's (lower is faster)")
+    axes.margins(y=0.12)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(file, dpi=110)

@@ -1,0 +1,107 @@
+"""What is measured. Each suite returns plain data."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tqdm import tqdm
+
+from benchmarks import counts, parts
+from benchmarks.contenders import ONE_RANK, OURS, Contender, prepare, race, ways_around
+from benchmarks.models import MODELS
+from mindspeed_tp.layout import ModelShape, alternatives, cost, plan
+from mindspeed_tp.pool import RankPool
+
+HEADLINE_MODEL, HEADLINE_LENGTH = "SmolLM2-135M", 1023
+
+
+@dataclass(frozen=True)
+class Settings:
+    ranks: int
+    layers: int
+    rounds: int
+    models: list[str]
+    lengths: list[int]
+
+
+def _layers_only(name: str) -> ModelShape:
+    """With a vocabulary too small to matter."""
+    return replace(MODELS[name][0], vocabulary=256)
+
+
+def _race(name: str, shape: ModelShape, layers: int, length: int, ranks: int, rounds: int) -> Any:
+    results = race(ways_around(shape, layers, length, ranks), rounds)
+    work = cost.work(plan(shape, ranks), layers, length)
+    share = work.critical_path / work.total
+    results["limit"] = {
+        key: {statistic: share * value for statistic, value in results[ONE_RANK][key].items()}
+        for key in ("seconds", "relative_time")
+    }
+    sizes = {"layers": layers, "length": length, "vocabulary": shape.vocabulary}
+    return {"model": name, **sizes, "contenders": results}
+
+
+def layers(settings: Settings) -> Any:
+    shape, depth, rounds = _layers_only(HEADLINE_MODEL), 2 * settings.layers, 3 * settings.rounds
+    return [
+        _race(f"{HEADLINE_MODEL}'s layers", shape, depth, HEADLINE_LENGTH, settings.ranks, rounds)
+    ]
+
+
+def models(settings: Settings) -> Any:
+    """The vocabulary shrinks with the layers, so that the output layer keeps its true share."""
+    results = []
+    for name, length in tqdm([(m, n) for m in settings.models for n in settings.lengths], "models"):
+        shape, depth = MODELS[name]
+        assert shape.vocabulary is not None
+        shape = replace(shape, vocabulary=shape.vocabulary * settings.layers // depth)
+        results.append(_race(name, shape, settings.layers, length, settings.ranks, settings.rounds))
+    return results
+
+
+def dividing(settings: Settings) -> Any:
+    """What the plugin costs a model that does not need it."""
+    shape = alternatives.padded(_layers_only(HEADLINE_MODEL), settings.ranks)
+    length = alternatives.round_up(HEADLINE_LENGTH, settings.ranks)
+    stock = Contender("stock", shape, settings.layers, length, settings.ranks)
+    contenders = {
+        "stock": stock,
+        OURS: replace(stock, code="adaptor"),
+        "forced onto our layers": replace(stock, code="forced"),
+    }
+    return race(contenders, 6 * settings.rounds, reference="stock")
+
+
+def memory(settings: Settings) -> Any:
+    """What a step needs on top of weights, gradients and optimizer state."""
+    results = {}
+    for length in (512, 1024, 2048, 3072, 4096, 5120):
+        shape = _layers_only(HEADLINE_MODEL)
+        with closing(RankPool(settings.ranks)) as pool:
+            used = pool.run(
+                prepare, Contender("adaptor", shape, settings.layers, length, settings.ranks)
+            )
+        results[length] = max(peak - resting for peak, resting in used)
+    return results
+
+
+def collectives_and_linears(settings: Settings) -> Any:
+    return parts.measure(settings.ranks, 6 * settings.rounds)
+
+
+def counted(settings: Settings) -> Any:
+    pairs = [(m, tp) for m, (shape, _) in MODELS.items() for tp in range(2, 9) if tp <= shape.heads]
+    with closing(RankPool(1)) as pool:
+        return [pool.run(counts.count_pair, *pair)[0] for pair in tqdm(pairs, "counts")]
+
+
+SUITES = {
+    "layers": layers,
+    "models": models,
+    "dividing": dividing,
+    "memory": memory,
+    "parts": collectives_and_linears,
+    "counts": counted,
+}

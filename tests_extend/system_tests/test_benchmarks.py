@@ -1,0 +1,37 @@
+"""The benchmarks run, and what they count is right. Nothing here depends on a clock."""
+
+import json
+import sys
+from contextlib import closing
+
+import pytest
+
+from benchmarks import counts
+from benchmarks.contenders import Contender, prepare
+from mindspeed_tp.layout import ModelShape
+from mindspeed_tp.pool import RankPool
+from tests_extend.programs import ROOT, run
+
+
+def test_one_command_writes_json_and_a_plot(tmp_path):
+    flags = "--suites models --models SmolLM2-135M --lengths 7 --rounds 2"
+    run(sys.executable, "-m", "benchmarks", *flags.split(), "--out", tmp_path, cwd=ROOT)
+    (race,) = json.loads((tmp_path / "results.json").read_text())["models"]
+    assert race["contenders"]["padded, DTensor"]["heads"] == 12
+    assert (tmp_path / "steps.png").stat().st_size > 0
+
+
+def test_the_planner_predicts_the_traced_counts():
+    with closing(RankPool(1)) as pool:
+        (pair,) = pool.run(counts.count_pair, "Qwen2.5-7B", 3)
+    assert pair["prediction_error"] == 0
+    assert min(pair["collective_bytes"]) > 0
+
+
+def test_no_tensor_grows_with_the_square_of_the_sequence():
+    shape, needs = ModelShape(18, 9, 3, 8, 31, True, 33), []
+    for length in (255, 1023):
+        with closing(RankPool(2)) as pool:
+            (peak, resting), _ = pool.run(prepare, Contender("adaptor", shape, 1, length, 2))
+        needs.append((peak - resting) / length)
+    assert needs[1] == pytest.approx(needs[0], rel=0.2)
