@@ -27,7 +27,11 @@ def forced() -> bool:
     return choice(FORCE, ("0", "1", "false", "true")) in ("1", "true")
 
 
+def is_first_rank() -> bool:
+    """Works before the process group exists."""
+    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+
+
 def warn_once_per_job(message: str) -> None:
-    """Log a warning on rank 0. Works before the process group exists."""
-    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+    if is_first_rank():
         logger.warning(message)

@@ -23,7 +23,6 @@ def _option(feature: str, **fields: object) -> Refused:
 
 
 REFUSED: dict[str, Refused] = {
-    "pipeline": _option("Pipeline parallelism", pipeline_model_parallel_size=1),
     "context_parallel": _option(
         "Context parallelism",
         context_parallel_size=1,
@@ -76,6 +75,10 @@ REFUSED: dict[str, Refused] = {
         cpu_offloading=False,
         fine_grained_activation_offloading=False,
     ),
+    "packing_scheduler": _option("A sequence packing scheduler", sequence_packing_scheduler=None),
+    "combined_schedule": _option(
+        "The combined 1F1B schedule", overlap_moe_expert_parallel_comm=False
+    ),
     "mlp_chunks": _option("Chunking the MLP", mlp_chunks_for_training=1),
     "cuda_graphs": _option(
         "A CUDA graph", cuda_graph_impl="none", enable_cuda_graph=False, external_cuda_graph=False
@@ -88,14 +91,13 @@ REFUSED: dict[str, Refused] = {
         "An inference kernel", flash_decode=False, use_inference_optimized_layers=False
     ),
     "inference": Refused("Generation with an inference_context", "Call the model without one"),
-    "packed": Refused("A packed sequence (packed_seq_params)", "Pass an attention_mask instead"),
+    "packed_format": Refused("A packed sequence in another format than thd", "Use thd"),
     "attention_bias": Refused("An attention_bias", "Leave it out"),
     "logit_dtype": Refused("An output_dtype or logit_dtype", "Cast the output instead"),
     "other_models": Refused("A model other than GPTModel", "Use GPTModel"),
     "other_layers": Refused(
-        "A Transformer Engine layer or a custom one", "Use get_gpt_layer_local_spec"
+        "A custom linear or attention layer", "Use Megatron's local or TE spec for GPT, unedited"
     ),
-    "distributed_optimizer": Refused("The distributed optimizer (use_distributed_optimizer)"),
     "other_optimizers": Refused("Muon, or another optimizer on whole matrices", "Use Adam or SGD"),
     "fsdp": Refused("FSDP", "Use Megatron's DistributedDataParallel"),
     "distributed_checkpoint": Refused(
@@ -116,11 +118,17 @@ def refusal(key: str, shards: str, setting: str | None = None) -> UnsupportedErr
     )
 
 
-def check_config(config: Any, shards: str) -> None:
-    """Raises for the first refused feature that a Megatron config turns on."""
+def refused_field(config: Any) -> tuple[str, str] | None:
+    """The first refused feature that a Megatron config turns on: its key, and the setting."""
     for key, refused in REFUSED.items():
         for name, off in refused.fields.items():
             # Fields come and go between Megatron versions; None and 0 mean off in all of them.
             value = getattr(config, name, None)
             if value and value != off:
-                raise refusal(key, shards, f"{name}={value!r}")
+                return key, f"{name}={value!r}"
+    return None
+
+
+def check_config(config: Any, shards: str) -> None:
+    if found := refused_field(config):
+        raise refusal(found[0], shards, found[1])

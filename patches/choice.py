@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,21 @@ features_are_even: PassVariable[bool] = PassVariable("features_are_even")
 
 #: True while a model computes its loss from logits that no other code has seen.
 logits_are_private: ScopedVariable[bool] = ScopedVariable("logits_are_private")
+
+
+@dataclass
+class Flags:
+    """What the flags of `megatron.training` ask of every model in this process."""
+
+    #: Why the unaligned layers are needed even if the weights divide.
+    need_unaligned: str | None = None
+    #: Whether they are wanted for their kernels, wherever they can serve.
+    prefer_unaligned: bool = False
+    #: The outcome, for the shape that the flags describe.
+    unaligned: bool = False
+
+
+flags = Flags()
 
 _UNALIGNED = {
     ColumnParallelLinear: UnalignedColumnParallelLinear,
@@ -58,18 +73,24 @@ def shape_of(config: Any, vocabulary: int | None = None) -> ModelShape:
 
 
 def choose_layout(
-    config: Any, group: ProcessGroup | None, vocabulary: int | None = None
+    config: Any, group: ProcessGroup | None, vocabulary: int | None = None, preferred: bool = False
 ) -> ModelLayout | None:
-    """None for stock's layers. Raises if the unaligned ones are due but cannot serve `config`."""
+    """None for stock's layers. Raises if the unaligned ones are needed but cannot serve."""
     if group is None:
         return None
     shape = shape_of(config, vocabulary)
-    in_use = shape if _has_dense_mlp(config) else replace(shape, ffn=group.size())
-    if not in_use.uneven_sizes(group.size()) and not environment.forced():
+    if not is_unaligned(config, shape, group.size(), preferred):
         return None
     layout = plan(shape, group.size())
     support.check_config(config, describe(layout))
     return layout
+
+
+def is_unaligned(config: Any, shape: ModelShape, ranks: int, preferred: bool) -> bool:
+    in_use = shape if _has_dense_mlp(config) else replace(shape, ffn=ranks)
+    if in_use.uneven_sizes(ranks) or environment.forced() or flags.need_unaligned:
+        return True
+    return preferred and support.refused_field(config) is None
 
 
 def _has_dense_mlp(config: Any) -> bool:
@@ -84,7 +105,8 @@ def layout_of_part(config: Any, group: ProcessGroup | None) -> ModelLayout | Non
 
 def describe(layout: ModelLayout) -> str:
     ranks = layout.ffn.ranks
-    sizes = ", ".join(layout.shape.uneven_sizes(ranks)) or f"{environment.FORCE}=1"
+    otherwise = f"{environment.FORCE}=1" if environment.forced() else "the unaligned layers"
+    sizes = ", ".join(layout.shape.uneven_sizes(ranks)) or flags.need_unaligned or otherwise
     return f"{sizes} on {ranks} ranks"
 
 

@@ -6,14 +6,16 @@ from typing import Any
 
 from mindspeed_tp.layout.model import check_heads
 
+from . import fallbacks
 from .registry import Original, patch
 
 
 @patch(
     "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
-    reason="It rejects heads and KV groups that do not divide.",
+    reason="It rejects heads and KV groups that do not divide, and kernels that are absent.",
 )
 def validate(original: Original, config: Any) -> None:
+    fallbacks.relax_options(config)
     ranks, heads = config.tensor_model_parallel_size, config.num_attention_heads
     groups = heads if config.num_query_groups is None else config.num_query_groups
     if heads % ranks == 0 and (groups % ranks == 0 or ranks % groups == 0):

@@ -14,7 +14,7 @@ from megatron.core import jit
 from mindspeed_tp.backends.cpu.random import streams
 from mindspeed_tp.backends.redirection import Redirection
 
-from .ledger import module_namespaces
+from .ledger import Ledger, module_namespaces
 from .registry import Original, patch
 
 RANDOM = "megatron.core.tensor_parallel.random"
@@ -49,6 +49,22 @@ def fork(original: Original, *args: Any, **kwargs: Any) -> Iterator[None]:
 def call_module(original: Original, *args: Any, **kwargs: Any) -> Any:
     with streams.drawing_from(device=True):
         return original(*args, **kwargs)
+
+
+@patch(
+    "megatron.core.optimizer.cpu_offloading.hybrid_optimizer"
+    ":HybridDeviceOptimizer._get_sub_optimizer_param_groups",
+    device="cpu",
+    reason="It offloads only parameters that say they are on CUDA, and fails on the others.",
+)
+def offload(original: Original, optimizer: Any, offload_fraction: float) -> Any:
+    on_device = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    pretence = Ledger()
+    pretence.apply([Redirection(torch.Tensor, "is_cuda", property(lambda t: id(t) in on_device))])
+    try:
+        return original(optimizer, 1.0)
+    finally:
+        pretence.undo()
 
 
 def eager_functions() -> list[Redirection]:

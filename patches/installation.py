@@ -12,26 +12,34 @@ from packaging.version import Version
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends import cpu, current_backend, npu
+from mindspeed_tp.errors import PatchError
 
 from . import registry
 from .ledger import Ledger
 
-TESTED_VERSIONS = ("0.16.1", "0.21.0")
+TESTED_VERSIONS = ("0.16.1", "0.19.0", "0.19.2", "0.21.0")
 AREAS = (
     "attention",
     "config",
     "cpu",
+    "data_parallel",
+    "fallbacks",
     "linears",
     "loss",
     "mappings",
     "mlp",
     "models",
     "norm",
+    "pipeline",
     "recomputation",
     "refusals",
+    "training",
 )
 
-_torch, _device, _shards = Ledger(), Ledger(), Ledger()
+# MindSpeed replaces the very functions that are wrapped here.
+_RIVALS = ("mindspeed.megatron_adaptor", "mindspeed_llm.megatron_adaptor")
+
+_torch, _device, _shards, _training = Ledger(), Ledger(), Ledger(), Ledger()
 _wanted = False
 
 
@@ -43,6 +51,8 @@ def install() -> None:
     global _wanted
     if _wanted:
         return
+    for rival in _RIVALS:
+        wrapt.register_post_import_hook(_refuse_rival, rival)
     environment.forced()  # A mistyped value should stop the job now, not at the first model.
     device = current_backend().device
     if device == "cpu":
@@ -51,12 +61,20 @@ def install() -> None:
         npu.redirect_cuda()
     _wanted = True
     wrapt.register_post_import_hook(_patch_megatron, "megatron.core")
+    wrapt.register_post_import_hook(_patch_training, "megatron.training")
+
+
+def _refuse_rival(module: ModuleType) -> None:
+    raise PatchError(
+        f"{module.__name__} and mindspeed_tp.megatron_adaptor patch the same parts of Megatron. "
+        "Import only one of them."
+    )
 
 
 def uninstall() -> None:
     global _wanted
     _wanted = False
-    for ledger in (_shards, _device, _torch):
+    for ledger in (_training, _shards, _device, _torch):
         ledger.undo()
 
 
@@ -96,8 +114,21 @@ def declared_patches() -> list[registry.Patch]:
     return registry.PATCHES
 
 
-def _patches_for(device: str | None) -> list[registry.Patch]:
-    return [patch for patch in declared_patches() if patch.device == device]
+def _patches_for(device: str | None, package: str = "megatron.core") -> list[registry.Patch]:
+    return [p for p in declared_patches() if (p.device, p.package) == (device, package)]
+
+
+def _patch_training(training: ModuleType) -> None:
+    if not _wanted or _training:
+        return
+    patches = [
+        p for d in (current_backend().device, None) for p in _patches_for(d, training.__name__)
+    ]
+    try:
+        _training.apply(registry.resolve(patches, megatron_version()))
+    except BaseException:
+        uninstall()
+        raise
 
 
 def _patch_megatron(core: ModuleType) -> None:
@@ -119,6 +150,6 @@ def _patch_megatron(core: ModuleType) -> None:
     _shards.apply(for_shards)
     if version.public not in TESTED_VERSIONS:
         environment.warn_once_per_job(
-            f"mindspeed-tp is tested with megatron-core {' and '.join(TESTED_VERSIONS)}, not with "
+            f"mindspeed-tp is tested with megatron-core {', '.join(TESTED_VERSIONS)}, not with "
             f"{version}. `mindspeed-tp demo` checks it against a one-rank run."
         )

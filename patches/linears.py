@@ -12,10 +12,10 @@ from mindspeed_tp.collectives import sequence
 from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
 from mindspeed_tp.layers.matmul import column_product
-from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp.layers.sharded import ShardedLayer, config_with
 from mindspeed_tp.layout import Partition
 
-from . import choice
+from . import choice, fallbacks
 from .registry import Original, bind, patch
 
 LAYERS = "megatron.core.tensor_parallel.layers"
@@ -48,12 +48,21 @@ def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
     if layout and layout.vocabulary and size == layout.vocabulary.total:
         kwargs["partition"] = Partition.of(layout.vocabulary)
     elif not uneven and not (environment.forced() and type(module) is stock):
-        return original(module, *args, **kwargs)
+        return _build_stock(original, module, *args, **kwargs)
     if type(module) is not stock:
         shards = f"{size} features on {group.size()} ranks"
         raise support.refusal("other_layers", shards, type(module).__name__)
     module.__class__ = unaligned
     unaligned.__init__(module, *args, **kwargs)
+
+
+def _build_stock(original: Original, module: Any, *args: Any, config: Any, **kwargs: Any) -> None:
+    if not config.gradient_accumulation_fusion or layers._grad_accum_fusion_available:
+        return original(module, *args, config=config, **kwargs)
+    unfused = config_with(config, gradient_accumulation_fusion=False)
+    original(module, *args, config=unfused, **kwargs)
+    module.config = config
+    fallbacks.note("gradient_accumulation_fusion=False")
 
 
 @patch(

@@ -14,24 +14,33 @@ from mindspeed_tp.collectives import sequence
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers.masks import masks_read_once
 from mindspeed_tp.layout import Split
+from mindspeed_tp.scope import ScopedVariable
 
-from . import choice
+from . import choice, fallbacks
 from .registry import Original, bind, patch
 
 GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
+
+#: The length of every microbatch, while a pipeline schedule with a fixed one runs.
+scheduled_length: ScopedVariable[int] = ScopedVariable("scheduled_length")
+
 _LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
 
 
 @patch(f"{GPT}.__init__", reason="The layers are chosen once, for the whole model.")
 def build(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
-    arguments = bind(original, model, *args, **kwargs).arguments
-    group = choice.tp_group_of(arguments["pg_collection"])
-    layout = choice.choose_layout(arguments["config"], group, arguments["vocab_size"])
-    if layout and arguments.get("logit_dtype") not in (None, arguments["config"].params_dtype):
+    call = bind(original, model, *args, **kwargs)
+    config, spec = call.arguments["config"], call.arguments["transformer_layer_spec"]
+    group = choice.tp_group_of(call.arguments["pg_collection"])
+    preferred = choice.flags.prefer_unaligned or fallbacks.lacks_te(spec)
+    layout = choice.choose_layout(config, group, call.arguments["vocab_size"], preferred)
+    if layout and call.arguments.get("logit_dtype") not in (None, config.params_dtype):
         raise support.refusal("logit_dtype", choice.describe(layout))
+    call.arguments["transformer_layer_spec"] = fallbacks.without_te(spec, layout is not None)
     with choice.under_construction.set(layout):
-        original(model, *args, **kwargs)
+        original(*call.args, **call.kwargs)
     model.unaligned_layout = layout
+    fallbacks.report()
 
 
 @patch(f"{GPT}.forward", reason="Layers cannot tell the sequence's length from their own rows.")
@@ -39,13 +48,11 @@ def forward(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     arguments = bind(original, model, *args, **kwargs).arguments
     layout = getattr(model, "unaligned_layout", None)
     split = _sequence_split(model, arguments)
-    if layout:
-        _check_call(arguments, choice.describe(layout))
-    elif split and not split.even:
-        shards = f"a sequence of {split.total} on {split.ranks} ranks"
-        _require_stock_linears(model, shards)
-        support.check_config(model.config, shards)
-        _check_call(arguments, shards)
+    shards = layout and choice.describe(layout)
+    if not layout and split and not split.even:
+        shards = check_uneven_sequence(model, split)
+    if shards and (arguments["inference_context"] or arguments.get("inference_params")):
+        raise support.refusal("inference", shards)
     hooked = model.post_process and model.output_layer._forward_hooks
     with (
         sequence.recorded_sequence.set(split),
@@ -77,7 +84,8 @@ def block_forward(original: Original, block: Any, *args: Any, **kwargs: Any) -> 
 def rotary_length(original: Original, *args: Any, **kwargs: Any) -> int:
     arguments = bind(original, *args, **kwargs).arguments
     block, split = arguments["transformer"], sequence.recorded_sequence.get()
-    if not arguments["transformer_config"].sequence_parallel or block is None:
+    packed = arguments["packed_seq_params"] is not None
+    if packed or not arguments["transformer_config"].sequence_parallel or block is None:
         return original(*args, **kwargs)
     if not isinstance(split, Split):  # The model has a forward method of its own.
         rows = arguments["transformer_input"] if block.input_tensor is None else block.input_tensor
@@ -89,10 +97,12 @@ def _sequence_split(model: Any, arguments: dict[str, Any]) -> Split | None:
     group = model.tp_group
     if not model.config.sequence_parallel or group is None or group.size() == 1:
         return None
-    if not model.pre_process:
-        return sequence.recorded_split(group)
-    if (rows := arguments["decoder_input"]) is not None:
-        # The caller has cut these. Labels that divide spare a model of stock layers the exchange.
+    if not model.pre_process and (length := scheduled_length.get()):
+        with sequence.sequence_length(length):
+            return sequence.recorded_split(group)
+    rows = arguments["decoder_input"] if model.pre_process else model.decoder.input_tensor
+    if rows is not None:
+        # These come cut. Labels that divide spare a model of stock layers the exchange.
         labels = arguments["labels"]
         may_differ = labels is None or labels.size(-1) % group.size()
         if may_differ and not torch.cuda.is_current_stream_capturing():
@@ -111,14 +121,10 @@ def _split_of_rows(module: Any, rows: Any) -> Split | None:
     return sequence.uneven_split_of_local(rows, module.tp_group)
 
 
-def _check_call(arguments: dict[str, Any], shards: str) -> None:
-    if arguments["inference_context"] is not None or arguments.get("inference_params") is not None:
-        raise support.refusal("inference", shards)
-    if arguments["packed_seq_params"] is not None:
-        raise support.refusal("packed", shards)
-
-
-def _require_stock_linears(model: Any, shards: str) -> None:
+def check_uneven_sequence(model: Any, split: Split) -> str:
+    """Raises unless a model of stock's layers can take `split`. Returns that in words."""
+    shards = f"a sequence of {split.total} on {split.ranks} ranks"
+    support.check_config(model.config, shards)
     for name, module in model.named_modules():
         if name.endswith(_LINEARS) and not isinstance(
             module, (ColumnParallelLinear, RowParallelLinear)
@@ -128,3 +134,4 @@ def _require_stock_linears(model: Any, shards: str) -> None:
                 f"the tensor-parallel size, or set {environment.FORCE}=1 to build the model from "
                 "the unaligned layers."
             )
+    return shards

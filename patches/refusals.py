@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_model import GPTModel
-from megatron.core.utils import get_model_config
 
 from mindspeed_tp import support
 
@@ -16,7 +15,6 @@ from .registry import Original, bind, patch
 CORE = "megatron.core"
 LANGUAGE = f"{CORE}.models.common.language_module.language_module:LanguageModule"
 FSDP = f"{CORE}.distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel"
-SCHEDULES = f"{CORE}.pipeline_parallel.schedules"
 
 
 def _refuse(key: str, *models: Any, setting: str | None = None) -> None:
@@ -56,31 +54,6 @@ def other_vocabulary(original: Original, model: Any) -> None:
     if not isinstance(model, GPTModel):
         _refuse("other_models", model, setting=type(model).__name__)
     original(model)
-
-
-@patch(f"{SCHEDULES}:forward_backward_pipelining_with_interleaving", reason="Refuses odd lengths.")
-@patch(
-    f"{SCHEDULES}:forward_backward_pipelining_without_interleaving", reason="Refuses odd lengths."
-)
-def pipeline(original: Original, **options: Any) -> Any:
-    model = options["model"]
-    config = get_model_config(model[0] if isinstance(model, list) else model)
-    length = options.get("decoder_seq_length") or options["seq_length"]
-    ranks = config.tensor_model_parallel_size
-    if config.sequence_parallel and not config.variable_seq_lengths and length % ranks:
-        raise support.refusal("pipeline", f"a sequence of {length} on {ranks} ranks")
-    return original(**options)
-
-
-@patch(
-    f"{CORE}.distributed.distributed_data_parallel:DistributedDataParallel.__init__",
-    reason="Refuses the distributed optimizer.",
-)
-def data_parallel(original: Original, *args: Any, **kwargs: Any) -> None:
-    arguments = bind(original, *args, **kwargs).arguments
-    if arguments["ddp_config"].use_distributed_optimizer:
-        _refuse("distributed_optimizer", arguments["module"])
-    original(*args, **kwargs)
 
 
 @patch(

@@ -30,6 +30,12 @@ class Patch:
     since: str | None = None
     before: str | None = None
 
+    @property
+    def package(self) -> str:
+        """`megatron.core` or `megatron.training`, which are patched as each is imported."""
+        in_core = self.paths[0].startswith("megatron.core")
+        return "megatron.core" if in_core else "megatron.training"
+
     def fits(self, version: Version) -> bool:
         release = Version(version.base_version)
         return (self.since is None or release >= Version(self.since)) and (

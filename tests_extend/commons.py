@@ -10,9 +10,7 @@ from megatron.core import parallel_state, tensor_parallel
 _arrangement = None
 
 
-def initialize_model_parallel(
-    tensor_model_parallel_size=1, pipeline_model_parallel_size=1, **options
-):
+def initialize_model_parallel(tp=1, pp=1, **options):
     """Destroys the existing model-parallel groups, and makes new ones."""
     global _arrangement
     _arrangement = None
@@ -22,9 +20,8 @@ def initialize_model_parallel(
     for group in list(dist.distributed_c10d._world.pg_map):
         if group is not dist.group.WORLD:
             dist.destroy_process_group(group)
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size, pipeline_model_parallel_size, **options
-    )
+    sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
+    parallel_state.initialize_model_parallel(**sizes | options)
 
 
 def use_parallel(tp=None, pp=1, seed=1234, **options):

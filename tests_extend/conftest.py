@@ -1,6 +1,5 @@
 from hypothesis import settings
 
-import mindspeed_tp.preload  # noqa: F401
 from tests_extend.ranks import close_pools
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -15,9 +15,13 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_spec,
+    get_gpt_layer_with_transformer_engine_spec,
+)
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -69,6 +73,11 @@ class Case:
     steps: int = 3
     mask: str | None = None
     frozen: str | None = None
+    #: Draws each weight from its name, because stock's own draws depend on the pipeline size.
+    named_weights: bool = False
+    #: Cuts each microbatch into documents: "packed", "padded" (packed with gaps) or "apart".
+    documents: str | None = None
+    te_spec: bool = False
     config: dict = field(default_factory=dict)
     model: dict = field(default_factory=dict)
     optimizer: dict = field(default_factory=dict)
@@ -86,6 +95,9 @@ EVEN = Case(heads=8, groups=4, hidden=32, ffn=48, vocabulary=96, lengths=(12,))
 class Parallel:
     tp: int = 1
     dp: int = 1
+    pp: int = 1
+    #: Model chunks per pipeline stage.
+    chunks: int | None = None
     sequence: bool = False
     stock: bool = False
     ddp: dict = field(default_factory=dict)
@@ -93,7 +105,7 @@ class Parallel:
 
     @property
     def world_size(self):
-        return self.tp * self.dp
+        return self.tp * self.dp * self.pp
 
 
 @dataclass
@@ -134,18 +146,21 @@ def make_model(case, config, **options):
         multi_latent_attention=config.multi_latent_attention,
         normalization=config.normalization,
     )
+    if case.te_spec:
+        spec = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
     options = {"position_embedding_type": "rope"} | case.model | options
     if options["position_embedding_type"] == "yarn":
         vars(config).update({f"yarn_{name}": value for name, value in _YARN.items()})
     return GPTModel(config, spec, case.vocabulary, max(case.lengths), **options).cuda()
 
 
-def perturb_vectors(chunks):
+def perturb(chunks, matrices=False):
     """Biases start at 0 and norms at 1, where a wrong shard would not show."""
     for name, parameter, dim, partition in shards.named_shards(chunks):
-        if parameter.dim() == 1:
+        if parameter.dim() == 1 or matrices:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             noise = torch.randn(shards.whole_shape(parameter, dim, partition), generator=generator)
+            parameter.data *= parameter.dim() == 1
             parameter.data += 0.2 * shards.own_part(noise, dim, partition).to(parameter)
 
 
@@ -176,44 +191,126 @@ def _make_mask(case, length, generator):
     }[case.mask]
 
 
-def _forward_step(batches, model):
-    return model(**next(batches)), _mean_loss
+def _document_lengths(length):
+    return [size for size in (length // 2, 1, length - length // 2 - 1) if size]
 
 
-def _mean_loss(token_losses):
-    loss = token_losses.float().mean()
-    return loss, {"loss": loss.detach().clone()}
+def _packed(batch, gap):
+    """The batch as documents in one row, each followed by `gap` tokens that the loss ignores."""
+    lengths = _document_lengths(batch["labels"].size(1))
+    ends, slots = (
+        torch.tensor([0, *(n + extra for n in lengths)]).cumsum(0).int().cuda()
+        for extra in (0, gap)
+    )
+
+    def spread(row):
+        return torch.cat([F.pad(piece, (0, gap)) for piece in row.split(lengths, dim=1)], dim=1)
+
+    packing = PackedSeqParams(
+        qkv_format="thd",
+        **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), ends),
+        **dict.fromkeys(("cu_seqlens_q_padded", "cu_seqlens_kv_padded"), slots if gap else None),
+        **dict.fromkeys(("max_seqlen_q", "max_seqlen_kv"), max(lengths) + gap),
+    )
+    changes = {name: spread(batch[name]) for name in ("input_ids", "labels")}
+    changes["position_ids"] = torch.cat([torch.arange(n + gap) for n in lengths])[None].cuda()
+    return batch | changes | {"packed_seq_params": packing}, spread(
+        torch.ones_like(batch["labels"])
+    ).bool()
+
+
+def _forward_step(case, batches, model):
+    batch, counted = next(batches), ...
+    if case.documents == "apart":
+        lengths = _document_lengths(batch["labels"].size(1))
+        pieces = zip(
+            *(batch[name].split(lengths, 1) for name in ("input_ids", "labels")), strict=True
+        )
+        output = torch.cat(
+            [
+                model(ids, batch["position_ids"][:, : ids.size(1)], None, labels=y)
+                for ids, y in pieces
+            ],
+            1,
+        )
+    else:
+        if case.documents:
+            batch, counted = _packed(batch, gap=2 if case.documents == "padded" else 0)
+        output = model(**batch)
+
+    def loss_function(token_losses):
+        losses = token_losses[counted].float()
+        report = {"loss": losses.mean().detach()}
+        if case.config.get("calculate_per_token_loss"):
+            return losses.sum(), torch.tensor(losses.numel(), dtype=torch.int).cuda(), report
+        return losses.mean(), report
+
+    return output, loss_function
+
+
+def wrap_and_optimize(config, models, ddp_options, optimizer_options):
+    if config.fp16 or config.bf16:
+        models = [Float16Module(config, model) for model in models]
+    ddp = DistributedDataParallelConfig(**{"grad_reduce_in_fp32": config.bf16} | ddp_options)
+    chunks = [DistributedDataParallel(config, ddp, model) for model in models]
+    settings = {
+        "lr": 1e-3,
+        "adam_eps": 1e-4,  # else Adam blows up the rounding noise of gradients that are zero
+        "clip_grad": 1.0,
+        "fp16": config.fp16,
+        "bf16": config.bf16,
+        "params_dtype": config.params_dtype,
+        "use_distributed_optimizer": ddp.use_distributed_optimizer,
+    }
+    optimizer = get_megatron_optimizer(OptimizerConfig(**settings | optimizer_options), chunks)
+    config.grad_scale_func = optimizer.scale_loss
+    if ddp.overlap_grad_reduce:
+        config.no_sync_func = (
+            [chunk.no_sync for chunk in chunks] if chunks[1:] else chunks[0].no_sync
+        )
+    return chunks, optimizer
+
+
+def _stage_models(case, config, parallel):
+    stage, count = parallel_state.get_pipeline_model_parallel_rank(), parallel.chunks or 1
+    return [
+        make_model(
+            case,
+            config,
+            pre_process=(stage, chunk) == (0, 0),
+            post_process=(stage, chunk) == (parallel.pp - 1, count - 1),
+            vp_stage=chunk if parallel.chunks else None,
+        )
+        for chunk in range(count)
+    ]
 
 
 class Trainer:
-    def __init__(self, case, parallel):
+    def __init__(self, case, parallel, seed=1234):
         self.case, self.parallel = case, parallel
-        use_parallel(parallel.tp)
-        config = make_config(case, parallel.tp, parallel.sequence)
-        config.finalize_model_grads_func = finalize_model_grads
-        model = make_model(case, config)
-        perturb_vectors([model])
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad = case.frozen is None or case.frozen in name
-        if config.fp16 or config.bf16:
-            model = Float16Module(config, model)
-        ddp = DistributedDataParallelConfig(**{"grad_reduce_in_fp32": config.bf16} | parallel.ddp)
-        self.chunks = [DistributedDataParallel(config, ddp, model)]
-        settings = {
-            "lr": 1e-3,
-            "adam_eps": 1e-4,  # else Adam blows up the rounding noise of gradients that are zero
-            "clip_grad": 1.0,
-            "fp16": config.fp16,
-            "bf16": config.bf16,
-            "params_dtype": config.params_dtype,
-            "use_distributed_optimizer": ddp.use_distributed_optimizer,
-        }
-        self.optimizer = get_megatron_optimizer(
-            OptimizerConfig(**settings | case.optimizer), self.chunks
+        interleaving = {"virtual_pipeline_model_parallel_size": parallel.chunks}
+        use_parallel(parallel.tp, parallel.pp, seed, **interleaving if parallel.chunks else {})
+        config = make_config(
+            case,
+            parallel.tp,
+            parallel.sequence,
+            pipeline_model_parallel_size=parallel.pp,
+            pipeline_dtype=case.config.get("params_dtype", torch.float32),
+            deallocate_pipeline_outputs=True,
+            variable_seq_lengths=parallel.pp > 1 and len(set(case.lengths)) > 1,
+            moe_token_dispatcher_type="alltoall",  # the default rejects variable lengths
+            overlap_p2p_comm=bool(parallel.chunks),
+            batch_p2p_comm=not parallel.chunks,
+            finalize_model_grads_func=finalize_model_grads,
+            **interleaving,
         )
-        config.grad_scale_func = self.optimizer.scale_loss
-        if ddp.overlap_grad_reduce:
-            config.no_sync_func = self.chunks[0].no_sync
+        models = _stage_models(case, config, parallel)
+        perturb(models, matrices=case.named_weights)
+        for name, parameter in (each for model in models for each in model.named_parameters()):
+            parameter.requires_grad = case.frozen is None or case.frozen in name
+        self.chunks, self.optimizer = wrap_and_optimize(
+            config, models, parallel.ddp, case.optimizer
+        )
 
     def backward(self, step):
         """Leaves the step's gradients in place, and returns its loss."""
@@ -223,14 +320,17 @@ class Trainer:
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         reports = get_forward_backward_func()(
-            forward_step_func=_forward_step,
+            forward_step_func=partial(_forward_step, case),
             data_iterator=[map(partial(make_batch, case, step), indices) for _ in self.chunks],
             model=self.chunks,
             num_microbatches=len(indices),
             seq_length=case.lengths[0],
             micro_batch_size=case.batch,
         )
-        loss = sum(report["loss"] for report in reports) / len(case.lengths)
+        loss = sum((report["loss"] for report in reports), torch.zeros(()).cuda()) / len(
+            case.lengths
+        )
+        dist.all_reduce(loss, group=parallel_state.get_pipeline_model_parallel_group())
         dist.all_reduce(loss, group=parallel_state.get_data_parallel_group())
         return loss.item()
 
@@ -238,6 +338,12 @@ class Trainer:
         succeeded, gradient_norm, _ = self.optimizer.step()
         assert succeeded
         return float(gradient_norm)
+
+    def snapshot(self):
+        for chunk in self.chunks:
+            if chunk.ddp_config.overlap_param_gather:
+                chunk.start_param_sync(force_sync=True)
+        return shards.snapshot(self.chunks)
 
 
 def _train_on_rank(case, parallel):
@@ -247,15 +353,16 @@ def _train_on_rank(case, parallel):
     with stock_megatron(*kept) if parallel.stock else nullcontext():
         trainer = Trainer(case, parallel)
         unaligned = any(isinstance(part, ShardedLayer) for part in trainer.chunks[0].modules())
-        run = Run([], [], shards.snapshot(trainer.chunks), None, None, unaligned)
+        run = Run([], [], shards.snapshot(trainer.chunks), [], None, unaligned)
         for step in range(case.steps):
             run.losses.append(trainer.backward(step))
-            if step == 0:
+            # The distributed optimizer leaves each rank only a slice of the reduced gradients.
+            if step == 0 and not parallel.ddp.get("use_distributed_optimizer"):
                 run.gradients = shards.snapshot(
                     trainer.chunks, lambda p: getattr(p, "main_grad", None)
                 )
             run.gradient_norms.append(trainer.update())
-        run.final = shards.snapshot(trainer.chunks)
+        run.final = trainer.snapshot()
         return run
 
 
@@ -287,8 +394,8 @@ def assert_same_training(run, expected, tolerance=2e-5):
         )
     for name, allowed in (("initial", 0), ("gradients", tolerance), ("final", tolerance)):
         ours, theirs = getattr(run, name), getattr(expected, name)
-        assert ours.keys() == theirs.keys()
-        for key in theirs:
+        assert ours.keys() == theirs.keys() or (name, ours) == ("gradients", {})
+        for key in ours:
             assert_close(ours[key], theirs[key], allowed, f"{name} {key}")
 
 

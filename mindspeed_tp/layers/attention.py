@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp import support
 from mindspeed_tp.backends.kernels import grouped_attention
-from mindspeed_tp.layers.masks import read_mask
+from mindspeed_tp.layers.masks import Mask, read_documents, read_mask
 from mindspeed_tp.layout import HeadLayout
 
 
@@ -52,12 +52,38 @@ class UnalignedDotProductAttention(MegatronModule):
         packed_seq_params: Any = None,
     ) -> Tensor:
         """`[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
-        for option, given in ("attention_bias", attention_bias), ("packed", packed_seq_params):
-            if given is not None:
-                raise support.refusal(option, f"heads split as {self.layout.heads.sizes}")
+        if attention_bias is not None:
+            raise self._refusal("attention_bias")
         causal = self.attn_mask_type == AttnMaskType.causal
-        mask = read_mask(attention_mask, causal, len(query), len(key))
+        if packed_seq_params is None:
+            return self._attend(
+                query, key, value, read_mask(attention_mask, causal, len(query), len(key))
+            )
+        if packed_seq_params.qkv_format != "thd":
+            raise self._refusal("packed_format")
+        if query.dim() != 3:
+            raise ValueError(f"A packed sequence needs a micro-batch of 1, not {query.size(1)}.")
+        return self._attend_by_document(query, key, value, packed_seq_params, Mask(causal))
 
+    def _refusal(self, key: str) -> Exception:
+        return support.refusal(key, f"heads split as {self.layout.heads.sizes}")
+
+    def _attend_by_document(
+        self, query: Tensor, key: Tensor, value: Tensor, packing: Any, mask: Mask
+    ) -> Tensor:
+        """`[tokens, heads, size]` to `[tokens, heads x size]`, with zeros for padding."""
+        documents = read_documents(packing, len(query))
+        sizes = [size for document in documents for size in document]
+        pieces = zip(*(tensor[:, None].split(sizes) for tensor in (query, key, value)), strict=True)
+        outputs = [
+            self._attend(q, k, v, mask)
+            if len(q) and index % 2 == 0
+            else torch.zeros_like(q).flatten(2)
+            for index, (q, k, v) in enumerate(pieces)
+        ]
+        return torch.cat(outputs)[:, 0]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         if mask.blind is not None:
             query = query.masked_fill(self._own_heads(mask.blind), 0)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from mindspeed_tp.scope import PassVariable
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,8 +25,8 @@ class Mask:
     blind: Tensor | None = None
 
 
-# Holds each source tensor too, so that its address stays taken.
-_masks_read: PassVariable[dict[object, tuple[Tensor, Mask]]] = PassVariable("masks")
+# Holds each source too, so that its address stays taken.
+_masks_read: PassVariable[dict[object, tuple[object, Any]]] = PassVariable("masks")
 
 
 def masks_read_once() -> AbstractContextManager[None]:
@@ -33,14 +38,37 @@ def read_mask(masked: Tensor | None, causal: bool, queries: int, keys: int) -> M
     """As in stock, True hides a key, and a given mask replaces the causal one."""
     if masked is None:
         return Mask(causal=causal and queries > 1)
-    cache = _masks_read.get()
-    if cache is None:
-        return _analyse(masked, queries, keys)
     # Recomputation passes a detached alias, so a mask is known by its memory.
     identity = (masked.data_ptr(), masked.shape, masked.stride(), queries, keys)
+    return _once(identity, masked, lambda: _analyse(masked, queries, keys))
+
+
+def read_documents(packing: Any, tokens: int) -> list[tuple[int, int]]:
+    """For each document in Megatron's `PackedSeqParams`: its tokens, and the padding after it."""
+    return _once(id(packing), packing, lambda: _documents(packing, tokens))
+
+
+def _once(identity: object, source: object, read: Callable[[], T]) -> T:
+    cache = _masks_read.get()
+    if cache is None:
+        return read()
     if identity not in cache:
-        cache[identity] = masked, _analyse(masked, queries, keys)
+        cache[identity] = source, read()
     return cache[identity][1]
+
+
+def _documents(packing: Any, tokens: int) -> list[tuple[int, int]]:
+    ends, padded = packing.cu_seqlens_q, packing.cu_seqlens_q_padded
+    ends, slots = torch.stack([ends, ends if padded is None else padded.to(ends)]).tolist()
+    slots[-1] = tokens if slots[-1] <= tokens else -1
+    lengths = [stop - start for start, stop in pairwise(ends)]
+    documents = [(n, b - a - n) for n, (a, b) in zip(lengths, pairwise(slots), strict=True)]
+    if slots[0] != 0 or min(min(document) for document in documents) < 0:
+        raise ValueError(
+            f"cu_seqlens_q is {ends}; it must rise from 0 and, with any padding, stay within the "
+            f"{tokens} tokens of the whole sequence."
+        )
+    return documents
 
 
 def _analyse(masked: Tensor, queries: int, keys: int) -> Mask:

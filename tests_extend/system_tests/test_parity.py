@@ -96,6 +96,7 @@ FEATURES = {
     "full recompute": {"config": FULL_RECOMPUTE, "lengths": (13, 10), "mask": "random"},
     "block recompute": {"config": FULL_RECOMPUTE | {"recompute_method": "block"}},
     "selective recompute": {"config": selective("core_attn", "mlp") | LLAMA, "mask": "causal"},
+    "per-token loss": {"config": {"calculate_per_token_loss": True}, "lengths": (13, 4, 9)},
     "sgd": {"optimizer": {"optimizer": "sgd"}},
 }
 

@@ -4,7 +4,6 @@ import re
 import shutil
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -16,13 +15,17 @@ from tests_extend.programs import CLI, ROOT, TORCHRUN, run
 @pytest.mark.parity
 @pytest.mark.skipif(current_backend().device != "cpu", reason="tests the fall-back to the CPU")
 def test_a_cuda_script_runs_unchanged():
-    script, losses = Path(__file__).with_name("cuda_script.py"), {}
+    script, losses = ROOT / "examples/train_text.py", {}
     for ranks in (1, 2):
-        output = run(*TORCHRUN, f"--nproc-per-node={ranks}", script, MINDSPEED_TP_DEVICE=None)
+        output = run(
+            *TORCHRUN, f"--nproc-per-node={ranks}", script, script, 6, MINDSPEED_TP_DEVICE=None
+        )
         assert output.count("no GPU or NPU found") == 1
-        losses[ranks] = [float(loss) for loss in re.findall(r"^loss (.+)", output, re.MULTILINE)]
+        losses[ranks] = [
+            float(loss) for loss in re.findall(r"^step .+ loss (.+)", output, re.MULTILINE)
+        ]
     assert losses[2] == pytest.approx(losses[1], rel=2e-5)
-    assert losses[2][3] < losses[2][0] - 0.5
+    assert losses[2][5] < losses[2][0] - 0.5
 
 
 def test_demo_from_a_wheel(tmp_path):
@@ -39,7 +42,8 @@ def test_demo_from_a_wheel(tmp_path):
         cwd=tmp_path,
     )
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
-    packages = {path.name for path in site.iterdir() if path.suffix != ".dist-info"}
+    packages = {path.name for path in site.iterdir() if path.suffix not in (".dist-info", ".data")}
+    assert list(site.glob("*.data/purelib/mindspeed_tp_autoload.pth"))
     assert packages == {"mindspeed_tp", "mindspeed_tp_patches"}
 
     output = run(*CLI, "demo", "--steps=5", cwd=site)

@@ -43,6 +43,11 @@ def test_recomputation_repeats_dropout(recompute, sequence):
     assert_same_training(train(DROPOUT.but(config=recompute), parallel), train(DROPOUT, parallel))
 
 
+def test_recomputation_repeats_dropout_in_a_pipeline():
+    case, parallel = DROPOUT.but(lengths=(13, 6, 9)), Parallel(2, pp=2, sequence=True)
+    assert_same_training(train(case.but(config=FULL_RECOMPUTE), parallel), train(case, parallel))
+
+
 def test_initialisation_on_the_device():
     case = Case(hidden=128, steps=1, config={"use_cpu_initialization": False})
     for name, weight in train(case, Parallel(4, sequence=True)).initial.items():

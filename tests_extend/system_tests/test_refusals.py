@@ -3,7 +3,7 @@
 import pytest
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.distributed.fsdp import mcore_fsdp_adapter
 from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
 from megatron.core.models.bert.bert_model import BertModel
@@ -60,9 +60,9 @@ class TestRefusals(DistributedTest):
         with refused("log_max_attention_logit=True.*a sequence of 13 on 2 ranks"):
             model(**make_batch(EVEN.but(lengths=(13,)), 0, 0))
 
-    @pytest.mark.parametrize("argument", ["inference_context", "packed_seq_params"])
+    @pytest.mark.parametrize("argument", ["inference_context", "inference_params"])
     def test_call_arguments(self, argument):
-        with refused(argument):
+        with refused("inference_context"):
             model_of(Case())(**make_batch(Case(), 0, 0), **{argument: object()})
 
     def test_masks_that_stock_rejects_too(self):
@@ -91,10 +91,6 @@ class TestRefusals(DistributedTest):
     def test_wrappers_and_optimizers(self):
         model = model_of(Case())
         config = model.config
-        with refused("use_distributed_optimizer"):
-            DistributedDataParallel(
-                config, DistributedDataParallelConfig(use_distributed_optimizer=True), model
-            )
         with refused("FSDP"):
             mcore_fsdp_adapter.FullyShardedDataParallel(
                 config, DistributedDataParallelConfig(), model

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from mindspeed_tp.backends.redirection import Redirection
 
@@ -27,10 +28,21 @@ def _on_gloo(original: Callable[..., Any], default: str | None = None) -> Callab
     return call
 
 
+def _keeping_alive(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Pipelines empty a tensor right after sending it, which is safe only on a device's stream."""
+
+    @functools.wraps(original)
+    def isend(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return original(tensor.detach(), *args, **kwargs)
+
+    return isend
+
+
 def redirections() -> list[Redirection]:
     wrappers = {
         "init_process_group": _on_gloo(dist.init_process_group, default="nccl"),
         "new_group": _on_gloo(dist.new_group),
+        "isend": _keeping_alive(dist.isend),
         "barrier": _on_gloo(dist.barrier),
     }
     return [

@@ -1,8 +1,13 @@
-"""A training script as one would write it for CUDA. Its first import is the only addition."""
+"""Trains a GPT on the bytes of a text file, with megatron.core alone: train_text.py FILE [STEPS]
+
+This is a script as one would write it for CUDA. Its first import is the only addition.
+"""
 
 import mindspeed_tp.megatron_adaptor  # noqa: F401  # isort: skip
 
 import os
+import sys
+from pathlib import Path
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -16,6 +21,9 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.transformer_config import TransformerConfig
+
+LENGTH, BATCH = 63, 4
+STEPS = int(sys.argv[2]) if len(sys.argv) > 2 else 40
 
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 device = torch.device("cuda", torch.cuda.current_device())
@@ -37,19 +45,21 @@ config = TransformerConfig(
     sequence_parallel=ranks > 1,
     finalize_model_grads_func=finalize_model_grads,
 )
-gpt = GPTModel(config, get_gpt_layer_local_spec(), vocab_size=101, max_sequence_length=15)
+gpt = GPTModel(config, get_gpt_layer_local_spec(), vocab_size=256, max_sequence_length=LENGTH)
 model = DistributedDataParallel(config, DistributedDataParallelConfig(), gpt.cuda())
-optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-2), [model])
-text = torch.randint(101, (2, 16), device="cuda")
+optimizer = get_megatron_optimizer(OptimizerConfig(lr=3e-3), [model])
+corpus = torch.tensor(list(Path(sys.argv[1]).read_bytes()), device="cuda")
 
 
 def forward_step(_, model):
-    positions = torch.arange(15, device=device).expand(2, -1)
+    starts = torch.randint(len(corpus) - LENGTH, (BATCH, 1))
+    text = corpus[(starts + torch.arange(LENGTH + 1)).cuda()]
+    positions = torch.arange(LENGTH, device=device).expand(BATCH, -1)
     losses = model(text[:, :-1], positions, None, labels=text[:, 1:])
     return losses, lambda losses: (losses.mean(), losses.mean().item())
 
 
-for _ in range(4):
+for step in range(1, STEPS + 1):
     model.zero_grad_buffer()
     optimizer.zero_grad()
     (loss,) = get_forward_backward_func()(
@@ -57,12 +67,12 @@ for _ in range(4):
         data_iterator=None,
         model=model,
         num_microbatches=1,
-        seq_length=15,
-        micro_batch_size=2,
+        seq_length=LENGTH,
+        micro_batch_size=BATCH,
     )
     optimizer.step()
     torch.cuda.synchronize()
     if torch.distributed.get_rank() == 0:
-        print(f"loss {loss}")
+        print(f"step {step} loss {loss:.6f}")
 torch.distributed.barrier(device_ids=[torch.cuda.current_device()])
 torch.distributed.destroy_process_group()

@@ -1,0 +1,94 @@
+"""An entry script for megatron.training whose tokens are the bytes of a text file.
+
+It knows nothing of mindspeed-tp; `mindspeed-tp run` brings that. See pretrain_text.sh.
+"""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+from megatron.core.enums import ModelType
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.training import arguments, get_args, pretrain
+
+
+class Passages(torch.utils.data.Dataset):
+    """Passages from all over the file. A passage depends on its index alone."""
+
+    def __init__(self, size, seed):
+        args = get_args()
+        self.corpus = torch.tensor(list(Path(args.text_file).read_bytes()))
+        self.size, self.seed, self.length = size, seed, args.seq_length + 1
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        generator = torch.Generator().manual_seed(3 * index + self.seed)
+        start = torch.randint(len(self.corpus), (), generator=generator)
+        return self.corpus[(start + torch.arange(self.length)) % len(self.corpus)]
+
+
+def datasets(sizes, vp_stage=None):
+    return [Passages(size, seed) if size else None for seed, size in enumerate(sizes)]
+
+
+datasets.is_distributed = True  # Every rank reads the file, so no batch is broadcast.
+
+
+def forward_step(batches, model):
+    text = next(batches).cuda()
+    positions = torch.arange(text.size(1) - 1, device=text.device).expand(len(text), -1)
+    return model(text[:, :-1], positions, None, labels=text[:, 1:]), summed_loss
+
+
+def summed_loss(losses):
+    total, tokens = losses.float().sum(), losses.new_tensor(losses.numel(), dtype=torch.int)
+    return total, tokens, {"lm loss": torch.stack([total.detach(), tokens])}
+
+
+def add_flags(parser):
+    parser.add_argument("--text-file", required=True)
+    return parser
+
+
+def build_model(pre_process=True, post_process=True, vp_stage=None, **_):
+    """Megatron 0.16 leaves this to the script."""
+    args = get_args()
+    if args.transformer_impl == "transformer_engine":
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec
+    else:
+        spec = partial(gpt_layer_specs.get_gpt_layer_local_spec, normalization=args.normalization)
+    return GPTModel(
+        arguments.core_transformer_config_from_args(args),
+        spec(qk_layernorm=args.qk_layernorm),
+        args.padded_vocab_size,
+        args.max_position_embeddings,
+        pre_process,
+        post_process,
+        share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
+        position_embedding_type=args.position_embedding_type,
+        rotary_base=args.rotary_base,
+        vp_stage=vp_stage,
+    )
+
+
+def main():
+    kind = ModelType.encoder_or_decoder
+    if not hasattr(arguments, "parse_and_validate_args"):
+        pretrain(datasets, build_model, kind, forward_step, extra_args_provider=add_flags)
+    else:
+        from megatron.training import argument_utils, global_vars
+
+        args = arguments.parse_and_validate_args(extra_args_provider=add_flags)
+        model = argument_utils.gpt_config_from_args(args)
+        config = argument_utils.pretrain_cfg_container_from_args(args, model)
+        if hasattr(global_vars, "set_run_config"):  # from Megatron 0.21 on
+            global_vars.set_run_config(config)
+        pretrain(config, datasets, kind, forward_step)
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

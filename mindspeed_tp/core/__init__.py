@@ -1,0 +1,1 @@
+"""MindSpeed's import paths. The layers live in `mindspeed_tp.layers`."""

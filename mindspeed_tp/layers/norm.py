@@ -1,0 +1,31 @@
+"""Norms whose weight is stored less one, which Megatron has only through Apex or TE."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class ZeroCenteredLayerNorm(torch.nn.LayerNorm):
+    returns_residual = False
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            torch.nn.init.zeros_(parameter)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.layer_norm(input, self.normalized_shape, self.weight + 1, self.bias, self.eps)
+
+
+class ZeroCenteredRMSNorm(torch.nn.RMSNorm):
+    returns_residual = False
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.zeros_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Adding the one in half precision would round a small weight away.
+        wide = torch.promote_types(x.dtype, torch.float32)
+        scale = self.weight.to(wide) + 1
+        return F.rms_norm(x.to(wide), self.normalized_shape, scale, self.eps).to(x.dtype)

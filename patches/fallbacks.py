@@ -1,0 +1,127 @@
+"""Scripts written for Transformer Engine (TE) and Apex, where those are absent or cannot serve."""
+
+from __future__ import annotations
+
+import importlib.util
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from megatron.core.models.gpt import gpt_layer_specs
+
+from mindspeed_tp import environment
+from mindspeed_tp.backends import current_backend
+
+from .registry import Original, bind, patch
+
+_STAND_IN = "mindspeed_tp_stand_in"
+
+# For each option: the module that it needs, the value that needs it, and the value that does not.
+_OPTIONS = {
+    "apply_rope_fusion": ("transformer_engine", True, False),
+    "cross_entropy_fusion_impl": ("transformer_engine", "te", "native"),
+    "masked_softmax_fusion": ("scaled_masked_softmax_cuda", True, False),
+    "persist_layer_norm": ("apex", True, False),
+}
+
+_changes: dict[str, None] = {}
+
+
+@cache
+def usable(module: str) -> bool:
+    return current_backend().device == "cuda" and importlib.util.find_spec(module) is not None
+
+
+def note(change: str) -> None:
+    _changes[change] = None
+
+
+def report() -> None:
+    """One line for all that has changed since the last one, and never the same line twice."""
+    if _changes:
+        _warn(f"mindspeed-tp stands in for Transformer Engine or Apex: {'; '.join(_changes)}.")
+    _changes.clear()
+
+
+_warn = cache(environment.warn_once_per_job)
+
+
+def relax_options(config: Any) -> None:
+    for name, (module, needy, plain) in _OPTIONS.items():
+        if (
+            getattr(config, name, None) == needy
+            and not usable("transformer_engine")
+            and not usable(module)
+        ):
+            setattr(config, name, plain)
+            note(f"{name}={plain}")
+
+
+@patch(
+    "megatron.core.models.gpt.gpt_layer_specs:get_gpt_layer_with_transformer_engine_spec",
+    reason="TE may be absent, and its layers need sizes that divide.",
+)
+def te_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """The spec remembers a local one with the same checkpoint keys, for the model to choose."""
+    described = getattr(
+        gpt_layer_specs, "get_gpt_layer_with_transformer_engine_submodules", original
+    )
+    asked = bind(described, *args, **kwargs).arguments
+    kept = ("num_experts", "qk_layernorm", "multi_latent_attention", "qk_l2_norm")
+
+    def local_spec() -> Any:
+        # The RMSNorm form takes torch's norms, which follow the config as TE's do.
+        options = {name: asked[name] for name in kept}
+        return gpt_layer_specs.get_gpt_layer_local_spec(
+            **options, moe_grouped_gemm=False, normalization="RMSNorm"
+        )
+
+    spec = original(*args, **kwargs) if usable("transformer_engine") else local_spec()
+    spec.metainfo[_STAND_IN] = (local_spec, _fingerprint(spec))
+    return spec
+
+
+@patch(
+    "megatron.core.models.gpt.gpt_layer_specs:get_gpt_decoder_block_spec",
+    reason="Its final norm comes from TE, which may be absent.",
+)
+def te_block_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, *args, **kwargs)
+    if not call.arguments["use_transformer_engine"] or usable("transformer_engine"):
+        return original(*args, **kwargs)
+    call.arguments.update(use_transformer_engine=False, normalization="RMSNorm")
+    block = original(*call.args, **call.kwargs)
+    for spec in block.layer_specs:
+        spec.metainfo[_STAND_IN] = None
+    return block
+
+
+def _fingerprint(spec: Any) -> str:
+    return repr((spec.module, spec.params, spec.submodules))
+
+
+def _layer_specs(spec: Any) -> list[Any]:
+    return getattr(spec, "layer_specs", None) or [spec]
+
+
+def lacks_te(spec: Any) -> bool:
+    """Whether the script asked for TE's layers, and there is no TE."""
+    asked = any(_STAND_IN in getattr(each, "metainfo", ()) for each in _layer_specs(spec))
+    return asked and not usable("transformer_engine")
+
+
+def without_te(spec: Any, also_where_present: bool) -> Any:
+    """A layer's or a block's spec, with local layers for TE's. Edited specs stay as they are."""
+    present = usable("transformer_engine")
+    if present and not also_where_present:
+        return spec
+    if hasattr(spec, "layer_specs"):
+        layers = [without_te(each, also_where_present) for each in spec.layer_specs]
+        return replace(spec, layer_specs=layers)
+    if _STAND_IN not in getattr(spec, "metainfo", ()):
+        return spec
+    note("local layers for TE's")
+    if not present:
+        return spec
+    local_spec, fingerprint = spec.metainfo[_STAND_IN]
+    return local_spec() if _fingerprint(spec) == fingerprint else spec

@@ -1,0 +1,48 @@
+"""The pipeline schedules, which size a rank's messages as the sequence over the TP size."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.utils import get_model_config
+
+from mindspeed_tp import support
+from mindspeed_tp.layout import Split
+
+from . import choice, models
+from .registry import Original, patch
+
+SCHEDULES = "megatron.core.pipeline_parallel.schedules"
+REASON = "It expects equally many rows on all ranks, and later stages cannot tell the length."
+
+
+@patch(f"{SCHEDULES}:forward_backward_pipelining_with_interleaving", reason=REASON)
+@patch(f"{SCHEDULES}:forward_backward_pipelining_without_interleaving", reason=REASON)
+def schedule(original: Original, **options: Any) -> Any:
+    chunks = options["model"] if isinstance(options["model"], list) else [options["model"]]
+    config = get_model_config(chunks[0])
+    # With variable lengths, stages tell each other their shapes and ranks exchange their sizes.
+    if not config.sequence_parallel or config.variable_seq_lengths:
+        return original(**options)
+    name = "decoder_seq_length" if options.get("decoder_seq_length") else "seq_length"
+    length = options[name] // config.context_parallel_size
+    split = Split.of_sequence(length, config.tensor_model_parallel_size)
+    if not split.even:
+        rank = _checked_models(chunks, split)[0].tp_group.rank()
+        options[name] = split.sizes[rank] * split.ranks  # Divides into this rank's true rows.
+    with models.scheduled_length.set(length):
+        return original(**options)
+
+
+def _checked_models(chunks: list[Any], split: Split) -> list[Any]:
+    """Refuses here, where all stages do so together."""
+    gpts = [
+        module for chunk in chunks for module in chunk.modules() if isinstance(module, GPTModel)
+    ]
+    if not gpts:
+        raise support.refusal("other_models", f"a sequence of {split.total} on {split.ranks} ranks")
+    for gpt in gpts:
+        if not choice.describe_shards_in(gpt):
+            models.check_uneven_sequence(gpt, split)
+    return gpts

@@ -1,0 +1,150 @@
+"""Megatron's distributed optimizer on uneven shards."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.transformer.module import MegatronModule
+
+from tests_extend import shards
+from tests_extend.commons import use_parallel
+from tests_extend.ranks import run_on
+from tests_extend.training import (
+    BF16,
+    FP16,
+    LLAMA,
+    Case,
+    Parallel,
+    Trainer,
+    assert_matches_one_rank,
+    make_batch,
+    make_config,
+    make_model,
+    wrap_and_optimize,
+)
+
+pytestmark = pytest.mark.parity
+SHARDED = {"use_distributed_optimizer": True}
+OVERLAPPED = SHARDED | {
+    "overlap_grad_reduce": True,
+    "overlap_param_gather": True,
+    "bucket_size": 12000,
+}
+# Many layers, very unequal shards and a large embedding move the norms apart in the buffers.
+LOPSIDED = Case(
+    heads=2, groups=1, head_size=32, layers=6, ffn=5, vocabulary=701, lengths=(7, 5), steps=2
+).but(config=LLAMA | {"qk_layernorm": True}, model={"share_embeddings_and_output_weights": True})
+
+
+def owners_of_norms(parallel):
+    """For each norm, the data-parallel rank whose slice of the buffer holds its first entry."""
+    (chunk,) = Trainer(LOPSIDED, parallel).chunks
+    owners = []
+    for name, parameter in chunk.named_parameters():
+        if "layernorm" in name:
+            bucket = chunk.param_to_bucket_group[parameter].param_to_bucket[parameter].grad_data
+            offset = parameter.main_grad.storage_offset() - bucket.storage_offset()
+            owners.append(offset * parallel.dp // len(bucket))
+    return owners
+
+
+@pytest.mark.parametrize("sequence", [False, True], ids=["tp", "sp"])
+@pytest.mark.parametrize("ddp", [SHARDED, OVERLAPPED], ids=["plain", "overlapped"])
+def test_norms_with_different_owners_on_the_tp_ranks(ddp, sequence):
+    parallel = Parallel(2, dp=2, sequence=sequence, ddp=ddp)
+    first, second, *_ = run_on(4, owners_of_norms, parallel)
+    assert first != second
+    assert_matches_one_rank(LOPSIDED, parallel)
+
+
+def test_in_a_pipeline_with_tied_embeddings():
+    case = Case(
+        lengths=(13, 6, 9, 4),
+        named_weights=True,
+        model={"share_embeddings_and_output_weights": True},
+    )
+    assert_matches_one_rank(case, Parallel(2, dp=2, pp=2, sequence=True, ddp=OVERLAPPED))
+
+
+@pytest.mark.parametrize("ddp", [{}, SHARDED], ids=["replicated", "sharded"])
+def test_replicas_stay_equal_over_four_data_parallel_ranks(ddp):
+    case = LOPSIDED.but(
+        layers=2, lengths=(7, 5, 3, 4), model={"position_embedding_type": "learned_absolute"}
+    )
+    assert_matches_one_rank(case, Parallel(2, dp=4, ddp=ddp))
+
+
+class Variant(MegatronModule):
+    def __init__(self, config, kind):
+        super().__init__(config)
+        gpt = make_model(Case(), config)
+        self.inner = torch.nn.Sequential(torch.nn.ModuleList([gpt])) if kind == "nested" else gpt
+        self.gpt = [gpt]
+        if kind == "unused parameter":
+            self.unused = torch.nn.Parameter(torch.ones(7).cuda())
+        if kind == "layer run twice":
+            gpt.decoder.layers.append(gpt.decoder.layers[0])
+
+    def forward(self, **batch):
+        return self.gpt[0](**batch)
+
+
+def three_steps(kind, precision, ddp, optimizer_options):
+    use_parallel(tp=2)
+    config = make_config(Case(config=precision), 2, sequence=True)
+    options = {"loss_scale": 128, "adam_eps": 1e-8} | optimizer_options
+    (model,), optimizer = wrap_and_optimize(config, [Variant(config, kind)], ddp, options)
+    history = []
+    for step in range(3):
+        model.zero_grad_buffer()
+        optimizer.zero_grad()
+        loss = model(**make_batch(Case(), step, parallel_state.get_data_parallel_rank())).mean()
+        optimizer.scale_loss(loss).backward()
+        finalize_model_grads([model])
+        assert optimizer.step()[0]
+        if ddp.get("overlap_param_gather"):
+            model.start_param_sync(force_sync=True)
+        history.append((loss.item(), shards.snapshot([model])))
+    dist.barrier()
+    return history
+
+
+def assert_like_plain_data_parallelism(kind, precision, ddp, optimizer=None):
+    rtol, atol = (2e-3, 6e-3) if precision is FP16 else (4e-3, 8e-3)
+    plain = run_on(4, three_steps, kind, precision, {}, {})
+    sharded = run_on(4, three_steps, kind, precision, ddp, optimizer or {})
+    for step in range(3):
+        ours, theirs = (
+            shards.assemble([rank[step][1] for rank in run]) for run in (sharded, plain)
+        )
+        torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol)
+        assert sharded[0][step][0] == pytest.approx(plain[0][step][0], abs=4e-2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision", "ddp"),
+    [
+        *(("gpt", precision, ddp) for precision in (FP16, BF16) for ddp in (SHARDED, OVERLAPPED)),
+        ("unused parameter", FP16, SHARDED),
+        ("nested", BF16, OVERLAPPED),
+        ("layer run twice", FP16, OVERLAPPED),
+    ],
+)
+def test_half_precision_against_plain_data_parallelism(kind, precision, ddp):
+    assert_like_plain_data_parallelism(kind, precision, ddp)
+
+
+def test_optimizer_offload():
+    offload = {"optimizer_cpu_offload": True, "use_torch_optimizer_for_cpu_offload": True}
+    assert_like_plain_data_parallelism(
+        "gpt", BF16, SHARDED, offload | {"optimizer_offload_fraction": 1.0}
+    )
+
+
+def test_half_precision_without_master_weights_is_refused():
+    """By Megatron itself, for want of TE's optimizer."""
+    from megatron.core.optimizer import OptimizerConfig
+
+    with pytest.raises((AssertionError, RuntimeError), match=r"precision|TransformerEngine"):
+        OptimizerConfig(bf16=True, main_params_dtype=torch.float16, **SHARDED)
