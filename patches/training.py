@@ -11,6 +11,7 @@ from typing import Any
 
 from mindspeed_tp import environment, support
 from mindspeed_tp.backends import current_backend
+from mindspeed_tp.backends.cpu.random import streams
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import ModelLayout, plan
 from mindspeed_tp.layout.alternatives import round_up
@@ -129,7 +130,7 @@ def compile_helpers(original: Original) -> None:
 
 @patch(
     f"{TRAINING}.initialize:_warmup_jit_function",
-    reason="It halves a rank's FFN width, which may be odd.",
+    reason="It halves a rank's FFN width, which may be odd, and draws random numbers.",
 )
 def warm_up(original: Original, *args: Any, **kwargs: Any) -> None:
     config = bind(original, *args, **kwargs).arguments.get("config")
@@ -137,8 +138,11 @@ def warm_up(original: Original, *args: Any, **kwargs: Any) -> None:
     width = config.ffn_hidden_size
     if width // config.tensor_model_parallel_size % 2 and _is_gated(config):
         config.ffn_hidden_size = round_up(width, 2 * config.tensor_model_parallel_size)
+    # On the CPU its dropout would move the stream that is about to draw the weights.
+    on_cpu = current_backend().device == "cpu"
     try:
-        original(*args, **kwargs)
+        with streams.drawing_from(device=on_cpu):
+            original(*args, **kwargs)
     finally:
         config.ffn_hidden_size = width
 
