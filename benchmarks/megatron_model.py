@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -74,7 +75,15 @@ def make_step(
     ours = environment.forced() or bool(shape.uneven_sizes(ranks))
     # On by default in Megatron's scripts. Stock's layers need Apex for it.
     fusion = ours or stock_layers._grad_accum_fusion_available
-    config = make_config(shape, layers, dtype, gradient_accumulation_fusion=fusion)
+    fusions = {"gradient_accumulation_fusion": fusion}
+    if text.is_cuda:
+        fusions |= {
+            "bias_activation_fusion": True,
+            "bias_dropout_fusion": True,
+            "apply_rope_fusion": shape.gated and find_spec("transformer_engine") is not None,
+            "masked_softmax_fusion": find_spec("scaled_masked_softmax_cuda") is not None,
+        }
+    config = make_config(shape, layers, dtype, **fusions)
     model = make_model(config, shape, length, te).cuda()
     model = Float16Module(config, model) if config.bf16 else model
     ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True)

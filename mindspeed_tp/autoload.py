@@ -29,7 +29,7 @@ class _Watcher:
 
             def execute_then_load(module: ModuleType) -> None:
                 execute(module)
-                if not _in_launcher() and not _importing_own_modules():
+                if not (_in_launcher() or _has_gpu() or _importing_own_modules()):
                     self._load_adaptor()
 
             spec.loader.exec_module = execute_then_load  # type: ignore[method-assign]
@@ -45,6 +45,11 @@ class _Watcher:
 def _in_launcher() -> bool:
     """torchrun's agent imports torch, but trains nothing."""
     return any(os.path.basename(word) in _LAUNCHERS for word in sys.orig_argv[1:4])
+
+
+def _has_gpu() -> bool:
+    """Nothing is redirected then, and detection would fix CUDA_VISIBLE_DEVICES too early."""
+    return os.path.exists("/dev/nvidiactl") and os.environ.get("MINDSPEED_TP_DEVICE") != "cpu"
 
 
 def _importing_own_modules() -> bool:

@@ -90,6 +90,7 @@ REFUSED: dict[str, Refused] = {
     "inference_kernels": _option(
         "An inference kernel", flash_decode=False, use_inference_optimized_layers=False
     ),
+    "wide_residual": Refused("A float32 residual stream in half precision"),
     "inference": Refused("Generation with an inference_context", "Call the model without one"),
     "packed_format": Refused("A packed sequence in another format than thd", "Use thd"),
     "attention_bias": Refused("An attention_bias", "Leave it out"),
@@ -126,6 +127,8 @@ def refused_field(config: Any) -> tuple[str, str] | None:
             value = getattr(config, name, None)
             if value and value != off:
                 return key, f"{name}={value!r}"
+    if getattr(config, "fp32_residual_connection", False) and (config.fp16 or config.bf16):
+        return "wide_residual", "fp32_residual_connection=True"
     return None
 
 

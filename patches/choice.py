@@ -33,8 +33,8 @@ class Flags:
 
     #: Why the unaligned layers are needed even if the weights divide.
     need_unaligned: str | None = None
-    #: Whether they are wanted for their kernels, wherever they can serve.
-    prefer_unaligned: bool = False
+    #: Whether they are wanted for their kernels, wherever they can serve. None without flags.
+    prefer_unaligned: bool | None = None
     #: The outcome, for the shape that the flags describe.
     unaligned: bool = False
 
@@ -105,7 +105,9 @@ def layout_of_part(config: Any, group: ProcessGroup | None) -> ModelLayout | Non
 
 def describe(layout: ModelLayout) -> str:
     ranks = layout.ffn.ranks
-    otherwise = f"{environment.FORCE}=1" if environment.forced() else "the unaligned layers"
+    otherwise = (
+        f"{environment.FORCE}=1" if environment.forced() else "unaligned layers in place of TE's"
+    )
     sizes = ", ".join(layout.shape.uneven_sizes(ranks)) or flags.need_unaligned or otherwise
     return f"{sizes} on {ranks} ranks"
 

@@ -32,7 +32,11 @@ def build(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     call = bind(original, model, *args, **kwargs)
     config, spec = call.arguments["config"], call.arguments["transformer_layer_spec"]
     group = choice.tp_group_of(call.arguments["pg_collection"])
-    preferred = choice.flags.prefer_unaligned or fallbacks.lacks_te(spec)
+    preferred = choice.flags.prefer_unaligned
+    if preferred is None:
+        preferred = fallbacks.lacks_te(spec)
+    if fallbacks.lacks_te(spec) and (config.fp8 or config.fp4):
+        raise UnsupportedError("FP8 and FP4 need Transformer Engine. Install it, or turn them off.")
     layout = choice.choose_layout(config, group, call.arguments["vocab_size"], preferred)
     if layout and call.arguments.get("logit_dtype") not in (None, config.params_dtype):
         raise support.refusal("logit_dtype", choice.describe(layout))
@@ -108,7 +112,13 @@ def _sequence_split(model: Any, arguments: dict[str, Any]) -> Split | None:
         if may_differ and not torch.cuda.is_current_stream_capturing():
             return sequence.split_of_local(rows, group)
         return _split_of_rows(model, rows)
-    with sequence.sequence_length(arguments["input_ids"].size(1)):
+    length, scheduled = arguments["input_ids"].size(1), scheduled_length.get()
+    if scheduled and scheduled != length and (length % group.size() or scheduled % group.size()):
+        raise ValueError(
+            f"The pipeline schedule was told seq_length={scheduled}, but this microbatch has "
+            f"{length} tokens. Pass the true length, or set variable_seq_lengths."
+        )
+    with sequence.sequence_length(length):
         return sequence.recorded_split(group)
 
 

@@ -45,8 +45,9 @@ def add_flags(original: Original, *args: Any, **kwargs: Any) -> argparse.Argumen
     reason="The layers are chosen, or refused, before the vocabulary is padded.",
 )
 def validate(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
-    if current_backend().device != "cuda":  # Megatron insists on it, though only CUDA reads it.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    fsdp = getattr(args, "use_torch_fsdp2", False) or getattr(args, "use_megatron_fsdp", False)
+    if current_backend().device != "cuda" and not fsdp:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron insists on it.
     result = original(args, *more, **kwargs)
     config, ranks = _as_config(args), args.tensor_model_parallel_size
     wants_te = args.transformer_impl == "transformer_engine"
@@ -57,7 +58,9 @@ def validate(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
         choice.flags.need_unaligned = "--unaligned-linear"
     elif args.sequence_parallel and args.seq_length // args.context_parallel_size % ranks:
         choice.flags.need_unaligned = f"a sequence of {args.seq_length}"
-    choice.flags.prefer_unaligned = not keeps_te and (wants_te or args.use_flash_attn)
+    legacy = getattr(args, "use_legacy_models", False)
+    can_serve = not (fsdp or legacy) and args.optimizer in ("adam", "sgd")
+    choice.flags.prefer_unaligned = can_serve and not keeps_te and (wants_te or args.use_flash_attn)
 
     shape = choice.shape_of(config, getattr(args, "padded_vocab_size", None))
     choice.flags.unaligned = choice.is_unaligned(
@@ -66,7 +69,7 @@ def validate(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
     if choice.flags.unaligned:
         shards = choice.describe(plan(shape, ranks))
         support.check_config(config, shards)
-        if getattr(args, "use_legacy_models", False):
+        if legacy:
             raise support.refusal("other_models", shards, "--use-legacy-models")
     return result
 
@@ -120,11 +123,15 @@ def _describe(layout: ModelLayout) -> str:
 
 @patch(
     "megatron.core.datasets.utils:compile_helpers",
-    reason="It runs make, but wheels ship the library and no Makefile.",
+    reason="It runs make even where the library is built, and wheels have no Makefile.",
 )
 def compile_helpers(original: Original) -> None:
     built = importlib.util.find_spec("megatron.core.datasets.helpers_cpp")
-    if not (built and built.origin) or Path(built.origin).with_name("Makefile").exists():
+    library = Path(built.origin) if built and built.origin else None
+    if library and library.with_name("Makefile").exists():
+        stale = library.with_name("helpers.cpp").stat().st_mtime > library.stat().st_mtime
+        library = None if stale else library
+    if library is None:
         original()
 
 

@@ -15,8 +15,9 @@ from megatron.core.resharding import refit
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.support import REFUSED
+from mindspeed_tp_patches import fallbacks
 from tests_extend.commons import use_parallel
-from tests_extend.training import EVEN, Case, make_batch, make_config, make_model
+from tests_extend.training import BF16, EVEN, Case, make_batch, make_config, make_model
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity
@@ -74,6 +75,17 @@ class TestRefusals(DistributedTest):
 
         with pytest.raises(ValueError, match="has 5 heads; give it 1, or all 9"):
             model(**batch | {"attention_mask": torch.eye(13).bool().cuda().expand(1, 5, -1, -1)})
+
+    def test_float32_residuals_in_half_precision(self):
+        with refused("fp32_residual_connection"):
+            model_of(Case(config=BF16), fp32_residual_connection=True)
+
+    def test_fp8_is_not_dropped_with_te(self):
+        use_parallel()
+        if fallbacks.usable("transformer_engine"):
+            pytest.skip("TE is installed")
+        with refused("FP8 and FP4 need Transformer Engine"):
+            make_model(EVEN.but(te_spec=True), config_with(make_config(EVEN, 2), fp8="hybrid"))
 
     def test_custom_layers(self):
         use_parallel()
