@@ -1,4 +1,4 @@
-"""An entry script for megatron.training whose tokens are the bytes of a text file.
+"""An entry script for megatron.training that trains on a text file, by default on its bytes.
 
 It knows nothing of mindspeed-tp; `mindspeed-tp run` brings that. See pretrain_text.sh.
 """
@@ -17,7 +17,12 @@ class Passages(torch.utils.data.Dataset):
 
     def __init__(self, size, seed):
         args = get_args()
-        self.corpus = torch.tensor(list(Path(args.text_file).read_bytes()))
+        text = Path(args.text_file).read_bytes()
+        if args.text_tokenizer:
+            from transformers import AutoTokenizer
+
+            text = AutoTokenizer.from_pretrained(args.text_tokenizer).encode(text.decode())
+        self.corpus = torch.tensor(list(text))
         self.size, self.seed, self.length = size, seed, args.seq_length + 1
 
     def __len__(self):
@@ -49,6 +54,7 @@ def summed_loss(losses):
 
 def add_flags(parser):
     parser.add_argument("--text-file", required=True)
+    parser.add_argument("--text-tokenizer", help="a Hugging Face name or folder")
     return parser
 
 
@@ -69,6 +75,8 @@ def build_model(pre_process=True, post_process=True, vp_stage=None, **_):
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
         position_embedding_type=args.position_embedding_type,
         rotary_base=args.rotary_base,
+        rotary_percent=args.rotary_percent,
+        rope_scaling=args.use_rope_scaling,
         vp_stage=vp_stage,
     )
 

@@ -32,7 +32,6 @@ REFUSED: dict[str, Refused] = {
     "moe": _option("A mixture of experts", num_moe_experts=None),
     "mla": _option("Multi-latent attention", multi_latent_attention=False),
     "mtp": _option("Multi-token prediction", mtp_num_layers=None),
-    "window": _option("Sliding-window attention", window_size=None),
     "sinks": _option("An attention sink", softmax_type="vanilla"),
     "output_gate": _option("An attention output gate", attention_output_gate=False),
     "attention_logits": _option(
@@ -101,9 +100,6 @@ REFUSED: dict[str, Refused] = {
     ),
     "other_optimizers": Refused("Muon, or another optimizer on whole matrices", "Use Adam or SGD"),
     "fsdp": Refused("FSDP", "Use Megatron's DistributedDataParallel"),
-    "distributed_checkpoint": Refused(
-        "A distributed checkpoint (sharded_state_dict)", "Save each rank's state_dict"
-    ),
     "resharding": Refused("Online resharding", "Move the weights through a checkpoint"),
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
+from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor
 
 from mindspeed_tp.collectives.kv_exchange import KVExchange, unpack_qkv
@@ -35,7 +36,13 @@ def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
     query_size, qkv_size = heads.projection.split.total, heads.qkv.split.total
 
     def core_attention(*, attn_mask_type: Any, softmax_scale: float | None, **_: Any) -> Any:
-        return UnalignedDotProductAttention(config, heads, group, attn_mask_type, softmax_scale)
+        windowed = is_layer_window_attention(
+            config.window_size, config.window_attn_skip_freq, call.arguments["layer_number"]
+        )
+        window = config.window_size if windowed else None
+        return UnalignedDotProductAttention(
+            config, heads, group, attn_mask_type, softmax_scale, window
+        )
 
     # The constructor gets head counts that divide, and its linears the true sizes all the same.
     linears = choice.with_unaligned_linears(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment, support
+from mindspeed_tp.extras import Extras
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layout import ModelLayout, ModelShape, Partition, plan
@@ -37,6 +38,8 @@ class Flags:
     prefer_unaligned: bool | None = None
     #: The outcome, for the shape that the flags describe.
     unaligned: bool = False
+    vocabulary_multiple: int = 128
+    extras: Extras = field(default_factory=Extras)
 
 
 flags = Flags()
@@ -90,7 +93,11 @@ def is_unaligned(config: Any, shape: ModelShape, ranks: int, preferred: bool) ->
     in_use = shape if _has_dense_mlp(config) else replace(shape, ffn=ranks)
     if in_use.uneven_sizes(ranks) or environment.forced() or flags.need_unaligned:
         return True
-    return preferred and support.refused_field(config) is None
+    return extras_of(config).alibi or (preferred and support.refused_field(config) is None)
+
+
+def extras_of(config: Any) -> Extras:
+    return getattr(config, "mindspeed_tp_extras", None) or flags.extras
 
 
 def _has_dense_mlp(config: Any) -> bool:
@@ -110,6 +117,11 @@ def describe(layout: ModelLayout) -> str:
     )
     sizes = ", ".join(layout.shape.uneven_sizes(ranks)) or flags.need_unaligned or otherwise
     return f"{sizes} on {ranks} ranks"
+
+
+def layout_in(*models: torch.nn.Module) -> ModelLayout | None:
+    parts = (part for model in models for part in model.modules())
+    return next(filter(None, (getattr(part, "unaligned_layout", None) for part in parts)), None)
 
 
 def describe_shards_in(*models: torch.nn.Module) -> str | None:

@@ -20,6 +20,7 @@ from .ledger import Ledger
 TESTED_VERSIONS = ("0.16.1", "0.19.0", "0.19.2", "0.21.0")
 AREAS = (
     "attention",
+    "checkpoints",
     "config",
     "cpu",
     "data_parallel",
@@ -30,10 +31,12 @@ AREAS = (
     "mlp",
     "models",
     "norm",
+    "optimizer_state",
     "pipeline",
     "recomputation",
     "refusals",
     "training",
+    "training_checkpoints",
 )
 
 # MindSpeed replaces the very functions that are wrapped here.

@@ -16,7 +16,7 @@ from mindspeed_tp.layers.masks import masks_read_once
 from mindspeed_tp.layout import Split
 from mindspeed_tp.scope import ScopedVariable
 
-from . import choice, fallbacks
+from . import choice, extras, fallbacks
 from .registry import Original, bind, patch
 
 GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
@@ -41,9 +41,11 @@ def build(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     if layout and call.arguments.get("logit_dtype") not in (None, config.params_dtype):
         raise support.refusal("logit_dtype", choice.describe(layout))
     call.arguments["transformer_layer_spec"] = fallbacks.without_te(spec, layout is not None)
+    extras.adjust_config(config)
     with choice.under_construction.set(layout):
         original(*call.args, **call.kwargs)
     model.unaligned_layout = layout
+    extras.add_to(model)
     fallbacks.report()
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from mindspeed_tp import environment, support
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.cpu.random import streams
+from mindspeed_tp.extras import Extras
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import ModelLayout, plan
 from mindspeed_tp.layout.alternatives import round_up
@@ -31,12 +32,18 @@ _MINDSPEED_FLAGS = {
 }
 
 
-@patch(f"{TRAINING}.arguments:add_megatron_arguments", reason="Adds MindSpeed's flags.")
+@patch(f"{TRAINING}.arguments:add_megatron_arguments", reason="Adds MindSpeed's flags and ours.")
 def add_flags(original: Original, *args: Any, **kwargs: Any) -> argparse.ArgumentParser:
     parser = original(*args, **kwargs)
     flags = parser.add_argument_group("mindspeed-tp")
     for flag, meaning in _MINDSPEED_FLAGS.items():
         flags.add_argument(flag, action="store_true", help=meaning)
+    flags.add_argument(
+        "--no-dist-ckpt-optim-fully-reshardable",
+        action="store_true",
+        help="On the unaligned layers, save the optimizer per rank, as stock does by default.",
+    )
+    Extras.add_flags(flags)
     return parser
 
 
@@ -53,6 +60,8 @@ def validate(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
     wants_te = args.transformer_impl == "transformer_engine"
     keeps_te = wants_te and fallbacks.usable("transformer_engine")
 
+    choice.flags.extras = Extras.from_flags(args)
+    choice.flags.vocabulary_multiple = args.make_vocab_size_divisible_by
     choice.flags.need_unaligned = None
     if getattr(args, "unaligned_linear", False):
         choice.flags.need_unaligned = "--unaligned-linear"
@@ -71,6 +80,8 @@ def validate(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
         support.check_config(config, shards)
         if legacy:
             raise support.refusal("other_models", shards, "--use-legacy-models")
+        if not getattr(args, "no_dist_ckpt_optim_fully_reshardable", False):
+            args.dist_ckpt_optim_fully_reshardable = True
     return result
 
 
@@ -104,8 +115,7 @@ def pad_vocabulary(original: Original, *args: Any, **kwargs: Any) -> int:
 @patch(f"{TRAINING}.training:setup_model_and_optimizer", reason="Logs the backend and the layout.")
 def set_up(original: Original, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
-    layouts = (getattr(part, "unaligned_layout", None) for part in result[0][0].modules())
-    backend, layout = current_backend(), next(filter(None, layouts), None)
+    backend, layout = current_backend(), choice.layout_in(*result[0])
     if environment.is_first_rank():
         layers = _describe(layout) if layout else "stock's layers"
         print(f"mindspeed-tp: {backend.device} with {backend.collectives}; {layers}", flush=True)

@@ -1,5 +1,6 @@
 """Trains a GPTModel with Megatron's own DDP, optimizer and schedule, and compares two such runs."""
 
+import inspect
 import os
 import zlib
 from contextlib import nullcontext
@@ -9,7 +10,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import parallel_state
+from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -338,6 +339,30 @@ class Trainer:
         succeeded, gradient_norm, _ = self.optimizer.step()
         assert succeeded
         return float(gradient_norm)
+
+    def _checkpoint(self, metadata, is_loading):
+        state = {
+            f"model{n}": c.module.sharded_state_dict(metadata=metadata)
+            for n, c in enumerate(self.chunks)
+        }
+        optimizer = self.optimizer.sharded_state_dict(
+            state, is_loading=is_loading, metadata=metadata
+        )
+        return state | {"optimizer": optimizer}
+
+    def save(self, folder, metadata, asynchronously=False):
+        self.snapshot()
+        folder.mkdir(exist_ok=True)
+        options = {"async_sharded_save": asynchronously}
+        if "async_strategy" in inspect.signature(dist_checkpointing.save).parameters:
+            options["async_strategy"] = "mcore"
+        return dist_checkpointing.save(self._checkpoint(metadata, False), str(folder), **options)
+
+    def load(self, folder, metadata):
+        state = dist_checkpointing.load(self._checkpoint(metadata, True), str(folder))
+        for number, chunk in enumerate(self.chunks):
+            chunk.load_state_dict(state[f"model{number}"])
+        self.optimizer.load_state_dict(state["optimizer"])
 
     def snapshot(self):
         for chunk in self.chunks:

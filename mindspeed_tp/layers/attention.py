@@ -15,7 +15,8 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp import support
 from mindspeed_tp.backends.kernels import grouped_attention
-from mindspeed_tp.layers.masks import Mask, read_documents, read_mask
+from mindspeed_tp.layers import alibi
+from mindspeed_tp.layers.masks import Mask, read_documents, read_mask, window_mask
 from mindspeed_tp.layout import HeadLayout
 
 
@@ -29,17 +30,25 @@ class UnalignedDotProductAttention(MegatronModule):
         tp_group: ProcessGroup,
         attn_mask_type: AttnMaskType,
         softmax_scale: float | None = None,
+        window: tuple[int, int] | None = None,
     ) -> None:
         super().__init__(config=config)
         self.layout, self.tp_group, self.attn_mask_type = layout, tp_group, attn_mask_type
         self.softmax_scale = layout.head_size**-0.5 if softmax_scale is None else softmax_scale
         self.attention_dropout = torch.nn.Dropout(config.attention_dropout)
+        self.window = window
+        self._alibi_slopes: Tensor | None = None
         self._heads = layout.heads.rows(tp_group.rank())
         # A kernel call takes groups of one size: at most a partial, a whole and a partial run.
         sizes = [share.heads for share in layout.shares[tp_group.rank()]]
         runs = [(size, len(list(run))) for size, run in groupby(sizes)]
         self._groups_per_call = [groups for _, groups in runs]
         self._heads_per_call = [size * groups for size, groups in runs]
+
+    def use_alibi(self) -> None:
+        # Not a buffer, which would be cast to half precision along with the model.
+        own = alibi.slopes(self.layout.heads.total)[self._heads.start : self._heads.stop]
+        self._alibi_slopes = torch.tensor([slope / self.softmax_scale for slope in own])
 
     def forward(
         self,
@@ -84,6 +93,11 @@ class UnalignedDotProductAttention(MegatronModule):
         return torch.cat(outputs)[:, 0]
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
+        if self.window:
+            mask = window_mask(self.window, query)
+        if self._alibi_slopes is not None:
+            self._alibi_slopes = slopes = self._alibi_slopes.to(query.device)
+            query, key, value = alibi.with_position_bias(query, key, value, slopes)
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         if mask.blind is not None:
             query = query.masked_fill(self._own_heads(mask.blind), 0)
@@ -101,6 +115,8 @@ class UnalignedDotProductAttention(MegatronModule):
                     strict=True,
                 )
             ]
+        if self._alibi_slopes is not None:
+            outputs = [output[..., : self.layout.head_size] for output in outputs]
         outputs = [output.permute(2, 0, 1, 3).flatten(2) for output in outputs]
         return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
 

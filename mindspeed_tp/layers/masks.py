@@ -43,6 +43,22 @@ def read_mask(masked: Tensor | None, causal: bool, queries: int, keys: int) -> M
     return _once(identity, masked, lambda: _analyse(masked, queries, keys))
 
 
+def window_mask(window: tuple[int, int], query: Tensor) -> Mask:
+    """Each query sees `window` keys before and after it. As in stock, that replaces any mask."""
+    (before, after), length = window, len(query)
+    if after == 0 and before >= length - 1:
+        return Mask(causal=length > 1)
+
+    def band() -> Mask:
+        return Mask(
+            allowed=query.new_ones(1, 1, length, length, dtype=torch.bool)
+            .triu_(-before)
+            .tril_(after)
+        )
+
+    return _once((before, after, length), None, band)
+
+
 def read_documents(packing: Any, tokens: int) -> list[tuple[int, int]]:
     """For each document in Megatron's `PackedSeqParams`: its tokens, and the padding after it."""
     return _once(id(packing), packing, lambda: _documents(packing, tokens))

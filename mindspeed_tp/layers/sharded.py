@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from mindspeed_tp import support
 from mindspeed_tp.collectives.sizes import uneven_features
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers.shard_descriptions import describe_uneven
 from mindspeed_tp.layout import Partition, Split
 from mindspeed_tp.layout.model import require_one_per_rank
 
@@ -118,8 +119,18 @@ class ShardedLayer:
         with tensor_parallel.get_cuda_rng_tracker().fork(*stream):
             init_method(self.weight)
 
-    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        raise support.refusal("distributed_checkpoint", f"shards of {self.partition.split.sizes}")
+    def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
+        described = super().sharded_state_dict(prefix, *args, **kwargs)  # type: ignore[misc]
+        for name in self.sharded_dims:
+            if prefix + name in described:
+                described[prefix + name] = self.describe_shard(described[prefix + name], name)
+        return described
+
+    def describe_shard(self, as_if_even: Any, name: str) -> Any:
+        ranges = self.partition.ranges[self.tp_group.rank()]
+        return describe_uneven(
+            as_if_even, ranges, self.partition.split.total, self.sharded_dims[name]
+        )
 
     def _require_consecutive(self, option: str) -> None:
         if not self.partition.consecutive:

@@ -97,6 +97,8 @@ FEATURES = {
     "block recompute": {"config": FULL_RECOMPUTE | {"recompute_method": "block"}},
     "selective recompute": {"config": selective("core_attn", "mlp") | LLAMA, "mask": "causal"},
     "per-token loss": {"config": {"calculate_per_token_loss": True}, "lengths": (13, 4, 9)},
+    "sliding window": {"config": {"window_size": (4, 0), "window_attn_skip_freq": 2}},
+    "two-sided window": {"config": {"window_size": (20, 2)}, "mask": "causal"},
     "sgd": {"optimizer": {"optimizer": "sgd"}},
 }
 

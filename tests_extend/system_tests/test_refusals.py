@@ -111,5 +111,3 @@ class TestRefusals(DistributedTest):
             get_megatron_optimizer(OptimizerConfig(optimizer="muon"), [model])
         with refused("resharding"):
             refit.reshard_model_weights([model], None, None)
-        with refused("sharded_state_dict"):
-            model.sharded_state_dict()

@@ -1,0 +1,6 @@
+"""Between Hugging Face models and Megatron's checkpoints or live models. Needs the extra `hf`."""
+
+from mindspeed_tp.checkpoint.convert import export_hf, import_hf
+from mindspeed_tp.checkpoint.live import gpt_from_hf, load_hf, save_hf
+
+__all__ = ["export_hf", "gpt_from_hf", "import_hf", "load_hf", "save_hf"]

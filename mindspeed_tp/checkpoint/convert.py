@@ -1,0 +1,64 @@
+"""Conversions between folders, in one process with no accelerator."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from torch import Tensor
+from tqdm import tqdm
+
+from mindspeed_tp.checkpoint import hf_files, torch_dist
+from mindspeed_tp.checkpoint.architecture import WORDS
+from mindspeed_tp.checkpoint.folders import new_folder
+from mindspeed_tp.checkpoint.hf_model import Pattern, Source
+from mindspeed_tp.checkpoint.mapping import Entry
+
+#: Beside a checkpoint's iterations: the config and tokenizer of the model that it began as.
+PATTERN_FOLDER = "huggingface"
+FLAGS_FILE = "megatron_flags.txt"
+
+
+def import_hf(source: str | Path, out: str | Path, *, overwrite: bool = False) -> list[str]:
+    """Writes a folder for Megatron's `--load`, at any TP size. Returns the model's flags."""
+    model = Source(source)
+    architecture = model.mapping.architecture
+    with (
+        new_folder(out, overwrite, [model.folder]) as folder,
+        tqdm(desc="Importing", total=len(model.entries), unit="tensor") as progress,
+    ):
+
+        def read(entry: Entry) -> Tensor:
+            progress.update()
+            return model.read(entry)
+
+        dtypes = {entry: model.dtype(entry) for entry in model.entries}
+        torch_dist.write_release(folder, dtypes, read, architecture.layers)
+        model.write_pattern(folder / PATTERN_FOLDER)
+        (folder / FLAGS_FILE).write_text(" ".join(architecture.flags()) + "\n")
+    return architecture.flags()
+
+
+def export_hf(
+    checkpoint: str | Path,
+    out: str | Path,
+    *,
+    like: str | Path | None = None,
+    max_shard_size: int | str = "5GB",
+    overwrite: bool = False,
+) -> None:
+    """Writes a folder for `from_pretrained`. `like` gives the config and tokenizer."""
+    limit, iteration = (
+        hf_files.parse_size(max_shard_size),
+        torch_dist.iteration_folder(Path(checkpoint)),
+    )
+    if like is None:
+        like = iteration.resolve().parent / PATTERN_FOLDER
+        if not like.is_dir():
+            raise ValueError(
+                f"{checkpoint} did not begin with import-hf, so it has no config or tokenizer. "
+                "Name a Hugging Face model of the same shape, or a folder with them, by --like."
+            )
+    pattern, reader = Pattern(like), torch_dist.Reader(iteration)
+    pattern.mapping.check_fits(reader.shapes, str(iteration))
+    with new_folder(out, overwrite, [iteration, pattern.folder]) as folder:
+        pattern.write(reader.read, reader.dtype(WORDS), folder, limit)

@@ -1,0 +1,148 @@
+"""Reads and writes a Hugging Face model's folder, one tensor at a time. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_tp import hub
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+#: What a model needs beside its weights. None of these holds code.
+COMPANIONS = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "KI": 2**10, "MI": 2**20, "GI": 2**30}
+
+
+def locate(source: str | Path, weights: bool = True) -> Path:
+    """The folder of a local model, or of one on the hub, which is downloaded."""
+    folder = hub.config_file(str(source)).parent
+    if hub.is_hub_name(str(source)):
+        download = hub.optional_import("huggingface_hub", "hf").snapshot_download
+        wanted = [*COMPANIONS, *([INDEX, "model*.safetensors"] if weights else [])]
+        folder = Path(download(str(source), allow_patterns=wanted, ignore_patterns=["*/*"]))
+    return folder
+
+
+def copy_companions(source: Path, target: Path) -> None:
+    for name in COMPANIONS:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, target / name)
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*) *([KMG]I?|)B?", str(size).strip().upper())
+    if match is None or float(match[1]) * _UNITS[match[2]] < 1:
+        raise ValueError(f"{size!r} is not a size. Write it as 5GB, 500MB or a number of bytes.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+class Weights:
+    """The tensors in some safetensors files."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._files: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
+        for file in files:
+            with _open(file) as tensors:
+                for name in tensors.keys():  # noqa: SIM118
+                    if name in self._files:
+                        raise ValueError(f"{name} is in both {self._files[name]} and {file}.")
+                    header, self._files[name] = tensors.get_slice(name), file
+                    self.shapes[name], self.dtypes[name] = (
+                        tuple(header.get_shape()),
+                        header.get_dtype(),
+                    )
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> Weights:
+        if (folder / WEIGHTS).is_file():
+            return cls([folder / WEIGHTS])
+        if not (folder / INDEX).is_file():
+            raise ValueError(
+                f"{folder} has no {WEIGHTS} and no {INDEX}. Pickled weights (.bin) are not read; "
+                "save the model with transformers as safetensors first."
+            )
+        files = hub.read_json(folder / INDEX).get("weight_map")
+        if not isinstance(files, dict):
+            raise ValueError(f"{folder / INDEX} lacks its weight_map.")
+        for name in files.values():
+            if not isinstance(name, str) or not re.fullmatch(r"[^/\\:]+\.safetensors", name):
+                raise ValueError(f"{folder / INDEX} names {name!r}, which is not in its folder.")
+        return cls(folder / name for name in sorted(set(files.values())))
+
+    def read(self, name: str) -> Tensor:
+        # Opened anew each time, so that the pages already read do not stay mapped.
+        with _open(self._files[name]) as tensors:
+            return tensors.get_tensor(name)
+
+
+def _open(file: Path) -> Any:
+    safetensors = hub.optional_import("safetensors", "hf")
+    if not file.is_file():
+        raise ValueError(f"{file} is missing. Download or copy the model again.")
+    try:
+        return safetensors.safe_open(file, "pt")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{file} is truncated or damaged ({error}). Get it again.") from error
+
+
+def save_file(tensors: dict[str, Tensor], file: Path) -> None:
+    save = hub.optional_import("safetensors.torch", "hf").save_file
+    try:
+        save(tensors, file, metadata={"format": "pt"})
+    except hub.optional_import("safetensors", "hf").SafetensorError as error:
+        raise OSError(str(error)) from error
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors makes it private
+
+
+def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, max_shard_size: int) -> None:
+    """Holds one shard in memory. A tensor larger than a shard gets one to itself."""
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        save_file(held, folder / f"{len(shards)}.part")
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and sum(each.nbytes for each in held.values()) + tensor.nbytes > max_shard_size:
+            flush()
+        # safetensors refuses views of one storage.
+        whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+        held[name] = tensor if whole else tensor.clone(memory_format=torch.contiguous_format)
+        total += tensor.nbytes
+    flush()
+
+    if len(shards) == 1:
+        (folder / "0.part").rename(folder / WEIGHTS)
+        return
+    files: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
+        (folder / f"{number}.part").rename(folder / file)
+        files |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    (folder / INDEX).write_text(json.dumps(index, indent=2))

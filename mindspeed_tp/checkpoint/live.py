@@ -1,0 +1,150 @@
+"""Hugging Face weights into and out of a sharded model. All ranks make these calls together."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mindspeed_tp import hub
+from mindspeed_tp.checkpoint import hf_files
+from mindspeed_tp.checkpoint.architecture import LAYERS, WORDS
+from mindspeed_tp.checkpoint.folders import new_folder
+from mindspeed_tp.checkpoint.hf_model import Pattern, Source
+from mindspeed_tp.checkpoint.mapping import Entry, Mapping
+
+
+def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:
+    """This rank's part of the model as a Megatron `GPTModel`, on the device and with its weights.
+
+    It needs the adaptor and Megatron's process groups. `config_options` go to `TransformerConfig`.
+    """
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core.transformer import TransformerConfig
+
+    import mindspeed_tp.megatron_adaptor  # noqa: F401
+
+    architecture = Mapping.of(hub.read_json(hub.config_file(str(source)))).architecture
+    defaults = {
+        "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
+        "pipeline_model_parallel_size": parallel_state.get_pipeline_model_parallel_world_size(),
+        "pipeline_dtype": config_options.get("params_dtype", torch.float32),
+        "transformer_impl": "local",
+        "perform_initialization": False,
+    }
+    config = TransformerConfig(**architecture.config_options() | defaults | config_options)
+    config.mindspeed_tp_extras = architecture.extras
+    spec = gpt_layer_specs.get_gpt_layer_local_spec(
+        qk_layernorm=architecture.qk_norm, normalization=architecture.normalization
+    )
+    stage = {
+        "pre_process": parallel_state.is_pipeline_first_stage(),
+        "post_process": parallel_state.is_pipeline_last_stage(),
+    }
+    model = GPTModel(config, spec, **stage, **architecture.model_options())
+    model.to(torch.cuda.current_device(), config.params_dtype)
+    load_hf(model, source)
+    return model
+
+
+def load_hf(model: Any, source: str | Path) -> None:
+    """Copies weights into a model or its list of chunks. Call it before making the optimizer."""
+    shards, weights = _Shards(model), Source(source)
+    weights.mapping.check_fits(shards.shapes, "The model")
+    for entry in weights.entries:
+        if pieces := shards.pieces(entry):
+            whole = weights.read(entry)
+            for piece, place, _ in pieces:
+                values = whole[place]
+                piece[: len(values)] = values
+                piece[len(values) :] = 0  # the vocabulary's padding
+
+
+def save_hf(
+    model: Any,
+    out: str | Path,
+    *,
+    like: str | Path,
+    max_shard_size: int | str = "5GB",
+    overwrite: bool = False,
+) -> None:
+    """Rank 0 writes a folder for `from_pretrained`. `like` gives the config and tokenizer."""
+    shards, limit = _Shards(model), hf_files.parse_size(max_shard_size)
+
+    def write(read: Callable[[Entry], Tensor]) -> None:
+        pattern = Pattern(like)
+        pattern.mapping.check_fits(shards.shapes, "The model")
+        with new_folder(out, overwrite, [pattern.folder]) as folder:
+            pattern.write(read, shards.dtypes[WORDS], folder, limit)
+
+    def request(entry: Entry) -> Tensor:
+        return shards.gather(*_from_first_rank((entry.key, entry.layer, entry.shape)))
+
+    # Rank 0 asks for one tensor at a time. Its last word is None, or the error that all raise.
+    if dist.get_rank() == 0:
+        try:
+            write(request)
+        except Exception as error:
+            _from_first_rank(f"{type(error).__name__}: {error}")
+            raise
+        _from_first_rank(None)
+        return
+    while isinstance(message := _from_first_rank(), tuple):
+        shards.gather(*message)
+    if message:
+        raise RuntimeError(f"Rank 0 could not save the model. {message}")
+
+
+def _from_first_rank(message: Any = None) -> Any:
+    box = [message]
+    dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+class _Shards:
+    """A model's parameters as its checkpoint description places them, even or uneven."""
+
+    def __init__(self, model: Any) -> None:
+        from megatron.core.dist_checkpointing import dict_utils, mapping
+        from megatron.core.utils import unwrap_model
+
+        chunks = model if isinstance(model, (list, tuple)) else [model]
+        described = {
+            number: unwrap_model(chunk).sharded_state_dict() for number, chunk in enumerate(chunks)
+        }
+        mapping.apply_factories(described)
+        self._pieces = defaultdict(list)
+        local = {}
+        for shard in dict_utils.nested_values(described):
+            if isinstance(shard, mapping.ShardedTensor):
+                stacked = int(shard.key.startswith(LAYERS))
+                data = shard.data.detach()[(0,) * (stacked - shard.prepend_axis_num)]
+                starts = shard.global_offset[stacked:]
+                place = tuple(slice(a, a + n) for a, n in zip(starts, data.shape, strict=True))
+                main = mapping.is_main_replica(shard.replica_id)
+                layer = shard.global_offset[0] if stacked else None
+                self._pieces[shard.key, layer].append((data, place, main))
+                local[shard.key] = tuple(shard.global_shape), shard.dtype
+        of_all_ranks: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(of_all_ranks, local)
+        self.shapes = {key: shape for each in of_all_ranks for key, (shape, _) in each.items()}
+        self.dtypes = {key: dtype for each in of_all_ranks for key, (_, dtype) in each.items()}
+
+    def pieces(self, entry: Entry) -> list[tuple[Tensor, tuple[slice, ...], bool]]:
+        return self._pieces[entry.key, entry.layer]
+
+    def gather(self, key: str, layer: int | None, shape: tuple[int, ...]) -> Tensor:
+        """The whole tensor on rank 0, cut to `shape`."""
+        whole = torch.zeros(shape, dtype=self.dtypes[key], device=torch.cuda.current_device())
+        for piece, place, main in self._pieces[key, layer]:
+            if main:
+                whole[place] = piece[: len(whole[place])]
+        # Each byte is set on one rank only, so summing bytes changes no bit.
+        dist.reduce(whole.view(torch.int8), 0)
+        return whole.cpu() if dist.get_rank() == 0 else whole

@@ -1,0 +1,94 @@
+"""Pairs each of Megatron's tensors with the Hugging Face tensors that it is made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_tp.checkpoint.architecture import LAYERS, OUTPUT, WORDS, Architecture
+from mindspeed_tp.checkpoint.config_reader import ConfigReader
+from mindspeed_tp.checkpoint.families import FAMILIES, Family
+from mindspeed_tp.checkpoint.transforms import SAME, Transform
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout import ModelShape
+
+LM_HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One of Megatron's tensors; for a key that stacks layers, one layer's."""
+
+    key: str
+    layer: int | None
+    shape: tuple[int, ...]
+    names: tuple[str, ...]
+    transform: Transform
+    model: ModelShape
+
+    def join(self, read: Callable[[str], Tensor]) -> Tensor:
+        return self.transform.join([read(name) for name in self.names], self.model)
+
+    def split(self, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        return zip(self.names, self.transform.split(tensor, self.model), strict=True)
+
+    def hf_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {
+            name: tuple(t.shape) for name, t in self.split(torch.empty(self.shape, device="meta"))
+        }
+
+
+@dataclass(frozen=True)
+class Mapping:
+    family: Family
+    architecture: Architecture
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> Mapping:
+        kind, classes = config.get("model_type"), config.get("architectures") or []
+        family = FAMILIES.get(str(kind))
+        # Bloom's published configs name the model without its tied head.
+        if family is None or set(classes) - {family.model_class, "BloomModel"}:
+            known = ", ".join(each.model_class for each in FAMILIES.values())
+            raise UnsupportedError(
+                f"The architecture {', '.join(classes) or kind} (model_type {kind!r}) is not "
+                f"supported. These are: {known}."
+            )
+        reader = ConfigReader(config)
+        architecture = family.read(reader)
+        reader.refuse_unread_fields()
+        return cls(family, architecture)
+
+    def entries(self, with_base: bool = True) -> list[Entry]:
+        """In the model's order."""
+        model, base, entries = self.architecture, self.family.base if with_base else "", []
+        for key, shape in model.tensor_shapes().items():
+            if key == OUTPUT:
+                entries.append(Entry(key, None, shape, (LM_HEAD,), SAME, model.shape))
+                continue
+            leaf = "bias" if key.endswith("bias") else "weight"
+            modules, transform = self.family.modules[key.removesuffix(leaf)]
+            for layer in range(model.layers) if key.startswith(LAYERS) else [None]:
+                prefix = base if layer is None else f"{base}{self.family.layer}.{layer}."
+                names = tuple(f"{prefix}{module}.{leaf}" for module in modules.split())
+                entries.append(Entry(key, layer, shape, names, transform, model.shape))
+        return sorted(entries, key=lambda entry: -1 if entry.layer is None else entry.layer)
+
+    def check_fits(self, shapes: dict[str, tuple[int, ...]], holder: str) -> None:
+        """`shapes` has Megatron's whole tensors by key. Only the vocabulary may be padded."""
+        model, problems = self.architecture, []
+        expected = model.tensor_shapes()
+        for key in sorted(expected.keys() | shapes.keys()):
+            found, wanted = shapes.get(key), expected.get(key)
+            if wanted and key.startswith(LAYERS):
+                wanted = (model.layers, *wanted)
+            if found and wanted and key in (WORDS, OUTPUT) and found[0] > wanted[0]:
+                found = (wanted[0], *found[1:])
+            if found != wanted:
+                problems.append(f"{key} is {found or 'absent'}, not {wanted or 'absent'}")
+        if problems:
+            raise ValueError(f"{holder} does not fit the config.json: {'; '.join(problems[:4])}.")

@@ -1,0 +1,165 @@
+"""Reads and writes Megatron's `torch_dist` format in one process, one tensor at a time."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Size, Tensor
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from mindspeed_tp.checkpoint.architecture import LAYERS
+from mindspeed_tp.checkpoint.mapping import Entry
+
+TRACKER = "latest_checkpointed_iteration.txt"
+# Megatron's loader wants an entry for each of these in each layer, though it is empty.
+_WITH_EXTRA_STATE = """self_attention.linear_qkv self_attention.linear_proj
+    self_attention.core_attention self_attention.q_layernorm self_attention.k_layernorm
+    mlp.linear_fc1 mlp.linear_fc2"""
+
+
+def iteration_folder(checkpoint: Path) -> Path:
+    """For a folder that `--load` takes, or one iteration's folder inside it."""
+    if (checkpoint / TRACKER).is_file():
+        latest = (checkpoint / TRACKER).read_text().strip()
+        checkpoint /= f"iter_{int(latest):07d}" if latest.isdecimal() else latest
+    if not (checkpoint / ".metadata").is_file():
+        raise ValueError(
+            f"{checkpoint} is not a finished torch_dist checkpoint: it has no .metadata. Convert "
+            "other formats with Megatron's --ckpt-convert-format torch_dist."
+        )
+    return checkpoint
+
+
+def read_metadata(folder: Path) -> dcp.Metadata:
+    """Also checks that every file is there in full."""
+    try:
+        metadata = dcp.FileSystemReader(folder).read_metadata()
+    except Exception as error:  # Unpickling a damaged file can raise anything.
+        raise ValueError(f"{folder / '.metadata'} cannot be read: {error!r}.") from error
+    ends: dict[str, int] = {}
+    for place in metadata.storage_data.values():
+        ends[place.relative_path] = max(
+            ends.get(place.relative_path, 0), place.offset + place.length
+        )
+    for name, end in ends.items():
+        size = (folder / name).stat().st_size if (folder / name).is_file() else None
+        if size is None or size < end:
+            state = "missing" if size is None else f"truncated, at {size} of {end} bytes"
+            raise ValueError(
+                f"{folder / name} is {state}. Copy it again, or use an earlier checkpoint."
+            )
+    return metadata
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        metadata = read_metadata(folder)
+        self._storage = dcp.FileSystemReader(folder)
+        self._storage.set_up_storage_reader(metadata, True)
+        self._tensors = {
+            key: stored
+            for key, stored in metadata.state_dict_metadata.items()
+            if isinstance(stored, dcp.TensorStorageMetadata)
+            and re.match(r"(embedding|decoder|output_layer|mtp)\.", key)
+            and "_extra_state" not in key
+        }
+        self.shapes = {key: tuple(stored.size) for key, stored in self._tensors.items()}
+
+    def dtype(self, key: str) -> torch.dtype:
+        return self._tensors[key].properties.dtype
+
+    def read(self, entry: Entry) -> Tensor:
+        chunk = _chunk(entry)
+        items = create_read_items_for_chunk_list(entry.key, self._tensors[entry.key], [chunk])
+        if sum(math.prod(item.lengths) for item in items) != math.prod(entry.shape):
+            raise ValueError(f"The checkpoint's shards do not cover {entry.key} exactly once.")
+        tensor = torch.empty(chunk.sizes, dtype=self.dtype(entry.key))
+        try:
+            self._storage.read_data(dcp.LoadPlan(items), _Into(tensor)).wait()
+        except Exception as error:
+            raise ValueError(f"{entry.key} is damaged in the checkpoint: {error}") from error
+        return tensor.view(entry.shape)
+
+
+def _chunk(entry: Entry) -> dcp.ChunkStorageMetadata:
+    stack = [] if entry.layer is None else [entry.layer]
+    offsets = Size(stack + [0] * len(entry.shape))
+    return dcp.ChunkStorageMetadata(offsets, Size([1] * len(stack) + list(entry.shape)))
+
+
+class _Into(dcp.DefaultLoadPlanner):
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
+        self._tensor = tensor
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self._tensor
+
+
+class _OneAtATime(dcp.DefaultSavePlanner):
+    """Plans from shapes alone, and asks for each tensor only when it is written."""
+
+    def __init__(self, items: list[dcp.WriteItem], resolve: Callable[[MetadataIndex], Any]) -> None:
+        super().__init__()
+        self._items, self._resolve = items, resolve
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        return dcp.SavePlan(self._items, planner_data={})
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
+        return self._resolve(write_item.index)
+
+
+def write_release(
+    root: Path, dtypes: dict[Entry, torch.dtype], read: Callable[[Entry], Tensor], layers: int
+) -> None:
+    """Writes weights that `--load root` starts training from, at iteration 0."""
+    entries, items = {}, []
+    for entry, dtype in dtypes.items():
+        chunk = _chunk(entry)
+        size = Size(entry.shape if entry.layer is None else (layers, *entry.shape))
+        data = TensorWriteData(chunk, TensorProperties(dtype), size)
+        index = MetadataIndex(entry.key, chunk.offsets)
+        items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+        entries[index] = entry
+    empty = ["decoder.final_layernorm._extra_state/shard_0_1"] + [
+        f"{LAYERS}{module}._extra_state/shard_{layer}_{layers}"
+        for module in _WITH_EXTRA_STATE.split()
+        for layer in range(layers)
+    ]
+    items += [dcp.WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in empty]
+
+    def resolve(index: MetadataIndex) -> Any:
+        if entry := entries.get(index):
+            return read(entry).to(dtypes[entry]).contiguous().view(_chunk(entry).sizes)
+        torch.save([None], nothing := io.BytesIO())
+        return nothing
+
+    folder = root / "release"
+    # With one file for all, torch would keep the tensors until that file is finished.
+    writer = dcp.FileSystemWriter(
+        folder, single_file_per_rank=False, sync_files=False, per_thread_copy_ahead=0
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            dcp.save({}, storage_writer=writer, planner=_OneAtATime(items, resolve), no_dist=True)
+    except dcp.CheckpointException as failure:
+        error, _ = failure.failures[0]
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise (OSError(cause) if isinstance(cause, RuntimeError) else cause) from failure
+    torch.save({"checkpoint_version": 3.0, "iteration": 0}, folder / "common.pt")
+    backend = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+    (folder / "metadata.json").write_text(json.dumps(backend))
+    (root / TRACKER).write_text("release")

@@ -1,0 +1,38 @@
+"""How Hugging Face's tensors become one of Megatron's, and back. None of these changes a value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mindspeed_tp.layout import ModelShape
+
+
+@dataclass(frozen=True)
+class Transform:
+    join: Callable[[Sequence[Tensor], ModelShape], Tensor]
+    split: Callable[[Tensor, ModelShape], Sequence[Tensor]]
+
+
+def _interleave(qkv: Sequence[Tensor], shape: ModelShape) -> Tensor:
+    """Megatron's rows run group by group: `q q q k v | q q q k v | ...`."""
+    return torch.cat([part.unflatten(0, (shape.groups, -1)) for part in qkv], dim=1).flatten(0, 1)
+
+
+def _separate(fused: Tensor, shape: ModelShape) -> list[Tensor]:
+    sizes = [heads * shape.head_size for heads in (shape.heads // shape.groups, 1, 1)]
+    return [part.flatten(0, 1) for part in fused.unflatten(0, (shape.groups, -1)).split(sizes, 1)]
+
+
+SAME = Transform(lambda parts, _: parts[0], lambda whole, _: [whole])
+GATE_AND_UP = Transform(lambda parts, _: torch.cat(list(parts)), lambda whole, _: whole.chunk(2))
+Q_K_AND_V = Transform(_interleave, _separate)
+# GPT-2 stores its matrices as [inputs, outputs], and Q, K and V end to end.
+TRANSPOSED = Transform(lambda parts, _: parts[0].t(), lambda whole, _: [whole.t()])
+TRANSPOSED_QKV = Transform(
+    lambda parts, shape: _interleave(parts[0].t().chunk(3), shape),
+    lambda whole, shape: [torch.cat(_separate(whole, shape)).t()],
+)

@@ -1,0 +1,105 @@
+"""Megatron's distributed checkpoints, where they work out even offsets of their own."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers.shard_descriptions import Placement
+from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp.layout.alternatives import round_up
+
+from . import choice
+from .registry import Original, bind, patch
+
+
+@patch(
+    "megatron.core.transformer.mlp:apply_swiglu_sharded_factory",
+    reason="It places gate and up at even offsets.",
+)
+def gate_and_up(original: Original, *args: Any, **kwargs: Any) -> Any:
+    arguments = bind(original, *args, **kwargs).arguments
+    described = arguments["original_sh_ten"]
+    if not isinstance(getattr(described, "build_fn", None), Placement):
+        return original(*args, **kwargs)
+    if arguments["singleton_local_shards"]:
+        return replace(described, build_fn=replace(described.build_fn, suffixes=("_w", "_v")))
+    return described
+
+
+@patch(
+    "megatron.core.models.common.language_module.language_module"
+    ":LanguageModule.tie_embeddings_and_output_weights_state_dict",
+    reason="It places the last stage's copy of a tied embedding at an even offset.",
+)
+def tied_copy(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    arguments = bind(original, model, *args, **kwargs).arguments
+    described, key = arguments["sharded_state_dict"], arguments["output_layer_weight_key"]
+    if key in described and isinstance(model.output_layer, ShardedLayer):
+        described[key] = model.output_layer.describe_shard(described[key], "weight")
+
+
+@patch(
+    "megatron.core.dist_checkpointing.serialization:load",
+    reason="It fills a vocabulary of any other size with zeros, and is vague about damaged files.",
+)
+def load(original: Original, *args: Any, **kwargs: Any) -> Any:
+    arguments = bind(original, *args, **kwargs).arguments
+    folder, shards = Path(str(arguments["checkpoint_dir"])), arguments["sharded_state_dict"]
+    if (folder / ".metadata").is_file() and any(map(_is_ours, nested_values(shards))):
+        from mindspeed_tp.checkpoint.torch_dist import read_metadata
+
+        stored = read_metadata(folder).state_dict_metadata
+        for shard in nested_values(shards):
+            if (
+                isinstance(shard, ShardedTensor)
+                and shard.allow_shape_mismatch
+                and shard.key in stored
+            ):
+                _require_padding_only(shard, stored[shard.key])
+        _require_same_buffers(shards, stored, folder)
+    return original(*args, **kwargs)
+
+
+def _is_ours(described: Any) -> bool:
+    return isinstance(getattr(described, "build_fn", None), Placement)
+
+
+def _require_same_buffers(shards: Any, stored: dict[str, Any], folder: Path) -> None:
+    """`dp_reshardable` stores each model-parallel rank's flat buffers."""
+    buffers = [
+        s for s in nested_values(shards) if isinstance(s, ShardedTensor) and ".gbuf_idx_" in s.key
+    ]
+    differs = any(
+        s.key not in stored or tuple(stored[s.key].size) != s.global_shape for s in buffers
+    )
+    if any(".gbuf_idx_" in key for key in stored):  # The same on all ranks.
+        verdicts: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(verdicts, differs)
+        if any(verdicts):
+            raise UnsupportedError(
+                f"The optimizer in {folder} is in a per-rank format, of another layout. Resume at "
+                "that layout and save it as fully_reshardable, or load the weights alone."
+            )
+
+
+def _require_padding_only(shard: Any, stored: Any) -> None:
+    """The larger vocabulary must be the smaller one, padded as Megatron pads for some TP size."""
+    (rows, *rest), (stored_rows, *stored_rest) = shard.global_shape, stored.size
+    group = choice.tp_group(None)
+    ranks = len(stored.chunks) if stored_rows > rows else group.size() if group else 1
+    unit = choice.flags.vocabulary_multiple
+    paddings = {round_up(min(rows, stored_rows), n) for n in (1, ranks, unit, unit * ranks)}
+    if rest != stored_rest or max(rows, stored_rows) not in paddings:
+        raise ValueError(
+            f"{shard.key} is {tuple(stored.size)} in the checkpoint and {(rows, *rest)} in the "
+            "model, and padding for another TP size does not explain that. If it is the same "
+            f"model, build it with --padded-vocab-size {stored_rows}."
+        )

@@ -1,0 +1,112 @@
+"""`--save` and `--load`: what is kept beside Megatron's own files, and checked on the way back."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from mindspeed_tp import environment
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout.planner import LAYOUT_VERSION
+
+from . import choice
+from .registry import Original, bind, patch
+
+CHECKPOINTING = "megatron.training.checkpointing"
+RECORD = "mindspeed_tp_layout.json"
+
+
+@patch(
+    f"{CHECKPOINTING}:save_checkpoint",
+    reason="Records the layout, and passes on an imported model's config and tokenizer.",
+)
+def save(original: Original, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    arguments, flags = bind(original, *args, **kwargs).arguments, _flags()
+    folder = Path(str(flags.save), f"iter_{arguments['iteration']:07d}")
+    if environment.is_first_rank() and folder.is_dir():
+        if choice.layout_in(*arguments["model"]):
+            per_rank = {
+                "weights": flags.ckpt_format == "torch",
+                "optimizer": _optimizer_is_per_rank(flags),
+            }
+            record = {"layout_version": LAYOUT_VERSION, "per_rank": per_rank}
+            record["shards"] = _shards(arguments["model"], flags)
+            partial = folder / f"{RECORD}.partial"
+            partial.write_text(json.dumps(record))
+            partial.rename(folder / RECORD)
+        _pass_on_pattern(flags)
+    return result
+
+
+@patch(f"{CHECKPOINTING}:load_checkpoint", reason="Refuses per-rank files of another layout.")
+def load(original: Original, *args: Any, **kwargs: Any) -> Any:
+    arguments, flags = bind(original, *args, **kwargs).arguments, _flags()
+    root, starts_afresh = getattr(flags, arguments.get("load_arg", "load")), flags.finetune
+    if not _latest(root):
+        root, starts_afresh = flags.pretrained_checkpoint, True
+    if folder := _latest(root, getattr(flags, "ckpt_step", None)):
+        chunks = arguments.get("ddp_model") or arguments["model"]
+        _require_same_layout(
+            folder, _shards(chunks, flags), not (starts_afresh or flags.no_load_optim)
+        )
+    return original(*args, **kwargs)
+
+
+def _require_same_layout(folder: Path, shards: dict[str, Any], with_optimizer: bool) -> None:
+    if (folder / RECORD).is_file():
+        record = json.loads((folder / RECORD).read_text())
+        saved, kinds = record["shards"], record["per_rank"]
+        per_rank = kinds["weights"] or (kinds["optimizer"] and with_optimizer)
+    else:  # Stock's layers wrote it. Megatron checks the TP size; even shards follow from that.
+        saved = {"tp": shards["tp"]}
+        per_rank = any(folder.glob("mp_rank_*"))
+    if per_rank and saved != shards:
+        raise UnsupportedError(
+            f"{folder} is in a per-rank format, with the layout {saved}, but this run has "
+            f"{shards}. Resume at that layout, and save as torch_dist with a fully_reshardable "
+            "optimizer. If only the optimizer is per rank, --no-load-optim leaves it behind."
+        )
+
+
+def _shards(chunks: list[Any], flags: Any) -> dict[str, Any]:
+    """The sizes of the shards that are not stock's."""
+    shards: dict[str, Any] = {"tp": flags.tensor_model_parallel_size}
+    if layout := choice.layout_in(*chunks):
+        splits = {
+            "qkv": layout.attention.qkv.split,
+            "ffn": layout.ffn,
+            "vocabulary": layout.vocabulary,
+        }
+        shards |= {name: list(s.sizes) for name, s in splits.items() if s and not s.even}
+    return shards
+
+
+def _optimizer_is_per_rank(flags: Any) -> bool:
+    return flags.use_distributed_optimizer and not flags.dist_ckpt_optim_fully_reshardable
+
+
+def _latest(root: str | None, iteration: int | None = None) -> Path | None:
+    tracker = Path(str(root), "latest_checkpointed_iteration.txt")
+    if root is None or not tracker.is_file():
+        return None
+    latest = str(iteration or tracker.read_text().strip())
+    return tracker.parent / (f"iter_{int(latest):07d}" if latest.isdecimal() else latest)
+
+
+def _pass_on_pattern(flags: Any) -> None:
+    from mindspeed_tp.checkpoint.convert import PATTERN_FOLDER
+    from mindspeed_tp.checkpoint.folders import new_folder
+
+    target = Path(flags.save, PATTERN_FOLDER)
+    for root in filter(None, (flags.load, flags.pretrained_checkpoint)):
+        if Path(root, PATTERN_FOLDER).is_dir() and not target.exists():
+            with new_folder(target, overwrite=False) as folder:
+                shutil.copytree(Path(root, PATTERN_FOLDER), folder, dirs_exist_ok=True)
+
+
+def _flags() -> Any:
+    return importlib.import_module("megatron.training").get_args()

@@ -1,0 +1,192 @@
+"""Megatron's distributed checkpoints: stop at one layout, go on at another."""
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, parallel_state
+
+from mindspeed_tp_patches import stock_megatron
+from mindspeed_tp_patches.installation import megatron_version
+from tests_extend import shards
+from tests_extend.commons import assert_close, use_parallel
+from tests_extend.ranks import run_on
+from tests_extend.training import (
+    LLAMA,
+    Case,
+    Parallel,
+    Trainer,
+    make_config,
+    make_model,
+    oracle,
+)
+from tests_extend.unit_tests.common import DistributedTest
+
+pytestmark = pytest.mark.parity
+TIED = {"share_embeddings_and_output_weights": True}
+GATED = Case(
+    lengths=(13, 13), steps=4, named_weights=True, config=LLAMA | {"add_bias_linear": True}
+)
+STOCK = Parallel(stock=True)
+SHARDED = {"use_distributed_optimizer": True}
+# Several buckets, each padded at its end.
+BUCKETS = SHARDED | {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 3000}
+RESHARDABLE = {"distrib_optim_sharding_type": "fully_reshardable"}
+FIXTURE = Path(__file__).with_name("checkpoint_0.1.0")
+FIXTURE_CASE = GATED.but(hidden=5, head_size=2, ffn=7, vocabulary=11, model=TIED)
+
+
+def leg(case, parallel, steps, load=None, save=None, metadata=None, asynchronously=False):
+    """Returns the losses and the final parameters."""
+    # Without Apex or TE, stock cannot load a distributed optimizer at all.
+    kept = ["optimizer_state"] if parallel.ddp else []
+    with stock_megatron(*kept) if parallel.stock else nullcontext():
+        # A model that is about to load starts from other weights.
+        trainer = Trainer(case.but(named_weights=not load), parallel, seed=7)
+        metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(True)} | (metadata or {})
+        if load:
+            trainer.load(load, metadata)
+        losses = []
+        for step in steps:
+            losses.append(trainer.backward(step))
+            trainer.update()
+        if save and (request := trainer.save(save, metadata, asynchronously)):
+            from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
+
+            queue = AsyncCallsQueue()
+            queue.schedule_async_request(request)
+            trainer.backward(9), trainer.update()  # must not reach the files
+            queue.maybe_finalize_async_calls(blocking=True)
+        return losses, trainer.snapshot()
+
+
+def assert_continues(case, parallel, folder, metadata=None):
+    results, expected = (
+        run_on(parallel.world_size, leg, case, parallel, (2, 3), folder, None, metadata),
+        oracle(case),
+    )
+    assert results[0][0] == pytest.approx(expected.losses[2:], rel=2e-5)
+    for name, tensor in shards.assemble([final for _, final in results]).items():
+        assert_close(tensor, expected.final[name], name=name)
+
+
+def stop_and_resume(case, first, second, folder, metadata=None, asynchronously=False):
+    run_on(first.world_size, leg, case, first, (0, 1), None, folder, metadata, asynchronously)
+    assert_continues(case, second, folder, metadata)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (Parallel(2, sequence=True), Parallel(5, sequence=True)),
+        (Parallel(4), STOCK),
+        (STOCK, Parallel(2)),
+        (Parallel(2, dp=2, ddp=SHARDED), Parallel(4, ddp=SHARDED)),
+        (Parallel(2, dp=2, sequence=True, ddp=BUCKETS), Parallel(4, sequence=True, ddp=BUCKETS)),
+    ],
+    ids=["2-5", "4-stock", "stock-2", "2-4 sharded optimizer", "2-4 padded buckets"],
+)
+def test_resuming_continues_the_run(first, second, tmp_path):
+    stop_and_resume(GATED, first, second, tmp_path)
+
+
+def test_stocks_sharded_optimizer_reads_ours(tmp_path):
+    second = Parallel(dp=2, stock=True, ddp=SHARDED)
+    stop_and_resume(GATED, Parallel(2, dp=2, ddp=BUCKETS), second, tmp_path, RESHARDABLE)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_pipeline_and_data_parallelism_change_too(backwards, tmp_path):
+    ends = [Parallel(2, pp=2, sequence=True, ddp=SHARDED), Parallel(4, dp=2, ddp=SHARDED)]
+    case = Case(
+        lengths=(13, 13), steps=4, named_weights=True, model=TIED, config={"qk_layernorm": True}
+    )
+    stop_and_resume(case, *ends[:: -1 if backwards else 1], tmp_path)
+
+
+def test_asynchronous_save_with_a_key_for_each_half(tmp_path):
+    # From 0.21 on, Megatron leaves saving in the background to nvidia-resiliency-ext.
+    background = megatron_version().release < (0, 21)
+    stop_and_resume(
+        GATED, Parallel(2), STOCK, tmp_path, {"singleton_local_shards": True}, background
+    )
+
+
+def test_the_per_rank_optimizer_format_resumes_only_at_its_layout(tmp_path):
+    parallel, metadata = (
+        Parallel(2, dp=2, ddp=SHARDED),
+        {"distrib_optim_sharding_type": "dp_reshardable"},
+    )
+    stop_and_resume(GATED, parallel, parallel, tmp_path, metadata)
+    run_on(4, refused_load, GATED, Parallel(4, ddp=SHARDED), tmp_path, metadata, "per-rank format")
+
+
+def refused_load(case, parallel, folder, metadata, message):
+    with pytest.raises(BaseException, match=message):
+        leg(case, parallel, (), folder, None, metadata)
+
+
+def test_the_first_releases_checkpoint_still_loads():
+    """Saved after two steps at TP 2 x DP 2 on megatron-core 0.16.1. Never make it anew."""
+    assert_continues(FIXTURE_CASE, Parallel(3, ddp=SHARDED), FIXTURE)
+
+
+def save_weights(case, folder):
+    group = use_parallel()
+    model = make_model(case, make_config(case, group.size()))
+    dist_checkpointing.save(model.sharded_state_dict(), str(folder))
+    return shards.snapshot([model])
+
+
+def load_weights(case, folder):
+    group = use_parallel(seed=5)
+    model = make_model(case, make_config(case, group.size()))
+    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(folder)))
+    return shards.snapshot([model])
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded"), [(512, 384), (512, 768), (301, 384), (151669, 151669)]
+)
+def test_a_vocabulary_padded_for_another_size(saved, loaded, tmp_path):
+    case, rows = Case(hidden=3, layers=1), min(saved, loaded)
+    before = shards.assemble(run_on(4, save_weights, case.but(vocabulary=saved), tmp_path))
+    after = shards.assemble(
+        run_on(2 if loaded != 768 else 3, load_weights, case.but(vocabulary=loaded), tmp_path)
+    )
+    for name in ("embedding.word_embeddings.weight", "output_layer.weight"):
+        assert torch.equal(after[name][:rows], before[name][:rows])
+        assert not after[name][rows:].any()
+
+
+class TestMismatches(DistributedTest):
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            ({"vocabulary": 1001}, r"\(101, 37\) in the checkpoint and \(1001, 37\)"),
+            ({"vocabulary": 67}, "--padded-vocab-size 101"),
+            ({"hidden": 41}, r"\(101, 37\) in the checkpoint and \(101, 41\)"),
+            ({"ffn": 55}, "shape mismatch"),
+        ],
+    )
+    def test_another_shape_is_an_error(self, change, message, tmp_path):
+        save_weights(Case(), tmp_path)
+        with pytest.raises(BaseException, match=message):
+            load_weights(Case().but(**change), tmp_path)
+
+    def test_truncated_and_missing_files(self, tmp_path):
+        save_weights(Case(), tmp_path)
+        file = max(tmp_path.glob("*.distcp"), key=os.path.getsize)
+        for damage, message in (
+            (lambda: os.truncate(file, 100), "truncated"),
+            (file.unlink, "missing"),
+        ):
+            dist.barrier()
+            if dist.get_rank() == 0:
+                damage()
+            dist.barrier()
+            with pytest.raises(ValueError, match=f"{file.name} is {message}"):
+                load_weights(Case(), tmp_path)

@@ -1,0 +1,65 @@
+"""`--save` and `--load` of `megatron.training`."""
+
+import pytest
+import torch
+
+from mindspeed_tp.checkpoint import export_hf, import_hf
+from tests_extend.hf_models import assert_same_bits, logits_of, save_tiny
+from tests_extend.launch_scripts import logged, needs_training, pretrain
+
+pytestmark = [needs_training, pytest.mark.training]
+
+DIE_IN_THE_SECOND_SAVE = """
+import os, sys
+if os.environ.get("RANK") == "1":
+    rank = int(os.environ.setdefault("RANK_PID", str(os.getpid())))  # a child may do the writing
+    def watch(event, arguments):
+        if event == "open" and "iter_0000004/__" in str(arguments[0]):
+            os.kill(rank, 9)
+            os._exit(1)
+    sys.addaudithook(watch)
+"""
+
+
+def test_from_eight_ranks_to_seven(tmp_path):
+    flags = f"--use-distributed-optimizer --save {tmp_path} --load {tmp_path} --save-interval 2"
+    whole = logged(pretrain(flags, tp=8))
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
+    assert logged(pretrain(flags, tp=7))[:2] == pytest.approx(whole[2:4], rel=2e-5)
+
+
+def test_a_rank_killed_in_a_save_leaves_the_last_checkpoint(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(DIE_IN_THE_SECOND_SAVE)
+    flags = f"--save {tmp_path}/run --load {tmp_path}/run --save-interval 2"
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+        killed = logged(pretrain(flags, tp=2, code=1))
+    assert (tmp_path / "run/iter_0000004").is_dir()
+    resumed = pretrain(flags, tp=2)
+    assert "at iteration 2" in resumed
+    assert logged(resumed)[:2] == killed[2:4]
+
+
+def test_the_legacy_format_resumes_only_at_its_layout(tmp_path):
+    flags = f"--ckpt-format torch --save {tmp_path} --load {tmp_path} --save-interval 2"
+    whole = logged(pretrain(flags, tp=2))
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
+    assert logged(pretrain(flags, tp=2))[:2] == whole[2:4]
+    assert "is in a per-rank format" in pretrain(flags, tp=1, code=1)
+
+
+@pytest.mark.parametrize("name", ["gemma", "bloom"])
+def test_an_import_trains_with_its_printed_flags_and_exports(name, tmp_path):
+    """One step at a rate of zero, on a text that is one byte over and over."""
+    source = save_tiny(name, tmp_path / "source")
+    (tmp_path / "text").write_text("A" * 99)
+    flags = f"""{" ".join(import_hf(source, tmp_path / "imported"))}
+        --load {tmp_path}/imported --save {tmp_path}/run --save-interval 1 --sequence-parallel
+        --text-file {tmp_path}/text --seq-length 23 --tokenizer-type NullTokenizer --vocab-size 100
+        --micro-batch-size 1 --train-iters 1 --lr 0 --log-interval 1 --num-workers 0
+        --eval-iters 0 --eval-interval 9"""
+    loss, *_ = logged(pretrain(flags, tp=2, bare=True))
+    expected = -logits_of(source, torch.full((1, 23), 65)).log_softmax(-1)[..., 65].mean()
+    assert loss == pytest.approx(expected.item(), rel=2e-5)
+    export_hf(tmp_path / "run", tmp_path / "exported")
+    assert_same_bits(tmp_path / "exported", source)
