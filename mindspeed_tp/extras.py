@@ -36,7 +36,9 @@ class Extras:
 
     @classmethod
     def from_flags(cls, flags: Any) -> Extras:
-        return cls(**{name: getattr(flags, name, default) for name, default in vars(cls()).items()})
+        values = {name: getattr(flags, name, default) for name, default in vars(cls()).items()}
+        values["llama3_rope"] = values["llama3_rope"] and tuple(values["llama3_rope"])
+        return cls(**values)
 
     def as_flags(self) -> list[str]:
         words = []

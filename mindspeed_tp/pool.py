@@ -101,11 +101,15 @@ class RankPool:
         for process in self._processes:
             process.join(patience)
             process.kill()
+            if process.pid:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
         self._folder.cleanup()
 
 
 def _serve(rank: int, size: int, device: str, folder: Path, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The pool's owner ends the ranks.
+    os.setpgrp()  # So that Megatron's checkpoint writers end with the rank.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update({"LOCAL_WORLD_SIZE": str(size), environment.DEVICE: device})
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")

@@ -17,6 +17,7 @@ from mindspeed_tp.layout.alternatives import round_up
 
 from . import choice
 from .registry import Original, bind, patch
+from .training_checkpoints import RECORD
 
 
 @patch(
@@ -53,18 +54,29 @@ def tied_copy(original: Original, model: Any, *args: Any, **kwargs: Any) -> None
 def load(original: Original, *args: Any, **kwargs: Any) -> Any:
     arguments = bind(original, *args, **kwargs).arguments
     folder, shards = Path(str(arguments["checkpoint_dir"])), arguments["sharded_state_dict"]
-    if (folder / ".metadata").is_file() and any(map(_is_ours, nested_values(shards))):
-        from mindspeed_tp.checkpoint.torch_dist import read_metadata
+    if not (folder / ".metadata").is_file():
+        return original(*args, **kwargs)
+    from mindspeed_tp.checkpoint.convert import PATTERN_FOLDER
+    from mindspeed_tp.checkpoint.torch_dist import read_metadata
 
-        stored = read_metadata(folder).state_dict_metadata
-        for shard in nested_values(shards):
-            if (
-                isinstance(shard, ShardedTensor)
-                and shard.allow_shape_mismatch
-                and shard.key in stored
-            ):
-                _require_padding_only(shard, stored[shard.key])
-        _require_same_buffers(shards, stored, folder)
+    def of_all_ranks(value: Any) -> list[Any]:
+        # Without this check of Megatron's, a rank may be loading alone.
+        if not (arguments["validate_access_integrity"] and dist.is_initialized()):
+            return [value]
+        values: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value)
+        return values
+
+    described = list(nested_values(shards))
+    ours = (folder / RECORD).is_file() or (folder.parent / PATTERN_FOLDER).is_dir()
+    if any(of_all_ranks(ours or any(map(_is_ours, described)))):
+        problem = None
+        try:
+            _require_fit(described, read_metadata(folder).state_dict_metadata, folder)
+        except (ValueError, UnsupportedError) as error:
+            problem = error
+        if first := next(filter(None, of_all_ranks(problem)), None):
+            raise first
     return original(*args, **kwargs)
 
 
@@ -72,22 +84,19 @@ def _is_ours(described: Any) -> bool:
     return isinstance(getattr(described, "build_fn", None), Placement)
 
 
-def _require_same_buffers(shards: Any, stored: dict[str, Any], folder: Path) -> None:
-    """`dp_reshardable` stores each model-parallel rank's flat buffers."""
-    buffers = [
-        s for s in nested_values(shards) if isinstance(s, ShardedTensor) and ".gbuf_idx_" in s.key
-    ]
-    differs = any(
-        s.key not in stored or tuple(stored[s.key].size) != s.global_shape for s in buffers
-    )
-    if any(".gbuf_idx_" in key for key in stored):  # The same on all ranks.
-        verdicts: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(verdicts, differs)
-        if any(verdicts):
-            raise UnsupportedError(
-                f"The optimizer in {folder} is in a per-rank format, of another layout. Resume at "
-                "that layout and save it as fully_reshardable, or load the weights alone."
-            )
+def _require_fit(described: list[Any], stored: dict[str, Any], folder: Path) -> None:
+    # `dp_reshardable` stores each model-parallel rank's flat buffers.
+    per_rank = any(".gbuf_idx_" in key for key in stored)
+    for shard in (each for each in described if isinstance(each, ShardedTensor)):
+        found = stored.get(shard.key)
+        if per_rank and ".gbuf_idx_" in shard.key:
+            if found is None or tuple(found.size) != shard.global_shape:
+                raise UnsupportedError(
+                    f"The optimizer in {folder} is in a per-rank format, of another layout. Resume "
+                    "at that layout and save it as fully_reshardable, or load the weights alone."
+                )
+        elif found is not None and shard.allow_shape_mismatch:
+            _require_padding_only(shard, found)
 
 
 def _require_padding_only(shard: Any, stored: Any) -> None:

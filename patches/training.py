@@ -80,7 +80,9 @@ def validate(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
         support.check_config(config, shards)
         if legacy:
             raise support.refusal("other_models", shards, "--use-legacy-models")
-        if not getattr(args, "no_dist_ckpt_optim_fully_reshardable", False):
+        # Megatron's local checkpoints take per-rank formats only.
+        local = args.non_persistent_ckpt_type == "local"
+        if not (local or getattr(args, "no_dist_ckpt_optim_fully_reshardable", False)):
             args.dist_ckpt_optim_fully_reshardable = True
     return result
 

@@ -24,22 +24,36 @@ RECORD = "mindspeed_tp_layout.json"
     reason="Records the layout, and passes on an imported model's config and tokenizer.",
 )
 def save(original: Original, *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
     arguments, flags = bind(original, *args, **kwargs).arguments, _flags()
     folder = Path(str(flags.save), f"iter_{arguments['iteration']:07d}")
-    if environment.is_first_rank() and folder.is_dir():
-        if choice.layout_in(*arguments["model"]):
-            per_rank = {
-                "weights": flags.ckpt_format == "torch",
-                "optimizer": _optimizer_is_per_rank(flags),
-            }
-            record = {"layout_version": LAYOUT_VERSION, "per_rank": per_rank}
-            record["shards"] = _shards(arguments["model"], flags)
-            partial = folder / f"{RECORD}.partial"
-            partial.write_text(json.dumps(record))
-            partial.rename(folder / RECORD)
+    first = environment.is_first_rank()
+    # The legacy format cannot resume without its record, so that goes before Megatron's tracker.
+    # The distributed formats want an empty folder.
+    early = flags.ckpt_format == "torch" and not arguments.get("non_persistent_ckpt")
+    if first and early:
+        _write_record(folder, arguments["model"], flags)
+    result = original(*args, **kwargs)
+    if first and folder.is_dir():
+        if not early:
+            _write_record(folder, arguments["model"], flags)
         _pass_on_pattern(flags)
     return result
+
+
+def _write_record(folder: Path, chunks: list[Any], flags: Any) -> None:
+    if choice.layout_in(*chunks):
+        record = {
+            "layout_version": LAYOUT_VERSION,
+            "per_rank": {
+                "weights": flags.ckpt_format == "torch",
+                "optimizer": _optimizer_is_per_rank(flags),
+            },
+            "shards": _shards(chunks, flags),
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = folder / f"{RECORD}.partial"
+        partial.write_text(json.dumps(record))
+        partial.rename(folder / RECORD)
 
 
 @patch(f"{CHECKPOINTING}:load_checkpoint", reason="Refuses per-rank files of another layout.")

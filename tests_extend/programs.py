@@ -3,9 +3,15 @@
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
+import uuid
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
+MARK = "STARTED_BY_TEST"
 ROOT = Path(__file__).parents[1]
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 CLI = (sys.executable, "-m", "mindspeed_tp")
@@ -14,18 +20,32 @@ CLI = (sys.executable, "-m", "mindspeed_tp")
 def run(*command, code=0, timeout=300, cwd=None, **variables):
     """Returns all that it printed. A variable given as None is unset."""
     environment = {k: v for k, v in (os.environ | variables).items() if v is not None}
-    result = subprocess.run(
-        list(map(str, command)),
-        env=environment,
-        cwd=cwd,
-        text=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        timeout=timeout,
-        check=False,
-    )
-    assert result.returncode == code, result.stdout
-    return result.stdout
+    environment[MARK] = mark = uuid.uuid4().hex
+    # A file, since the children of a killed rank would hold a pipe open.
+    with tempfile.TemporaryFile("w+") as file:
+        try:
+            result = subprocess.run(
+                list(map(str, command)),
+                env=environment,
+                cwd=cwd,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                timeout=timeout,
+                check=False,
+            )
+        finally:
+            _kill_descendants(mark)
+        file.seek(0)
+        output = file.read()
+    assert result.returncode == code, output
+    return output
+
+
+def _kill_descendants(mark):
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(MARK) == mark:
+                process.kill()
 
 
 def python(source, **options):

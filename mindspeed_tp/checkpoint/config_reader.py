@@ -12,7 +12,8 @@ _INERT = """_attn_implementation_autoset _name_or_path architectures bos_token_i
     gradient_checkpointing initializer_range is_llama_config model_type output_attentions
     output_hidden_states output_past pad_token_id pretraining_tp return_dict sep_token_id
     task_specific_params torch_dtype transformers.js_config transformers_version unk_token_id
-    use_cache"""
+    use_cache _num_labels id2label label2id do_sample max_length temperature top_k top_p
+    unsloth_fixed unsloth_version"""
 
 
 class ConfigReader:

@@ -59,6 +59,10 @@ def export_hf(
                 "Name a Hugging Face model of the same shape, or a folder with them, by --like."
             )
     pattern, reader = Pattern(like), torch_dist.Reader(iteration)
-    pattern.mapping.check_fits(reader.shapes, str(iteration))
+    args = reader.training_arguments()
+    multiple = getattr(args, "make_vocab_size_divisible_by", 128)
+    pattern.mapping.check_fits(reader.shapes, str(iteration), multiple)
+    if args is not None:
+        pattern.mapping.architecture.check_trained_with(args, str(iteration))
     with new_folder(out, overwrite, [iteration, pattern.folder]) as folder:
         pattern.write(reader.read, reader.dtype(WORDS), folder, limit)

@@ -148,6 +148,7 @@ def _gpt2(config: ConfigReader) -> Architecture:
     config.require("embd_pdrop", config["resid_pdrop"])  # Megatron has one option for both.
     config.ignore("n_ctx reorder_and_upcast_attn summary_activation summary_first_dropout")
     config.ignore("summary_proj_to_labels summary_type summary_use_proj")
+    config.ignore("n_special predict_special_tokens")
     return _gpt_shaped(
         config,
         config["n_embd"],

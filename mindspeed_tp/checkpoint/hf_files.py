@@ -29,6 +29,7 @@ COMPANIONS = (
     "tokenizer_config.json",
     "vocab.json",
 )
+TEMPLATES = "additional_chat_templates/*.jinja"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "KI": 2**10, "MI": 2**20, "GI": 2**30}
 
@@ -38,8 +39,10 @@ def locate(source: str | Path, weights: bool = True) -> Path:
     folder = hub.config_file(str(source)).parent
     if hub.is_hub_name(str(source)):
         download = hub.optional_import("huggingface_hub", "hf").snapshot_download
-        wanted = [*COMPANIONS, *([INDEX, "model*.safetensors"] if weights else [])]
-        folder = Path(download(str(source), allow_patterns=wanted, ignore_patterns=["*/*"]))
+        wanted = [TEMPLATES, *COMPANIONS, *([INDEX, "model*.safetensors"] if weights else [])]
+        folder = Path(
+            download(str(source), allow_patterns=wanted, ignore_patterns=["*/*.safetensors"])
+        )
     return folder
 
 
@@ -47,6 +50,9 @@ def copy_companions(source: Path, target: Path) -> None:
     for name in COMPANIONS:
         if (source / name).is_file():
             shutil.copyfile(source / name, target / name)
+    for template in source.glob(TEMPLATES):
+        (target / template.parent.name).mkdir(exist_ok=True)
+        shutil.copyfile(template, target / template.relative_to(source))
 
 
 def parse_size(size: int | str) -> int:

@@ -27,7 +27,8 @@ class Source:
     """A model's weights, checked against its config before any is read."""
 
     def __init__(self, source: str | Path) -> None:
-        self.mapping = Mapping.of(hub.read_json(hub.config_file(str(source))))
+        self._config_file = hub.config_file(str(source))
+        self.mapping = Mapping.of(hub.read_json(self._config_file))
         self.folder = hf_files.locate(source)
         self._weights = weights = Weights.in_folder(self.folder)
         self._with_base = any(name.startswith(self.mapping.family.base) for name in weights.shapes)
@@ -75,6 +76,7 @@ class Source:
         """All that an export needs to give this model back, but for its weights."""
         folder.mkdir()
         hf_files.copy_companions(self.folder, folder)
+        (folder / "config.json").write_bytes(self._config_file.read_bytes())
         naming = {"format": _NAMING_FORMAT, "base": self._with_base, "tied_copy": self._tied_copy}
         (folder / _NAMING).write_text(json.dumps(naming))
         if self._buffers:

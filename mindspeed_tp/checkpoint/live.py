@@ -75,6 +75,10 @@ def save_hf(
     overwrite: bool = False,
 ) -> None:
     """Rank 0 writes a folder for `from_pretrained`. `like` gives the config and tokenizer."""
+    for chunk in _chunks(model):
+        # After a step, these hold the other data-parallel ranks' updates only from the next pass.
+        if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
+            chunk.start_param_sync(force_sync=True)
     shards, limit = _Shards(model), hf_files.parse_size(max_shard_size)
 
     def write(read: Callable[[Entry], Tensor]) -> None:
@@ -101,6 +105,10 @@ def save_hf(
         raise RuntimeError(f"Rank 0 could not save the model. {message}")
 
 
+def _chunks(model: Any) -> list[Any]:
+    return list(model) if isinstance(model, (list, tuple)) else [model]
+
+
 def _from_first_rank(message: Any = None) -> Any:
     box = [message]
     dist.broadcast_object_list(box, src=0)
@@ -114,7 +122,7 @@ class _Shards:
         from megatron.core.dist_checkpointing import dict_utils, mapping
         from megatron.core.utils import unwrap_model
 
-        chunks = model if isinstance(model, (list, tuple)) else [model]
+        chunks = _chunks(model)
         described = {
             number: unwrap_model(chunk).sharded_state_dict() for number, chunk in enumerate(chunks)
         }

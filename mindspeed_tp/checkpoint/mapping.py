@@ -15,6 +15,7 @@ from mindspeed_tp.checkpoint.families import FAMILIES, Family
 from mindspeed_tp.checkpoint.transforms import SAME, Transform
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import ModelShape
+from mindspeed_tp.layout.alternatives import round_up
 
 LM_HEAD = "lm_head.weight"
 
@@ -78,15 +79,24 @@ class Mapping:
                 entries.append(Entry(key, layer, shape, names, transform, model.shape))
         return sorted(entries, key=lambda entry: -1 if entry.layer is None else entry.layer)
 
-    def check_fits(self, shapes: dict[str, tuple[int, ...]], holder: str) -> None:
-        """`shapes` has Megatron's whole tensors by key. Only the vocabulary may be padded."""
+    def check_fits(
+        self, shapes: dict[str, tuple[int, ...]], holder: str, multiple: int = 128
+    ) -> None:
+        """`shapes` has Megatron's whole tensors by key. Only the vocabulary may differ, by
+        the padding that Megatron adds with `multiple` for some TP size.
+        """
         model, problems = self.architecture, []
         expected = model.tensor_shapes()
+        paddings = {
+            round_up(expected[WORDS][0], unit * ranks)
+            for unit in (1, multiple)
+            for ranks in range(1, model.shape.heads + 1)
+        }
         for key in sorted(expected.keys() | shapes.keys()):
             found, wanted = shapes.get(key), expected.get(key)
             if wanted and key.startswith(LAYERS):
                 wanted = (model.layers, *wanted)
-            if found and wanted and key in (WORDS, OUTPUT) and found[0] > wanted[0]:
+            if found and wanted and key in (WORDS, OUTPUT) and found[0] in paddings:
                 found = (wanted[0], *found[1:])
             if found != wanted:
                 problems.append(f"{key} is {found or 'absent'}, not {wanted or 'absent'}")

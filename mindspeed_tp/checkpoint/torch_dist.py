@@ -30,6 +30,8 @@ _WITH_EXTRA_STATE = """self_attention.linear_qkv self_attention.linear_proj
 
 def iteration_folder(checkpoint: Path) -> Path:
     """For a folder that `--load` takes, or one iteration's folder inside it."""
+    if not checkpoint.is_dir():
+        raise ValueError(f"There is no folder {checkpoint}.")
     if (checkpoint / TRACKER).is_file():
         latest = (checkpoint / TRACKER).read_text().strip()
         checkpoint /= f"iter_{int(latest):07d}" if latest.isdecimal() else latest
@@ -65,6 +67,7 @@ def read_metadata(folder: Path) -> dcp.Metadata:
 class Reader:
     def __init__(self, folder: Path) -> None:
         metadata = read_metadata(folder)
+        self._folder, self._places = folder, metadata.storage_data
         self._storage = dcp.FileSystemReader(folder)
         self._storage.set_up_storage_reader(metadata, True)
         self._tensors = {
@@ -75,6 +78,18 @@ class Reader:
             and "_extra_state" not in key
         }
         self.shapes = {key: tuple(stored.size) for key, stored in self._tensors.items()}
+
+    def training_arguments(self) -> Any:
+        """The flags of the run that saved it, if that was `megatron.training`."""
+        if (self._folder / "common.pt").is_file():
+            return torch.load(self._folder / "common.pt", "cpu", weights_only=False).get("args")
+        for index, place in self._places.items():  # Newer releases keep them among the shards.
+            if index.fqn.startswith("common_state/"):
+                with (self._folder / place.relative_path).open("rb") as file:
+                    file.seek(place.offset)
+                    stored = io.BytesIO(file.read(place.length))
+                return torch.load(stored, "cpu", weights_only=False)[0].get("args")
+        return None
 
     def dtype(self, key: str) -> torch.dtype:
         return self._tensors[key].properties.dtype

@@ -177,6 +177,14 @@ class TestMismatches(DistributedTest):
         with pytest.raises(BaseException, match=message):
             load_weights(Case().but(**change), tmp_path)
 
+    def test_an_import_is_checked_on_stock_layers_too(self, tmp_path):
+        case = Case(heads=8, groups=8, ffn=16, vocabulary=64)
+        for name in ("release", "huggingface"):
+            (tmp_path / name).mkdir(exist_ok=True)
+        save_weights(case, tmp_path / "release")
+        with pytest.raises(ValueError, match="--padded-vocab-size 64"):
+            load_weights(case.but(vocabulary=1000), tmp_path / "release")
+
     def test_truncated_and_missing_files(self, tmp_path):
         save_weights(Case(), tmp_path)
         file = max(tmp_path.glob("*.distcp"), key=os.path.getsize)

@@ -1,5 +1,8 @@
 """`--save` and `--load` of `megatron.training`."""
 
+import json
+import re
+
 import pytest
 import torch
 
@@ -21,11 +24,19 @@ if os.environ.get("RANK") == "1":
 """
 
 
+def third_step_and_validation(output):
+    """The validation follows the fourth step, whose own line averages both after a resume."""
+    return [
+        float(re.search(f"{line}.*?lm loss(?: value)?: (\\S+)", output)[1])
+        for line in (r"iteration +3/", "validation loss at iteration 4")
+    ]
+
+
 def test_from_eight_ranks_to_seven(tmp_path):
     flags = f"--use-distributed-optimizer --save {tmp_path} --load {tmp_path} --save-interval 2"
-    whole = logged(pretrain(flags, tp=8))
+    whole = third_step_and_validation(pretrain(flags, tp=8))
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
-    assert logged(pretrain(flags, tp=7))[:2] == pytest.approx(whole[2:4], rel=2e-5)
+    assert third_step_and_validation(pretrain(flags, tp=7)) == pytest.approx(whole, rel=2e-5)
 
 
 def test_a_rank_killed_in_a_save_leaves_the_last_checkpoint(tmp_path, monkeypatch):
@@ -33,18 +44,18 @@ def test_a_rank_killed_in_a_save_leaves_the_last_checkpoint(tmp_path, monkeypatc
     flags = f"--save {tmp_path}/run --load {tmp_path}/run --save-interval 2"
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-        killed = logged(pretrain(flags, tp=2, code=1))
+        killed = third_step_and_validation(pretrain(flags, tp=2, code=1))
     assert (tmp_path / "run/iter_0000004").is_dir()
     resumed = pretrain(flags, tp=2)
     assert "at iteration 2" in resumed
-    assert logged(resumed)[:2] == killed[2:4]
+    assert third_step_and_validation(resumed) == killed
 
 
 def test_the_legacy_format_resumes_only_at_its_layout(tmp_path):
     flags = f"--ckpt-format torch --save {tmp_path} --load {tmp_path} --save-interval 2"
-    whole = logged(pretrain(flags, tp=2))
+    whole = third_step_and_validation(pretrain(flags, tp=2))
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
-    assert logged(pretrain(flags, tp=2))[:2] == whole[2:4]
+    assert third_step_and_validation(pretrain(flags, tp=2)) == whole
     assert "is in a per-rank format" in pretrain(flags, tp=1, code=1)
 
 
@@ -63,3 +74,9 @@ def test_an_import_trains_with_its_printed_flags_and_exports(name, tmp_path):
     assert loss == pytest.approx(expected.item(), rel=2e-5)
     export_hf(tmp_path / "run", tmp_path / "exported")
     assert_same_bits(tmp_path / "exported", source)
+
+    config = tmp_path / "run/huggingface/config.json"
+    epsilon = {"gemma": "rms_norm_eps", "bloom": "layer_norm_epsilon"}[name]
+    config.write_text(json.dumps(json.loads(config.read_text()) | {epsilon: 0.25}))
+    with pytest.raises(ValueError, match=r"was trained with .*epsilon=.*not 0\.25"):
+        export_hf(tmp_path / "run", tmp_path / "refused")

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import subprocess
+from argparse import Namespace
 
 import pytest
 import torch
@@ -135,3 +136,30 @@ def test_conversions_hold_a_shard_and_not_the_model(tmp_path):
         assert memory.peak < 6 * max(sizes) < sum(sizes) / 20
         export_hf(tmp_path / "a", tmp_path / "b", max_shard_size=100_000)
         assert memory.peak < 100_000 + 6 * max(sizes)
+
+
+def test_an_export_drops_no_real_rows(source, tmp_path, fails):
+    import_hf(source, tmp_path / "a")
+    edit(tmp_path / "a/huggingface/config.json", vocab_size=67)
+    fails("word_embeddings.weight is (101,", "export-hf", tmp_path / "a", tmp_path / "b")
+
+
+def test_an_export_of_nothing(tmp_path, fails):
+    fails("There is no folder", "export-hf", tmp_path / "a", tmp_path / "b")
+
+
+def test_an_export_matches_the_flags_of_its_run(source, tmp_path, fails):
+    import_hf(source, tmp_path / "a")
+    torch.save({"args": Namespace(rotary_base=77)}, tmp_path / "a/release/common.pt")
+    fails("rotary_base=77, not", "export-hf", tmp_path / "a", tmp_path / "b")
+
+
+def test_a_named_config_and_further_chat_templates_are_kept(source, tmp_path):
+    (source / "other.json").write_text((source / "config.json").read_text())
+    edit(source / "other.json", rms_norm_eps=0.25)
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tools.jinja").write_text("text")
+    import_hf(source / "other.json", tmp_path / "a")
+    export_hf(tmp_path / "a", tmp_path / "b")
+    assert json.loads((tmp_path / "b/config.json").read_text())["rms_norm_eps"] == 0.25
+    assert (tmp_path / "b/additional_chat_templates/tools.jinja").read_text() == "text"
