@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -23,6 +24,7 @@ import torch.distributed as dist
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
+from mindspeed_tp.errors import DeviceError
 
 T = TypeVar("T")
 
@@ -38,6 +40,7 @@ class RankPool:
     """`size` processes of one thread each, with the adaptor, a device and the default group."""
 
     def __init__(self, size: int) -> None:
+        _require_own_npus(size)
         device = current_backend().device
         context = multiprocessing.get_context("forkserver")
         if device == "cpu":  # An accelerator's runtime does not survive a fork.
@@ -57,6 +60,7 @@ class RankPool:
         """Calls `function` on every rank and returns the results. A failure closes the pool."""
         message = (sys.path, pickle.dumps((function, args)))
         try:
+            self._signal(signal.SIGCONT)
             for pipe in self._pipes:
                 pipe.send(message)
             return self._collect(time.monotonic() + timeout)
@@ -95,16 +99,39 @@ class RankPool:
         time.sleep(0.2)
         return f"rank {rank} did not finish; it was at:\n{file.read_text()}"
 
+    def pause(self) -> None:
+        """Until the next job. Each gloo group polls 100 times a second, even in an idle rank."""
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, number: int) -> None:
+        """To each rank and its children."""
+        for pid in filter(None, (process.pid for process in self._processes)):
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(pid, number)
+
     def close(self, patience: float = 10) -> None:
+        self._signal(signal.SIGCONT)
         for pipe in self._pipes:
             pipe.close()
         for process in self._processes:
             process.join(patience)
             process.kill()
-            if process.pid:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+        self._signal(signal.SIGKILL)
         self._folder.cleanup()
+
+
+def take_device(local_rank: int, local_ranks: int) -> str:
+    """Returns the backend for the process group. Ranks that share a GPU can only use gloo."""
+    _require_own_npus(local_ranks)
+    torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    return current_backend().collectives if local_ranks <= torch.cuda.device_count() else "gloo"
+
+
+def _require_own_npus(ranks: int) -> None:
+    if current_backend().device == "npu":
+        devices = importlib.import_module("torch_npu").npu.device_count()
+        if ranks > devices:
+            raise DeviceError(f"{ranks} ranks cannot share {devices} NPUs. Use at most {devices}.")
 
 
 def _serve(rank: int, size: int, device: str, folder: Path, pipe: Connection) -> None:
@@ -119,9 +146,7 @@ def _serve(rank: int, size: int, device: str, folder: Path, pipe: Connection) ->
     torch.set_num_threads(1)
     if sys.platform == "linux":  # With few cores, gloo's threads otherwise spin on each other.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    torch.cuda.set_device(rank % torch.cuda.device_count())
-    # Ranks that share a device can only talk over gloo.
-    backend = current_backend().collectives if size <= torch.cuda.device_count() else "gloo"
+    backend = take_device(rank, size)
     with (folder / f"stack{rank}").open("w") as stack, suppress(EOFError):
         faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
         dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)

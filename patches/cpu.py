@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any
 
 import torch
-from megatron.core import jit
 
 from mindspeed_tp.backends.cpu.random import streams
 from mindspeed_tp.backends.redirection import Redirection
 
-from .ledger import Ledger, module_namespaces
+from .ledger import Ledger
 from .registry import Original, patch
 
 RANDOM = "megatron.core.tensor_parallel.random"
@@ -65,27 +62,3 @@ def offload(original: Original, optimizer: Any, offload_fraction: float) -> Any:
         return original(optimizer, 1.0)
     finally:
         pretence.undo()
-
-
-def eager_functions() -> list[Redirection]:
-    """Takes `torch.compile` off Megatron's small fusions: on a CPU it needs a C++ compiler."""
-    redirections = [Redirection(jit, "jit_fuser", jit.noop_decorator)]
-    for owner in _megatron_modules_and_classes():
-        for name, value in vars(owner).items():
-            static = type(value) is staticmethod
-            function = value.__func__ if static else value
-            if type(function) is FunctionType and "_torchdynamo_orig_callable" in vars(function):
-                eager = vars(function)["_torchdynamo_orig_callable"]
-                redirections.append(
-                    Redirection(owner, name, staticmethod(eager) if static else eager)
-                )
-    return redirections
-
-
-def _megatron_modules_and_classes() -> Iterator[Any]:
-    for name, namespace in module_namespaces():
-        if name.startswith("megatron."):
-            yield sys.modules[name]
-            for value in list(namespace.values()):
-                if issubclass(type(value), type) and value.__module__ == name:
-                    yield value

@@ -31,6 +31,7 @@ AREAS = (
     "mlp",
     "models",
     "norm",
+    "npu",
     "optimizer_state",
     "pipeline",
     "recomputation",
@@ -61,7 +62,7 @@ def install() -> None:
     if device == "cpu":
         _torch.apply(cpu.redirections())
     elif device == "npu":
-        npu.redirect_cuda()
+        _torch.apply(npu.redirections())
     _wanted = True
     wrapt.register_post_import_hook(_patch_megatron, "megatron.core")
     wrapt.register_post_import_hook(_patch_training, "megatron.training")
@@ -117,6 +118,16 @@ def declared_patches() -> list[registry.Patch]:
     return registry.PATCHES
 
 
+def applied_patches() -> list[registry.Patch]:
+    version, devices = megatron_version(), (None, current_backend().device)
+    ledgers = {"megatron.core": _shards, "megatron.training": _training}
+    return [
+        each
+        for each in declared_patches()
+        if ledgers[each.package] and each.device in devices and each.fits(version)
+    ]
+
+
 def _patches_for(device: str | None, package: str = "megatron.core") -> list[registry.Patch]:
     return [p for p in declared_patches() if (p.device, p.package) == (device, package)]
 
@@ -145,8 +156,8 @@ def _patch_megatron(core: ModuleType) -> None:
     except BaseException:
         uninstall()
         raise
-    if device == "cpu":
-        from .cpu import eager_functions
+    if device != "cuda":
+        from .eager import eager_functions
 
         for_device += eager_functions()
     _device.apply(for_device)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_tp.layers.norm import ZeroCenteredLayerNorm, ZeroCenteredRMSNorm
+from mindspeed_tp.backends import current_backend
+from mindspeed_tp.layers.norm import FusedRMSNorm, ZeroCenteredLayerNorm, ZeroCenteredRMSNorm
 from mindspeed_tp.layers.sharded import config_with
 
 from .registry import Original, bind, patch
@@ -27,6 +28,8 @@ def build(original: Original, *args: Any, **kwargs: Any) -> Any:
         refused = ("sequence_parallel", "persist_layer_norm", "memory_efficient_layer_norm")
         call.arguments["config"] = config_with(config, **dict.fromkeys(refused, False))
         norm = original(*call.args, **call.kwargs)
+        if config.normalization == "RMSNorm" and current_backend().device == "npu":
+            norm = FusedRMSNorm(norm.normalized_shape, norm.eps)
     if config.sequence_parallel:
         for parameter in norm.parameters():
             # Each rank sees some of the tokens; Megatron sums the gradients that carry this mark.

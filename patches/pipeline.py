@@ -8,6 +8,8 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.utils import get_model_config
 
 from mindspeed_tp import support
+from mindspeed_tp.backends import current_backend
+from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split
 
 from . import choice, models
@@ -28,6 +30,11 @@ def schedule(original: Original, **options: Any) -> Any:
     name = "decoder_seq_length" if options.get("decoder_seq_length") else "seq_length"
     length = options[name] // config.context_parallel_size
     split = Split.of_sequence(length, config.tensor_model_parallel_size)
+    if 0 in split.sizes and current_backend().device == "npu":
+        raise UnsupportedError(
+            f"On Ascend a pipeline needs a token for each of {split.ranks} tensor-parallel ranks, "
+            f"but has {length}. Pad the sequence, or turn sequence parallelism off."
+        )
     if not split.even:
         rank = _checked_models(chunks, split)[0].tp_group.rank()
         options[name] = split.sizes[rank] * split.ranks  # Divides into this rank's true rows.

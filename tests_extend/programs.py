@@ -10,6 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
+
+from mindspeed_tp.backends import current_backend
 
 MARK = "STARTED_BY_TEST"
 ROOT = Path(__file__).parents[1]
@@ -19,6 +22,9 @@ CLI = (sys.executable, "-m", "mindspeed_tp")
 
 def run(*command, code=0, timeout=300, cwd=None, **variables):
     """Returns all that it printed. A variable given as None is unset."""
+    if current_backend().device == "cuda" and torch.cuda.device_count() < 8:
+        # A launch script asks for NCCL, and so for a GPU for each of up to 8 ranks.
+        variables.setdefault("MINDSPEED_TP_DEVICE", "cpu")
     environment = {k: v for k, v in (os.environ | variables).items() if v is not None}
     environment[MARK] = mark = uuid.uuid4().hex
     # A file, since the children of a killed rank would hold a pipe open.

@@ -4,8 +4,11 @@ import atexit
 import os
 
 import pytest
+import torch.distributed as dist
 
+from mindspeed_tp.backends import current_backend
 from mindspeed_tp.pool import RankPool
+from tests_extend import shared_gpu
 
 TIMEOUT = 90
 
@@ -18,6 +21,7 @@ def run_on(world_size, function, *args, timeout=TIMEOUT):
     # A pool that fails closes itself, and is not put back.
     pool = _pools.pop(world_size, None) or RankPool(world_size)
     results = pool.run(_job, function, args, timeout=timeout)
+    pool.pause()
     _pools[world_size] = pool
     for _, reason_to_skip in results:
         if reason_to_skip:
@@ -34,6 +38,8 @@ def close_pools():
 def _job(function, args):
     global inside_rank
     inside_rank, environment = True, dict(os.environ)
+    if current_backend().device == "cuda" and dist.get_backend() == "gloo":
+        shared_gpu.stage_transfers()
     try:
         return function(*args), None
     except pytest.skip.Exception as skip:

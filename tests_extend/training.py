@@ -138,7 +138,7 @@ def make_config(case, tp=1, sequence=False, **changes):
     return TransformerConfig(**settings | case.config | changes)
 
 
-def make_model(case, config, **options):
+def make_model(case, config, move=True, **options):
     spec = get_gpt_layer_local_spec(
         num_experts=config.num_moe_experts,
         moe_grouped_gemm=False,
@@ -152,7 +152,8 @@ def make_model(case, config, **options):
     options = {"position_embedding_type": "rope"} | case.model | options
     if options["position_embedding_type"] == "yarn":
         vars(config).update({f"yarn_{name}": value for name, value in _YARN.items()})
-    return GPTModel(config, spec, case.vocabulary, max(case.lengths), **options).cuda()
+    model = GPTModel(config, spec, case.vocabulary, max(case.lengths), **options)
+    return model.cuda() if move else model
 
 
 def perturb(chunks, matrices=False):

@@ -8,10 +8,20 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import torch
-
 from mindspeed_tp import environment
 from mindspeed_tp.errors import DeviceError
+
+_NPU_ADVICE = "source CANN's set_env.sh, and install the torch_npu that has torch's version"
+
+try:
+    import torch
+except RuntimeError as error:  # torch loads an installed torch_npu by itself.
+    if "torch_npu" not in str(error):
+        raise
+    raise DeviceError(
+        f"torch_npu is installed but does not load ({error.__cause__ or error}); {_NPU_ADVICE}. "
+        "To run without it, set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+    ) from error
 
 
 @dataclass(frozen=True)
@@ -39,18 +49,21 @@ def current_backend() -> Backend:
 def detect(dev: Path = Path("/dev"), warn: bool = True) -> Backend:
     variable = environment.DEVICE
     if device := environment.choice(variable, BACKENDS):
-        if obstacle := _obstacle(device):
+        if obstacle := obstacle_to(device):
             raise DeviceError(
                 f"{variable}={device}, but {obstacle}. "
                 f"Unset {variable} to detect the device, or set it to cpu."
             )
         return BACKENDS[device]
 
-    obstacles = {}
-    for device in ("npu", "cuda"):
-        obstacles[device] = _obstacle(device)
-        if obstacles[device] is None:
-            return BACKENDS[device]
+    obstacles = {"npu": obstacle_to("npu")}
+    if obstacles["npu"] is None:
+        return BACKENDS["npu"]
+    if warn and importlib.util.find_spec("torch_npu"):
+        environment.warn_once_per_job(f"mindspeed-tp does not use Ascend: {obstacles['npu']}.")
+    obstacles["cuda"] = obstacle_to("cuda")
+    if obstacles["cuda"] is None:
+        return BACKENDS["cuda"]
     for device, obstacle in obstacles.items():
         if files := sorted(dev.glob(str(BACKENDS[device].device_files))):
             raise DeviceError(
@@ -67,7 +80,7 @@ def detect(dev: Path = Path("/dev"), warn: bool = True) -> Backend:
     return BACKENDS["cpu"]
 
 
-def _obstacle(device: str) -> str | None:
+def obstacle_to(device: str) -> str | None:
     """Why `device` cannot be used, or None if it can."""
     if device == "npu":
         return _npu_obstacle()
@@ -84,7 +97,7 @@ def _npu_obstacle() -> str | None:
     try:
         torch_npu = importlib.import_module("torch_npu")
     except Exception as error:  # A missing CANN raises ImportError, OSError or RuntimeError.
-        return f"torch_npu does not load ({error}); source CANN's set_env.sh"
+        return f"torch_npu does not load ({error}); {_NPU_ADVICE}"
     if not torch_npu.npu.is_available():
         return "torch_npu finds no usable NPU (check the driver and ASCEND_RT_VISIBLE_DEVICES)"
     return None

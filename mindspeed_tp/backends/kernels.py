@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from functools import cache
 from typing import Any
 
@@ -9,7 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_HALF = (torch.float16, torch.bfloat16)
+_NPU_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def chosen(device: str) -> dict[str, str]:
+    """For each job, the kernel that `device` uses where its constraints hold."""
+    npu, apex = device == "npu", device == "cuda" and apex_kernels()
+    return {
+        "attention": "npu_fusion_attention" if npu else "scaled_dot_product_attention",
+        "RMSNorm": "npu_rms_norm" if npu else "torch's",
+        "SwiGLU": "npu_swiglu" if npu else "Megatron's",
+        "weight gradients": "Apex's fused accumulation" if apex else "torch's",
+    }
 
 
 def grouped_attention(
@@ -21,21 +33,43 @@ def grouped_attention(
     dropout: float,
     scale: float,
 ) -> Tensor:
-    """Attention on `[batch, heads, sequence, size]`, equally many query heads to each K/V head."""
-    ratio = query.size(1) // key.size(1)
-    shared = ratio > 1 and _fused_kernel_shares_kv(query, allowed)
+    """Attention on `[batch, heads, sequence, size]`, equally many query heads to each K/V head.
+
+    Where no fused kernel fits its arguments, torch silently builds the sequence x sequence matrix.
+    On Ascend the fused kernel behind this call is `npu_fusion_attention`.
+    """
+    value_size, ratio = value.size(-1), query.size(1) // key.size(1)
+    query, key, value = _with_one_head_size(query, key, value)
+    if allowed is not None and query.device.type == "npu":
+        allowed = _as_npu_mask(allowed, query, key)
+    shared = ratio > 1 and _fused_kernel_shares_kv(query, key, value, allowed, dropout, causal)
     if ratio > 1 and not shared:
         key, value = (_one_per_query_head(tensor, ratio) for tensor in (key, value))
-    return F.scaled_dot_product_attention(
+    output = F.scaled_dot_product_attention(
         query, key, value, allowed, dropout, causal, scale=scale, enable_gqa=shared
     )
+    return output if output.size(-1) == value_size else output[..., :value_size]
 
 
-def _fused_kernel_shares_kv(query: Tensor, allowed: Tensor | None) -> bool:
-    """Where it does not, `enable_gqa` silently builds the sequence x sequence matrix."""
+def _with_one_head_size(*tensors: Tensor) -> list[Tensor]:
+    """Padded with zeros; on an accelerator, to a multiple of 8."""
+    size = max(tensor.size(-1) for tensor in tensors)
+    size += 0 if tensors[0].is_cpu else -size % 8
+    return [t if t.size(-1) == size else F.pad(t, (0, size - t.size(-1))) for t in tensors]
+
+
+def _as_npu_mask(allowed: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """Its kernel broadcasts a mask over the heads, or over heads and batch, and in no other way."""
+    batch = len(allowed) if allowed.size(1) == 1 else len(query)
+    return allowed.expand(batch, -1, query.size(2), key.size(2))
+
+
+def _fused_kernel_shares_kv(
+    query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, dropout: float, causal: bool
+) -> bool:
     if query.device.type == "cuda":
-        flash = query.dtype in _HALF and allowed is None and query.size(-1) <= 256
-        return flash and torch.cuda.get_device_capability(query.device) >= (8, 0)
+        call = torch.backends.cuda.SDPAParams(query, key, value, allowed, dropout, causal, True)
+        return torch.backends.cuda.can_use_flash_attention(call)
     return query.device.type != "cpu" or torch.__version__ >= "2.9"
 
 
@@ -44,18 +78,42 @@ def _one_per_query_head(tensor: Tensor, ratio: int) -> Tensor:
     return tensor[:, :, None].expand(-1, -1, ratio, -1, -1).flatten(1, 2)
 
 
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Over the last dimension. torch's own is fused on CUDA, but not on Ascend."""
+    if _fits_npu_kernel(x) and x.dtype == weight.dtype:
+        return _torch_npu().npu_rms_norm(x, weight, epsilon)[0]
+    return F.rms_norm(x, weight.shape, weight, epsilon)
+
+
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    if _fits_npu_kernel(gate_and_up):
+        return _torch_npu().npu_swiglu(gate_and_up.contiguous(), -1)
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def _fits_npu_kernel(x: Tensor) -> bool:
+    return x.device.type == "npu" and x.dtype in _NPU_TYPES and 2 <= x.dim() <= 8 and x.numel() > 0
+
+
+@cache
+def _torch_npu() -> Any:
+    return importlib.import_module("torch_npu")
+
+
 def accumulate_weight_gradient(main_grad: Tensor, gradient: Tensor, input: Tensor) -> None:
     """`main_grad += gradient.T @ input`, with no temporary where the device allows."""
+    fits_apex = main_grad.device.type == "cuda" and main_grad.dtype == torch.float32
     if main_grad.dtype == gradient.dtype:
         main_grad.addmm_(gradient.t(), input)
-    elif main_grad.is_cuda and main_grad.dtype == torch.float32 and (apex := _apex_kernels()):
+    elif fits_apex and len(input) and (apex := apex_kernels()):
         apex.wgrad_gemm_accum_fp32(input.contiguous(), gradient.contiguous(), main_grad)
     else:
         main_grad.add_(gradient.t() @ input)
 
 
 @cache
-def _apex_kernels() -> Any:
+def apex_kernels() -> Any:
     try:
         import fused_weight_gradient_mlp_cuda
     except ImportError:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from mindspeed_tp import __version__
-from mindspeed_tp.cli import demo, hf, plan, run
+from mindspeed_tp.cli import demo, doctor, hf, plan, run
 from mindspeed_tp.errors import DeviceError, PatchError
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, plan, run, hf):
+    for command in (demo, plan, run, doctor, hf):
         command.register(commands)
     arguments, unknown = parser.parse_known_args(argv)
     if unknown and not hasattr(arguments, "other_flags"):

@@ -33,6 +33,16 @@ BATCH = 4
 SEED = 1234
 
 
+def losses_beside_one_rank(job: Job) -> tuple[list[float], list[float]]:
+    """At the TP size of the whole job; then with each rank training stock's model by itself."""
+    parallel_state.initialize_model_parallel(dist.get_world_size())
+    sharded = _train(job)
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(1)
+    with stock_megatron():
+        return sharded, _train(job)
+
+
 def train_sharded(job: Job) -> list[float]:
     ranks = dist.get_world_size()
     parallel_state.initialize_model_parallel(ranks)
@@ -65,7 +75,7 @@ def _build(job: Job, sequence_parallel: bool) -> GPTModel:
     torch.manual_seed(SEED)
     tensor_parallel.model_parallel_cuda_manual_seed(SEED)
     config = TransformerConfig(
-        tensor_model_parallel_size=dist.get_world_size(),
+        tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
         sequence_parallel=sequence_parallel,
         num_layers=job.layers,
         hidden_size=job.shape.hidden,
@@ -88,12 +98,14 @@ def _build(job: Job, sequence_parallel: bool) -> GPTModel:
     return model.cuda()
 
 
-def _train(job: Job, title: str) -> list[float]:
-    gpt = _build(job, sequence_parallel=dist.get_world_size() > 1)
+def _train(job: Job, title: str = "") -> list[float]:
+    gpt = _build(job, sequence_parallel=parallel_state.get_tensor_model_parallel_world_size() > 1)
     model = DistributedDataParallel(gpt.config, DistributedDataParallelConfig(), gpt)
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-3, clip_grad=1.0), [model])
     batches, losses = _batches(job), []
-    progress = trange(job.steps, desc=f"  {title:13}", disable=dist.get_rank() > 0, ncols=90)
+    progress = trange(
+        job.steps, desc=f"  {title:13}", disable=dist.get_rank() > 0 or not title, ncols=90
+    )
     for _ in progress:
         model.zero_grad_buffer()
         optimizer.zero_grad()

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.strategies import Pending, new_rows
+from mindspeed_tp.collectives.transfers import Pending, all_to_all
 from mindspeed_tp.layout import HeadLayout
 
 
@@ -39,14 +38,14 @@ class KVExchange:
         outgoing = fused.new_empty((sum(self._readers), *fused.shape[:-1], self._width))
         if self.columns:
             outgoing.copy_(self._shared(fused))
-        self._start(outgoing, to=self._readers, source=self._source)
+        self._in_flight = all_to_all(outgoing, self._readers, self._source, self._group)
 
     def send_gradient(self, key: Tensor, value: Tensor) -> None:
         """Takes the gradients of this rank's last group, and sends them if that was borrowed."""
         outgoing = key.new_empty((sum(self._source), *key.shape[:-1], self._width))
         if len(outgoing):
             torch.cat([key, value], dim=-1, out=outgoing[0])
-        self._start(outgoing, to=self._source, source=self._readers)
+        self._in_flight = all_to_all(outgoing, self._source, self._readers, self._group)
 
     def receive(self) -> Tensor:
         pending, self._in_flight = self._in_flight, None
@@ -59,11 +58,6 @@ class KVExchange:
 
     def _shared(self, fused: Tensor) -> Tensor:
         return fused[..., self.columns.start : self.columns.stop]
-
-    def _start(self, outgoing: Tensor, to: list[int], source: list[int]) -> None:
-        incoming = new_rows(outgoing, sum(source))
-        work = dist.all_to_all_single(incoming, outgoing, source, to, self._group, async_op=True)
-        self._in_flight = Pending([work], lambda: incoming)
 
 
 def unpack_qkv(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,28 +15,13 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
 from mindspeed_tp.collectives.shared_memory import arena_of
+from mindspeed_tp.collectives.transfers import Pending, all_to_all, new_rows
+from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split
 
 # torch 2.13 deprecates the older names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-
-
-@dataclass
-class Pending:
-    """A collective in flight. `wait` returns its result, which is never a view."""
-
-    works: Sequence[Any]
-    finish: Callable[[], Tensor]
-
-    def wait(self) -> Tensor:
-        for work in self.works:
-            work.wait()
-        return self.finish()
-
-
-def new_rows(like: Tensor, rows: int) -> Tensor:
-    return like.new_empty((rows, *like.shape[1:]))
 
 
 def _keep_rows(tensor: Tensor, rows: int) -> Tensor:
@@ -53,11 +39,8 @@ class Strategy(ABC):
     def reduce_scatter(self, whole: Tensor, split: Split, group: ProcessGroup) -> Pending:
         """This rank's rows of the sum over ranks. `whole` may have `buffer_rows` rows."""
         rows = split.sizes[group.rank()]
-        terms = new_rows(whole, rows * split.ranks)
-        work = dist.all_to_all_single(
-            terms, whole.contiguous(), [rows] * split.ranks, list(split.sizes), group, async_op=True
-        )
-        return Pending([work], lambda: terms.unflatten(0, (split.ranks, rows)).sum(0))
+        terms = all_to_all(whole, list(split.sizes), [rows] * split.ranks, group)
+        return Pending(terms.works, lambda: terms.finish().unflatten(0, (split.ranks, rows)).sum(0))
 
     def buffer_rows(self, split: Split) -> int:
         """How many rows to allocate so that `reduce_scatter` need not copy its input."""
@@ -109,12 +92,49 @@ class AllToAll(Strategy):
     """`all_to_all_single` with split sizes: no padding on the wire."""
 
     def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        copies = torch.cat([local] * split.ranks)
+        return all_to_all(copies, [len(local)] * split.ranks, list(split.sizes), group)
+
+
+class HcclUneven(Padded):
+    """HCCL's own uneven collectives. torch_npu documents them for a single machine only."""
+
+    def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        native = self._native(local, split, group)
+        if native is None:
+            return super().gather(local, split, group)
         whole = new_rows(local, split.total)
-        copies = torch.cat([local] * split.ranks).contiguous()
-        work = dist.all_to_all_single(
-            whole, copies, list(split.sizes), [len(local)] * split.ranks, group, async_op=True
+        work = native.all_gather_into_tensor_uneven(
+            whole, local.contiguous(), list(split.sizes), group=group, async_op=True
         )
         return Pending([work], lambda: whole)
+
+    def reduce_scatter(self, whole: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        native = self._native(whole, split, group)
+        if native is None:
+            return super().reduce_scatter(whole, split, group)
+        local = new_rows(whole, split.sizes[group.rank()])
+        work = native.reduce_scatter_tensor_uneven(
+            local, whole.contiguous(), list(split.sizes), group=group, async_op=True
+        )
+        return Pending([work], lambda: local)
+
+    def buffer_rows(self, split: Split) -> int:
+        return split.total
+
+    @staticmethod
+    def _native(tensor: Tensor, split: Split, group: ProcessGroup) -> Any:
+        """None where padding serves: for equal shards, and to keep empty ones off the wire."""
+        per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or torch.cuda.device_count() or 1
+        machines = len({rank // per_machine for rank in dist.get_process_group_ranks(group)})
+        if tensor.device.type != "npu" or machines > 1:
+            raise UnsupportedError(
+                f"{environment.COLLECTIVES}=hccl_uneven needs NPUs in one machine, but this group "
+                f"is on {tensor.device.type} in {machines}. Unset it."
+            )
+        if split.even or 0 in split.sizes:
+            return None
+        return importlib.import_module("torch_npu").distributed
 
 
 class Broadcast(Strategy):
@@ -193,17 +213,19 @@ class SharedMemory(Broadcast):
         return Pending([dist.barrier(group, async_op=True)], finish)
 
 
+#: These use only calls that gloo, NCCL and HCCL all have.
 STRATEGIES: dict[str, Strategy] = {
     "padded": Padded(),
     "all_to_all": AllToAll(),
     "broadcast": Broadcast(),
     "shared_memory": SharedMemory(),
 }
+ALL_STRATEGIES = STRATEGIES | {"hccl_uneven": HcclUneven()}
 
 
 def strategy_for(group: ProcessGroup, tensor: Tensor) -> Strategy:
     """Chosen by the group's backend, not by the device: gloo can carry CUDA tensors."""
-    if name := environment.choice(environment.COLLECTIVES, STRATEGIES):
-        return STRATEGIES[name]
+    if name := environment.choice(environment.COLLECTIVES, ALL_STRATEGIES):
+        return ALL_STRATEGIES[name]
     backends = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
     return STRATEGIES["shared_memory" if f"{tensor.device.type}:gloo" in backends else "padded"]

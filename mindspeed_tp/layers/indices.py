@@ -6,10 +6,10 @@ from torch import Tensor
 
 def require_in_vocabulary(ids: Tensor, size: int | Tensor, what: str) -> None:
     valid = (ids >= 0) & (ids < size)
-    if ids.device.type != "cpu":
+    if ids.device.type == "cuda":
         # As in torch's own kernels: an assertion on the device, and no host sync.
         torch._assert_async(valid.all())
-    elif not valid.all():
+    elif not valid.all():  # Ascend has no such assertion.
         raise IndexError(
             f"{what} {int(ids[~valid][0])} is outside the vocabulary of {int(size)}. "
             "Check that the tokenizer and the model's vocabulary size belong together."

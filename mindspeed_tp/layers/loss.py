@@ -112,7 +112,9 @@ def _local_class_weight(options: _Options, start: Tensor, width: int, classes: T
     if weight is None:
         return classes.new_ones(width)
     message = f"weight has {len(weight)} entries; it needs one for each class of all shards"
-    torch._assert_async(classes == len(weight), message)
+    torch._assert_async(
+        (classes if classes.device.type == "cuda" else classes.cpu()) == len(weight), message
+    )
     return weight[start + torch.arange(width, device=weight.device)].to(classes.dtype)
 
 

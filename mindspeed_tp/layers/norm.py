@@ -1,10 +1,19 @@
-"""Norms whose weight is stored less one, which Megatron has only through Apex or TE."""
+"""Norms that Megatron has only through Apex or TE: fused, or with the weight stored less one."""
 
 from __future__ import annotations
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from mindspeed_tp.backends import kernels
+
+
+class FusedRMSNorm(torch.nn.RMSNorm):
+    returns_residual = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.rms_norm(x, self.weight, self.eps or torch.finfo(x.dtype).eps)
 
 
 class ZeroCenteredLayerNorm(torch.nn.LayerNorm):

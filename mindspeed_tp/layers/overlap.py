@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives.kv_exchange import KVExchange
-from mindspeed_tp.collectives.strategies import Pending, SharedMemory, strategy_for
+from mindspeed_tp.collectives.strategies import SharedMemory, strategy_for
+from mindspeed_tp.collectives.transfers import Pending
 from mindspeed_tp.layout import Split
 
 

@@ -89,6 +89,7 @@ def stop_and_resume(case, first, second, folder, metadata=None, asynchronously=F
     ],
     ids=["2-5", "4-stock", "stock-2", "2-4 sharded optimizer", "2-4 padded buckets"],
 )
+@pytest.mark.brief
 def test_resuming_continues_the_run(first, second, tmp_path):
     stop_and_resume(GATED, first, second, tmp_path)
 

@@ -21,6 +21,7 @@ either_mode = pytest.mark.parametrize("sequence", [False, True], ids=["tp", "sp"
 FORCED = {"MINDSPEED_TP_FORCE": "1"}
 
 
+@pytest.mark.brief
 @either_mode
 @pytest.mark.parametrize(
     ("heads", "groups", "tp", "style"),
@@ -185,6 +186,7 @@ def test_forced_onto_the_unaligned_layers(tp):
     ids=["plain", "shared groups", "dropout", "device initialisation"],
 )
 @either_mode
+@pytest.mark.brief
 def test_shapes_that_divide_are_stock_bit_for_bit(case, sequence):
     patched = train(case, Parallel(4, sequence=sequence))
     assert not patched.unaligned

@@ -23,6 +23,7 @@ PIPELINE = Parallel(2, pp=2, sequence=True)
 @pytest.mark.parametrize("chunks", [None, 2], ids=["plain", "interleaved"])
 @pytest.mark.parametrize("lengths", [FIXED, CHANGING], ids=["fixed", "changing"])
 @pytest.mark.parametrize("case", [Case(), EVEN], ids=["uneven", "even"])
+@pytest.mark.brief
 def test_schedules_with_tied_embeddings(case, lengths, chunks):
     case = case.but(layers=4, lengths=lengths, named_weights=True, model=TIED, steps=2)
     assert_matches_one_rank(case, Parallel(2, pp=2, chunks=chunks, sequence=True))

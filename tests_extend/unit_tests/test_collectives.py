@@ -5,9 +5,12 @@ import pytest
 import torch
 from megatron.core import tensor_parallel as megatron
 
+from mindspeed_tp.backends.npu.distributed import UNREDUCIBLE, all_reduce_unreducible
 from mindspeed_tp.collectives import functions, sequence_length, shared_memory
 from mindspeed_tp.collectives.strategies import STRATEGIES, strategy_for
+from mindspeed_tp.collectives.transfers import all_to_all_never_empty
 from mindspeed_tp.layout import Split
+from tests_extend import shared_gpu
 from tests_extend.commons import initialize_model_parallel, use_parallel
 from tests_extend.counting import CollectiveCounter
 from tests_extend.unit_tests.common import DistributedTest
@@ -73,6 +76,49 @@ class TestCollectives(DistributedTest):
                 )
         kinds = {"padded": "reduce_scatter", "shared_memory": "barrier"}
         assert counter.take() == {kinds.get(strategy, "all_to_all"): 1}
+
+    def test_an_all_to_all_that_never_has_an_empty_buffer(self):
+        group = use_parallel()
+        rank = group.rank()
+        counts = [[0, 0, 0, 0], [2, 0, 0, 1], [0, 0, 0, 0], [1, 0, 3, 2]]  # from rank, to rank
+        rows = integers(4, 4, 3, 5)
+        outgoing = torch.cat([rows[rank, peer, :n] for peer, n in enumerate(counts[rank])])
+        source = [each[rank] for each in counts]
+        arrived = all_to_all_never_empty(outgoing, counts[rank], source, group).wait()
+        assert torch.equal(arrived, torch.cat([rows[p, rank, :n] for p, n in enumerate(source)]))
+
+    @pytest.mark.parametrize(
+        ("dtype", "op"),
+        [
+            *((torch.float64, op) for op in ("SUM", "MIN", "MAX", "PRODUCT")),
+            *((dtype, op) for dtype in UNREDUCIBLE[1:] for op in ("SUM", "MIN", "MAX")),
+        ],
+    )
+    def test_reductions_that_hccl_lacks_equal_gloos(self, dtype, op):
+        group, op = use_parallel(), getattr(torch.distributed.ReduceOp, op)
+        values = torch.randint(2 if dtype == torch.bool else 200, (4, 3, 7))[group.rank()]
+        expected = (values.double() + 2**-30 * dtype.is_floating_point).to(dtype)
+        ours = expected.clone().cuda()
+        all_reduce_unreducible(ours, op, group)
+        torch.distributed.all_reduce(expected, op, torch.distributed.new_group(backend="gloo"))
+        torch.testing.assert_close(ours.cpu(), expected.double().to(dtype), rtol=1e-15, atol=0)
+
+    def test_hccls_own_calls_are_refused_elsewhere(self):
+        os.environ["MINDSPEED_TP_COLLECTIVES"] = "hccl_uneven"
+        with pytest.raises(ValueError, match="needs NPUs"):
+            functions.reduce_scatter(torch.ones(5), Split((2, 1, 1, 1)), use_parallel())
+
+    def test_transfers_staged_for_a_shared_gpu(self):
+        rank, arrived = torch.distributed.get_rank(), torch.zeros(2).cuda()
+        group = torch.distributed.new_group(backend="gloo")
+        send = shared_gpu.sending_through_the_host(torch.distributed.isend)
+        receive = shared_gpu.receiving_through_the_host(torch.distributed.irecv)
+        for work in (
+            send(arrived + rank, (rank + 1) % 4, group),
+            receive(arrived, (rank - 1) % 4, group),
+        ):
+            work.wait()
+        assert arrived.tolist() == [(rank - 1) % 4] * 2
 
     def test_a_slow_reader_is_not_overtaken(self):
         group, strategy = torch.distributed.new_group(backend="gloo"), STRATEGIES["shared_memory"]

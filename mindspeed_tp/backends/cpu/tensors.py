@@ -12,6 +12,7 @@ from torch.utils import _device
 
 from mindspeed_tp.backends.cpu.random import streams
 from mindspeed_tp.backends.redirection import Redirection
+from mindspeed_tp.backends.type_names import accepting_cuda_names
 
 _FACTORIES = """arange as_tensor asarray empty empty_like empty_strided eye full full_like linspace
     logspace ones ones_like scalar_tensor sparse_coo_tensor tensor tril_indices triu_indices zeros
@@ -72,33 +73,6 @@ def _loader(original: Callable[..., Any]) -> Callable[..., Any]:
     return load
 
 
-class _TypeName(str):
-    """'torch.FloatTensor', but equal to 'torch.cuda.FloatTensor' too: Megatron's optimizers ask."""
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and str(self) == other.replace("torch.cuda.", "torch.")
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = str.__hash__
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return str, (str(self),)
-
-
-def _typer(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def type_(self: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if dtype is None:
-            return _TypeName(original(self))
-        if isinstance(dtype, str):
-            dtype = dtype.replace("torch.cuda.", "torch.")
-        return original(self, dtype, *args, **kwargs)
-
-    return type_
-
-
 def _cuda(
     self: Tensor,
     device: Any = None,
@@ -129,7 +103,7 @@ def redirections() -> list[Redirection]:
         *wrap(torch, "load", _loader),
         *wrap(Tensor, _FACTORY_METHODS, _factory),
         *wrap(Tensor, "to", _mover),
-        *wrap(Tensor, "type", _typer),
+        Redirection(Tensor, "type", accepting_cuda_names(Tensor.type, "torch.")),
         *wrap(torch.nn.Module, "to", _mover),
         *wrap(_device.DeviceContext, "__init__", _mover),
         Redirection(Tensor, "cuda", _cuda),

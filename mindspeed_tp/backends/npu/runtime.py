@@ -1,0 +1,71 @@
+"""The parts of `torch.cuda` and of tensors that `transfer_to_npu` does not redirect."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+from torch import Tensor
+
+from mindspeed_tp.backends.redirection import Redirection
+from mindspeed_tp.backends.type_names import accepting_cuda_names
+
+
+def _on_npu(value: Any) -> Any:
+    if isinstance(value, (str, torch.device)) and str(value).partition(":")[0] == "cuda":
+        return torch.device(str(value).replace("cuda", "npu"))
+    return value
+
+
+def _taking_cuda_devices(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return original(*map(_on_npu, args), **{k: _on_npu(v) for k, v in kwargs.items()})
+
+    return call
+
+
+def redirections() -> list[Redirection]:
+    cuda, npu = torch.cuda, importlib.import_module("torch_npu").npu
+
+    def get_device_capability(device: Any = None) -> tuple[int, int]:
+        """No CUDA kernel is chosen for 0.0. torch_npu's own answer is None, unless it is told."""
+        told = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY")
+        return (told and npu.get_device_capability()) or (0, 0)
+
+    def get_device_properties(device: Any = None) -> Any:
+        class Properties(wrapt.ObjectProxy):
+            major, minor = get_device_capability()
+
+        return Properties(npu.get_device_properties(_on_npu(device)))
+
+    def device_memory_used(device: Any = None) -> int:
+        free, total = npu.mem_get_info(_on_npu(device))
+        return total - free
+
+    own = (get_device_capability, get_device_properties, device_memory_used)
+    return [
+        *(Redirection(cuda, function.__name__, function) for function in own),
+        Redirection(cuda, "_lazy_init", npu._lazy_init),
+        Redirection(cuda, "_lazy_call", lambda callback, **_: npu._lazy_call(callback)),
+        *(
+            Redirection(cuda.nvtx, name, _marker(npu.mstx, name))
+            for name in ("mark", "range_push", "range_pop")
+        ),
+        Redirection(Tensor, "type", accepting_cuda_names(Tensor.type, "torch.npu.")),
+        *(
+            Redirection(owner, name, _taking_cuda_devices(getattr(owner, name)))
+            for owner, name in ((Tensor, "cuda"), (torch.nn.Module, "cuda"), (torch, "asarray"))
+        ),
+    ]
+
+
+def _marker(mstx: Any, name: str) -> Callable[..., Any]:
+    """NVTX's function on Ascend's profiler. Older torch_npu has no nested ranges."""
+    function = getattr(mstx, name, lambda *_: None)
+    return lambda msg=None: function() if msg is None else function(msg)

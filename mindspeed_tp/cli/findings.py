@@ -1,0 +1,22 @@
+"""One line of `mindspeed-tp doctor`'s report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["", "ok", "note", "FAIL"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    detail: str
+    verdict: Verdict = ""
+
+    @classmethod
+    def of_check(cls, subject: str, detail: str, passed: bool) -> Finding:
+        return cls(subject, detail, "ok" if passed else "FAIL")
+
+    def __str__(self) -> str:
+        return f"{self.verdict:4}  {self.subject:22}  {self.detail}"
