@@ -140,6 +140,9 @@ def _serve(rank: int, size: int, device: str, folder: Path, pipe: Connection) ->
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update({"LOCAL_WORLD_SIZE": str(size), environment.DEVICE: device})
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    if device == "npu":  # HCCL's fixed ports allow one process on each NPU.
+        for side in ("HOST", "NPU"):
+            os.environ.setdefault(f"HCCL_{side}_SOCKET_PORT_RANGE", "auto")
     warnings.simplefilter("ignore")
     import mindspeed_tp.preload  # noqa: F401
 

@@ -135,11 +135,10 @@ def _patches_for(device: str | None, package: str = "megatron.core") -> list[reg
 def _patch_training(training: ModuleType) -> None:
     if not _wanted or _training:
         return
-    patches = [
-        p for d in (current_backend().device, None) for p in _patches_for(d, training.__name__)
-    ]
     try:
-        _training.apply(registry.resolve(patches, megatron_version()))
+        for device in (current_backend().device, None):  # in turn, so that both may wrap a target
+            patches = _patches_for(device, training.__name__)
+            _training.apply(registry.resolve(patches, megatron_version()))
     except BaseException:
         uninstall()
         raise

@@ -37,7 +37,10 @@ class Ledger:
 
     def undo(self) -> None:
         entries, self._entries = self._entries, []
-        _rebind([(new, old) for old, new in _function_swaps(entries)])
+        originals: dict[int, Any] = {}
+        for old, new in _function_swaps(entries):  # `old` may itself be a replacement
+            originals[id(new)] = new, originals.get(id(old), (None, old))[1]
+        _rebind(list(originals.values()))
         for (owner, name, _), previous in reversed(entries):
             if previous is _ABSENT:
                 delattr(owner, name)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_tp.backends import kernels
+from mindspeed_tp.errors import UnsupportedError
 
 from .registry import Original, bind, patch
 
@@ -36,3 +37,28 @@ def swiglu(
     if any(args) or any(kwargs.values()):  # clamping, FP8 or offloading
         return original(input, bias, *args, **kwargs)
     return kernels.swiglu(input if bias is None else input + bias)
+
+
+@patch(
+    "megatron.training.dist_signal_handler:get_device",
+    device="npu",
+    reason="It knows only NCCL and gloo.",
+)
+def signal_device(original: Original, local_rank: int | None = None) -> torch.device:
+    if torch.distributed.get_backend() != "hccl":
+        return original(local_rank)
+    return torch.device("npu" if local_rank is None else f"npu:{local_rank}")
+
+
+@patch(
+    "megatron.training.arguments:validate_args",
+    device="npu",
+    reason="Refuses the flags that need NVIDIA's tools.",
+)
+def refuse_nvidia_tools(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
+    if args.log_straggler or (args.profile and not args.use_pytorch_profiler):
+        raise UnsupportedError(
+            "--log-straggler, and --profile without --use-pytorch-profiler, need NVIDIA's tools "
+            "and do not run on Ascend. Leave them out."
+        )
+    return original(args, *more, **kwargs)

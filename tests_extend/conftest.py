@@ -1,5 +1,7 @@
+import pytest
 from hypothesis import settings
 
+from mindspeed_tp.backends import current_backend
 from tests_extend.ranks import close_pools
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -8,3 +10,9 @@ settings.load_profile("seeded")
 
 def pytest_sessionfinish():
     close_pools()
+
+
+def pytest_runtest_setup(item):
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    if current_backend().device == "npu" and "torch.float64" in repr(parameters):
+        pytest.skip("NPUs do not compute in float64")

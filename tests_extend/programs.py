@@ -1,6 +1,8 @@
 """Runs programs as a user would."""
 
+import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -22,8 +24,7 @@ CLI = (sys.executable, "-m", "mindspeed_tp")
 
 def run(*command, code=0, timeout=300, cwd=None, **variables):
     """Returns all that it printed. A variable given as None is unset."""
-    if current_backend().device == "cuda" and torch.cuda.device_count() < 8:
-        # A launch script asks for NCCL, and so for a GPU for each of up to 8 ranks.
+    if current_backend().device == "cuda" and torch.cuda.device_count() < _gpus_for(command):
         variables.setdefault("MINDSPEED_TP_DEVICE", "cpu")
     environment = {k: v for k, v in (os.environ | variables).items() if v is not None}
     environment[MARK] = mark = uuid.uuid4().hex
@@ -45,6 +46,15 @@ def run(*command, code=0, timeout=300, cwd=None, **variables):
         output = file.read()
     assert result.returncode == code, output
     return output
+
+
+def _gpus_for(command):
+    """A launch script asks for NCCL, and so for a GPU for each rank."""
+    line = " ".join(map(str, command))
+    if "--nnodes=2" in line:  # Both agents' ranks would take the first GPU.
+        return math.inf
+    ranks = re.search(r"--nproc-per-node=(\d+)", line)
+    return int(ranks[1]) if ranks else 2 if ".sh" in line else 1
 
 
 def _kill_descendants(mark):

@@ -21,7 +21,8 @@ def run_on(world_size, function, *args, timeout=TIMEOUT):
     # A pool that fails closes itself, and is not put back.
     pool = _pools.pop(world_size, None) or RankPool(world_size)
     results = pool.run(_job, function, args, timeout=timeout)
-    pool.pause()
+    if current_backend().device == "cpu":  # NCCL's and HCCL's watchdogs would time out.
+        pool.pause()
     _pools[world_size] = pool
     for _, reason_to_skip in results:
         if reason_to_skip:

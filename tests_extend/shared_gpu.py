@@ -1,10 +1,12 @@
-"""gloo cannot send or receive a GPU's tensors, which pipelines need where ranks share one GPU."""
+"""Where ranks share a GPU: gloo cannot send, receive or coalesce calls on its tensors."""
 
+from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from megatron.core.distributed import param_and_grad_buffer
 
 
 def sending_through_the_host(isend):
@@ -33,6 +35,10 @@ def _one_by_one(operations):
     return [each.op(each.tensor, each.peer, each.group, each.tag) for each in operations]
 
 
+def _at_once(collective):
+    return lambda *args, async_op=False, **kwargs: collective(*args, **kwargs)
+
+
 @cache
 def stage_transfers():
     changed = {
@@ -42,3 +48,8 @@ def stage_transfers():
     }
     for owner in (dist, dist.distributed_c10d):
         vars(owner).update(changed)
+    done = SimpleNamespace(wait=lambda: None)
+    buffers = param_and_grad_buffer
+    buffers._coalescing_manager = lambda *args, **kwargs: nullcontext(done)
+    buffers.dist_all_gather_func = _at_once(dist.all_gather_into_tensor)
+    buffers.dist_reduce_scatter_func = _at_once(dist.reduce_scatter_tensor)

@@ -34,6 +34,9 @@ jobs:
       fail-fast: false
       matrix:
         include: ${{ fromJSON(needs.matrix.outputs.cells) }}
+    env:
+      # torch_npu needs a CPU build of torch.
+      PIP_EXTRA_INDEX_URL: ${{ matrix.device == 'npu' && vars.TORCH_CPU_INDEX || '' }}
     steps:
       - uses: actions/checkout@v4
         with:

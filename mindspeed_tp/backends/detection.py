@@ -11,7 +11,9 @@ from pathlib import Path
 from mindspeed_tp import environment
 from mindspeed_tp.errors import DeviceError
 
-_NPU_ADVICE = "source CANN's set_env.sh, and install the torch_npu that has torch's version"
+_NPU_ADVICE = (
+    "source CANN's set_env.sh, and pair a CPU build of torch with that version's torch_npu"
+)
 
 try:
     import torch

@@ -41,6 +41,11 @@ def strategies() -> list[Finding]:
     group = _world()
     sample = torch.zeros(1).cuda()
     findings = [Finding("ranks", f"{group.size()} over {dist.get_backend()}")]
+    used = strategy_for(group, sample)
+    if dist.get_backend() == "gloo" and not sample.is_cpu:
+        advice = f"NCCL is not checked. For that, use at most {torch.cuda.device_count()} ranks"
+        findings.append(Finding("shared GPU", advice, "note"))
+        used = STRATEGIES["broadcast"] if used is STRATEGIES["shared_memory"] else used
     # HCCL's own calls are in beta, so they are tried only when asked for.
     asked = environment.choice(environment.COLLECTIVES, ALL_STRATEGIES)
     for name in dict.fromkeys([*STRATEGIES, asked or "padded"]):
@@ -53,7 +58,7 @@ def strategies() -> list[Finding]:
             findings.append(Finding(name, str(error), "FAIL"))
             continue
         detail = _timings(strategy, group) if exact else "wrong results"
-        in_use = " (in use)" if strategy is strategy_for(group, sample) else ""
+        in_use = " (in use)" if strategy is used else ""
         findings.append(Finding.of_check(name, detail + in_use, exact))
     return findings
 

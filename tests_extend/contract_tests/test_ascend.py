@@ -17,6 +17,7 @@ from mindspeed_tp.collectives.strategies import ALL_STRATEGIES, strategy_for
 from mindspeed_tp.errors import DeviceError
 from mindspeed_tp.layout import Split
 from mindspeed_tp.pool import RankPool
+from mindspeed_tp_patches import npu
 from mindspeed_tp_patches.installation import applied_patches
 from tests_extend.contract_tests.tracing import (
     Trace,
@@ -84,6 +85,11 @@ def test_megatrons_optimizer_takes_npu_parameters():
     assert optimizer.fp32_from_float16_groups[0][0].device.type == "npu"
 
 
+def test_a_path_may_contain_cuda(tmp_path):
+    torch.save(7, tmp_path / "cuda_run.pt")
+    assert torch.load(f"{tmp_path}/cuda_run.pt", "cpu") == 7
+
+
 def test_nccl_options_become_hccls():
     tuning = {"is_high_priority_stream": True, "max_ctas": 8, "net_name": "IB"}
     options = parallel_state.get_nccl_options("tp", {"tp": tuning})
@@ -91,11 +97,12 @@ def test_nccl_options_become_hccls():
     assert options.is_high_priority_stream
 
 
-def test_nccl_groups_become_hccls():
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+def test_nccl_groups_become_hccls(tmp_path):
+    dist.init_process_group("nccl", f"file://{tmp_path}/cuda-nccl", rank=0, world_size=1)
     try:
         group = dist.new_group([0], backend="nccl")
         assert dist.get_backend() == dist.get_backend(group) == "hccl"
+        assert npu.signal_device(None, 1) == torch.device("npu:1")
         with fake_tensors():
             assert strategy_for(group, torch.ones(1, device="cuda")) is ALL_STRATEGIES["padded"]
     finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,17 @@ def _taking_cuda_devices(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         return original(*map(_on_npu, args), **{k: _on_npu(v) for k, v in kwargs.items()})
+
+    return call
+
+
+def _keeping_paths(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`transfer_to_npu` turns "cuda" into "npu" in every positional string, a path too."""
+    names = list(inspect.signature(original).parameters)
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return original(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
 
     return call
 
@@ -56,6 +68,10 @@ def redirections() -> list[Redirection]:
         *(
             Redirection(cuda.nvtx, name, _marker(npu.mstx, name))
             for name in ("mark", "range_push", "range_pop")
+        ),
+        *(
+            Redirection(owner, name, _keeping_paths(getattr(owner, name)))
+            for owner, name in ((torch, "load"), (torch.distributed, "init_process_group"))
         ),
         Redirection(Tensor, "type", accepting_cuda_names(Tensor.type, "torch.npu.")),
         *(
