@@ -16,7 +16,11 @@ def table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
 
 def refusals() -> str:
     rows = (
-        (entry.feature, ", ".join(f"`{name}`" for name in entry.fields), entry.way_out)
+        (
+            entry.feature,
+            ", ".join(f"`{name}`" for name in [*entry.fields, *(entry.condition or ())[:1]]),
+            entry.way_out,
+        )
         for entry in REFUSED.values()
     )
     return table(("Feature", "Config fields", "Way out"), rows)

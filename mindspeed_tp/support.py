@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,24 +17,76 @@ class Refused:
     way_out: str = "Turn it off"
     #: The config fields that turn the feature on, each with the value that leaves it off.
     fields: Mapping[str, object] = field(default_factory=dict)
+    #: A field that is refused only where a test of the config and of its value holds.
+    condition: tuple[str, Callable[[Any, Any], object]] | None = None
 
 
 def _option(feature: str, **fields: object) -> Refused:
     return Refused(feature, fields=fields)
 
 
+def _combination(
+    feature: str, way_out: str, name: str, holds: Callable[[Any, Any], object]
+) -> Refused:
+    return Refused(feature, way_out, condition=(name, holds))
+
+
 REFUSED: dict[str, Refused] = {
-    "context_parallel": _option(
-        "Context parallelism",
-        context_parallel_size=1,
+    "context_variants": _option(
+        "Context parallelism of changing size, or in another token order",
         hybrid_context_parallel=False,
         dynamic_context_parallel=False,
+        attention_cp_layout="zigzag",
     ),
-    "moe": _option("A mixture of experts", num_moe_experts=None),
-    "mla": _option("Multi-latent attention", multi_latent_attention=False),
-    "mtp": _option("Multi-token prediction", mtp_num_layers=None),
-    "sinks": _option("An attention sink", softmax_type="vanilla"),
-    "output_gate": _option("An attention output gate", attention_output_gate=False),
+    "moe_dropping": _option(
+        "Dropping tokens or padding experts, which depends on the tokens of one rank",
+        moe_expert_capacity_factor=None,
+        moe_expert_rank_capacity_factor=None,
+        moe_pad_expert_input_to_capacity=False,
+        moe_token_dropping=False,
+        moe_router_padding_for_quantization=False,
+        moe_router_padding_for_fp8=False,
+    ),
+    "moe_variants": _option(
+        "A variant of the mixture of experts",
+        moe_latent_size=None,
+        moe_num_hash_layers=0,
+        moe_shortcut_connection=False,
+        moe_virtual_expert_load_balance=False,
+        moe_enable_routing_replay=False,
+        moe_extended_tp=False,
+    ),
+    "moe_kernels": _option(
+        "A special kernel for the mixture of experts",
+        moe_router_fusion=False,
+        moe_router_aux_loss_fusion=False,
+        moe_enable_deepep=False,
+        moe_megakernel_backend=None,
+        moe_paged_stash=False,
+        moe_use_grouped_tensor=False,
+        moe_single_grouped_weight=False,
+        moe_single_grouped_bias=False,
+        moe_mlp_glu_interleave_size=None,
+        moe_shared_expert_glu_interleave_size=None,
+        use_grouped_gemm_for_shared_expert=False,
+        moe_training_matches_inference=False,
+        overlap_dispatch_backward_with_experts_wgrad=False,
+    ),
+    "mla_variants": _option(
+        "Fused or absorbed multi-latent attention",
+        mla_down_proj_fusion=False,
+        use_fused_mla_q_uproj=False,
+        use_fused_mla_kv_rope_quant=False,
+        cache_mla_latents=False,
+    ),
+    "mtp_variants": _option(
+        "A variant of multi-token prediction",
+        mtp_standalone=False,
+        mtp_kl_loss_weight=0,
+        mtp_hsm=False,
+        mtp_loss_early_backward=False,
+        freeze_base_model_for_mtp=False,
+    ),
     "attention_logits": _option(
         "Capping, clipping or logging attention logits",
         attn_logit_softcapping=None,
@@ -78,7 +131,7 @@ REFUSED: dict[str, Refused] = {
     "combined_schedule": _option(
         "The combined 1F1B schedule", overlap_moe_expert_parallel_comm=False
     ),
-    "mlp_chunks": _option("Chunking the MLP", mlp_chunks_for_training=1),
+    "mlp_chunks": _option("Chunking the MLP", mlp_chunks_for_training=1, mlp_chunks_for_prefill=1),
     "cuda_graphs": _option(
         "A CUDA graph", cuda_graph_impl="none", enable_cuda_graph=False, external_cuda_graph=False
     ),
@@ -89,14 +142,51 @@ REFUSED: dict[str, Refused] = {
     "inference_kernels": _option(
         "An inference kernel", flash_decode=False, use_inference_optimized_layers=False
     ),
-    "wide_residual": Refused("A float32 residual stream in half precision"),
-    "inference": Refused("Generation with an inference_context", "Call the model without one"),
+    "moe_flex": _combination(
+        "The flex dispatcher",
+        "Use alltoall or allgather",
+        "moe_token_dispatcher_type",
+        lambda config, kind: config.num_moe_experts and kind == "flex",
+    ),
+    "moe_balancing": _combination(
+        "Sinkhorn or quantile balancing, which depends on the tokens of one rank",
+        "Use an auxiliary loss or the expert bias",
+        "moe_router_load_balancing_type",
+        lambda config, kind: config.num_moe_experts and re.search("sinkhorn|quantile", str(kind)),
+    ),
+    "mtp_with_context": _combination(
+        "Multi-token prediction with context parallelism",
+        "Turn one off",
+        "mtp_num_layers",
+        lambda config, _: config.context_parallel_size > 1,
+    ),
+    "wide_residual": _combination(
+        "A float32 residual stream in half precision",
+        "Turn it off",
+        "fp32_residual_connection",
+        lambda config, _: config.fp16 or config.bf16,
+    ),
+    "moe_few_tokens": Refused(
+        "A mixture of experts with fewer tokens than sequence-parallel ranks", "Pad the sequence"
+    ),
+    "inference": Refused(
+        "Generation with dynamic batching, BERT, T5, context parallelism or a sequence-parallel "
+        "pipeline",
+        "Use GPTModel with a StaticInferenceContext and without those",
+    ),
+    "encoder_options": Refused(
+        "BERT or T5 with context parallelism, or T5 with relative positions or a pipeline"
+    ),
+    "cross_attention": Refused("Cross attention with a sliding window or context parallelism"),
     "packed_format": Refused("A packed sequence in another format than thd", "Use thd"),
     "attention_bias": Refused("An attention_bias", "Leave it out"),
     "logit_dtype": Refused("An output_dtype or logit_dtype", "Cast the output instead"),
-    "other_models": Refused("A model other than GPTModel", "Use GPTModel"),
+    "other_models": Refused(
+        "A model other than GPTModel, BertModel or T5Model", "Use one of those"
+    ),
     "other_layers": Refused(
-        "A custom linear or attention layer", "Use Megatron's local or TE spec for GPT, unedited"
+        "A custom linear, attention or expert layer",
+        "Use Megatron's local spec, or its TE spec for GPT, unedited",
     ),
     "other_optimizers": Refused("Muon, or another optimizer on whole matrices", "Use Adam or SGD"),
     "fsdp": Refused("FSDP", "Use Megatron's DistributedDataParallel"),
@@ -123,8 +213,10 @@ def refused_field(config: Any) -> tuple[str, str] | None:
             value = getattr(config, name, None)
             if value and value != off:
                 return key, f"{name}={value!r}"
-    if getattr(config, "fp32_residual_connection", False) and (config.fp16 or config.bf16):
-        return "wide_residual", "fp32_residual_connection=True"
+        if refused.condition:
+            name, holds = refused.condition
+            if (value := getattr(config, name, None)) and holds(config, value):
+                return key, f"{name}={value!r}"
     return None
 
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from megatron import core
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
+from packaging.version import Version
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment, support
@@ -52,6 +54,10 @@ _UNALIGNED = {
 }
 
 
+def megatron_release() -> tuple[int, ...]:
+    return Version(core.__version__).release
+
+
 def tp_group(given: ProcessGroup | None, is_expert: bool = False) -> ProcessGroup | None:
     """None where Megatron runs without process groups; there is nothing to split then."""
     if given is not None or not torch.distributed.is_initialized():
@@ -67,11 +73,14 @@ def shape_of(config: Any, vocabulary: int | None = None) -> ModelShape:
     return ModelShape(
         hidden=config.hidden_size,
         heads=config.num_attention_heads,
-        groups=config.num_query_groups,
+        groups=config.num_attention_heads
+        if config.multi_latent_attention
+        else config.num_query_groups,
         head_size=config.kv_channels,
         ffn=config.ffn_hidden_size,
         gated=config.gated_linear_unit,
         vocabulary=vocabulary,
+        output_gate=config.attention_output_gate and not config.multi_latent_attention,
     )
 
 
@@ -84,16 +93,41 @@ def choose_layout(
     shape = shape_of(config, vocabulary)
     if not is_unaligned(config, shape, group.size(), preferred):
         return None
-    layout = plan(shape, group.size())
+    layout = layout_for(config, shape, group.size())
     support.check_config(config, describe(layout))
     return layout
 
 
+def layout_for(config: Any, shape: ModelShape, ranks: int) -> ModelLayout:
+    return replace(plan(shape, ranks), also_uneven=_also_uneven(config, shape, ranks))
+
+
 def is_unaligned(config: Any, shape: ModelShape, ranks: int, preferred: bool) -> bool:
     in_use = shape if _has_dense_mlp(config) else replace(shape, ffn=ranks)
-    if in_use.uneven_sizes(ranks) or environment.forced() or flags.need_unaligned:
+    if in_use.uneven_sizes(ranks) or _also_uneven(config, shape, ranks):
         return True
-    return extras_of(config).alibi or (preferred and support.refused_field(config) is None)
+    if environment.forced() or flags.need_unaligned or extras_of(config).alibi:
+        return True
+    return preferred and support.refused_field(config) is None
+
+
+def _also_uneven(config: Any, shape: ModelShape, ranks: int) -> tuple[str, ...]:
+    sizes = []
+    if config.num_moe_experts:
+        expert_ranks = config.expert_tensor_parallel_size or ranks
+        sizes.append(("expert width", config.moe_ffn_hidden_size or shape.ffn, expert_ranks))
+        sizes.append(("shared expert width", config.moe_shared_expert_intermediate_size, ranks))
+    if config.mtp_num_layers:
+        sizes.append(("MTP projection width", shape.hidden, ranks))
+    if shape.output_gate and megatron_release() < (0, 17):
+        # It does not cut the gate where ranks share a group.
+        sizes.append(("gated KV groups", shape.groups, ranks))
+    return tuple(f"{what} {size}" for what, size, parts in sizes if size and size % parts)
+
+
+def lacks_local_attention(config: Any) -> bool:
+    """Whether stock needs TE's attention for this config."""
+    return config.multi_latent_attention or config.context_parallel_size > 1
 
 
 def extras_of(config: Any) -> Extras:
@@ -107,7 +141,12 @@ def _has_dense_mlp(config: Any) -> bool:
 
 def layout_of_part(config: Any, group: ProcessGroup | None) -> ModelLayout | None:
     """The layout of an attention or MLP module, inside a model or built by itself."""
-    return under_construction.get() or choose_layout(config, group)
+    model = under_construction.get()
+    if model is None or group is None:
+        return choose_layout(config, group)
+    # T5's encoder has a config of its own.
+    own = plan(shape_of(config, model.shape.vocabulary), model.ffn.ranks)
+    return model if own.shape == model.shape else own
 
 
 def describe(layout: ModelLayout) -> str:
@@ -115,7 +154,8 @@ def describe(layout: ModelLayout) -> str:
     otherwise = (
         f"{environment.FORCE}=1" if environment.forced() else "unaligned layers in place of TE's"
     )
-    sizes = ", ".join(layout.shape.uneven_sizes(ranks)) or flags.need_unaligned or otherwise
+    uneven = *layout.shape.uneven_sizes(ranks), *layout.also_uneven
+    sizes = ", ".join(uneven) or flags.need_unaligned or otherwise
     return f"{sizes} on {ranks} ranks"
 
 
@@ -136,13 +176,18 @@ def describe_shards_in(*models: torch.nn.Module) -> str | None:
 
 def with_unaligned_linears(submodules: Any, layout: ModelLayout, **partitions: Partition) -> Any:
     """A copy of a spec's submodules, each named linear replaced by ours with its partition."""
-    specs = {}
-    for name, partition in partitions.items():
-        asked_for = getattr(submodules, name)
-        if not isinstance(asked_for, type) or asked_for not in _UNALIGNED:
-            raise foreign_layer(name, asked_for, layout)
-        specs[name] = ModuleSpec(_UNALIGNED[asked_for], params={"partition": partition})
+    specs = {
+        name: ModuleSpec(unaligned_class(submodules, name, layout), params={"partition": partition})
+        for name, partition in partitions.items()
+    }
     return replace(submodules, **specs)
+
+
+def unaligned_class(submodules: Any, name: str, layout: ModelLayout) -> Any:
+    asked_for = getattr(submodules, name)
+    if not isinstance(asked_for, type) or asked_for not in _UNALIGNED:
+        raise foreign_layer(name, asked_for, layout)
+    return _UNALIGNED[asked_for]
 
 
 def foreign_layer(name: str, layer: Any, layout: ModelLayout) -> Exception:

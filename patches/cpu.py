@@ -12,7 +12,7 @@ from mindspeed_tp.backends.cpu.random import streams
 from mindspeed_tp.backends.redirection import Redirection
 
 from .ledger import Ledger
-from .registry import Original, patch
+from .registry import Original, bind, patch
 
 RANDOM = "megatron.core.tensor_parallel.random"
 
@@ -62,3 +62,25 @@ def offload(original: Original, optimizer: Any, offload_fraction: float) -> Any:
         return original(optimizer, 1.0)
     finally:
         pretence.undo()
+
+
+@patch(
+    "megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",
+    device="cpu",
+    reason="It turns only CUDA tensors into arrays, and all-to-all needs its sizes as such.",
+)
+def to_host(original: Original, *args: Any, **kwargs: Any) -> Any:
+    value = original(*args, **kwargs)
+    wanted = torch.is_tensor(value) and bind(original, *args, **kwargs).arguments["as_numpy"]
+    return value.numpy() if wanted else value
+
+
+@patch(
+    "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding:YarnRotaryEmbedding.__init__",
+    device="cpu",
+    reason="It makes a torch.device from a bare index, which needs an accelerator.",
+)
+def build_yarn(original: Original, *args: Any, **kwargs: Any) -> None:
+    call = bind(original, *args, **kwargs)
+    call.arguments["use_cpu_initialization"] = True
+    original(*call.args, **call.kwargs)

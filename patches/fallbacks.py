@@ -8,6 +8,10 @@ from functools import cache
 from typing import Any
 
 from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.tensor_parallel import inference_layers
+from megatron.core.transformer import multi_latent_attention
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.moe import moe_utils
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
@@ -21,6 +25,10 @@ _OPTIONS = {
     "apply_rope_fusion": ("transformer_engine", True, False),
     "cross_entropy_fusion_impl": ("transformer_engine", "te", "native"),
     "masked_softmax_fusion": ("scaled_masked_softmax_cuda", True, False),
+    "moe_grouped_gemm": ("grouped_gemm", True, False),
+    "moe_permute_fusion": ("transformer_engine", True, False),
+    "moe_router_fusion": ("transformer_engine", True, False),
+    "moe_router_aux_loss_fusion": ("transformer_engine", True, False),
     "persist_layer_norm": ("apex", True, False),
 }
 
@@ -44,6 +52,20 @@ def report() -> None:
 
 
 _warn = cache(environment.warn_once_per_job)
+
+
+def mend_te_imports() -> None:
+    """Without TE, the router, MLA and multi-token prediction use names that are missing or fake."""
+    vars(moe_utils).setdefault("te_general_gemm", None)
+    if not isinstance(multi_latent_attention.TELinear, type):
+        multi_latent_attention.HAVE_TE = False
+    for module, names in (
+        (multi_latent_attention, ["QuantizedTensor"]),
+        (inference_layers, [name for name in vars(inference_layers) if name.endswith("Linear")]),
+    ):
+        for name in names:
+            if not isinstance(getattr(module, name, type), type):
+                setattr(module, name, type(name, (), {}))  # Nothing is an instance of it.
 
 
 def relax_options(config: Any) -> None:
@@ -94,6 +116,22 @@ def te_block_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
     for spec in block.layer_specs:
         spec.metainfo[_STAND_IN] = None
     return block
+
+
+@patch(
+    "megatron.core.models.gpt.gpt_layer_specs:get_gpt_mtp_block_spec",
+    reason="Its norms and its projection come from TE, which may be absent.",
+)
+def te_mtp_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, *args, **kwargs)
+    call.arguments["use_transformer_engine"] &= usable("transformer_engine")
+    return original(*call.args, **call.kwargs)
+
+
+def has_local_attention(spec: Any) -> bool:
+    layers = (getattr(each, "submodules", None) for each in _layer_specs(spec))
+    parts = (getattr(getattr(each, "self_attention", None), "submodules", None) for each in layers)
+    return any(getattr(each, "core_attention", None) is DotProductAttention for each in parts)
 
 
 def _fingerprint(spec: Any) -> str:

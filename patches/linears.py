@@ -47,7 +47,7 @@ def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
     uneven = (size // arguments.get("stride", 1)) % group.size() != 0
     if layout and layout.vocabulary and size == layout.vocabulary.total:
         kwargs["partition"] = Partition.of(layout.vocabulary)
-    elif not uneven and not (environment.forced() and type(module) is stock):
+    elif not uneven and not ((layout or environment.forced()) and type(module) is stock):
         return _build_stock(original, module, *args, **kwargs)
     if type(module) is not stock:
         shards = f"{size} features on {group.size()} ranks"

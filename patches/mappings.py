@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, get_backend_config
 
 from mindspeed_tp.collectives import functions, sequence
-from mindspeed_tp.collectives.sizes import exchange_sizes, uneven_features
+from mindspeed_tp.collectives.sizes import exchange_sizes, noted_split, uneven_features
 from mindspeed_tp.layout import Split
 
 from . import choice
@@ -27,9 +27,7 @@ def _mapping(name: str, reason: str) -> Any:
         def wrapper(original: Original, *args: Any, **kwargs: Any) -> Tensor:
             arguments = bind(original, *args, **kwargs).arguments
             group = choice.tp_group(arguments["group"])
-            # MoE passes its own sizes, which count tokens of another kind.
-            sized = arguments.get("output_split_sizes") or arguments.get("input_split_sizes")
-            if group is not None and group.size() > 1 and not sized:
+            if group is not None and group.size() > 1:
                 result = uneven_path(arguments["input_"], group, arguments)
                 if result is not None:
                     return result
@@ -47,16 +45,27 @@ def scatter_rows(whole: Tensor, group: ProcessGroup, _: dict) -> Tensor | None:
 
 
 @_mapping("reduce_scatter_to_sequence_parallel_region", ROWS)
-def reduce_scatter_rows(whole: Tensor, group: ProcessGroup, _: dict) -> Tensor | None:
+def reduce_scatter_rows(whole: Tensor, group: ProcessGroup, arguments: dict) -> Tensor | None:
+    if (sizes := arguments["input_split_sizes"]) is not None:
+        split = Split(tuple(sizes))
+        return None if _nccl_serves(whole, group) else functions.reduce_scatter(whole, split, group)
     split = sequence.split_to_return(len(whole), group)
     return None if split.even else functions.reduce_scatter(whole, split, group)
 
 
 @_mapping("gather_from_sequence_parallel_region", ROWS)
 def gather_rows(local: Tensor, group: ProcessGroup, arguments: dict) -> Tensor | None:
-    split = sequence.uneven_split_of_local(local, group)
+    if (sizes := arguments["output_split_sizes"]) is not None:
+        split = None if _nccl_serves(local, group) else Split(tuple(sizes))
+    else:
+        split = sequence.uneven_split_of_local(local, group)
     summed = arguments["tensor_parallel_output_grad"]
     return None if split is None else functions.gather(local, split, group, sum_gradients=summed)
+
+
+def _nccl_serves(tensor: Tensor, group: ProcessGroup) -> bool:
+    """MoE passes its own sizes, as lists: gloo rejects unequal ones, and HCCL is slow on them."""
+    return f"{tensor.device.type}:nccl" in get_backend_config(group)
 
 
 @_mapping("scatter_to_tensor_model_parallel_region", FEATURES)
@@ -88,7 +97,7 @@ def _features_of_whole(whole: Tensor, group: ProcessGroup) -> Split:
 def _gather_features(local: Tensor, group: ProcessGroup, sum_gradients: bool) -> Tensor | None:
     if group not in uneven_features or choice.features_are_even.get():
         return None
-    split = exchange_sizes(local, -1, group)
+    split = noted_split(local, -1) or exchange_sizes(local, -1, group)
     if split.even:
         return None
     return functions.gather(local, split, group, dim=-1, sum_gradients=sum_gradients)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mindspeed_tp.layout import Partition
+from mindspeed_tp.layout.planner import split_width
 
 from . import choice
 from .registry import Original, bind, patch
@@ -13,17 +14,21 @@ from .registry import Original, bind, patch
 @patch("megatron.core.transformer.mlp:MLP.__init__", reason="Its linears split the width evenly.")
 def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
     call = bind(original, module, *args, **kwargs)
-    config = call.arguments["config"]
-    if call.arguments["is_expert"]:  # Its group and width are not the model's.
+    config, is_expert = call.arguments["config"], call.arguments["is_expert"]
+    group = choice.tp_group(call.arguments["tp_group"], is_expert)
+    layout = choice.under_construction.get()
+    if layout is None and not is_expert:  # An expert's group is not the model's.
+        layout = choice.choose_layout(config, group)
+    if layout is None or group is None:
         return original(module, *args, **kwargs)
-    layout = choice.layout_of_part(config, choice.tp_group(call.arguments["tp_group"]))
-    if layout is None:
-        return original(module, *args, **kwargs)
+    width, split = call.arguments["ffn_hidden_size"] or config.ffn_hidden_size, layout.ffn
+    if (width, group.size()) != (split.total, split.ranks):
+        split = split_width(width, group.size())
     call.arguments["submodules"] = choice.with_unaligned_linears(
         call.arguments["submodules"],
         layout,
-        linear_fc1=Partition.of(layout.ffn, stride=2 if config.gated_linear_unit else 1),
-        linear_fc2=Partition.of(layout.ffn),
+        linear_fc1=Partition.of(split, stride=2 if config.gated_linear_unit else 1),
+        linear_fc2=Partition.of(split),
     )
     original(*call.args, **call.kwargs)
     module.unaligned_layout = layout

@@ -1,149 +1,87 @@
-"""Whole models: they choose their layers when built, and note the length of each forward pass."""
+"""Whole models choose their layers once, when they are built."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import inspect
 from typing import Any
 
-import torch
-from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
-from torch import Tensor
+from megatron.core.models.gpt import gpt_layer_specs
 
-from mindspeed_tp import environment, support
-from mindspeed_tp.collectives import sequence
+from mindspeed_tp import support
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layers.masks import masks_read_once
-from mindspeed_tp.layout import Split
-from mindspeed_tp.scope import ScopedVariable
+from mindspeed_tp.layout import ModelLayout
 
 from . import choice, extras, fallbacks
 from .registry import Original, bind, patch
 
 GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
-
-#: The length of every microbatch, while a pipeline schedule with a fixed one runs.
-scheduled_length: ScopedVariable[int] = ScopedVariable("scheduled_length")
-
-_LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
+BERT = "megatron.core.models.bert.bert_model:BertModel"
+T5 = "megatron.core.models.T5.t5_model:T5Model"
+REASON = "The layers are chosen once, for the whole model."
 
 
-@patch(f"{GPT}.__init__", reason="The layers are chosen once, for the whole model.")
-def build(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+@patch(f"{GPT}.__init__", reason=REASON)
+def build_gpt(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     call = bind(original, model, *args, **kwargs)
-    config, spec = call.arguments["config"], call.arguments["transformer_layer_spec"]
-    group = choice.tp_group_of(call.arguments["pg_collection"])
+    config, asked = call.arguments["config"], call.arguments["transformer_layer_spec"]
+    if fallbacks.lacks_te(asked) and (config.fp8 or config.fp4):
+        raise UnsupportedError("FP8 and FP4 need Transformer Engine. Install it, or turn them off.")
     preferred = choice.flags.prefer_unaligned
     if preferred is None:
-        preferred = fallbacks.lacks_te(spec)
-    if fallbacks.lacks_te(spec) and (config.fp8 or config.fp4):
-        raise UnsupportedError("FP8 and FP4 need Transformer Engine. Install it, or turn them off.")
-    layout = choice.choose_layout(config, group, call.arguments["vocab_size"], preferred)
+        preferred = fallbacks.lacks_te(asked)
+    preferred |= choice.lacks_local_attention(config) and fallbacks.has_local_attention(asked)
+    layout = _choose(call, config, preferred)
     if layout and call.arguments.get("logit_dtype") not in (None, config.params_dtype):
         raise support.refusal("logit_dtype", choice.describe(layout))
-    call.arguments["transformer_layer_spec"] = fallbacks.without_te(spec, layout is not None)
+    spec = fallbacks.without_te(asked, layout is not None)
+    call.arguments["transformer_layer_spec"] = spec
+    if layout and call.arguments["mtp_block_spec"] and fallbacks.usable("transformer_engine"):
+        call.arguments["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(
+            config, spec, use_transformer_engine=False, vp_stage=call.arguments["vp_stage"]
+        )
+    if config.mtp_num_layers:
+        fallbacks.mend_te_imports()
     extras.adjust_config(config)
+    _construct(original, call, layout)
+    extras.add_to(model)
+
+
+@patch(f"{BERT}.__init__", reason=REASON)
+def build_bert(original: Original, *args: Any, **kwargs: Any) -> None:
+    call = bind(original, *args, **kwargs)
+    layout = _choose(call, call.arguments["config"])
+    if layout and call.arguments["config"].context_parallel_size > 1:
+        raise support.refusal("encoder_options", choice.describe(layout), "context parallelism")
+    _construct(original, call, layout)
+
+
+@patch(f"{T5}.__init__", reason=REASON)
+def build_t5(original: Original, *args: Any, **kwargs: Any) -> None:
+    call = bind(original, *args, **kwargs)
+    config = call.arguments["config"]
+    encoder = _choose(call, call.arguments["encoder_config"])
+    layout = _choose(call, config, preferred=encoder is not None) or encoder
+    refused = {
+        "relative positions": call.arguments["position_embedding_type"] == "relative",
+        "a pipeline": config.pipeline_model_parallel_size > 1,
+        "context parallelism": config.context_parallel_size > 1,
+    }
+    if layout and (setting := next(filter(refused.get, refused), None)):
+        raise support.refusal("encoder_options", choice.describe(encoder or layout), setting)
+    _construct(original, call, layout)
+
+
+def _choose(
+    call: inspect.BoundArguments, config: Any, preferred: bool = False
+) -> ModelLayout | None:
+    group = choice.tp_group_of(call.arguments["pg_collection"])
+    return choice.choose_layout(config, group, call.arguments["vocab_size"], preferred)
+
+
+def _construct(
+    original: Original, call: inspect.BoundArguments, layout: ModelLayout | None
+) -> None:
     with choice.under_construction.set(layout):
         original(*call.args, **call.kwargs)
-    model.unaligned_layout = layout
-    extras.add_to(model)
+    call.args[0].unaligned_layout = layout
     fallbacks.report()
-
-
-@patch(f"{GPT}.forward", reason="Layers cannot tell the sequence's length from their own rows.")
-def forward(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    arguments = bind(original, model, *args, **kwargs).arguments
-    layout = getattr(model, "unaligned_layout", None)
-    split = _sequence_split(model, arguments)
-    shards = layout and choice.describe(layout)
-    if not layout and split and not split.even:
-        shards = check_uneven_sequence(model, split)
-    if shards and (arguments["inference_context"] or arguments.get("inference_params")):
-        raise support.refusal("inference", shards)
-    hooked = model.post_process and model.output_layer._forward_hooks
-    with (
-        sequence.recorded_sequence.set(split),
-        choice.features_are_even.set(layout is None),
-        choice.logits_are_private.set(not hooked and not arguments.get("output_processor")),
-    ):
-        return original(model, *args, **kwargs)
-
-
-@patch(
-    "megatron.core.transformer.transformer_block:TransformerBlock.forward",
-    reason="Sizes and masks are read once for all its layers.",
-)
-def block_forward(original: Original, block: Any, *args: Any, **kwargs: Any) -> Any:
-    with ExitStack() as scope:
-        scope.enter_context(masks_read_once())
-        if block.config.sequence_parallel and sequence.recorded_sequence.get() is None:
-            rows = bind(original, block, *args, **kwargs).arguments["hidden_states"]
-            split = _split_of_rows(block, rows if block.pre_process else block.input_tensor)
-            scope.enter_context(sequence.recorded_sequence.set(split))
-        return original(block, *args, **kwargs)
-
-
-@patch(
-    "megatron.core.models.common.embeddings.rotary_pos_embedding"
-    ":RotaryEmbedding.get_rotary_seq_len",
-    reason="It multiplies a rank's rows by the number of ranks.",
-)
-def rotary_length(original: Original, *args: Any, **kwargs: Any) -> int:
-    arguments = bind(original, *args, **kwargs).arguments
-    block, split = arguments["transformer"], sequence.recorded_sequence.get()
-    packed = arguments["packed_seq_params"] is not None
-    if packed or not arguments["transformer_config"].sequence_parallel or block is None:
-        return original(*args, **kwargs)
-    if not isinstance(split, Split):  # The model has a forward method of its own.
-        rows = arguments["transformer_input"] if block.input_tensor is None else block.input_tensor
-        split = _split_of_rows(block, rows)
-    return split.total if split and not split.even else original(*args, **kwargs)
-
-
-def _sequence_split(model: Any, arguments: dict[str, Any]) -> Split | None:
-    group = model.tp_group
-    if not model.config.sequence_parallel or group is None or group.size() == 1:
-        return None
-    if not model.pre_process and (length := scheduled_length.get()):
-        with sequence.sequence_length(length):
-            return sequence.recorded_split(group)
-    rows = arguments["decoder_input"] if model.pre_process else model.decoder.input_tensor
-    if rows is not None:
-        # These come cut. Labels that divide spare a model of stock layers the exchange.
-        labels = arguments["labels"]
-        may_differ = labels is None or labels.size(-1) % group.size()
-        if may_differ and not torch.cuda.is_current_stream_capturing():
-            return sequence.split_of_local(rows, group)
-        return _split_of_rows(model, rows)
-    length, scheduled = arguments["input_ids"].size(1), scheduled_length.get()
-    if scheduled and scheduled != length and (length % group.size() or scheduled % group.size()):
-        raise ValueError(
-            f"The pipeline schedule was told seq_length={scheduled}, but this microbatch has "
-            f"{length} tokens. Pass the true length, or set variable_seq_lengths."
-        )
-    with sequence.sequence_length(length):
-        return sequence.recorded_split(group)
-
-
-def _split_of_rows(module: Any, rows: Any) -> Split | None:
-    """For rows that the caller has already split."""
-    if not isinstance(rows, Tensor) or module.tp_group is None:
-        return None
-    if choice.describe_shards_in(module):
-        return sequence.split_of_local(rows, module.tp_group)
-    return sequence.uneven_split_of_local(rows, module.tp_group)
-
-
-def check_uneven_sequence(model: Any, split: Split) -> str:
-    """Raises unless a model of stock's layers can take `split`. Returns that in words."""
-    shards = f"a sequence of {split.total} on {split.ranks} ranks"
-    support.check_config(model.config, shards)
-    for name, module in model.named_modules():
-        if name.endswith(_LINEARS) and not isinstance(
-            module, (ColumnParallelLinear, RowParallelLinear)
-        ):
-            raise UnsupportedError(
-                f"{type(module).__name__} cannot take {shards}. Pad the sequence to a multiple of "
-                f"the tensor-parallel size, or set {environment.FORCE}=1 to build the model from "
-                "the unaligned layers."
-            )
-    return shards

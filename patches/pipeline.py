@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.utils import get_model_config
 
@@ -12,7 +13,7 @@ from mindspeed_tp.backends import current_backend
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split
 
-from . import choice, models
+from . import lengths
 from .registry import Original, patch
 
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
@@ -36,20 +37,18 @@ def schedule(original: Original, **options: Any) -> Any:
             f"but has {length}. Pad the sequence, or turn sequence parallelism off."
         )
     if not split.even:
-        rank = _checked_models(chunks, split)[0].tp_group.rank()
-        options[name] = split.sizes[rank] * split.ranks  # Divides into this rank's true rows.
-    with models.scheduled_length.set(length):
+        rows = split.sizes[_checked_models(chunks, split)[0].pg_collection.tp.rank()]
+        options[name] = rows * split.ranks * config.context_parallel_size  # divides into `rows`
+    with lengths.scheduled_length.set(length):
         return original(**options)
 
 
 def _checked_models(chunks: list[Any], split: Split) -> list[Any]:
     """Refuses here, where all stages do so together."""
-    gpts = [
-        module for chunk in chunks for module in chunk.modules() if isinstance(module, GPTModel)
-    ]
-    if not gpts:
+    modules = (module for chunk in chunks for module in chunk.modules())
+    models = [module for module in modules if isinstance(module, (GPTModel, BertModel))]
+    if not models:
         raise support.refusal("other_models", f"a sequence of {split.total} on {split.ranks} ranks")
-    for gpt in gpts:
-        if not choice.describe_shards_in(gpt):
-            models.check_uneven_sequence(gpt, split)
-    return gpts
+    for model in models:
+        lengths.check_uneven_sequence(model, split)
+    return models

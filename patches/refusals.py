@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.models.T5.t5_model import T5Model
 
 from mindspeed_tp import support
 
@@ -14,6 +16,7 @@ from .registry import Original, bind, patch
 
 CORE = "megatron.core"
 LANGUAGE = f"{CORE}.models.common.language_module.language_module:LanguageModule"
+_SUPPORTED = (GPTModel, BertModel, T5Model)
 FSDP = f"{CORE}.distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel"
 
 
@@ -24,12 +27,12 @@ def _refuse(key: str, *models: Any, setting: str | None = None) -> None:
 
 @patch(
     f"{CORE}.models.common.vision_module.vision_module:VisionModule.__init__",
-    reason="Refuses models other than GPT.",
+    reason="Refuses other kinds of model.",
 )
-@patch(f"{LANGUAGE}.__init__", reason="Refuses models other than GPT.")
+@patch(f"{LANGUAGE}.__init__", reason="Refuses other kinds of model.")
 def other_model(original: Original, model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
     original(model, config, *args, **kwargs)
-    if isinstance(model, GPTModel):
+    if isinstance(model, _SUPPORTED):
         return
     group = choice.tp_group(getattr(model, "tp_group", None))
     if layout := choice.choose_layout(config, group):
@@ -48,10 +51,10 @@ def _refuse_uneven_ids(model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
 
 @patch(
     f"{LANGUAGE}.setup_embeddings_and_output_layer",
-    reason="Refuses an uneven vocabulary in models other than GPT.",
+    reason="Refuses an uneven vocabulary in other kinds of model.",
 )
 def other_vocabulary(original: Original, model: Any) -> None:
-    if not isinstance(model, GPTModel):
+    if not isinstance(model, _SUPPORTED):
         _refuse("other_models", model, setting=type(model).__name__)
     original(model)
 

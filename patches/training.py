@@ -14,7 +14,7 @@ from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.cpu.random import streams
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layout import ModelLayout, plan
+from mindspeed_tp.layout import ModelLayout
 from mindspeed_tp.layout.alternatives import round_up
 
 from . import choice, fallbacks
@@ -55,8 +55,12 @@ def validate(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
     fsdp = getattr(args, "use_torch_fsdp2", False) or getattr(args, "use_megatron_fsdp", False)
     if current_backend().device != "cuda" and not fsdp:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron insists on it.
+    if args.num_experts and args.moe_grouped_gemm and current_backend().device != "cuda":
+        args.moe_grouped_gemm = False  # Megatron would ask for a GPU's compute capability.
+        fallbacks.note("moe_grouped_gemm=False")
     result = original(args, *more, **kwargs)
     config, ranks = _as_config(args), args.tensor_model_parallel_size
+    fallbacks.relax_options(config)
     wants_te = args.transformer_impl == "transformer_engine"
     keeps_te = wants_te and fallbacks.usable("transformer_engine")
 
@@ -69,14 +73,15 @@ def validate(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
         choice.flags.need_unaligned = f"a sequence of {args.seq_length}"
     legacy = getattr(args, "use_legacy_models", False)
     can_serve = not (fsdp or legacy) and args.optimizer in ("adam", "sgd")
-    choice.flags.prefer_unaligned = can_serve and not keeps_te and (wants_te or args.use_flash_attn)
+    wanted = wants_te or args.use_flash_attn or choice.lacks_local_attention(config)
+    choice.flags.prefer_unaligned = can_serve and wanted and not keeps_te
 
     shape = choice.shape_of(config, getattr(args, "padded_vocab_size", None))
     choice.flags.unaligned = choice.is_unaligned(
         config, shape, ranks, choice.flags.prefer_unaligned
     )
     if choice.flags.unaligned:
-        shards = choice.describe(plan(shape, ranks))
+        shards = choice.describe(choice.layout_for(config, shape, ranks))
         support.check_config(config, shards)
         if legacy:
             raise support.refusal("other_models", shards, "--use-legacy-models")

@@ -14,5 +14,6 @@ def pytest_sessionfinish():
 
 def pytest_runtest_setup(item):
     parameters = getattr(getattr(item, "callspec", None), "params", {})
-    if current_backend().device == "npu" and "torch.float64" in repr(parameters):
+    computes = "contract_tests" not in item.nodeid
+    if computes and current_backend().device == "npu" and "torch.float64" in repr(parameters):
         pytest.skip("NPUs do not compute in float64")

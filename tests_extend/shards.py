@@ -12,11 +12,10 @@ from mindspeed_tp.layout import Partition, Split
 
 def named_shards(chunks):
     """Yields `(name in the one-rank model, parameter, split dimension or None, partition)`."""
-    ranks = parallel_state.get_tensor_model_parallel_world_size()
     for model in map(unwrap_model, chunks):
         for name, parameter in model.named_parameters():
-            owner = model.get_submodule(name.rpartition(".")[0])
-            if not getattr(parameter, "tensor_model_parallel", False):
+            owner, ranks = model.get_submodule(name.rpartition(".")[0]), _group_of(name).size()
+            if ranks == 1 or not getattr(parameter, "tensor_model_parallel", False):
                 yield _global_name(model, name), parameter, None, None
                 continue
             dim, stride = parameter.partition_dim, parameter.partition_stride
@@ -24,12 +23,21 @@ def named_shards(chunks):
             yield _global_name(model, name), parameter, dim, getattr(owner, "partition", even)
 
 
+def _group_of(name):
+    if "local_experts" in name:
+        return parallel_state.get_expert_tensor_parallel_group()
+    return parallel_state.get_tensor_model_parallel_group()
+
+
 def _global_name(model, name):
     if name == "output_layer.weight" and model.share_embeddings_and_output_weights:
         return "embedding.word_embeddings.weight"
-    if layer := re.match(r"decoder\.layers\.(\d+)", name):
-        number = model.decoder.layers[int(layer[1])].layer_number - 1
-        return f"decoder.layers.{number}{name[layer.end() :]}"
+    if expert := re.match(r"(.*)\.experts\.local_experts\.(\d+)", name):
+        number = model.get_submodule(expert[1]).local_expert_indices[int(expert[2])]
+        name = f"{expert[1]}.experts.local_experts.{number}{name[expert.end() :]}"
+    if layer := re.match(r"(\w+coder\.layers)\.\d+", name):
+        number = model.get_submodule(layer[0]).layer_number - 1
+        return f"{layer[1]}.{number}{name[layer.end() :]}"
     return name
 
 
@@ -37,17 +45,21 @@ def whole_shape(parameter, dim, partition):
     return [partition.split.total if i == dim else n for i, n in enumerate(parameter.shape)]
 
 
-def own_part(whole, dim, partition):
-    rank = parallel_state.get_tensor_model_parallel_rank()
-    return whole if dim is None else take_shard(whole, partition, rank, dim)
+def own_part(whole, dim, partition, name=""):
+    return whole if dim is None else take_shard(whole, partition, _group_of(name).rank(), dim)
 
 
 def snapshot(chunks, read=lambda parameter: parameter):
     """On a rank: what `read` gives for each parameter, and where in the whole tensor it belongs."""
-    rank = parallel_state.get_tensor_model_parallel_rank()
+    expert_biases = [
+        (_global_name(model, name), buffer, None, None)
+        for model in map(unwrap_model, chunks)
+        for name, buffer in model.named_buffers()
+        if name.endswith("expert_bias")
+    ]
     return [
-        (name, _to_wire(tensor), dim, partition, rank)
-        for name, parameter, dim, partition in named_shards(chunks)
+        (name, _to_wire(tensor), dim, partition, _group_of(name).rank())
+        for name, parameter, dim, partition in (*named_shards(chunks), *expert_biases)
         if (tensor := read(parameter)) is not None
     ]
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import mindspeed_tp
 from mindspeed_tp import environment
 from mindspeed_tp.errors import DeviceError
 
@@ -46,6 +48,16 @@ BACKENDS = {
 def current_backend() -> Backend:
     """Detected once per process."""
     return detect()
+
+
+def installation_facts() -> dict[str, object]:
+    """What all ranks of a job must have in common."""
+    return {
+        "mindspeed-tp's version": mindspeed_tp.__version__,
+        "the device": current_backend().device,
+        environment.COLLECTIVES: os.environ.get(environment.COLLECTIVES, "").strip().lower()
+        or None,
+    }
 
 
 def detect(dev: Path = Path("/dev"), warn: bool = True) -> Backend:

@@ -35,16 +35,21 @@ def grouped_attention(
 ) -> Tensor:
     """Attention on `[batch, heads, sequence, size]`, equally many query heads to each K/V head.
 
+    `causal` aligns the last query with the last key.
     Where no fused kernel fits its arguments, torch silently builds the sequence x sequence matrix.
     On Ascend the fused kernel behind this call is `npu_fusion_attention`.
     """
     value_size, ratio = value.size(-1), query.size(1) // key.size(1)
     query, key, value = _with_one_head_size(query, key, value)
-    if allowed is not None and query.device.type == "npu":
-        allowed = _as_npu_mask(allowed, query, key)
+    offset = causal and query.size(2) != key.size(2)
+    causal = causal and not offset  # torch's flag aligns the first with the first.
     shared = ratio > 1 and _fused_kernel_shares_kv(query, key, value, allowed, dropout, causal)
     if ratio > 1 and not shared:
         key, value = (_one_per_query_head(tensor, ratio) for tensor in (key, value))
+    if offset:
+        allowed = _causal_from_the_end(query, key)
+    if allowed is not None and query.device.type == "npu":
+        allowed = _as_npu_mask(allowed, query, key)
     output = F.scaled_dot_product_attention(
         query, key, value, allowed, dropout, causal, scale=scale, enable_gqa=shared
     )
@@ -56,6 +61,13 @@ def _with_one_head_size(*tensors: Tensor) -> list[Tensor]:
     size = max(tensor.size(-1) for tensor in tensors)
     size += 0 if tensors[0].is_cpu else -size % 8
     return [t if t.size(-1) == size else F.pad(t, (0, size - t.size(-1))) for t in tensors]
+
+
+def _causal_from_the_end(query: Tensor, key: Tensor) -> Tensor:
+    queries, keys = query.size(2), key.size(2)
+    if query.device.type == "cuda":  # Its kernels need no matrix for this.
+        return importlib.import_module("torch.nn.attention.bias").causal_lower_right(queries, keys)
+    return query.new_ones(1, 1, queries, keys, dtype=torch.bool).tril_(keys - queries)
 
 
 def _as_npu_mask(allowed: Tensor, query: Tensor, key: Tensor) -> Tensor:

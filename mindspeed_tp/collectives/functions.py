@@ -42,6 +42,11 @@ def all_reduce(term: Tensor, group: ProcessGroup) -> Tensor:
     return _AllReduce.apply(term.contiguous(), group)
 
 
+def sum_gradients(whole: Tensor, group: ProcessGroup) -> Tensor:
+    """A tensor that all ranks hold alike, and go on to do different work with."""
+    return _SumGradients.apply(whole, group)
+
+
 def _check_size(tensor: Tensor, dim: int, expected: int, split: Split) -> None:
     if tensor.size(dim) != expected:
         raise ValueError(
@@ -57,11 +62,15 @@ def _take(whole: Tensor, split: Split, group: ProcessGroup, dim: int) -> Tensor:
 
 
 def _gather(local: Tensor, split: Split, group: ProcessGroup, dim: int) -> Tensor:
+    if not split.total:  # as for experts that no token chose
+        return local.clone()
     whole = strategy_for(group, local).gather(local.movedim(dim, 0), split, group).wait()
     return _rows_back_to(whole, dim)
 
 
 def _reduce_scatter(whole: Tensor, split: Split, group: ProcessGroup, dim: int) -> Tensor:
+    if not split.total:
+        return whole.clone()
     local = strategy_for(group, whole).reduce_scatter(whole.movedim(dim, 0), split, group).wait()
     return _rows_back_to(local, dim)
 
@@ -101,3 +110,16 @@ class _AllReduce(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
+
+
+class _SumGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.group = group
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.group)
+        return total, None

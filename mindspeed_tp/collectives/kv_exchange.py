@@ -26,7 +26,7 @@ class KVExchange:
         self._readers = [int(source == rank) for source in sources]
         self._source = [int(peer == sources[rank]) for peer in range(group.size())]
         # Only a rank's first group can have begun on earlier ranks.
-        start = layout.shares[rank][0].heads * layout.head_size
+        start = layout.shares[rank][0].heads * layout.blocks_per_head * layout.head_size
         self.columns = range(start, start + self._width) if any(self._readers) else range(0)
         self._in_flight: Pending | None = None
 
@@ -65,9 +65,15 @@ def unpack_qkv(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`[sequence, batch, rows]` to query, key and value, each `[sequence, batch, heads, size]`.
 
-    Key and value have one head for each group that this rank has query heads of.
+    Key and value have one head for each group that this rank has query heads of. With an output
+    gate, the query still holds the gates: see `separate_gates`.
     """
     return _UnpackQKV.apply(fused, layout, rank, exchange)
+
+
+def separate_gates(query: Tensor, layout: HeadLayout, rank: int) -> tuple[Tensor, Tensor]:
+    runs = query.split([share.heads for share in layout.shares[rank] for _ in range(2)], dim=2)
+    return torch.cat(runs[::2], dim=2), torch.cat(runs[1::2], dim=2)
 
 
 class _UnpackQKV(torch.autograd.Function):
@@ -109,6 +115,6 @@ def _parts(fused: Tensor, layout: HeadLayout, rank: int) -> Iterator[tuple[Tenso
     """For each of the rank's groups, views of its query heads and, if it is here, its K/V pair."""
     blocks, start = fused.unflatten(-1, (-1, layout.head_size)), 0
     for share in layout.shares[rank]:
-        stop = start + share.heads
+        stop = start + share.heads * layout.blocks_per_head
         yield blocks[:, :, start:stop], blocks[:, :, stop : stop + 2] if share.owns_kv else None
         start = stop + 2

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.sizes import exchange_sizes, uneven_sequences
+from mindspeed_tp.collectives.sizes import exchange_sizes, noted_split, uneven_sequences
 from mindspeed_tp.layout import Split
 from mindspeed_tp.scope import PassVariable
 
@@ -31,16 +31,18 @@ def sequence_length(length: int) -> AbstractContextManager[None]:
     return recorded_sequence.set(length)
 
 
+def split_of_length(length: int, group: ProcessGroup) -> Split:
+    return uneven_sequences.note(Split.of_sequence(length, group.size()), group)
+
+
 def recorded_split(group: ProcessGroup) -> Split | None:
     record = recorded_sequence.get()
-    if isinstance(record, int):
-        return uneven_sequences.note(Split.of_sequence(record, group.size()), group)
-    return record
+    return split_of_length(record, group) if isinstance(record, int) else record
 
 
 def split_of_local(local: Tensor, group: ProcessGroup) -> Split:
     """The split that `local` holds this rank's rows of."""
-    split = recorded_split(group)
+    split = noted_split(local, 0) or recorded_split(group)
     if split is None:
         split = _rows_brought[group] = uneven_sequences.note(exchange_sizes(local, 0, group), group)
     elif len(local) != split.sizes[group.rank()]:
@@ -54,7 +56,7 @@ def split_of_local(local: Tensor, group: ProcessGroup) -> Split:
 
 def uneven_split_of_local(local: Tensor, group: ProcessGroup) -> Split | None:
     """For stock's code: None, at no cost, unless there is reason to think the rows uneven."""
-    record = recorded_split(group)
+    record = noted_split(local, 0) or recorded_split(group)
     if record.even if record else group not in uneven_sequences:
         return None
     split = split_of_local(local, group)
@@ -65,7 +67,7 @@ def split_of_whole(length: int, group: ProcessGroup) -> Split:
     """The split that a sequence of `length` rows is to be scattered by."""
     split = recorded_split(group)
     if split is None or split.total != length:
-        split = uneven_sequences.note(Split.of_sequence(length, group.size()), group)
+        split = split_of_length(length, group)
     return split
 
 

@@ -16,9 +16,7 @@ def slopes(heads: int) -> list[float]:
     return whole_steps + [2 ** (-8 * (head + 0.5) / power) for head in range(heads - power)]
 
 
-def with_position_bias(
-    query: Tensor, key: Tensor, value: Tensor, slope: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def with_position_bias(query: Tensor, key: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
     """Widens `[sequence, batch, heads, size]` so that query . key gains slope x key position.
 
     Softmax ignores the query's own position. Both factors are cut into terms that even bfloat16
@@ -35,8 +33,4 @@ def with_position_bias(
         features = F.pad(features, (0, _EXTRA_FEATURES - features.size(-1)))
         return torch.cat([tensor, features.expand(*tensor.shape[:-1], -1)], dim=-1)
 
-    return (
-        widen(query, query_features),
-        widen(key, key_features),
-        F.pad(value, (0, _EXTRA_FEATURES)),
-    )
+    return widen(query, query_features), widen(key, key_features)

@@ -10,14 +10,19 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp import support
 from mindspeed_tp.backends.kernels import grouped_attention
+from mindspeed_tp.collectives import context
 from mindspeed_tp.layers import alibi
-from mindspeed_tp.layers.masks import Mask, read_documents, read_mask, window_mask
-from mindspeed_tp.layout import HeadLayout
+from mindspeed_tp.layers.blocks import blocks_of, rows_of, window_blocks
+from mindspeed_tp.layers.masks import Mask, read_documents, read_mask
+from mindspeed_tp.layers.shard_descriptions import describe_uneven
+from mindspeed_tp.layers.sinks import with_sinks
+from mindspeed_tp.layout import HeadLayout, Partition
 
 
 class UnalignedDotProductAttention(MegatronModule):
@@ -31,12 +36,14 @@ class UnalignedDotProductAttention(MegatronModule):
         attn_mask_type: AttnMaskType,
         softmax_scale: float | None = None,
         window: tuple[int, int] | None = None,
+        cp_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(config=config)
         self.layout, self.tp_group, self.attn_mask_type = layout, tp_group, attn_mask_type
         self.softmax_scale = layout.head_size**-0.5 if softmax_scale is None else softmax_scale
         self.attention_dropout = torch.nn.Dropout(config.attention_dropout)
         self.window = window
+        self.cp_group = cp_group if cp_group is not None and cp_group.size() > 1 else None
         self._alibi_slopes: Tensor | None = None
         self._heads = layout.heads.rows(tp_group.rank())
         # A kernel call takes groups of one size: at most a partial, a whole and a partial run.
@@ -44,8 +51,44 @@ class UnalignedDotProductAttention(MegatronModule):
         runs = [(size, len(list(run))) for size, run in groupby(sizes)]
         self._groups_per_call = [groups for _, groups in runs]
         self._heads_per_call = [size * groups for size, groups in runs]
+        self.partition = Partition.of(layout.heads)
+        self.softmax_offset = self._make_sinks()
+
+    def _make_sinks(self) -> Tensor | None:
+        """Drawn for all heads, as on one rank."""
+        config, device = self.config, torch.cuda.current_device()
+        if config.softmax_type == "vanilla":
+            return None
+        if config.softmax_type not in ("off-by-one", "learnable"):
+            raise ValueError(f"softmax_type {config.softmax_type!r} is not known.")
+        logits = torch.zeros(self.layout.heads.total, dtype=config.params_dtype, device=device)
+        if config.softmax_type == "off-by-one":
+            return logits[: len(self._heads)]
+        if config.perform_initialization:
+            config.init_method(logits)
+        sinks = torch.nn.Parameter(logits[self._heads.start : self._heads.stop].clone())
+        tensor_parallel.set_tensor_model_parallel_attributes(sinks, True, 0, 1)
+        return sinks
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        groups = {"tp_group": self.tp_group, "dp_cp_group": (metadata or {}).get("dp_cp_group")}
+        as_if_even = make_sharded_tensors_for_checkpoint(
+            self.state_dict(keep_vars=True),
+            prefix,
+            {"softmax_offset": 0},
+            sharded_offsets,
+            **groups,
+        )
+        return {
+            key: describe_uneven(even, (self._heads,), self.layout.heads.total, 0)
+            for key, even in as_if_even.items()
+        }
 
     def use_alibi(self) -> None:
+        if self.softmax_offset is not None:
+            raise ValueError("ALiBi and attention sinks do not go together. Turn one off.")
         # Not a buffer, which would be cast to half precision along with the model.
         own = alibi.slopes(self.layout.heads.total)[self._heads.start : self._heads.stop]
         self._alibi_slopes = torch.tensor([slope / self.softmax_scale for slope in own])
@@ -65,9 +108,13 @@ class UnalignedDotProductAttention(MegatronModule):
             raise self._refusal("attention_bias")
         causal = self.attn_mask_type == AttnMaskType.causal
         if packed_seq_params is None:
-            return self._attend(
-                query, key, value, read_mask(attention_mask, causal, len(query), len(key))
-            )
+            spans: tuple[range, ...] = (range(len(key) - len(query), len(key)),)
+            if self.cp_group:
+                spans = context.own_positions(len(query) * self.cp_group.size(), self.cp_group)
+                whole = context.in_token_order(context.gather_by_rank(key, value, self.cp_group))
+                key, value = whole.split([key.size(-1), value.size(-1)], dim=-1)
+            mask = read_mask(attention_mask, causal, spans, len(key))
+            return self._attend(query, key, value, mask, spans)
         if packed_seq_params.qkv_format != "thd":
             raise self._refusal("packed_format")
         if query.dim() != 3:
@@ -81,23 +128,58 @@ class UnalignedDotProductAttention(MegatronModule):
         self, query: Tensor, key: Tensor, value: Tensor, packing: Any, mask: Mask
     ) -> Tensor:
         """`[tokens, heads, size]` to `[tokens, heads x size]`, with zeros for padding."""
-        documents = read_documents(packing, len(query))
-        sizes = [size for document in documents for size in document]
-        pieces = zip(*(tensor[:, None].split(sizes) for tensor in (query, key, value)), strict=True)
+        query, key, value = (tensor[:, None] for tensor in (query, key, value))
+        group, widths = self.cp_group, [key.size(-1), value.size(-1)]
+        ranks = group.size() if group else 1
+        documents = read_documents(packing, len(query) * ranks)
+        lengths = [tokens + padding for tokens, padding in documents]
+        spans = [context.own_positions(n, group) if group else (range(n),) for n in lengths]
+        own = [length // ranks for length in lengths]
+        if group:  # Each document is cut into chunks by itself.
+            by_document = context.gather_by_rank(key, value, group).split(own, dim=1)
+            key, value = torch.cat(list(map(context.in_token_order, by_document))).split(widths, -1)
+        pieces = query.split(own), key.split(lengths), value.split(lengths)
         outputs = [
-            self._attend(q, k, v, mask)
-            if len(q) and index % 2 == 0
-            else torch.zeros_like(q).flatten(2)
-            for index, (q, k, v) in enumerate(pieces)
+            self._attend_unpadded(q, k[:tokens], v[:tokens], mask, positions)
+            for q, k, v, positions, (tokens, _) in zip(*pieces, spans, documents, strict=True)
         ]
         return torch.cat(outputs)[:, 0]
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
-        if self.window:
-            mask = window_mask(self.window, query)
+    def _attend_unpadded(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, spans: tuple[range, ...]
+    ) -> Tensor:
+        """Queries beyond the last key are padding."""
+        spans = tuple(filter(None, (range(span.start, min(span.stop, len(key))) for span in spans)))
+        tokens = sum(map(len, spans))
+        padding = query.new_zeros((len(query) - tokens, 1, query.size(2) * value.size(-1)))
+        if not tokens:
+            return padding
+        output = self._attend(query[:tokens], key, value, mask, spans)
+        return torch.cat([output, padding]) if len(padding) else output
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, spans: tuple[range, ...]
+    ) -> Tensor:
+        """`spans` are the queries' positions among the keys."""
         if self._alibi_slopes is not None:
             self._alibi_slopes = slopes = self._alibi_slopes.to(query.device)
-            query, key, value = alibi.with_position_bias(query, key, value, slopes)
+            query, key = alibi.with_position_bias(query, key, slopes)
+        if self.window:  # As in stock, it replaces any mask.
+            blocks = list(window_blocks(self.window, spans, key))
+        else:
+            blocks = blocks_of(mask, spans, len(key))
+        counts, keys, masks = map(list, zip(*blocks, strict=True))
+        pieces = _cut(query, counts, 0), rows_of(key, keys), rows_of(value, keys), masks
+        outputs = list(map(self._attend_block, *pieces))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _attend_block(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
+        if self.softmax_offset is None:
+            return self._run_kernels(query, key, value, mask)
+        widened = with_sinks(query, key, value, mask, self.softmax_offset, self.softmax_scale)
+        return self._run_kernels(*widened)[-len(query) :]
+
+    def _run_kernels(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         if mask.blind is not None:
             query = query.masked_fill(self._own_heads(mask.blind), 0)
@@ -115,8 +197,6 @@ class UnalignedDotProductAttention(MegatronModule):
                     strict=True,
                 )
             ]
-        if self._alibi_slopes is not None:
-            outputs = [output[..., : self.layout.head_size] for output in outputs]
         outputs = [output.permute(2, 0, 1, 3).flatten(2) for output in outputs]
         return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
 
@@ -135,5 +215,5 @@ class UnalignedDotProductAttention(MegatronModule):
         return list(_cut(self._own_heads(allowed), self._heads_per_call))
 
 
-def _cut(tensor: Tensor, heads: list[int]) -> tuple[Tensor, ...]:
-    return tensor.split(heads, dim=1) if len(heads) > 1 else (tensor,)
+def _cut(tensor: Tensor, sizes: list[int], dim: int = 1) -> tuple[Tensor, ...]:
+    return tensor.split(sizes, dim) if len(sizes) > 1 else (tensor,)

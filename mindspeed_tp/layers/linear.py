@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from mindspeed_tp import support
 from mindspeed_tp.collectives import functions, sequence
 from mindspeed_tp.collectives.kv_exchange import KVExchange
+from mindspeed_tp.collectives.sizes import with_split
 from mindspeed_tp.layers.matmul import column_product, row_product
 from mindspeed_tp.layers.sharded import (
     InitMethod,
@@ -25,7 +26,7 @@ from mindspeed_tp.layout import Partition
 class _UnalignedLinear(ShardedLayer):
     """Takes Megatron's arguments, and an optional `partition` of the split features."""
 
-    _split_size: ClassVar[str]
+    split_size: ClassVar[str]
 
     explicit_expert_comm: bool
 
@@ -44,9 +45,9 @@ class _UnalignedLinear(ShardedLayer):
     ) -> None:
         group = tp_group_or_default(tp_group, options.get("is_expert", False))
         sizes = {"input_size": input_size, "output_size": output_size}
-        partition = choose_partition(partition, sizes[self._split_size], stride, group)
+        partition = choose_partition(partition, sizes[self.split_size], stride, group)
         virtual_size = partition.split.sizes[group.rank()] * group.size()
-        options |= sizes | {self._split_size: virtual_size}
+        options |= sizes | {self.split_size: virtual_size}
         options.update(init_method=init_method, stride=stride, tp_group=group)
         options.update(config=self._allocation_config(config, partition))
         super().__init__(**options)
@@ -66,7 +67,7 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
     """Megatron's `ColumnParallelLinear`, for output features and sequences of any size."""
 
     sharded_dims: ClassVar[dict[str, int]] = {"weight": 0, "bias": 0}
-    _split_size = "output_size"
+    split_size = "output_size"
 
     def forward(
         self,
@@ -95,6 +96,8 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         gather = self.gather_output if runtime_gather_output is None else runtime_gather_output
         if gather:
             output = self.gather_tensor_parallel_output(output)
+        else:
+            with_split(output, -1, self.partition.split)
         return output, self.bias if self.skip_bias_add else None
 
     def gather_tensor_parallel_output(self, output_parallel: Tensor) -> Tensor:
@@ -116,7 +119,7 @@ class UnalignedRowParallelLinear(_UnalignedLinear, RowParallelLinear):
     """Megatron's `RowParallelLinear`, for input features and sequences of any size."""
 
     sharded_dims: ClassVar[dict[str, int]] = {"weight": 1}
-    _split_size = "input_size"
+    split_size = "input_size"
 
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
         """Returns the output and, with `skip_bias_add`, the bias that is still to be added."""

@@ -34,29 +34,26 @@ def masks_read_once() -> AbstractContextManager[None]:
     return _masks_read.set({}) if _masks_read.get() is None else nullcontext()
 
 
-def read_mask(masked: Tensor | None, causal: bool, queries: int, keys: int) -> Mask:
-    """As in stock, True hides a key, and a given mask replaces the causal one."""
+def read_mask(masked: Tensor | None, causal: bool, spans: tuple[range, ...], keys: int) -> Mask:
+    """As in stock, True hides a key, and a given mask replaces the causal one.
+
+    `spans` are the queries' positions among the keys.
+    """
     if masked is None:
-        return Mask(causal=causal and queries > 1)
+        return Mask(causal)
     # Recomputation passes a detached alias, so a mask is known by its memory.
-    identity = (masked.data_ptr(), masked.shape, masked.stride(), queries, keys)
-    return _once(identity, masked, lambda: _analyse(masked, queries, keys))
+    identity = (masked.data_ptr(), masked.shape, masked.stride(), spans, keys)
+    return _once(identity, masked, lambda: _analyse(masked, spans, keys))
 
 
-def window_mask(window: tuple[int, int], query: Tensor) -> Mask:
-    """Each query sees `window` keys before and after it. As in stock, that replaces any mask."""
-    (before, after), length = window, len(query)
-    if after == 0 and before >= length - 1:
-        return Mask(causal=length > 1)
+def band_mask(queries: int, keys: int, first: int, last: int, like: Tensor) -> Mask:
+    """Query `i` sees the keys from `i + first` to `i + last`."""
 
     def band() -> Mask:
-        return Mask(
-            allowed=query.new_ones(1, 1, length, length, dtype=torch.bool)
-            .triu_(-before)
-            .tril_(after)
-        )
+        everything = like.new_ones(1, 1, queries, keys, dtype=torch.bool)
+        return Mask(allowed=everything.triu_(first).tril_(last))
 
-    return _once((before, after, length), None, band)
+    return _once((queries, keys, first, last), None, band)
 
 
 def read_documents(packing: Any, tokens: int) -> list[tuple[int, int]]:
@@ -87,8 +84,11 @@ def _documents(packing: Any, tokens: int) -> list[tuple[int, int]]:
     return documents
 
 
-def _analyse(masked: Tensor, queries: int, keys: int) -> Mask:
+def _analyse(masked: Tensor, spans: tuple[range, ...], keys: int) -> Mask:
     """Spots the masks that the fused kernels need no matrix for, with one host sync."""
+    queries = sum(map(len, spans))
+    if len(spans) > 1 and masked.shape[-2:] == (keys, keys):  # not cut for context parallelism
+        masked = torch.cat([masked[..., span.start : span.stop, :] for span in spans], dim=-2)
     if masked.dtype != torch.bool:
         raise TypeError(
             f"attention_mask is {masked.dtype}; it must be torch.bool, True where a key is hidden."
@@ -104,8 +104,10 @@ def _analyse(masked: Tensor, queries: int, keys: int) -> Mask:
     masked = masked[(None,) * (4 - masked.dim())]
     blind = masked.all(-1, keepdim=True)
     facts = [masked.any(), blind.any()]
-    if masked.shape[-2:] == (queries, queries) == (keys, keys):
-        facts.append((masked == masked.new_ones(keys, keys).triu_(1)).all())
+    if masked.shape[-2:] == (queries, keys) and queries <= keys:
+        position = torch.arange(keys, device=masked.device)
+        own = torch.cat([position[span.start : span.stop] for span in spans])
+        facts.append((masked == (position > own[:, None])).all())
     hides_any, has_blind, *is_causal = torch.stack(facts).tolist()
     if not hides_any or any(is_causal):
         return Mask(causal=hides_any)

@@ -23,11 +23,18 @@ class HeadLayout:
 
     Megatron's fused QKV rows run `q q q k v | q q q k v | ...`, so every shard is one row range,
     every row has one owner, and a rank lacks the K/V of at most one group: its last.
+    With an output gate they run `q q q g g g k v`, and a head's gate lies with its query.
     """
 
     heads: Split
     groups: int
     head_size: int
+    output_gate: bool = False
+
+    @property
+    def blocks_per_head(self) -> int:
+        """In the fused QKV rows, a block being `head_size` rows."""
+        return 2 if self.output_gate else 1
 
     @property
     def heads_per_group(self) -> int:
@@ -68,10 +75,20 @@ class HeadLayout:
     @cached_property
     def qkv(self) -> Partition:
         """Rows of the fused QKV weight."""
-        blocks = (
-            heads + 2 * len(self.owned_groups(rank)) for rank, heads in enumerate(self.heads.sizes)
-        )
-        return Partition.of(Split(tuple(blocks)).scaled(self.head_size))
+        return Partition(tuple(self._qkv_rows(rank) for rank in range(self.heads.ranks)))
+
+    def _qkv_rows(self, rank: int) -> tuple[range, ...]:
+        size, first_head = self.heads_per_group, self.heads.starts[rank]
+        per_group, runs = size * self.blocks_per_head + 2, list[range]()
+        for share in self.shares[rank]:
+            start = share.group * per_group + max(first_head - share.group * size, 0)
+            blocks = [(start + kind * size, share.heads) for kind in range(self.blocks_per_head)]
+            blocks += [((share.group + 1) * per_group - 2, 2)] * share.owns_kv
+            for first, count in blocks:
+                rows = range(first * self.head_size, (first + count) * self.head_size)
+                joins = runs and runs[-1].stop == rows.start
+                runs.append(range(runs.pop().start, rows.stop) if joins else rows)
+        return tuple(runs)
 
     @cached_property
     def projection(self) -> Partition:

@@ -20,6 +20,7 @@ class ModelShape:
     ffn: int
     gated: bool
     vocabulary: int | None = None
+    output_gate: bool = False
 
     def uneven_sizes(self, ranks: int) -> list[str]:
         """The sizes that stock Megatron cannot split over `ranks`, in words."""
@@ -28,7 +29,7 @@ class ModelShape:
             sizes[f"{self.groups} KV groups"] = self.groups
         elif self.heads % ranks == 0:
             # Stock lets ranks share a group if they can cut its QKV rows evenly.
-            rows = (self.heads + 2 * self.groups) * self.head_size
+            rows = (self.heads * (1 + self.output_gate) + 2 * self.groups) * self.head_size
             sizes[f"{rows} QKV rows"] = rows
         sizes[f"FFN width {self.ffn}"] = self.ffn
         if self.vocabulary is not None:
@@ -42,6 +43,8 @@ class ModelLayout:
     attention: HeadLayout
     ffn: Split
     vocabulary: Split | None
+    #: What else does not divide, in words: an expert's width, for example.
+    also_uneven: tuple[str, ...] = ()
 
 
 def require_one_per_rank(count: int, what: str, ranks: int) -> None:

@@ -21,7 +21,9 @@ def plan(shape: ModelShape, ranks: int) -> ModelLayout:
     """The layout of `shape` on `ranks` ranks. It depends on nothing else."""
     check_heads(shape.heads, shape.groups, ranks)
     require_one_per_rank(shape.ffn, "FFN columns", ranks)
-    attention = HeadLayout(_split_heads(shape, ranks), shape.groups, shape.head_size)
+    attention = HeadLayout(
+        _split_heads(shape, ranks), shape.groups, shape.head_size, shape.output_gate
+    )
 
     # Each block ends in a collective, so each is balanced by itself. Only the remainders are
     # free to move, and they go to the ranks that hold the fewest parameters.
@@ -37,6 +39,12 @@ def plan(shape: ModelShape, ranks: int) -> ModelLayout:
     require_one_per_rank(shape.vocabulary, "vocabulary rows", ranks)
     held = [n + size * cost.ffn_column_cost(shape) for n, size in zip(held, ffn.sizes, strict=True)]
     return ModelLayout(shape, attention, ffn, _split_aligned(shape.vocabulary, held))
+
+
+def split_width(width: int, ranks: int) -> Split:
+    """For an MLP of another width than the model's own, such as an expert."""
+    require_one_per_rank(width, "FFN columns", ranks)
+    return _split_aligned(width, [0] * ranks)
 
 
 def _split_heads(shape: ModelShape, ranks: int) -> Split:

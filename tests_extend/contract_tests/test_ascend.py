@@ -19,6 +19,7 @@ from mindspeed_tp.layout import Split
 from mindspeed_tp.pool import RankPool
 from mindspeed_tp_patches import npu
 from mindspeed_tp_patches.installation import applied_patches
+from tests_extend.cases import BF16, FULL_RECOMPUTE, LLAMA, Case
 from tests_extend.contract_tests.tracing import (
     Trace,
     assert_ranks_agree,
@@ -27,7 +28,6 @@ from tests_extend.contract_tests.tracing import (
     trace_step,
 )
 from tests_extend.programs import CLI, python, run
-from tests_extend.training import BF16, FULL_RECOMPUTE, LLAMA, Case
 
 FUSED = LLAMA | {"bias_activation_fusion": True, "gradient_accumulation_fusion": True}
 

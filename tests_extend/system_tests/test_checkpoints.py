@@ -12,17 +12,11 @@ from megatron.core import dist_checkpointing, parallel_state
 from mindspeed_tp_patches import stock_megatron
 from mindspeed_tp_patches.installation import megatron_version
 from tests_extend import shards
+from tests_extend.cases import LLAMA, Case, Parallel
 from tests_extend.commons import assert_close, use_parallel
+from tests_extend.models import make_config, make_model
 from tests_extend.ranks import run_on
-from tests_extend.training import (
-    LLAMA,
-    Case,
-    Parallel,
-    Trainer,
-    make_config,
-    make_model,
-    oracle,
-)
+from tests_extend.training import Trainer, oracle
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity

@@ -109,7 +109,7 @@ def test_gradients_of_the_parts_that_megatron_lacks(name, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_alibi_keeps_far_positions_apart_in_half_precision(dtype):
     slopes, zeros = torch.tensor(alibi.slopes(3)), torch.zeros(40000, 1, 3, 8, dtype=dtype)
-    query, key, _ = alibi.with_position_bias(zeros, zeros, zeros, slopes * 1.1)
+    query, key = alibi.with_position_bias(zeros, zeros, slopes * 1.1)
     bias = (query[-1].double() * key.double()).sum(-1)[:, 0]
     torch.testing.assert_close(
         bias.diff(dim=0), (slopes.double() * 1.1).expand(39999, 3), rtol=1e-4, atol=0

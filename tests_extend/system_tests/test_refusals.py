@@ -16,8 +16,10 @@ from mindspeed_tp import UnsupportedError
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.support import REFUSED
 from mindspeed_tp_patches import fallbacks
+from tests_extend.batches import make_batch
+from tests_extend.cases import BF16, EVEN, Case
 from tests_extend.commons import use_parallel
-from tests_extend.training import BF16, EVEN, Case, make_batch, make_config, make_model
+from tests_extend.models import make_config, make_model
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity

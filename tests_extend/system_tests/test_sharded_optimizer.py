@@ -8,21 +8,12 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer.module import MegatronModule
 
 from tests_extend import shards
+from tests_extend.batches import make_batch
+from tests_extend.cases import BF16, FP16, LLAMA, Case, Parallel
 from tests_extend.commons import use_parallel
+from tests_extend.models import make_config, make_model
 from tests_extend.ranks import run_on
-from tests_extend.training import (
-    BF16,
-    FP16,
-    LLAMA,
-    Case,
-    Parallel,
-    Trainer,
-    assert_matches_one_rank,
-    make_batch,
-    make_config,
-    make_model,
-    wrap_and_optimize,
-)
+from tests_extend.training import Trainer, assert_matches_one_rank, wrap_and_optimize
 
 pytestmark = pytest.mark.parity
 SHARDED = {"use_distributed_optimizer": True}

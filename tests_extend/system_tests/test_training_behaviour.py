@@ -16,6 +16,8 @@ from mindspeed_tp.collectives import sequence_length
 from mindspeed_tp.layers import cross_entropy
 from mindspeed_tp_patches import stock_megatron
 from tests_extend import shards
+from tests_extend.batches import make_batch
+from tests_extend.cases import EVEN, FULL_RECOMPUTE, Case
 from tests_extend.commons import (
     assert_close,
     initialize_model_parallel,
@@ -23,8 +25,8 @@ from tests_extend.commons import (
     use_parallel,
 )
 from tests_extend.counting import CollectiveCounter
+from tests_extend.models import make_config, make_model
 from tests_extend.ranks import run_on
-from tests_extend.training import EVEN, FULL_RECOMPUTE, Case, make_batch, make_config, make_model
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity

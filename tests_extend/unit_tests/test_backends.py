@@ -1,5 +1,6 @@
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ class TestDetection:
     @pytest.fixture(autouse=True)
     def unset(self, monkeypatch):
         monkeypatch.delenv("MINDSPEED_TP_DEVICE")
+        monkeypatch.delitem(sys.modules, "torch_npu")  # the stand-in for MindSpeed's tests
 
     @pytest.mark.parametrize(("rank", "warnings"), [("0", 1), ("1", 0)])
     def test_falling_back_warns_once_per_job(self, tmp_path, caplog, monkeypatch, rank, warnings):

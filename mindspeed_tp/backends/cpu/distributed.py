@@ -10,6 +10,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from mindspeed_tp import consensus
+from mindspeed_tp.backends.detection import installation_facts
 from mindspeed_tp.backends.redirection import Redirection
 
 
@@ -38,6 +40,25 @@ def _keeping_alive(original: Callable[..., Any]) -> Callable[..., Any]:
     return isend
 
 
+def _comparing_first(original: Callable[..., Any]) -> Callable[..., Any]:
+    """gloo connects at once, and would wait in vain for a rank that is on a GPU.
+
+    That rank's group connects later, so it answers from Megatron's `initialize_model_parallel`.
+    """
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def make_group(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        if not dist.is_initialized() and given["group_size"] > 1 and given["backend"] == "gloo":
+            store = dist.PrefixStore(f"{given['group_name']}/", given["store"])
+            ranks, rank = given["group_size"], given["group_rank"]
+            consensus.require_same("set-up", installation_facts(), store, ranks, rank)
+        return original(*args, **kwargs)
+
+    return make_group
+
+
 def redirections() -> list[Redirection]:
     wrappers = {
         "init_process_group": _on_gloo(dist.init_process_group, default="nccl"),
@@ -45,7 +66,8 @@ def redirections() -> list[Redirection]:
         "isend": _keeping_alive(dist.isend),
         "barrier": _on_gloo(dist.barrier),
     }
-    return [
+    helper = _comparing_first(dist.distributed_c10d._new_process_group_helper)
+    return [Redirection(dist.distributed_c10d, "_new_process_group_helper", helper)] + [
         Redirection(owner, name, wrapper)
         for owner in (dist, dist.distributed_c10d)
         for name, wrapper in wrappers.items()

@@ -1,0 +1,38 @@
+"""Context parallelism, in Megatron's load-balanced token order.
+
+A sequence is cut into two chunks per rank. Rank `r` has chunk `r` and the `r`-th from the end, so
+that all ranks have the same causal work.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp.collectives import functions
+from mindspeed_tp.layout import Split
+
+
+def gather_by_rank(key: Tensor, value: Tensor, group: ProcessGroup) -> Tensor:
+    """All ranks' K and V side by side, as `[rank, tokens, ...]`. Gradients return to the owners."""
+    local, split = torch.cat([key, value], dim=-1), Split((len(key),) * group.size())
+    whole = functions.gather(local, split, group, sum_gradients=True)
+    return whole.unflatten(0, (group.size(), len(key)))
+
+
+def in_token_order(by_rank: Tensor) -> Tensor:
+    early, late = by_rank.unflatten(1, (2, by_rank.size(1) // 2)).unbind(1)
+    return torch.cat([early, late.flip(0)]).flatten(0, 1)
+
+
+def own_positions(length: int, group: ProcessGroup) -> tuple[range, ...]:
+    """Where this rank's tokens lie in a sequence of `length`."""
+    chunks = 2 * group.size()
+    if length % chunks:
+        raise ValueError(
+            f"Context parallelism on {group.size()} ranks cuts a sequence into {chunks} equal "
+            f"chunks, but this one has {length} tokens. Pad it to a multiple of {chunks}."
+        )
+    size, rank = length // chunks, group.rank()
+    return tuple(range(n * size, (n + 1) * size) for n in (rank, chunks - 1 - rank))

@@ -1,0 +1,46 @@
+"""Cross attention, whose keys come from a sequence of another length than its queries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from megatron.core.transformer.attention import CrossAttention
+
+from mindspeed_tp import support
+from mindspeed_tp.collectives import sequence
+from mindspeed_tp.collectives.sizes import with_split
+from mindspeed_tp.layout import Split
+
+from . import choice, lengths
+from .attention_parts import build_by_head
+from .registry import Original, bind, patch
+
+CROSS = "megatron.core.transformer.attention:CrossAttention"
+
+
+@patch(f"{CROSS}.__init__", reason="It gives every rank the same number of heads.")
+def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
+    call = bind(original, module, *args, **kwargs)
+    config, group = call.arguments["config"], choice.tp_group_of(call.arguments["pg_collection"])
+    layout = choice.layout_of_part(config, group)
+    # Stock rejects grouped queries here.
+    if layout is None or group is None or config.num_query_groups != config.num_attention_heads:
+        return original(module, *args, **kwargs)
+    if config.window_size or config.context_parallel_size > 1:
+        raise support.refusal("cross_attention", choice.describe(layout))
+    linears = dict.fromkeys(("linear_q", "linear_kv", "linear_proj"))
+    build_by_head(original, call, CrossAttention, linears, layout, group)
+
+
+@patch(f"{CROSS}.get_query_key_value_tensors", reason="Its keys have a length of their own.")
+def project(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, module, *args, **kwargs)
+    states = call.arguments["key_value_states"]
+    if not module.config.sequence_parallel or states is None:
+        return original(module, *args, **kwargs)
+    encoder = lengths.encoder_sequence.get()
+    with sequence.recorded_sequence.set(None):
+        split = encoder.split if encoder else lengths.split_of_rows(module, states)
+    split = split or Split((len(states),) * module.tp_group.size())
+    call.arguments["key_value_states"] = with_split(states.view_as(states), 0, split)
+    return original(*call.args, **call.kwargs)

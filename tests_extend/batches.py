@@ -1,0 +1,139 @@
+"""The data of a `Case`, and the forward step that takes it."""
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.packed_seq_params import PackedSeqParams
+
+_PER_TOKEN = {"input_ids", "labels", "position_ids", "padding_mask"}
+
+
+def make_batch(case, step, index):
+    length = case.lengths[index % len(case.lengths)]
+    generator = torch.Generator().manual_seed(1000 * step + index)
+    text = torch.randint(case.vocabulary, (case.batch, length + 1), generator=generator)
+    batch = {
+        "input_ids": text[:, :-1],
+        "labels": text[:, 1:],
+        "position_ids": torch.arange(length).expand(case.batch, -1),
+        "attention_mask": _make_mask(case, length, generator),
+    }
+    if case.padding_mask:
+        batch["padding_mask"] = (
+            torch.arange(length) >= length - 1 - torch.arange(case.batch)[:, None]
+        )
+    if case.kind != "gpt":
+        batch = {"bert": _for_bert, "t5": _for_t5}[case.kind](batch, case, generator)
+    return {name: None if value is None else value.cuda() for name, value in batch.items()}
+
+
+def _for_bert(batch, case, generator):
+    ids = batch["input_ids"]
+    return {
+        "input_ids": ids,
+        "attention_mask": (torch.rand(ids.shape, generator=generator) < 0.8).long(),
+        "tokentype_ids": ids % 2,
+        "lm_labels": batch["labels"],
+    }
+
+
+def _for_t5(batch, case, generator):
+    length = batch["input_ids"].size(1)
+    source = length + 4 if length % 4 == 0 else 2 * length + 1
+    padding = torch.arange(source) >= source - torch.arange(case.batch)[:, None, None, None]
+    return {
+        "encoder_input_ids": torch.randint(
+            case.vocabulary, (case.batch, source), generator=generator
+        ),
+        "decoder_input_ids": batch["input_ids"],
+        "encoder_attn_mask": padding.expand(-1, -1, source, -1),
+        "decoder_attn_mask": batch["attention_mask"],
+        "encoder_decoder_attn_mask": padding.expand(-1, -1, length, -1),
+        "lm_labels": batch["labels"],
+    }
+
+
+def _own_context(batch, counted):
+    """This context-parallel rank's tokens: of each document, two chunks in Megatron's order."""
+    ranks, rank = (
+        parallel_state.get_context_parallel_world_size(),
+        parallel_state.get_context_parallel_rank(),
+    )
+    positions = torch.arange(batch["labels"].size(1)).cuda()
+    packing = batch.get("packed_seq_params")
+    lengths = packing.cu_seqlens_q_padded.diff().tolist() if packing else len(positions)
+    chunks = [document.chunk(2 * ranks) for document in positions.split(lengths)]
+    own = torch.cat([each[n] for each in chunks for n in (rank, -1 - rank)])
+    cut = {name: batch[name][:, own] for name in batch.keys() & _PER_TOKEN}
+    if batch["attention_mask"] is not None and batch["attention_mask"].size(2) > 1:
+        cut["attention_mask"] = batch["attention_mask"][:, :, own]
+    return batch | cut, counted if counted is ... else counted[:, own]
+
+
+def _make_mask(case, length, generator):
+    future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    padding = torch.arange(length) < torch.arange(1, case.batch + 1)[:, None, None, None]
+    return {
+        None: None,
+        "causal": future,
+        "open": torch.zeros_like(future),
+        "keys only": padding,
+        "left padding": future | padding,  # its first queries see nothing at all
+        "random": torch.rand(case.batch, 1, length, length, generator=generator) < 0.5,
+        "per head": torch.rand(1, case.heads, length, length, generator=generator) < 0.7,
+    }[case.mask]
+
+
+def _document_lengths(length):
+    return [size for size in (length // 2, 1, length - length // 2 - 1) if size]
+
+
+def _packed(batch, padded):
+    """The batch as documents in one row, and which tokens count: padding does not."""
+    lengths = _document_lengths(batch["labels"].size(1))
+    # Context parallelism on up to 3 ranks needs multiples of 12.
+    widths = [n + 12 - n % 12 if padded else n for n in lengths]
+    ends, slots = (torch.tensor([0, *sizes]).cumsum(0).int().cuda() for sizes in (lengths, widths))
+
+    def spread(row):
+        pieces = zip(row.split(lengths, dim=1), widths, strict=True)
+        return torch.cat([F.pad(piece, (0, n - piece.size(1))) for piece, n in pieces], dim=1)
+
+    packing = PackedSeqParams(
+        qkv_format="thd",
+        **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), ends),
+        **dict.fromkeys(("cu_seqlens_q_padded", "cu_seqlens_kv_padded"), slots if padded else None),
+        **dict.fromkeys(("max_seqlen_q", "max_seqlen_kv"), max(widths)),
+    )
+    changes = {name: spread(batch[name]) for name in ("input_ids", "labels")}
+    changes["position_ids"] = torch.cat([torch.arange(n) for n in widths])[None].cuda()
+    counted = spread(torch.ones_like(batch["labels"])).bool()
+    return batch | changes | {"packed_seq_params": packing}, counted
+
+
+def _documents_apart(model, batch):
+    lengths = _document_lengths(batch["labels"].size(1))
+    pieces = zip(*(batch[name].split(lengths, 1) for name in ("input_ids", "labels")), strict=True)
+    positions = batch["position_ids"]
+    return torch.cat([model(x, positions[:, : x.size(1)], None, labels=y) for x, y in pieces], 1)
+
+
+def forward_step(case, batches, model):
+    batch, counted = next(batches), ...
+    tokens = batch.get("labels", batch.get("lm_labels")).numel()
+    if case.documents in ("packed", "padded"):
+        batch, counted = _packed(batch, padded=case.documents == "padded")
+    if parallel_state.get_context_parallel_world_size() > 1:
+        batch, counted = _own_context(batch, counted)
+    output = _documents_apart(model, batch) if case.documents == "apart" else model(**batch)
+    if isinstance(output, tuple):  # BERT's second head
+        output = output[0] + output[1].square().mean()
+
+    def loss_function(token_losses):
+        losses = token_losses[counted].float()
+        report = {"loss": losses.sum().detach() / tokens}
+        if case.config.get("calculate_per_token_loss"):
+            return losses.sum(), torch.tensor(losses.numel(), dtype=torch.int).cuda(), report
+        return losses.sum() / tokens, report
+
+    return output, loss_function
