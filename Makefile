@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint ci/constraints.txt
 SETUP := pyproject.toml setup.py ci/constraints.txt
 
-.PHONY: demo test test-parity test-environment bench lint docs
+.PHONY: demo test test-parity fuzz test-environment bench lint docs
 
 demo: $(VENV)/.package
 	$(BIN)/mindspeed-tp demo $(ARGS)
@@ -16,6 +16,10 @@ test: test-environment
 
 test-parity: test-environment
 	$(BIN)/python -m pytest -q -m parity $(ARGS)
+
+fuzz: test-environment
+	DRAWS=$(or $(DRAWS),300) SEED=$(SEED) $(BIN)/python -m pytest -q --hypothesis-show-statistics \
+		tests_extend/system_tests/test_drawn_jobs.py
 
 test-environment: $(VENV)/.test
 

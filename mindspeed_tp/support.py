@@ -105,7 +105,12 @@ REFUSED: dict[str, Refused] = {
     "mup": _option("Maximal update parametrisation", use_mup=False),
     "heterogeneous": _option("A different shape per layer", heterogeneous_block_specs=False),
     "quantisation": _option(
-        "FP8, FP4 or other quantisation", fp8=None, fp4=None, use_kitchen=False, quant_recipe=None
+        "FP8, FP4 or other quantisation",
+        fp8=None,
+        fp4=None,
+        use_kitchen=False,
+        quant_recipe=None,
+        cross_entropy_mxfp8_grad=False,
     ),
     "te_communication": _option(
         "Transformer Engine's communication", tp_comm_overlap=False, symmetric_ar_type=None
@@ -135,7 +140,9 @@ REFUSED: dict[str, Refused] = {
     "cuda_graphs": _option(
         "A CUDA graph", cuda_graph_impl="none", enable_cuda_graph=False, external_cuda_graph=False
     ),
-    "gtp": _option("Generalised tensor parallelism", gtp_weight_remat_size=1),
+    "gtp": _option(
+        "Generalised tensor parallelism", gtp_weight_remat_size=1, expert_gtp_weight_remat_size=1
+    ),
     "meta_device": _option("Building on the meta device", init_model_with_meta_device=False),
     "batch_invariant": _option("Batch-invariant mode", batch_invariant_mode=False),
     "test_mode": _option("Megatron's test mode", test_mode=False),
@@ -165,9 +172,6 @@ REFUSED: dict[str, Refused] = {
         "Turn it off",
         "fp32_residual_connection",
         lambda config, _: config.fp16 or config.bf16,
-    ),
-    "moe_few_tokens": Refused(
-        "A mixture of experts with fewer tokens than sequence-parallel ranks", "Pad the sequence"
     ),
     "inference": Refused(
         "Generation with dynamic batching, BERT, T5, context parallelism or a sequence-parallel "

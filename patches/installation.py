@@ -157,9 +157,9 @@ def _patch_megatron(core: ModuleType) -> None:
         return
     version, device = megatron_version(), current_backend().device
     try:
-        # Both are resolved before either is applied.
+        # All targets are found before any is patched.
         for_device = registry.resolve(_patches_for(device), version)
-        for_shards = registry.resolve(_patches_for(None), version)
+        registry.resolve(_patches_for(None), version)
     except BaseException:
         uninstall()
         raise
@@ -168,7 +168,7 @@ def _patch_megatron(core: ModuleType) -> None:
 
         for_device += eager_functions()
     _device.apply(for_device)
-    _shards.apply(for_shards)
+    _shards.apply(registry.resolve(_patches_for(None), version))  # wrapping what is there now
     if version.public not in TESTED_VERSIONS:
         environment.warn_once_per_job(
             f"mindspeed-tp is tested with megatron-core {', '.join(TESTED_VERSIONS)}, not with "

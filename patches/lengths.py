@@ -163,8 +163,6 @@ def split_of_rows(module: Any, rows: Any) -> Split | None:
 def check_uneven_sequence(model: Any, split: Split) -> str:
     """Raises unless the model can take `split`. Returns that in words."""
     shards = f"a sequence of {split.total} on {split.ranks} ranks"
-    if model.config.num_moe_experts and 0 in split.sizes:
-        raise support.refusal("moe_few_tokens", shards)
     if getattr(model, "unaligned_layout", None):
         return shards
     support.check_config(model.config, shards)

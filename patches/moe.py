@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
 
@@ -33,6 +35,28 @@ def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(module.experts, SequentialMLP):
             raise choice.foreign_layer("experts", type(module.experts), layout)
         module.unaligned_layout, module.token_dispatcher.serves_unaligned = layout, True
+
+
+@patch(f"{MOE}.moe_layer:MoELayer.forward", reason="It fails on a rank that has no token.")
+def forward(
+    original: Original, module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Such a rank brings one row of padding, which no loss counts and no gradient comes from."""
+    split = None
+    if module.config.sequence_parallel:
+        split = sequence.uneven_split_of_local(hidden_states, module.tp_group)
+    with sequence.recorded_sequence.set(split or sequence.recorded_sequence.get()):
+        if split is None or 0 not in split.sizes:
+            return original(module, hidden_states, *args, **kwargs)
+    call = bind(original, module, hidden_states, *args, **kwargs)
+    (rows, batch, _), mask = hidden_states.shape, call.arguments["padding_mask"]
+    if mask is None:
+        mask = hidden_states.new_zeros((batch, rows), dtype=torch.bool)
+    call.arguments["hidden_states"] = F.pad(hidden_states, (0, 0, 0, 0, 0, int(rows == 0)))
+    call.arguments["padding_mask"] = F.pad(mask, (0, int(rows == 0)), value=True)
+    with sequence.recorded_sequence.set(Split(tuple(max(size, 1) for size in split.sizes))):
+        output, bias = original(*call.args, **call.kwargs)
+    return output[:rows], bias
 
 
 @patch(

@@ -89,6 +89,19 @@ def z_loss(original: Original, *args: Any, **kwargs: Any) -> Tensor:
     return share * (loss.detach() + unlogged * (loss - loss.detach()))
 
 
+@patch(
+    f"{ROUTER}._apply_expert_bias",
+    before="0.20",
+    reason="It lays a padding mask along the experts instead of the tokens.",
+)
+def count_for_bias(
+    original: Original, router: Any, routing_map: Tensor, padding_mask: Tensor | None = None
+) -> None:
+    if padding_mask is not None and router.enable_expert_bias:
+        routing_map = routing_map & ~padding_mask.reshape(-1, 1)
+    original(router, routing_map)
+
+
 def _scales_by_ranks() -> bool:
     """Whether a per-token loss is multiplied by the number of ranks, as well as by one's tokens."""
     return choice.megatron_release() >= (0, 17)

@@ -71,10 +71,11 @@ def _own_context(batch, counted):
 
 
 def _make_mask(case, length, generator):
+    if case.mask is None:
+        return None
     future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
     padding = torch.arange(length) < torch.arange(1, case.batch + 1)[:, None, None, None]
     return {
-        None: None,
         "causal": future,
         "open": torch.zeros_like(future),
         "keys only": padding,

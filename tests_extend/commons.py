@@ -65,10 +65,11 @@ def set_random_seed(seed):
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 
-def assert_close(actual, expected, tolerance=2e-5, name="tensor"):
+def assert_close(actual, expected, tolerance=2e-5, name="tensor", least_scale=0.0):
     """Within `tolerance` of the expected tensor's largest entry."""
     assert actual.shape == expected.shape, f"{name}: {actual.shape} is not {expected.shape}"
     if expected.numel():
         actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
         error, scale = (actual - expected).abs().max().item(), expected.abs().max().item()
+        scale = max(scale, least_scale)
         assert error <= tolerance * scale, f"{name}: off by {error:.3g} on a scale of {scale:.3g}"

@@ -27,16 +27,17 @@ FLAGS = """--num-layers 2 --hidden-size 36 --kv-channels 8 --ffn-hidden-size 53 
     --log-interval 1 --log-throughput --log-params-norm --eval-interval 4 --eval-iters 1"""
 
 
-def pretrain(flags="", tp=1, pp=1, dp=1, code=0, bare=False, **variables):
+def pretrain(flags="", tp=1, pp=1, dp=1, code=0, bare=False, without="", **variables):
     """Returns the output. `bare` takes our entry script, and no flags but the given ones."""
     script = [ROOT / "examples/pretrain_text.py", "--text-file", ROOT / "examples/train_text.py"]
     if CHECKOUT and not bare:
         script = [f"{CHECKOUT}/pretrain_gpt.py", "--mock-data"]
     sizes = f"--tensor-model-parallel-size {tp} --pipeline-model-parallel-size {pp}"
     launch = (*CLI, "run", *TORCHRUN, f"--nproc-per-node={tp * pp * dp}", *script)
-    return run(*launch, *f"{'' if bare else FLAGS} {sizes} {flags}".split(), code=code, **variables)
+    usual = "" if bare else FLAGS.replace(without, "")
+    return run(*launch, *f"{usual} {sizes} {flags}".split(), code=code, **variables)
 
 
-def logged(output):
+def logged(output, name="lm loss"):
     """Each step's loss, and last the validation and test losses."""
-    return [float(loss) for loss in re.findall(r"lm loss(?: value)?: (\S+)", output)]
+    return [float(loss) for loss in re.findall(rf" {name}(?: value)?: (\S+)", output)]

@@ -184,7 +184,7 @@ class Trainer:
         return shards.snapshot(self.chunks)
 
 
-def _train_on_rank(case, parallel):
+def train_on_rank(case, parallel):
     os.environ.update(parallel.environment)
     # Without Apex, stock has no norm for sequence parallelism, so that one patch stays.
     kept = ["norm"] if parallel.sequence else []
@@ -205,7 +205,10 @@ def _train_on_rank(case, parallel):
 
 
 def train(case, parallel):
-    runs = run_on(parallel.world_size, _train_on_rank, case, parallel)
+    return gathered(run_on(parallel.world_size, train_on_rank, case, parallel))
+
+
+def gathered(runs):
     for run in runs:
         assert (run.losses, run.gradient_norms) == (runs[0].losses, runs[0].gradient_norms)
     whole = {
@@ -225,7 +228,11 @@ def oracle(case):
     return _oracles[repr(case)]
 
 
-def assert_same_training(run, expected, tolerance=2e-5):
+def assert_same_training(run, expected, tolerance=2e-5, noise_floor=False):
+    """`noise_floor` is for gradients that may be zero but for rounding, as with a single token.
+
+    It measures a tensor against a hundredth of the model's largest entry, if that is more.
+    """
     for name in ("losses", "gradient_norms"):
         torch.testing.assert_close(
             getattr(run, name), getattr(expected, name), rtol=tolerance, atol=0
@@ -233,8 +240,9 @@ def assert_same_training(run, expected, tolerance=2e-5):
     for name, allowed in (("initial", 0), ("gradients", tolerance), ("final", tolerance)):
         ours, theirs = getattr(run, name), getattr(expected, name)
         assert ours.keys() == theirs.keys() or (name, ours) == ("gradients", {})
+        floor = noise_floor * max((each.abs().max() for each in theirs.values()), default=0) / 100
         for key in ours:
-            assert_close(ours[key], theirs[key], allowed, f"{name} {key}")
+            assert_close(ours[key], theirs[key], allowed, f"{name} {key}", float(floor))
 
 
 def assert_matches_one_rank(case, parallel):

@@ -1,6 +1,7 @@
 """MLA, windows, sinks, gates, multi-token prediction and context parallelism, against one rank."""
 
 import pytest
+from megatron.core.transformer.transformer_config import TransformerConfig
 
 from tests_extend.cases import EVEN, FULL_RECOMPUTE, LLAMA, MLA, MOE, Case, Parallel
 from tests_extend.training import assert_matches_one_rank, assert_same_training, oracle, train
@@ -47,6 +48,13 @@ def test_weights_that_divide(config, groups):
     """Stock draws each rank's sinks alike, so the weights come from their names."""
     case = EVEN.but(groups=groups, lengths=(12, 13), named_weights=True, config=config)
     assert_matches_one_rank(case, Parallel(2, sequence=True))
+
+
+@pytest.mark.parametrize("option", ["mtp_use_repeated_layer", "mtp_detach_heads"])
+def test_newer_options_of_mtp(option):
+    if not hasattr(TransformerConfig, option):
+        pytest.skip("this Megatron lacks it")
+    assert_matches_one_rank(Case(config=MTP | {option: True}), Parallel(2, sequence=True))
 
 
 def test_mtp_whose_projection_alone_is_uneven():

@@ -12,7 +12,7 @@ from megatron.core import dist_checkpointing, parallel_state
 from mindspeed_tp_patches import stock_megatron
 from mindspeed_tp_patches.installation import megatron_version
 from tests_extend import shards
-from tests_extend.cases import LLAMA, Case, Parallel
+from tests_extend.cases import LLAMA, MLA, MOE, Case, Parallel
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.models import make_config, make_model
 from tests_extend.ranks import run_on
@@ -86,6 +86,53 @@ def stop_and_resume(case, first, second, folder, metadata=None, asynchronously=F
 @pytest.mark.brief
 def test_resuming_continues_the_run(first, second, tmp_path):
     stop_and_resume(GATED, first, second, tmp_path)
+
+
+EXPERTS = MOE | {"moe_shared_expert_intermediate_size": 23, "moe_shared_expert_gate": True}
+FAMILIES = {
+    "experts": Case(
+        config=EXPERTS
+        | {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+    ),
+    "mla and mtp": Case(config=MLA | {"mtp_num_layers": 1}),
+    "gates and sinks": Case(
+        config={
+            "attention_output_gate": True,
+            "softmax_type": "learnable",
+            "hetereogenous_dist_checkpoint": True,
+        }
+    ),
+    "bert": Case(kind="bert", model=TIED),
+    "t5": Case(kind="t5", groups=9, model=TIED),
+}
+
+
+def reshard_twice(case, first, second, stock, folder):
+    case = case.but(lengths=(13, 13), steps=4, named_weights=True)
+    metadata = RESHARDABLE | {"chained_optim_avoid_prefix": True}  # as megatron.training saves
+    stop_and_resume(case, first, second, folder / "first", metadata)
+    run_on(second.world_size, leg, case, second, (), folder / "first", folder / "second", metadata)
+    assert_continues(case, stock, folder / "second", metadata)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_families_reshard_and_reach_stock(family, tmp_path):
+    first = Parallel(2, pp=2 if family == "mla and mtp" else 1, sequence=True, ddp=SHARDED)
+    second, stock = Parallel(3, sequence=True, ddp=SHARDED), Parallel(stock=True, ddp=SHARDED)
+    reshard_twice(FAMILIES[family], first, second, stock, tmp_path)
+
+
+def test_expert_parallelism_changes(tmp_path):
+    first = Parallel(2, dp=2, sequence=True, ddp=SHARDED, ep=2)
+    second = Parallel(3, sequence=True, ddp=SHARDED, expert_tp=1)
+    stock = Parallel(dp=2, ep=2, stock=True, ddp=SHARDED)
+    case = Case(config=EXPERTS | {"moe_token_dispatcher_type": "allgather"})
+    reshard_twice(case, first, second, stock, tmp_path)
+
+
+def test_context_parallelism_changes(tmp_path):
+    first, second = Parallel(2, cp=2, sequence=True, ddp=SHARDED), Parallel(3, ddp=SHARDED)
+    stop_and_resume(GATED.but(lengths=(12, 12)), first, second, tmp_path)
 
 
 def test_stocks_sharded_optimizer_reads_ours(tmp_path):

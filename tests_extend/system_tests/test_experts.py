@@ -106,6 +106,16 @@ def test_experts_that_divide_are_stock_bit_for_bit():
     assert_same_training(*runs, 0)
 
 
+@pytest.mark.brief
+@either_dispatcher
+@pytest.mark.parametrize(
+    "feature", ["shared expert", "all auxiliary losses", "expert bias and groups"]
+)
+def test_fewer_tokens_than_ranks(feature, kind):
+    case = EXPERTS.but(lengths=(3, 1), config=FEATURES[feature] | kind)
+    assert_matches_one_rank(case, Parallel(4, sequence=True))
+
+
 def test_experts_that_get_no_token():
     case = EXPERTS.but(batch=1, lengths=(2, 3), named_weights=True, config={"num_moe_experts": 16})
     assert_matches_one_rank(case, Parallel(2, dp=2, sequence=True, ep=2))

@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.parity, pytest.mark.brief]
 CASES = {
     "llama": Case(config=LLAMA),
     "gpt": Case(heads=7, groups=1, model={"position_embedding_type": "learned_absolute"}),
+    "experts": Case(config=MOE),
     "mla": Case(config=MLA),
     "sinks, window and gate": Case(
         config={"softmax_type": "learnable", "window_size": (3, 0), "attention_output_gate": True}
@@ -63,10 +64,6 @@ def assert_generates_alike(case, ranks, sequence, ends):
 @pytest.mark.parametrize("case", CASES)
 def test_a_prompt_in_two_pieces_and_then_token_by_token(case, sequence):
     assert_generates_alike(CASES[case], 4, sequence, (7, 10, 11, 12, 13))
-
-
-def test_experts():
-    assert_generates_alike(Case(config=MOE), 2, False, (11, 12, 13))
 
 
 def test_stocks_layers_with_sequence_parallelism():

@@ -1,5 +1,8 @@
 """`megatron.training` under `mindspeed-tp run`, with the flags of a CUDA script."""
 
+import ast
+import re
+
 import pytest
 
 from tests_extend.launch_scripts import logged, needs_training, pretrain
@@ -20,6 +23,26 @@ def test_losses_equal_those_of_stock_at_tp_1(pp):
     assert logged(output) == pytest.approx(logged(reference), rel=2e-5)
     assert output.count("stands in for Transformer Engine") == 1
     assert output.count("heads (5, 4), K/V (1, 2), FFN (27, 26), vocabulary (192, 192)") == 1
+
+
+def test_the_padding_of_gpt2s_vocabulary_does_not_depend_on_the_tp_size():
+    outputs = [pretrain("--vocab-size 50257 --train-iters 2", tp=tp) for tp in (2, 3)]
+    assert len(logged(outputs[0])) >= 2
+    assert logged(outputs[1]) == pytest.approx(logged(outputs[0]), rel=2e-5)
+    for output in outputs:
+        assert sum(ast.literal_eval(re.search(r"vocabulary (\([\d, ]+\))", output)[1])) == 50304
+
+
+def test_experts_mla_and_mtp():
+    flags = """--num-experts 4 --moe-ffn-hidden-size 19 --moe-shared-expert-intermediate-size 23
+        --moe-grouped-gemm --moe-aux-loss-coeff 0.5 --moe-z-loss-coeff 0.1 --mtp-num-layers 1
+        --moe-token-dispatcher-type alltoall --multi-latent-attention --q-lora-rank 11
+        --kv-lora-rank 9 --qk-head-dim 6 --qk-pos-emb-head-dim 4 --v-head-dim 5 --qk-layernorm"""
+    outputs = [pretrain(flags, tp=tp, without="--group-query-attention") for tp in (1, 2)]
+    for name in ("lm loss", "load_balancing_loss", "mtp_1 loss"):
+        expected, losses = (logged(output, name) for output in outputs)
+        assert len(losses) >= 4
+        assert losses == pytest.approx(expected, rel=2e-5)
 
 
 def test_options_that_need_even_shards_are_refused():

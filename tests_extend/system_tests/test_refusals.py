@@ -1,12 +1,13 @@
 """What has no parity test is refused, on every rank, with the numbers and a way out."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.distributed.fsdp import mcore_fsdp_adapter
-from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
-from megatron.core.models.bert.bert_model import BertModel
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -17,7 +18,7 @@ from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.support import REFUSED
 from mindspeed_tp_patches import fallbacks
 from tests_extend.batches import make_batch
-from tests_extend.cases import BF16, EVEN, Case
+from tests_extend.cases import BF16, EVEN, MOE, Case
 from tests_extend.commons import use_parallel
 from tests_extend.models import make_config, make_model
 from tests_extend.unit_tests.common import DistributedTest
@@ -35,6 +36,10 @@ def model_of(case, sequence=False, **changes):
 
 
 class OwnLinear(tensor_parallel.ColumnParallelLinear):
+    pass
+
+
+class OwnModel(LanguageModule):
     pass
 
 
@@ -65,8 +70,38 @@ class TestRefusals(DistributedTest):
 
     @pytest.mark.parametrize("argument", ["inference_context", "inference_params"])
     def test_call_arguments(self, argument):
-        with refused("inference_context"):
-            model_of(Case())(**make_batch(Case(), 0, 0), **{argument: object()})
+        dynamic = SimpleNamespace(is_static_batching=lambda: False)
+        with refused(r"\(dynamic batching\)"):
+            model_of(Case())(**make_batch(Case(), 0, 0), **{argument: dynamic})
+
+    @pytest.mark.parametrize(
+        "change",
+        [
+            {"moe_token_dispatcher_type": "flex"},
+            {"moe_router_load_balancing_type": "sinkhorn"},
+            {"moe_router_load_balancing_type": ["aux_loss", "quantile_balancing"]},
+            {"mtp_num_layers": 1, "context_parallel_size": 2},
+        ],
+    )
+    def test_combinations(self, change):
+        use_parallel()
+        config = config_with(make_config(Case(config=MOE), 2), **change)
+        with refused(f"{next(iter(change))}="):
+            GPTModel(config, get_gpt_layer_local_spec(4), 101, 13)
+
+    @pytest.mark.parametrize(
+        ("kind", "change", "options", "message"),
+        [
+            ("bert", {"context_parallel_size": 2}, {}, r"\(context parallelism\)"),
+            ("t5", {}, {"position_embedding_type": "relative"}, r"\(relative positions\)"),
+            ("t5", {"window_size": (3, 0)}, {}, "Cross attention with a sliding window"),
+        ],
+    )
+    def test_options_of_bert_and_t5(self, kind, change, options, message):
+        use_parallel()
+        case = Case(kind=kind, groups=9, config=change)
+        with refused(message):
+            make_model(case, make_config(case, 2), **options)
 
     def test_masks_that_stock_rejects_too(self):
         model, batch = model_of(Case()), make_batch(Case(mask="causal"), 0, 0)
@@ -96,11 +131,10 @@ class TestRefusals(DistributedTest):
         with refused("linear_qkv=OwnLinear"):
             GPTModel(make_config(Case(), 2), spec, 101, 13)
 
-    @pytest.mark.parametrize("case", [Case(), EVEN.but(vocabulary=97)], ids=["heads", "vocabulary"])
-    def test_other_models(self, case):
+    def test_other_models(self):
         use_parallel()
-        with refused("BertModel"):
-            BertModel(make_config(case, 2), 0, bert_layer_local_spec, case.vocabulary, 13)
+        with refused("OwnModel"):
+            OwnModel(make_config(Case(), 2))
 
     def test_wrappers_and_optimizers(self):
         model = model_of(Case())

@@ -74,9 +74,15 @@ class _Devices:
 
 
 def _properties() -> SimpleNamespace:
+    """torch.compile reads `gcnArchName` where torch is built without CUDA."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return SimpleNamespace(
-        name="CPU", major=0, minor=0, total_memory=memory, multi_processor_count=os.cpu_count()
+        name="CPU",
+        gcnArchName="CPU",
+        major=0,
+        minor=0,
+        total_memory=memory,
+        multi_processor_count=os.cpu_count(),
     )
 
 

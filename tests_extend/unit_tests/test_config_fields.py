@@ -1,0 +1,35 @@
+"""A new Megatron version brings new options, and each may assume even shards."""
+
+import re
+from collections import Counter
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from megatron.core.transformer.transformer_config import MLATransformerConfig
+
+from mindspeed_tp.support import REFUSED, refused_field
+from tests_extend import config_fields
+from tests_extend.config_fields import REFUSED_WITH, TESTED, UNAFFECTED
+
+pytestmark = [pytest.mark.parity, pytest.mark.brief]
+
+
+def test_every_field_has_one_class():
+    classed = Counter(" ".join([TESTED, *UNAFFECTED.values(), *REFUSED_WITH.values()]).split())
+    classed.update(name for entry in REFUSED.values() for name in entry.fields)
+    assert [each.name for each in fields(MLATransformerConfig) if classed[each.name] != 1] == []
+    assert REFUSED_WITH.keys() <= REFUSED.keys()
+
+
+def test_a_tested_field_is_named_in_a_test():
+    listing = Path(config_fields.__file__)
+    sources = (file.read_text() for file in listing.parent.rglob("*.py") if file != listing)
+    assert set(TESTED.split()) - set(re.findall(r"\w+", " ".join(sources))) == set()
+
+
+def test_no_default_is_refused():
+    config = MLATransformerConfig(
+        num_layers=1, hidden_size=8, num_attention_heads=1, num_moe_experts=2
+    )
+    assert refused_field(config) is None
