@@ -3,10 +3,10 @@
 It knows nothing of mindspeed-tp; `mindspeed-tp run` brings that. See pretrain_text.sh.
 """
 
-from functools import partial
 from pathlib import Path
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.training import arguments, get_args, pretrain
@@ -44,7 +44,17 @@ datasets.is_distributed = True  # Every rank reads the file, so no batch is broa
 def forward_step(batches, model):
     text = next(batches).cuda()
     positions = torch.arange(text.size(1) - 1, device=text.device).expand(len(text), -1)
-    return model(text[:, :-1], positions, None, labels=text[:, 1:]), summed_loss
+    tokens, positions, labels = map(own_context, (text[:, :-1], positions, text[:, 1:]))
+    return model(tokens, positions, None, labels=labels), summed_loss
+
+
+def own_context(rows):
+    """With context parallelism, a rank has one chunk from each end of the sequence."""
+    group = parallel_state.get_context_parallel_group()
+    if group.size() == 1:
+        return rows
+    chunks = rows.chunk(2 * group.size(), dim=1)
+    return torch.cat([chunks[group.rank()], chunks[-1 - group.rank()]], dim=1)
 
 
 def summed_loss(losses):
@@ -61,13 +71,14 @@ def add_flags(parser):
 def build_model(pre_process=True, post_process=True, vp_stage=None, **_):
     """Megatron 0.16 leaves this to the script."""
     args = get_args()
-    if args.transformer_impl == "transformer_engine":
-        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec
-    else:
-        spec = partial(gpt_layer_specs.get_gpt_layer_local_spec, normalization=args.normalization)
+    config = arguments.core_transformer_config_from_args(args)
+    te = args.transformer_impl == "transformer_engine"
+    spec = gpt_layer_specs.get_gpt_decoder_block_spec(
+        config, te, args.normalization, vp_stage=vp_stage
+    )
     return GPTModel(
-        arguments.core_transformer_config_from_args(args),
-        spec(qk_layernorm=args.qk_layernorm),
+        config,
+        spec,
         args.padded_vocab_size,
         args.max_position_embeddings,
         pre_process,
@@ -77,6 +88,7 @@ def build_model(pre_process=True, post_process=True, vp_stage=None, **_):
         rotary_base=args.rotary_base,
         rotary_percent=args.rotary_percent,
         rope_scaling=args.use_rope_scaling,
+        mtp_block_spec=gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, te, vp_stage),
         vp_stage=vp_stage,
     )
 

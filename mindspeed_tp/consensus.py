@@ -1,50 +1,81 @@
-"""Lets ranks compare notes through their key-value store, which works where collectives hang."""
+"""Lets ranks compare notes through their key-value store, which works where collectives hang.
+
+A store outlives a restart of the job, and ranks count their restarts differently. So rank 0 opens
+each round under a random name, and answers each rank under a random name that the rank chose.
+"""
 
 from __future__ import annotations
 
 import json
-import os
 import time
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import timedelta
+from typing import Any
 
-from torch.distributed import DistError, Store
+from torch.distributed import Store
 
 from mindspeed_tp.errors import UnsupportedError
 
 _AGREED = "agreed"
-_LINGER = 5.0
+_LINGER = timedelta(seconds=5)
 
 
 def require_same(
-    subject: str, facts: Mapping[str, object], store: Store, ranks: int, rank: int
+    subject: str, facts: Mapping[str, object], store: Store, members: list[int], rank: int
 ) -> None:
-    """Raises on all `ranks` unless their facts are equal. Each makes a fixed number of requests."""
-    # A store outlives a restart, and a job may ask the same question many times.
-    topic = f"mindspeed_tp/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{subject}"
-    key = f"{topic}/{(store.add(topic, 1) - 1) // ranks}"
-    own = json.dumps([rank, facts], default=str)
-    first = store.compare_set(f"{key}/first", "", own).decode()
-    if difference := _difference(subject, json.loads(first), json.loads(own)):
-        store.compare_set(f"{key}/verdict", "", difference)
-    if store.add(f"{key}/arrived", 1) == ranks:
-        store.compare_set(f"{key}/verdict", "", _AGREED)
+    """Raises on all `members`, given by their global ranks, unless their facts are equal."""
+    topic = f"mindspeed_tp/{subject}"
+    note = {"rank": rank, "reply_to": f"{topic}/{uuid.uuid4().hex}", "facts": facts}
+    written = json.dumps(note, default=str)
     try:
-        verdict = store.get(f"{key}/verdict").decode()
-    except DistError as error:
+        if rank == members[0]:
+            verdict = _judge(subject, topic, json.loads(written), store, members[1:])
+        else:
+            verdict = _ask(topic, written, str(note["reply_to"]), store, rank, len(members))
+    except RuntimeError as error:  # how stores time out
         raise UnsupportedError(
-            f"Not all {ranks} ranks came to compare their {subject}. Check that each is alive, "
-            "and loads the same version of mindspeed-tp."
+            f"Not all {len(members)} ranks came to compare their {subject}. Check that each is "
+            "alive, and loads the same version of mindspeed-tp."
         ) from error
     if verdict != _AGREED:
-        _linger(store, f"{key}/left", ranks)
         raise UnsupportedError(verdict)
 
 
-def _difference(subject: str, *notes: tuple[int, dict[str, object]]) -> str | None:
-    (one, facts), (other, others) = sorted(notes, key=lambda note: note[0])
+def _judge(subject: str, topic: str, own: dict[str, Any], store: Store, others: list[int]) -> str:
+    store.set(topic, own["reply_to"])
+    notes = [json.loads(store.get(f"{own['reply_to']}/{rank}")) for rank in others]
+    verdict = next(filter(None, (_difference(subject, own, note) for note in notes)), _AGREED)
+    for note in notes:
+        store.set(note["reply_to"], verdict)
+    with suppress(RuntimeError):  # The store may live in this process, which may be about to end.
+        store.wait([f"{note['reply_to']}/read" for note in notes], _LINGER)
+    return verdict
+
+
+def _ask(topic: str, note: str, reply_to: str, store: Store, rank: int, ranks: int) -> str:
+    patience = store.timeout.total_seconds()  # type: ignore[attr-defined]
+    deadline, joined = time.monotonic() + patience, None
+    while time.monotonic() < deadline:
+        # In this order: by the time a next round opens, this one's answers are there.
+        current = store.get(topic).decode()
+        if store.check([reply_to]):
+            verdict = store.get(reply_to).decode()
+            store.set(f"{reply_to}/read", "")
+            return verdict
+        if current != joined:
+            store.set(f"{current}/{rank}", note)
+            joined = current
+        time.sleep(min(0.001 * ranks, 1.0))
+    raise RuntimeError("timed out")
+
+
+def _difference(subject: str, one: dict[str, Any], other: dict[str, Any]) -> str | None:
+    facts, others = one["facts"], other["facts"]
     differences = [
-        f"{name} is {facts.get(name)} on rank {one} and {others.get(name)} on rank {other}"
+        f"{name} is {facts.get(name)} on rank {one['rank']} and {others.get(name)} on rank "
+        f"{other['rank']}"
         for name in facts | others
         if facts.get(name) != others.get(name)
     ]
@@ -54,13 +85,3 @@ def _difference(subject: str, *notes: tuple[int, dict[str, object]]) -> str | No
         f"The ranks disagree on their {subject}: {'; '.join(differences)}. "
         "Give them all the same installation, environment and flags."
     )
-
-
-def _linger(store: Store, key: str, ranks: int) -> None:
-    """The store may live in this process, and the others have yet to read the verdict."""
-    deadline = time.monotonic() + _LINGER
-    with suppress(DistError):
-        left = store.add(key, 1)
-        while left < ranks and time.monotonic() < deadline:
-            time.sleep(0.05)
-            left = store.add(key, 0)

@@ -176,7 +176,8 @@ REFUSED: dict[str, Refused] = {
     "inference": Refused(
         "Generation with dynamic batching, BERT, T5, context parallelism or a sequence-parallel "
         "pipeline",
-        "Use GPTModel with a StaticInferenceContext and without those",
+        "Use GPTModel with a StaticInferenceContext, which StaticInferenceEngine keeps only with "
+        "legacy=True",
     ),
     "encoder_options": Refused(
         "BERT or T5 with context parallelism, or T5 with relative positions or a pipeline"
@@ -190,7 +191,8 @@ REFUSED: dict[str, Refused] = {
     ),
     "other_layers": Refused(
         "A custom linear, attention or expert layer",
-        "Use Megatron's local spec, or its TE spec for GPT, unedited",
+        "Use GPT's TE spec or a local one (`--transformer-impl local`; for BERT `--spec local`), "
+        "unedited",
     ),
     "other_optimizers": Refused("Muon, or another optimizer on whole matrices", "Use Adam or SGD"),
     "fsdp": Refused("FSDP", "Use Megatron's DistributedDataParallel"),

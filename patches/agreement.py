@@ -34,7 +34,8 @@ _checked: WeakSet[Any] = WeakSet()
 def _require_same(subject: str, facts: dict[str, Any], group: ProcessGroup | None) -> None:
     if group is not None and group.size() > 1 and dist.get_backend(group) != "fake":
         store = dist.distributed_c10d._get_process_group_store(group)
-        consensus.require_same(subject, facts, store, group.size(), dist.get_rank())
+        members = dist.get_process_group_ranks(group)
+        consensus.require_same(subject, facts, store, members, dist.get_rank())
 
 
 @patch(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from mindspeed_tp.layers.shard_descriptions import Placement
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layout.alternatives import round_up
 
-from . import choice
+from . import choice, norm_keys
 from .registry import Original, bind, patch
 from .training_checkpoints import RECORD
 
@@ -68,6 +69,12 @@ def load(original: Original, *args: Any, **kwargs: Any) -> Any:
         return values
 
     described = list(nested_values(shards))
+    tensors = [each for each in described if isinstance(each, ShardedTensor)]
+    if any(norm_keys.has_either_name(getattr(each, "key", "")) for each in described):
+        with suppress(ValueError):  # Damage is reported below, by all ranks together.
+            stored = read_metadata(folder).state_dict_metadata
+            for each in tensors:
+                each.key = norm_keys.as_stored(each.key, stored)
     ours = (folder / RECORD).is_file() or (folder.parent / PATTERN_FOLDER).is_dir()
     if any(of_all_ranks(ours or any(map(_is_ours, described)))):
         problem = None

@@ -85,13 +85,17 @@ def shape_of(config: Any, vocabulary: int | None = None) -> ModelShape:
 
 
 def choose_layout(
-    config: Any, group: ProcessGroup | None, vocabulary: int | None = None, preferred: bool = False
+    config: Any,
+    group: ProcessGroup | None,
+    vocabulary: int | None = None,
+    preferred: bool = False,
+    needed: bool = False,
 ) -> ModelLayout | None:
     """None for stock's layers. Raises if the unaligned ones are needed but cannot serve."""
     if group is None:
         return None
     shape = shape_of(config, vocabulary)
-    if not is_unaligned(config, shape, group.size(), preferred):
+    if not (needed or is_unaligned(config, shape, group.size(), preferred)):
         return None
     layout = layout_for(config, shape, group.size())
     support.check_config(config, describe(layout))

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from megatron.core.models.gpt import gpt_layer_specs
-from megatron.core.tensor_parallel import inference_layers
+from megatron.core.tensor_parallel import ColumnParallelLinear, inference_layers
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.moe import moe_utils
@@ -16,6 +16,7 @@ from megatron.core.transformer.moe import moe_utils
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
 
+from .norm_keys import LATENT_NORMS, MLP_NORM
 from .registry import Original, bind, patch
 
 _STAND_IN = "mindspeed_tp_stand_in"
@@ -94,9 +95,11 @@ def te_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
     def local_spec() -> Any:
         # The RMSNorm form takes torch's norms, which follow the config as TE's do.
         options = {name: asked[name] for name in kept}
-        return gpt_layer_specs.get_gpt_layer_local_spec(
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(
             **options, moe_grouped_gemm=False, normalization="RMSNorm"
         )
+        _use_tes_keys(spec, has_experts=bool(asked["num_experts"]))
+        return spec
 
     spec = original(*args, **kwargs) if usable("transformer_engine") else local_spec()
     spec.metainfo[_STAND_IN] = (local_spec, _fingerprint(spec))
@@ -114,6 +117,7 @@ def te_block_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
     call.arguments.update(use_transformer_engine=False, normalization="RMSNorm")
     block = original(*call.args, **call.kwargs)
     for spec in block.layer_specs:
+        _use_tes_keys(spec, has_experts="MoELayer" in repr(spec.submodules.mlp))
         spec.metainfo[_STAND_IN] = None
     return block
 
@@ -126,6 +130,17 @@ def te_mtp_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, *args, **kwargs)
     call.arguments["use_transformer_engine"] &= usable("transformer_engine")
     return original(*call.args, **call.kwargs)
+
+
+def _use_tes_keys(spec: Any, has_experts: bool) -> None:
+    """The local spec has TE's checkpoint keys only in a dense layer without MLA."""
+    keys, attention = spec.submodules.sharded_state_dict_keys_map, spec.submodules.self_attention
+    if has_experts:
+        keys.pop(MLP_NORM.local, None)
+    else:
+        keys[MLP_NORM.local] = MLP_NORM.fused
+    if hasattr(attention.submodules, "kv_layernorm"):
+        keys.update(LATENT_NORMS)
 
 
 def has_local_attention(spec: Any) -> bool:
@@ -163,3 +178,19 @@ def without_te(spec: Any, also_where_present: bool) -> Any:
         return spec
     local_spec, fingerprint = spec.metainfo[_STAND_IN]
     return local_spec() if _fingerprint(spec) == fingerprint else spec
+
+
+def mtp_without_te(block: Any) -> Any:
+    """Multi-token prediction's spec, with local layers for TE's. TE's norms serve as they are."""
+
+    def local(spec: Any) -> Any:
+        parts = spec.submodules
+        inner = "mtp_model_layer" if hasattr(parts, "mtp_model_layer") else "transformer_layer"
+        changes = {inner: without_te(getattr(parts, inner), also_where_present=True)}
+        if getattr(parts.eh_proj, "__name__", None) == "TEColumnParallelLinear":
+            changes["eh_proj"] = ColumnParallelLinear
+        return replace(spec, submodules=replace(parts, **changes))
+
+    if not hasattr(block, "layer_specs"):
+        return block
+    return replace(block, layer_specs=list(map(local, block.layer_specs)))

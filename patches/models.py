@@ -5,8 +5,6 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from megatron.core.models.gpt import gpt_layer_specs
-
 from mindspeed_tp import support
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import ModelLayout
@@ -29,16 +27,13 @@ def build_gpt(original: Original, model: Any, *args: Any, **kwargs: Any) -> None
     preferred = choice.flags.prefer_unaligned
     if preferred is None:
         preferred = fallbacks.lacks_te(asked)
-    preferred |= choice.lacks_local_attention(config) and fallbacks.has_local_attention(asked)
-    layout = _choose(call, config, preferred)
+    layout = _choose(call, config, asked, preferred)
     if layout and call.arguments.get("logit_dtype") not in (None, config.params_dtype):
         raise support.refusal("logit_dtype", choice.describe(layout))
     spec = fallbacks.without_te(asked, layout is not None)
     call.arguments["transformer_layer_spec"] = spec
-    if layout and call.arguments["mtp_block_spec"] and fallbacks.usable("transformer_engine"):
-        call.arguments["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(
-            config, spec, use_transformer_engine=False, vp_stage=call.arguments["vp_stage"]
-        )
+    if layout and (mtp := call.arguments["mtp_block_spec"]):
+        call.arguments["mtp_block_spec"] = fallbacks.mtp_without_te(mtp)
     if config.mtp_num_layers:
         fallbacks.mend_te_imports()
     extras.adjust_config(config)
@@ -49,7 +44,7 @@ def build_gpt(original: Original, model: Any, *args: Any, **kwargs: Any) -> None
 @patch(f"{BERT}.__init__", reason=REASON)
 def build_bert(original: Original, *args: Any, **kwargs: Any) -> None:
     call = bind(original, *args, **kwargs)
-    layout = _choose(call, call.arguments["config"])
+    layout = _choose(call, call.arguments["config"], call.arguments["transformer_layer_spec"])
     if layout and call.arguments["config"].context_parallel_size > 1:
         raise support.refusal("encoder_options", choice.describe(layout), "context parallelism")
     _construct(original, call, layout)
@@ -59,8 +54,9 @@ def build_bert(original: Original, *args: Any, **kwargs: Any) -> None:
 def build_t5(original: Original, *args: Any, **kwargs: Any) -> None:
     call = bind(original, *args, **kwargs)
     config = call.arguments["config"]
-    encoder = _choose(call, call.arguments["encoder_config"])
-    layout = _choose(call, config, preferred=encoder is not None) or encoder
+    spec = call.arguments["transformer_decoder_layer_spec"]
+    encoder = _choose(call, call.arguments["encoder_config"], spec)
+    layout = _choose(call, config, spec, preferred=encoder is not None) or encoder
     refused = {
         "relative positions": call.arguments["position_embedding_type"] == "relative",
         "a pipeline": config.pipeline_model_parallel_size > 1,
@@ -72,10 +68,11 @@ def build_t5(original: Original, *args: Any, **kwargs: Any) -> None:
 
 
 def _choose(
-    call: inspect.BoundArguments, config: Any, preferred: bool = False
+    call: inspect.BoundArguments, config: Any, spec: Any, preferred: bool = False
 ) -> ModelLayout | None:
     group = choice.tp_group_of(call.arguments["pg_collection"])
-    return choice.choose_layout(config, group, call.arguments["vocab_size"], preferred)
+    needed = choice.lacks_local_attention(config) and fallbacks.has_local_attention(spec)
+    return choice.choose_layout(config, group, call.arguments["vocab_size"], preferred, needed)
 
 
 def _construct(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mindspeed_tp import environment
 from mindspeed_tp.collectives import sequence
 from mindspeed_tp.layout import Split
 from mindspeed_tp.scope import ScopedVariable
@@ -55,6 +57,8 @@ def count(original: Original, *args: Any, **kwargs: Any) -> Any:
 def scale_by_all_tokens(original: Original, router: Any, *args: Any, **kwargs: Any) -> Any:
     call, group = bind(original, router, *args, **kwargs), router.tp_cp_group
     if router.calculate_per_token_loss and group.size() > 1:
+        if not _scales_by_ranks():
+            _warn_of_new_scale(group.size())
         own, activation = call.arguments["valid_token_count"], call.arguments["activation"]
         total = _sum(len(activation) if own is None else own, activation, group)
         call.arguments["valid_token_count"] = total / (group.size() if _scales_by_ranks() else 1)
@@ -100,6 +104,14 @@ def count_for_bias(
     if padding_mask is not None and router.enable_expert_bias:
         routing_map = routing_map & ~padding_mask.reshape(-1, 1)
     original(router, routing_map)
+
+
+@cache
+def _warn_of_new_scale(ranks: int) -> None:
+    environment.warn_once_per_job(
+        "mindspeed-tp gives the router's losses the weight that they have on one rank. With a "
+        f"per-token loss, stock Megatron 0.16 would divide it by {ranks}, which is TP x CP."
+    )
 
 
 def _scales_by_ranks() -> bool:

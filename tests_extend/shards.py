@@ -14,6 +14,9 @@ def named_shards(chunks):
     """Yields `(name in the one-rank model, parameter, split dimension or None, partition)`."""
     for model in map(unwrap_model, chunks):
         for name, parameter in model.named_parameters():
+            tied = getattr(model, "share_embeddings_and_output_weights", False)
+            if name == "output_layer.weight" and tied and getattr(model, "mtp_process", False):
+                continue  # Stock allocates it on a later stage, and uses the embedding there.
             owner, ranks = model.get_submodule(name.rpartition(".")[0]), _group_of(name).size()
             if ranks == 1 or not getattr(parameter, "tensor_model_parallel", False):
                 yield _global_name(model, name), parameter, None, None

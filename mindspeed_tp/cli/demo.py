@@ -31,6 +31,8 @@ class Job:
     layers: int
     length: int
     steps: int
+    bf16: bool = False
+    seed: int = 1234
 
 
 def register(commands: Any) -> None:

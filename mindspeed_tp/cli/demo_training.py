@@ -22,6 +22,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 from tqdm import trange
@@ -30,17 +31,16 @@ from mindspeed_tp.cli.demo import Job
 from mindspeed_tp_patches import stock_megatron
 
 BATCH = 4
-SEED = 1234
 
 
 def losses_beside_one_rank(job: Job) -> tuple[list[float], list[float]]:
     """At the TP size of the whole job; then with each rank training stock's model by itself."""
     parallel_state.initialize_model_parallel(dist.get_world_size())
-    sharded = _train(job)
+    sharded = train(job)
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(1)
     with stock_megatron():
-        return sharded, _train(job)
+        return sharded, train(job)
 
 
 def train_sharded(job: Job) -> list[float]:
@@ -52,13 +52,13 @@ def train_sharded(job: Job) -> list[float]:
         verdict = "refuses this shape" if objection else "takes this shape too"
         print(f"Stock Megatron at TP {ranks} {verdict}\n{textwrap.indent(objection, '  ')}\n")
         print("Training on the Python language reference", flush=True)
-    return _train(job, f"TP {ranks}")
+    return train(job, f"TP {ranks}")
 
 
 def train_stock(job: Job) -> list[float]:
     parallel_state.initialize_model_parallel(1)
     with stock_megatron():
-        return _train(job, "stock, 1 rank")
+        return train(job, "stock, 1 rank")
 
 
 def _objection(job: Job) -> str:
@@ -72,8 +72,8 @@ def _objection(job: Job) -> str:
 
 
 def _build(job: Job, sequence_parallel: bool) -> GPTModel:
-    torch.manual_seed(SEED)
-    tensor_parallel.model_parallel_cuda_manual_seed(SEED)
+    torch.manual_seed(job.seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(job.seed)
     config = TransformerConfig(
         tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
         sequence_parallel=sequence_parallel,
@@ -87,6 +87,8 @@ def _build(job: Job, sequence_parallel: bool) -> GPTModel:
         gated_linear_unit=True,
         activation_func=F.silu,
         add_bias_linear=False,
+        bf16=job.bf16,
+        params_dtype=torch.bfloat16 if job.bf16 else torch.float32,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         use_cpu_initialization=True,
@@ -98,10 +100,13 @@ def _build(job: Job, sequence_parallel: bool) -> GPTModel:
     return model.cuda()
 
 
-def _train(job: Job, title: str = "") -> list[float]:
+def train(job: Job, title: str = "") -> list[float]:
     gpt = _build(job, sequence_parallel=parallel_state.get_tensor_model_parallel_world_size() > 1)
-    model = DistributedDataParallel(gpt.config, DistributedDataParallelConfig(), gpt)
-    optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-3, clip_grad=1.0), [model])
+    model = Float16Module(gpt.config, gpt) if job.bf16 else gpt
+    ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=job.bf16)
+    model = DistributedDataParallel(gpt.config, ddp, model)
+    adam = OptimizerConfig(lr=1e-3, clip_grad=1.0, bf16=job.bf16)
+    optimizer = get_megatron_optimizer(adam, [model])
     batches, losses = _batches(job), []
     progress = trange(
         job.steps, desc=f"  {title:13}", disable=dist.get_rank() > 0 or not title, ncols=90
@@ -136,7 +141,7 @@ def _batches(job: Job) -> Iterator[Tensor]:
     common = Counter(words).most_common(job.shape.vocabulary - 1)
     ids = {word: number for number, (word, _) in enumerate(common, start=1)}
     text = torch.tensor([ids.get(word, 0) for word in words])
-    generator = torch.Generator().manual_seed(SEED)
+    generator = torch.Generator().manual_seed(job.seed)
     while True:
         starts = torch.randint(len(text), (BATCH, 1), generator=generator)
         yield text[(starts + torch.arange(job.length + 1)) % len(text)]

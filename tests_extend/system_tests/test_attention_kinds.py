@@ -57,6 +57,11 @@ def test_newer_options_of_mtp(option):
     assert_matches_one_rank(Case(config=MTP | {option: True}), Parallel(2, sequence=True))
 
 
+def test_tied_mtp_in_a_pipeline():
+    case = Case(lengths=(10, 7), named_weights=True, model=TIED, config=MTP)
+    assert_matches_one_rank(case, Parallel(2, pp=2, sequence=True))
+
+
 def test_mtp_whose_projection_alone_is_uneven():
     assert assert_matches_one_rank(EVEN.but(hidden=33, config=MTP), Parallel(2)).unaligned
 

@@ -1,6 +1,7 @@
 """Megatron's distributed checkpoints: stop at one layout, go on at another."""
 
 import os
+import re
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -9,12 +10,13 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 
+from mindspeed_tp.checkpoint.torch_dist import read_metadata
 from mindspeed_tp_patches import stock_megatron
 from mindspeed_tp_patches.installation import megatron_version
 from tests_extend import shards
 from tests_extend.cases import LLAMA, MLA, MOE, Case, Parallel
 from tests_extend.commons import assert_close, use_parallel
-from tests_extend.models import make_config, make_model
+from tests_extend.models import make_config, make_model, perturb
 from tests_extend.ranks import run_on
 from tests_extend.training import Trainer, oracle
 from tests_extend.unit_tests.common import DistributedTest
@@ -122,6 +124,42 @@ def test_other_families_reshard_and_reach_stock(family, tmp_path):
     reshard_twice(FAMILIES[family], first, second, stock, tmp_path)
 
 
+def stored_keys(case, folder):
+    save_weights(case, folder)
+    return {
+        key.removeprefix("decoder.layers.") for key in read_metadata(folder).state_dict_metadata
+    }
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (MOE, ["pre_mlp_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"]),
+        (
+            MLA,
+            [
+                "input_layernorm.weight",
+                "mlp.linear_fc1.layer_norm_weight",
+                "self_attention.linear_kv_up_proj.layer_norm_weight",
+                "self_attention.linear_q_up_proj.layer_norm_weight",
+            ],
+        ),
+    ],
+    ids=["experts", "mla"],
+)
+def test_norms_are_saved_under_tes_keys_and_load_under_either(config, expected, tmp_path):
+    local, te = (Case(config=config, te_spec=asked) for asked in (False, True))
+    keys = run_on(2, stored_keys, te, tmp_path)[0]
+    assert (
+        sorted(key for key in keys if re.search("(?<!final_)layer_?norm.weight", key)) == expected
+    )
+    for saved, loaded in ((te, local), (local, te)):
+        (folder := tmp_path / str(saved.te_spec)).mkdir()
+        before = shards.assemble(run_on(2, save_weights, saved, folder))
+        after = shards.assemble(run_on(3, load_weights, loaded, folder))
+        assert all(torch.equal(after[name], before[name]) for name in before)
+
+
 def test_expert_parallelism_changes(tmp_path):
     first = Parallel(2, dp=2, sequence=True, ddp=SHARDED, ep=2)
     second = Parallel(3, sequence=True, ddp=SHARDED, expert_tp=1)
@@ -179,6 +217,7 @@ def test_the_first_releases_checkpoint_still_loads():
 def save_weights(case, folder):
     group = use_parallel()
     model = make_model(case, make_config(case, group.size()))
+    perturb([model])
     dist_checkpointing.save(model.sharded_state_dict(), str(folder))
     return shards.snapshot([model])
 

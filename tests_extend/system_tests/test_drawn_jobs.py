@@ -1,5 +1,6 @@
 """Each drawn job equals one rank, or is refused before its first update. `make fuzz` draws more."""
 
+import math
 import os
 
 import pytest
@@ -16,9 +17,11 @@ DRAWS, SEED = (int(os.environ.get(name) or usual) for name, usual in (("DRAWS", 
 
 def stock_run(case):
     try:
-        return train_on_rank(case, Parallel(stock=True))
+        run = train_on_rank(case, Parallel(stock=True))
     except Exception:  # Stock does not take this combination even on one rank.
         return None
+    # Such as predicting a second token from a sequence of one.
+    return None if math.isnan(sum(run.losses + run.gradient_norms)) else run
 
 
 def run_or_refusal(case, parallel):

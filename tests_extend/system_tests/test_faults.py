@@ -64,11 +64,19 @@ class TestDisagreement(DistributedTest):
         assert not parallel_state.is_initialized()
 
 
-def test_a_rank_that_never_comes():
+def test_a_rank_that_never_comes_and_a_restart_on_the_same_store():
     store = dist.HashStore()
+
+    def compare(rank, facts=None):
+        consensus.require_same("set-up", facts or {}, store, [0, 1, 2], rank)
+
     store.set_timeout(timedelta(seconds=0.1))
-    with pytest.raises(UnsupportedError, match="Not all 2 ranks came"):
-        consensus.require_same("set-up", {}, store, ranks=2, rank=0)
+    for rank in (0, 1):  # They leave a half-finished round behind.
+        with pytest.raises(UnsupportedError, match="Not all 3 ranks came"):
+            compare(rank, {"old": rank})
+    store.set_timeout(timedelta(seconds=20))
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(compare, (2, 1, 0))) == [None] * 3
 
 
 # A group on NCCL connects later, as the fake one never does, so this is where a GPU's rank stands.
@@ -79,7 +87,7 @@ from mindspeed_tp import consensus
 from mindspeed_tp.backends import installation_facts
 dist.init_process_group("fake", store=dist.FileStore(sys.argv[1], 2), rank=1, world_size=2)
 facts = installation_facts() | {"the device": "cuda"}
-consensus.require_same("set-up", facts, dist.distributed_c10d._get_default_store(), 2, 1)
+consensus.require_same("set-up", facts, dist.distributed_c10d._get_default_store(), [0, 1], 1)
 """
 ON_THE_CPU = """
 import sys, mindspeed_tp.megatron_adaptor, torch.distributed as dist

@@ -33,6 +33,13 @@ def test_the_padding_of_gpt2s_vocabulary_does_not_depend_on_the_tp_size():
         assert sum(ast.literal_eval(re.search(r"vocabulary (\([\d, ]+\))", output)[1])) == 50304
 
 
+def test_context_parallelism():
+    flags = "--seq-length 28"
+    output = pretrain(f"{flags} --context-parallel-size 2", tp=2, dp=2)
+    assert len(logged(output)) >= 5
+    assert logged(output) == pytest.approx(logged(pretrain(flags)), rel=2e-5)
+
+
 def test_experts_mla_and_mtp():
     flags = """--num-experts 4 --moe-ffn-hidden-size 19 --moe-shared-expert-intermediate-size 23
         --moe-grouped-gemm --moe-aux-loss-coeff 0.5 --moe-z-loss-coeff 0.1 --mtp-num-layers 1

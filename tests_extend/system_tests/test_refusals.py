@@ -103,6 +103,11 @@ class TestRefusals(DistributedTest):
         with refused(message):
             make_model(case, make_config(case, 2), **options)
 
+    @pytest.mark.parametrize(("kind", "change"), [("gpt", {"mtp_num_layers": 1}), ("t5", {})])
+    def test_context_parallelism_is_refused_in_our_words_where_sizes_divide(self, kind, change):
+        with refused("context parallelism"):
+            model_of(EVEN.but(kind=kind, groups=8), context_parallel_size=2, **change)
+
     def test_masks_that_stock_rejects_too(self):
         model, batch = model_of(Case()), make_batch(Case(mask="causal"), 0, 0)
         with pytest.raises(TypeError, match=r"torch\.bool"):

@@ -52,7 +52,7 @@ def _comparing_first(original: Callable[..., Any]) -> Callable[..., Any]:
         given = signature.bind(*args, **kwargs).arguments
         if not dist.is_initialized() and given["group_size"] > 1 and given["backend"] == "gloo":
             store = dist.PrefixStore(f"{given['group_name']}/", given["store"])
-            ranks, rank = given["group_size"], given["group_rank"]
+            ranks, rank = list(range(given["group_size"])), given["group_rank"]
             consensus.require_same("set-up", installation_facts(), store, ranks, rank)
         return original(*args, **kwargs)
 
