@@ -47,7 +47,14 @@ def build_by_head(
             )
             window, cp_group = config.window_size if windowed else None, others["pg_collection"].cp
             return UnalignedDotProductAttention(
-                config, heads, group, attn_mask_type, softmax_scale, window, cp_group
+                config,
+                heads,
+                group,
+                attn_mask_type,
+                softmax_scale,
+                window,
+                cp_group,
+                window_replaces_mask=choice.megatron_release() < (0, 20),
             )
 
     parts = {

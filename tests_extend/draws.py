@@ -60,6 +60,8 @@ def jobs(draw):
     tp, divides = draw(st.sampled_from([2, 3, 4, 2, 3, 5, 8])), _one_in(draw, 4)
     others = [{}, {"dp": 2}, {"pp": 2}, {"cp": 2}] if tp <= 4 else [{}]
     sizes = draw(st.sampled_from([*others, {"pp": 2, "dp": 2}] if tp == 2 else others))
+    if kind == "t5":  # Stock has no pipeline for it.
+        sizes = {name: size for name, size in sizes.items() if name != "pp"}
     unit, context = (tp if divides else 1), 2 * sizes["cp"] if "cp" in sizes else 1
 
     def size(least, most):
@@ -85,7 +87,8 @@ def jobs(draw):
         config.get("moe_token_dispatcher_type") == "allgather" or _one_in(draw, 2)
     ):
         lengths = lengths[:1] * microbatches
-    positions = "rope" if "q_lora_rank" in config or _one_in(draw, 2) else "learned_absolute"
+    needs_rope = config.keys() & {"q_lora_rank", "mtp_num_layers"}  # as megatron.training demands
+    positions = "rope" if needs_rope or _one_in(draw, 2) else "learned_absolute"
     case = Case(
         kind=kind if kind in ("bert", "t5") else "gpt",
         heads=heads,

@@ -77,7 +77,9 @@ def _bert(case, config, stock, options):
 
 def _t5(case, config, stock, options):
     options.pop("vp_stage", None)
-    encoder = replace(config, num_layers=1, ffn_hidden_size=2 * case.ffn)
+    encoder = replace(
+        config, num_layers=config.pipeline_model_parallel_size, ffn_hidden_size=2 * case.ffn
+    )
     specs = t5_spec.encoder_model_with_local_spec(), t5_spec.decoder_model_with_local_spec()
     return T5Model(config, encoder, *specs, case.vocabulary, 2 * max(case.lengths) + 9, **options)
 

@@ -19,7 +19,7 @@ from mindspeed_tp.backends.kernels import grouped_attention
 from mindspeed_tp.collectives import context
 from mindspeed_tp.layers import alibi
 from mindspeed_tp.layers.blocks import blocks_of, rows_of, window_blocks
-from mindspeed_tp.layers.masks import Mask, read_documents, read_mask
+from mindspeed_tp.layers.masks import Mask, read_documents, read_mask, within_window
 from mindspeed_tp.layers.shard_descriptions import describe_uneven
 from mindspeed_tp.layers.sinks import with_sinks
 from mindspeed_tp.layout import HeadLayout, Partition
@@ -37,12 +37,13 @@ class UnalignedDotProductAttention(MegatronModule):
         softmax_scale: float | None = None,
         window: tuple[int, int] | None = None,
         cp_group: ProcessGroup | None = None,
+        window_replaces_mask: bool = True,
     ) -> None:
         super().__init__(config=config)
         self.layout, self.tp_group, self.attn_mask_type = layout, tp_group, attn_mask_type
         self.softmax_scale = layout.head_size**-0.5 if softmax_scale is None else softmax_scale
         self.attention_dropout = torch.nn.Dropout(config.attention_dropout)
-        self.window = window
+        self.window, self.window_replaces_mask = window, window_replaces_mask
         self.cp_group = cp_group if cp_group is not None and cp_group.size() > 1 else None
         self._alibi_slopes: Tensor | None = None
         self._heads = layout.heads.rows(tp_group.rank())
@@ -113,8 +114,13 @@ class UnalignedDotProductAttention(MegatronModule):
                 spans = context.own_positions(len(query) * self.cp_group.size(), self.cp_group)
                 whole = context.in_token_order(context.gather_by_rank(key, value, self.cp_group))
                 key, value = whole.split([key.size(-1), value.size(-1)], dim=-1)
-            mask = read_mask(attention_mask, causal, spans, len(key))
-            return self._attend(query, key, value, mask, spans)
+            mask, window = read_mask(attention_mask, causal, spans, len(key)), self.window
+            if window and attention_mask is not None and not self.window_replaces_mask:
+                if mask.allowed is not None:
+                    mask, window = within_window(mask, window, spans, len(key)), None
+                elif mask.causal:
+                    window = window[0], 0
+            return self._attend(query, key, value, mask, spans, window)
         if packed_seq_params.qkv_format != "thd":
             raise self._refusal("packed_format")
         if query.dim() != 3:
@@ -154,18 +160,24 @@ class UnalignedDotProductAttention(MegatronModule):
         padding = query.new_zeros((len(query) - tokens, 1, query.size(2) * value.size(-1)))
         if not tokens:
             return padding
-        output = self._attend(query[:tokens], key, value, mask, spans)
+        output = self._attend(query[:tokens], key, value, mask, spans, self.window)
         return torch.cat([output, padding]) if len(padding) else output
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, spans: tuple[range, ...]
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Mask,
+        spans: tuple[range, ...],
+        window: tuple[int, int] | None,
     ) -> Tensor:
-        """`spans` are the queries' positions among the keys."""
+        """`spans` are the queries' positions among the keys. A `window` replaces `mask`."""
         if self._alibi_slopes is not None:
             self._alibi_slopes = slopes = self._alibi_slopes.to(query.device)
             query, key = alibi.with_position_bias(query, key, slopes)
-        if self.window:  # As in stock, it replaces any mask.
-            blocks = list(window_blocks(self.window, spans, key))
+        if window:
+            blocks = list(window_blocks(window, spans, key))
         else:
             blocks = blocks_of(mask, spans, len(key))
         counts, keys, masks = map(list, zip(*blocks, strict=True))

@@ -46,6 +46,24 @@ def read_mask(masked: Tensor | None, causal: bool, spans: tuple[range, ...], key
     return _once(identity, masked, lambda: _analyse(masked, spans, keys))
 
 
+def within_window(mask: Mask, window: tuple[int, int], spans: tuple[range, ...], keys: int) -> Mask:
+    """A mask with a matrix, hiding as well the keys that lie outside the window."""
+
+    def combine() -> Mask:
+        assert mask.allowed is not None
+        before, after = (keys if reach < 0 else reach for reach in window)
+        position = torch.arange(keys, device=mask.allowed.device)
+        ahead = position - _positions(position, spans)[:, None]
+        hidden = ~mask.allowed | (ahead < -before) | (ahead > after)
+        return _analyse(hidden if mask.blind is None else hidden | mask.blind, spans, keys)
+
+    return _once((id(mask), *window), mask, combine)
+
+
+def _positions(position: Tensor, spans: tuple[range, ...]) -> Tensor:
+    return torch.cat([position[span.start : span.stop] for span in spans])
+
+
 def band_mask(queries: int, keys: int, first: int, last: int, like: Tensor) -> Mask:
     """Query `i` sees the keys from `i + first` to `i + last`."""
 
@@ -106,8 +124,7 @@ def _analyse(masked: Tensor, spans: tuple[range, ...], keys: int) -> Mask:
     facts = [masked.any(), blind.any()]
     if masked.shape[-2:] == (queries, keys) and queries <= keys:
         position = torch.arange(keys, device=masked.device)
-        own = torch.cat([position[span.start : span.stop] for span in spans])
-        facts.append((masked == (position > own[:, None])).all())
+        facts.append((masked == (position > _positions(position, spans)[:, None])).all())
     hides_any, has_blind, *is_causal = torch.stack(facts).tolist()
     if not hides_any or any(is_causal):
         return Mask(causal=hides_any)

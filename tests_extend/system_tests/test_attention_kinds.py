@@ -72,6 +72,15 @@ def test_windows_over_several_blocks(window):
     assert_matches_one_rank(case, Parallel(2, sequence=True))
 
 
+@pytest.mark.brief
+@pytest.mark.parametrize("mask", ["causal", "keys only", "left padding", "random"])
+@pytest.mark.parametrize("sinks", [{}, SINKS], ids=["plain", "sinks"])
+def test_a_window_and_a_mask(mask, sinks):
+    """Stock's window replaces the mask before 0.21, and is combined with it from then on."""
+    case = Case(mask=mask, lengths=(12,), config=sinks | {"window_size": (2, 1)})
+    assert_matches_one_rank(case, Parallel(2, cp=2 if sinks else 1))
+
+
 @pytest.mark.parametrize("te_spec", [False, True])
 def test_mla_experts_and_mtp_in_a_pipeline(te_spec):
     config = MLA | MOE | MTP | {"mtp_num_layers": 1, "moe_shared_expert_intermediate_size": 23}

@@ -94,6 +94,12 @@ class TestRefusals(DistributedTest):
         [
             ("bert", {"context_parallel_size": 2}, {}, r"\(context parallelism\)"),
             ("t5", {}, {"position_embedding_type": "relative"}, r"\(relative positions\)"),
+            (
+                "t5",
+                {"pipeline_model_parallel_size": 2, "pipeline_dtype": torch.float32},
+                {},
+                r"\(a pipeline\)",
+            ),
             ("t5", {"window_size": (3, 0)}, {}, "Cross attention with a sliding window"),
         ],
     )
