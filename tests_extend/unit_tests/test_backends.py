@@ -111,6 +111,11 @@ class TestTheRestOfTorch:
         assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros
         assert torch.jit.script(scripted)(torch.ones(2)).tolist() == [2, 2]
 
+    def test_the_compilers_cache_can_describe_the_device(self):
+        from torch._inductor.codecache import CacheBase
+
+        assert CacheBase.get_system()["hash"]
+
     def test_compile(self):
         compiled = torch.compile(scripted, backend="aot_eager", fullgraph=True)
         assert compiled(torch.ones(2)).tolist() == [2, 2]

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -40,6 +41,21 @@ def _keeping_alive(original: Callable[..., Any]) -> Callable[..., Any]:
     return isend
 
 
+def _averaging(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Older gloo has no average, which Megatron takes for logs and for some norms."""
+
+    @functools.wraps(original)
+    def all_reduce(
+        tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+    ) -> Any:
+        if op == dist.ReduceOp.AVG:
+            tensor.detach().div_(dist.get_world_size(group))
+            op = dist.ReduceOp.SUM
+        return original(tensor, op, group, async_op)
+
+    return all_reduce
+
+
 def _comparing_first(original: Callable[..., Any]) -> Callable[..., Any]:
     """gloo connects at once, and would wait in vain for a rank that is on a GPU.
 
@@ -66,6 +82,8 @@ def redirections() -> list[Redirection]:
         "isend": _keeping_alive(dist.isend),
         "barrier": _on_gloo(dist.barrier),
     }
+    if torch.__version__ < "2.13":
+        wrappers["all_reduce"] = _averaging(dist.all_reduce)
     helper = _comparing_first(dist.distributed_c10d._new_process_group_helper)
     return [Redirection(dist.distributed_c10d, "_new_process_group_helper", helper)] + [
         Redirection(owner, name, wrapper)
