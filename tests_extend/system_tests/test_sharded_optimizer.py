@@ -128,6 +128,7 @@ def test_half_precision_against_plain_data_parallelism(kind, precision, ddp):
 
 def test_optimizer_offload():
     offload = {"optimizer_cpu_offload": True, "use_torch_optimizer_for_cpu_offload": True}
+    offload["use_precision_aware_optimizer"] = True  # Megatron demands it for offloading.
     assert_like_plain_data_parallelism(
         "gpt", BF16, SHARDED, offload | {"optimizer_offload_fraction": 1.0}
     )
@@ -138,4 +139,5 @@ def test_half_precision_without_master_weights_is_refused():
     from megatron.core.optimizer import OptimizerConfig
 
     with pytest.raises((AssertionError, RuntimeError), match=r"precision|TransformerEngine"):
-        OptimizerConfig(bf16=True, main_params_dtype=torch.float16, **SHARDED)
+        # Older versions check in the constructor.
+        OptimizerConfig(bf16=True, main_params_dtype=torch.float16, **SHARDED).validate()
