@@ -7,6 +7,7 @@ from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer.module import MegatronModule
 
+from mindspeed_tp_patches.installation import megatron_version
 from tests_extend import shards
 from tests_extend.batches import make_batch
 from tests_extend.cases import BF16, FP16, LLAMA, Case, Parallel
@@ -128,7 +129,8 @@ def test_half_precision_against_plain_data_parallelism(kind, precision, ddp):
 
 def test_optimizer_offload():
     offload = {"optimizer_cpu_offload": True, "use_torch_optimizer_for_cpu_offload": True}
-    offload["use_precision_aware_optimizer"] = True  # Megatron demands it for offloading.
+    # 0.21 demands it for offloading, and 0.16 cannot have it without TE.
+    offload["use_precision_aware_optimizer"] = megatron_version().release >= (0, 21)
     assert_like_plain_data_parallelism(
         "gpt", BF16, SHARDED, offload | {"optimizer_offload_fraction": 1.0}
     )
