@@ -12,7 +12,7 @@ MINDSPEED = "--use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb -
 DOCUMENTS = "--reset-attention-mask --reset-position-ids --eod-mask-loss"
 
 
-@pytest.mark.parametrize("pp", [1, 2])
+@pytest.mark.parametrize("pp", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_losses_equal_those_of_stock_at_tp_1(pp):
     # At one pipeline size, because the initial weights depend on it.
     flags = DOCUMENTS if pp == 1 else ""
@@ -25,6 +25,7 @@ def test_losses_equal_those_of_stock_at_tp_1(pp):
     assert output.count("heads (5, 4), K/V (1, 2), FFN (27, 26), vocabulary (192, 192)") == 1
 
 
+@pytest.mark.long
 def test_the_padding_of_gpt2s_vocabulary_does_not_depend_on_the_tp_size():
     outputs = [pretrain("--vocab-size 50257 --train-iters 2", tp=tp) for tp in (2, 3)]
     assert len(logged(outputs[0])) >= 2

@@ -40,6 +40,7 @@ def test_without_sequence_parallelism():
     assert_matches_one_rank(Case(lengths=CHANGING, named_weights=True), Parallel(2, pp=2))
 
 
+@pytest.mark.long
 def test_25_heads_at_sequence_1026_on_four_stages():
     case = Case(heads=25, groups=5, head_size=2, layers=4, lengths=(1026,), batch=1, steps=2)
     assert_matches_one_rank(case.but(named_weights=True), Parallel(2, pp=4, sequence=True))

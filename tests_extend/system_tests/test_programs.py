@@ -14,6 +14,7 @@ from tests_extend.programs import CLI, ROOT, TORCHRUN, run
 
 @pytest.mark.parity
 @pytest.mark.skipif(current_backend().device != "cpu", reason="tests the fall-back to the CPU")
+@pytest.mark.long
 def test_a_cuda_script_runs_unchanged():
     script, losses = ROOT / "examples/train_text.py", {}
     for ranks in (1, 2):

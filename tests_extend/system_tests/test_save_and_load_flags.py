@@ -32,6 +32,7 @@ def third_step_and_validation(output):
     ]
 
 
+@pytest.mark.long
 def test_from_eight_ranks_to_seven(tmp_path):
     flags = f"--use-distributed-optimizer --save {tmp_path} --load {tmp_path} --save-interval 2"
     whole = third_step_and_validation(pretrain(flags, tp=8))
@@ -51,6 +52,7 @@ def test_a_rank_killed_in_a_save_leaves_the_last_checkpoint(tmp_path, monkeypatc
     assert third_step_and_validation(resumed) == killed
 
 
+@pytest.mark.long
 def test_the_legacy_format_resumes_only_at_its_layout(tmp_path):
     flags = f"--ckpt-format torch --save {tmp_path} --load {tmp_path} --save-interval 2"
     whole = third_step_and_validation(pretrain(flags, tp=2))
@@ -59,7 +61,7 @@ def test_the_legacy_format_resumes_only_at_its_layout(tmp_path):
     assert "is in a per-rank format" in pretrain(flags, tp=1, code=1)
 
 
-@pytest.mark.parametrize("name", ["gemma", "bloom"])
+@pytest.mark.parametrize("name", [pytest.param("gemma", marks=pytest.mark.long), "bloom"])
 def test_an_import_trains_with_its_printed_flags_and_exports(name, tmp_path):
     """One step at a rate of zero, on a text that is one byte over and over."""
     source = save_tiny(name, tmp_path / "source")
