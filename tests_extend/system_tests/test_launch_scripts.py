@@ -34,6 +34,7 @@ def test_the_padding_of_gpt2s_vocabulary_does_not_depend_on_the_tp_size():
         assert sum(ast.literal_eval(re.search(r"vocabulary (\([\d, ]+\))", output)[1])) == 50304
 
 
+@pytest.mark.long
 def test_context_parallelism():
     flags = "--seq-length 28"
     output = pretrain(f"{flags} --context-parallel-size 2", tp=2, dp=2)

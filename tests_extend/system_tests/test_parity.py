@@ -102,6 +102,7 @@ def test_features(feature, sequence):
 
 
 @pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.long
 def test_features_on_stock_layers_with_an_uneven_sequence(feature):
     case = EVEN.but(groups=1, lengths=(13,)).but(**FEATURES[feature])
     assert not assert_matches_one_rank(case, Parallel(2, sequence=True)).unaligned
@@ -116,6 +117,7 @@ def test_masks_mean_what_they_mean_in_stock(mask):
 
 @either_mode
 @pytest.mark.parametrize("trained", ["output_layer", "layernorm", "embedding", "layers.1."])
+@pytest.mark.long
 def test_frozen_parameters(trained, sequence):
     assert_matches_one_rank(Case(frozen=trained), Parallel(2, sequence=sequence))
 

@@ -40,6 +40,7 @@ def test_from_eight_ranks_to_seven(tmp_path):
     assert third_step_and_validation(pretrain(flags, tp=7)) == pytest.approx(whole, rel=2e-5)
 
 
+@pytest.mark.long
 def test_a_rank_killed_in_a_save_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(DIE_IN_THE_SECOND_SAVE)
     flags = f"--save {tmp_path}/run --load {tmp_path}/run --save-interval 2"
