@@ -33,7 +33,6 @@ KINDS = {
 }
 
 
-@pytest.mark.brief
 @either_mode
 @pytest.mark.parametrize("kind", KINDS)
 def test_kinds(kind, sequence):
@@ -72,7 +71,6 @@ def test_windows_over_several_blocks(window):
     assert_matches_one_rank(case, Parallel(2, sequence=True))
 
 
-@pytest.mark.brief
 @pytest.mark.parametrize("mask", ["causal", "keys only", "left padding", "random"])
 @pytest.mark.parametrize("sinks", [{}, SINKS], ids=["plain", "sinks"])
 def test_a_window_and_a_mask(mask, sinks):
@@ -105,7 +103,6 @@ CONTEXTS = {
 
 
 class TestContextParallelism:
-    @pytest.mark.brief
     @either_mode
     @pytest.mark.parametrize(("tp", "cp"), [(2, 3), (3, 2), (1, 2)])
     def test_sizes(self, tp, cp, sequence):

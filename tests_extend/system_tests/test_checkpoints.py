@@ -179,6 +179,7 @@ def test_stocks_sharded_optimizer_reads_ours(tmp_path):
 
 
 @pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.long
 def test_pipeline_and_data_parallelism_change_too(backwards, tmp_path):
     ends = [Parallel(2, pp=2, sequence=True, ddp=SHARDED), Parallel(4, dp=2, ddp=SHARDED)]
     case = Case(

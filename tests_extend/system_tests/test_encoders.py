@@ -11,7 +11,6 @@ USUAL = {"position_embedding_type": "learned_absolute", "share_embeddings_and_ou
 UNEVEN = Case(heads=7, groups=7, lengths=(13, 3))
 
 
-@pytest.mark.brief
 @either_kind
 @pytest.mark.parametrize("parallel", [Parallel(2), Parallel(4, sequence=True)], ids=["tp", "sp"])
 @pytest.mark.parametrize("model", [USUAL, {}], ids=["tied", "rope"])

@@ -40,7 +40,6 @@ FEATURES = {
 }
 
 
-@pytest.mark.brief
 @either_dispatcher
 @pytest.mark.parametrize(
     "parallel",
@@ -106,7 +105,6 @@ def test_experts_that_divide_are_stock_bit_for_bit():
     assert_same_training(*runs, 0)
 
 
-@pytest.mark.brief
 @either_dispatcher
 @pytest.mark.parametrize(
     "feature", ["shared expert", "all auxiliary losses", "expert bias and groups"]

@@ -14,7 +14,7 @@ from tests_extend.commons import assert_close, use_parallel
 from tests_extend.models import make_config, make_model, perturb
 from tests_extend.ranks import run_on
 
-pytestmark = [pytest.mark.parity, pytest.mark.brief]
+pytestmark = pytest.mark.parity
 CASES = {
     "llama": Case(config=LLAMA),
     "gpt": Case(heads=7, groups=1, model={"position_embedding_type": "learned_absolute"}),

@@ -97,6 +97,7 @@ FEATURES = {
 
 @either_mode
 @pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.long
 def test_features(feature, sequence):
     assert_matches_one_rank(Case().but(**FEATURES[feature]), Parallel(2, sequence=sequence))
 

@@ -123,6 +123,7 @@ def assert_like_plain_data_parallelism(kind, precision, ddp, optimizer=None):
         ("layer run twice", FP16, OVERLAPPED),
     ],
 )
+@pytest.mark.long
 def test_half_precision_against_plain_data_parallelism(kind, precision, ddp):
     assert_like_plain_data_parallelism(kind, precision, ddp)
 

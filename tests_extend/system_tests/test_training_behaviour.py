@@ -90,6 +90,7 @@ def descend(kind, case, dtype, sequence=False, recompute=False):
 @both_cases
 @pytest.mark.parametrize("kind", ["mlp", "block", "gpt"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 1e-12)])
+@pytest.mark.long
 def test_parameters_after_optimizer_steps(kind, case, dtype, tolerance):
     expected = shards.assemble(run_on(1, descend, kind, case, dtype))
     for sequence, recompute in ((False, False), (True, False), (False, True), (True, True)):
