@@ -56,8 +56,7 @@ def check_model(model: Any) -> None:
         facts = asdict(choice.shape_of(model.config, model.vocab_size))
         facts |= {name: getattr(model.config, name, None) for name in _SETTINGS}
         facts["layers"] = "unaligned" if getattr(model, "unaligned_layout", None) else "stock"
-        blocks = getattr(model, "decoder", None) or model.encoder
-        _require_same("model", facts, blocks.tp_group)
+        _require_same("model", facts, choice.blocks_of(model).tp_group)
         _checked.add(model)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from .training_checkpoints import RECORD
 def gate_and_up(original: Original, *args: Any, **kwargs: Any) -> Any:
     arguments = bind(original, *args, **kwargs).arguments
     described = arguments["original_sh_ten"]
-    if not isinstance(getattr(described, "build_fn", None), Placement):
+    if not _is_ours(described):
         return original(*args, **kwargs)
     if arguments["singleton_local_shards"]:
         return replace(described, build_fn=replace(described.build_fn, suffixes=("_w", "_v")))
@@ -60,6 +61,10 @@ def load(original: Original, *args: Any, **kwargs: Any) -> Any:
     from mindspeed_tp.checkpoint.convert import PATTERN_FOLDER
     from mindspeed_tp.checkpoint.torch_dist import read_metadata
 
+    @cache
+    def stored() -> dict[str, Any]:
+        return read_metadata(folder).state_dict_metadata
+
     def of_all_ranks(value: Any) -> list[Any]:
         # Without this check of Megatron's, a rank may be loading alone.
         if not (arguments["validate_access_integrity"] and dist.is_initialized()):
@@ -72,14 +77,13 @@ def load(original: Original, *args: Any, **kwargs: Any) -> Any:
     tensors = [each for each in described if isinstance(each, ShardedTensor)]
     if any(norm_keys.has_either_name(getattr(each, "key", "")) for each in described):
         with suppress(ValueError):  # Damage is reported below, by all ranks together.
-            stored = read_metadata(folder).state_dict_metadata
             for each in tensors:
-                each.key = norm_keys.as_stored(each.key, stored)
+                each.key = norm_keys.as_stored(each.key, stored())
     ours = (folder / RECORD).is_file() or (folder.parent / PATTERN_FOLDER).is_dir()
     if any(of_all_ranks(ours or any(map(_is_ours, described)))):
         problem = None
         try:
-            _require_fit(described, read_metadata(folder).state_dict_metadata, folder)
+            _require_fit(described, stored(), folder)
         except (ValueError, UnsupportedError) as error:
             problem = error
         if first := next(filter(None, of_all_ranks(problem)), None):

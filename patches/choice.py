@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
-from megatron import core
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
-from packaging.version import Version
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment, support
@@ -19,6 +18,8 @@ from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedR
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layout import ModelLayout, ModelShape, Partition, plan
 from mindspeed_tp.scope import PassVariable, ScopedVariable
+
+from .installation import megatron_version
 
 #: The layout of the model whose constructor is running, if it gets the unaligned layers.
 under_construction: ScopedVariable[ModelLayout] = ScopedVariable("layout")
@@ -54,8 +55,9 @@ _UNALIGNED = {
 }
 
 
+@cache
 def megatron_release() -> tuple[int, ...]:
-    return Version(core.__version__).release
+    return megatron_version().release
 
 
 def tp_group(given: ProcessGroup | None, is_expert: bool = False) -> ProcessGroup | None:
@@ -161,6 +163,11 @@ def describe(layout: ModelLayout) -> str:
     uneven = *layout.shape.uneven_sizes(ranks), *layout.also_uneven
     sizes = ", ".join(uneven) or flags.need_unaligned or otherwise
     return f"{sizes} on {ranks} ranks"
+
+
+def blocks_of(model: Any) -> Any:
+    """Its decoder, or its encoder where it has none."""
+    return getattr(model, "decoder", None) or model.encoder
 
 
 def layout_in(*models: torch.nn.Module) -> ModelLayout | None:

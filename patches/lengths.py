@@ -107,12 +107,8 @@ def _split_on_record(block: Any) -> Split | int | None:
     return encoded.split if encoded and encoded.block is block else sequence.recorded_sequence.get()
 
 
-def _blocks_of(model: Any) -> Any:
-    return getattr(model, "decoder", None) or model.encoder
-
-
 def _group_of(model: Any) -> Any:
-    return _blocks_of(model).tp_group
+    return choice.blocks_of(model).tp_group
 
 
 def _split_of_length(model: Any, length: int) -> Split:
@@ -123,14 +119,18 @@ def _one_split(model: Any, arguments: dict[str, Any]) -> Split | None:
     group, scheduled = _group_of(model), scheduled_length.get()
     if not model.pre_process and scheduled:
         return _split_of_length(model, scheduled)
-    rows = arguments.get("decoder_input") if model.pre_process else _blocks_of(model).input_tensor
+    rows = (
+        arguments.get("decoder_input")
+        if model.pre_process
+        else choice.blocks_of(model).input_tensor
+    )
     if rows is not None:
         # These come cut. Labels that divide spare a model of stock layers the exchange.
         labels = arguments.get("labels", arguments.get("lm_labels"))
         may_differ = labels is None or labels.size(-1) % group.size()
         if may_differ and not torch.cuda.is_current_stream_capturing():
             return sequence.split_of_local(rows, group)
-        return split_of_rows(_blocks_of(model), rows)
+        return split_of_rows(choice.blocks_of(model), rows)
     length = arguments["input_ids"].size(1)
     if scheduled and scheduled != length and (length % group.size() or scheduled % group.size()):
         raise ValueError(
