@@ -1,0 +1,21 @@
+"""The largest sizes that are taken. They lie far above real models, and keep every answer quick."""
+
+from __future__ import annotations
+
+from mindspeed_tp.errors import UnsupportedError
+
+MAX_HEADS = 1024
+MAX_LAYERS = 10_000
+#: The tensor-parallel size.
+MAX_RANKS = 1024
+#: Any other size: a width, a vocabulary or a sequence length.
+MAX_WIDTH = 2**32
+
+
+def require_at_most(limit: int, size: int, name: str) -> None:
+    """`name` is what the user calls the size, such as a flag or a config's key."""
+    if size > limit:
+        raise UnsupportedError(
+            f"{name} is {size:,}, above mindspeed-tp's limit of {limit:,}. "
+            "Check it for a typing error, or use a smaller one."
+        )
