@@ -8,6 +8,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+#: Of objects and lists in a JSON file. Published configs reach about 5.
+MAX_NESTING = 100
+
 
 def optional_import(module: str, extra: str) -> Any:
     try:
@@ -46,10 +49,32 @@ def config_file(source: str) -> Path:
 
 
 def read_json(file: Path) -> dict[str, Any]:
+    too_deep = f"{file} is nested more than {MAX_NESTING} levels deep, which is the limit."
     try:
-        content = json.loads(file.read_bytes())  # As bytes: json then detects a BOM and UTF-16.
+        # As bytes: json then detects a BOM and UTF-16.
+        content = json.loads(file.read_bytes(), object_pairs_hook=_unambiguous_object)
+    except RecursionError:
+        raise ValueError(too_deep) from None
     except ValueError as error:
         raise ValueError(f"{file} is not valid JSON: {error}.") from error
+    if _nests_deeper_than(MAX_NESTING, content):
+        raise ValueError(too_deep)
     if not isinstance(content, dict):
         raise ValueError(f"{file} must hold a JSON object, not a {type(content).__name__}.")
     return content
+
+
+def _unambiguous_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in content and content[key] != value:
+            raise ValueError(f"it gives {key} twice, as {content[key]!r} and {value!r}. Keep one")
+        content[key] = value
+    return content
+
+
+def _nests_deeper_than(levels: int, value: Any) -> bool:
+    if not isinstance(value, (dict, list)):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_nests_deeper_than(levels - 1, child) for child in children)
