@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import lcm
 
 from mindspeed_tp.layout.cost import even_work
 from mindspeed_tp.layout.model import ModelShape
@@ -18,9 +19,9 @@ def padded(shape: ModelShape, ranks: int) -> ModelShape:
     vocabulary = shape.vocabulary and round_up(shape.vocabulary, ranks)
     widened = replace(shape, ffn=round_up(shape.ffn, ranks), vocabulary=vocabulary)
     candidates = (
-        replace(widened, heads=groups * size, groups=groups)
+        replace(widened, heads=round_up(groups * per_group, lcm(groups, ranks)), groups=groups)
         for groups in range(shape.groups, shape.groups + ranks)
-        for size in range(per_group, per_group + ranks)
+        if groups % ranks == 0 or ranks % groups == 0
     )
     dividing = (candidate for candidate in candidates if not candidate.uneven_sizes(ranks))
     return min(dividing, key=lambda candidate: even_work(candidate, ranks, layers=1).total)

@@ -9,10 +9,18 @@ from mindspeed_tp.layout.model import ModelLayout, ModelShape
 #: The sequence length that layouts are planned for. Changing it changes layouts.
 REFERENCE_LENGTH = 2048
 
+#: A bf16 weight, and its gradient, master copy and two Adam moments in float32.
+BYTES_PER_PARAMETER = 18
+
 
 def head_cost(shape: ModelShape, length: int = REFERENCE_LENGTH) -> int:
     """A query head's two projections, and its two causal products over half the sequence."""
     return shape.head_size * (2 * shape.hidden + length)
+
+
+def gate_cost(shape: ModelShape) -> int:
+    """A query head's output gate. Layouts of version 1 are planned without it."""
+    return shape.head_size * shape.hidden if shape.output_gate else 0
 
 
 def kv_cost(shape: ModelShape) -> int:
@@ -49,10 +57,10 @@ class Work:
 
 def work(layout: ModelLayout, layers: int, length: int = REFERENCE_LENGTH) -> Work:
     shape, attention = layout.shape, layout.attention
+    head = head_cost(shape, length) + gate_cost(shape)
     blocks: dict[str, tuple[float, ...]] = {
         "attention": tuple(
-            layers
-            * (heads * head_cost(shape, length) + len(attention.owned_groups(r)) * kv_cost(shape))
+            layers * (heads * head + len(attention.owned_groups(r)) * kv_cost(shape))
             for r, heads in enumerate(attention.heads.sizes)
         ),
         "mlp": layout.ffn.scaled(layers * ffn_column_cost(shape)).sizes,
@@ -64,9 +72,14 @@ def work(layout: ModelLayout, layers: int, length: int = REFERENCE_LENGTH) -> Wo
 
 def even_work(shape: ModelShape, ranks: int, layers: int, length: int = REFERENCE_LENGTH) -> Work:
     """Stock's split of a shape that divides."""
-    attention = shape.heads * head_cost(shape, length) + shape.groups * kv_cost(shape)
-    total = layers * (attention + shape.ffn * ffn_column_cost(shape))
-    return Work({"all": ((total + (shape.vocabulary or 0) * shape.hidden) / ranks,) * ranks})
+    head = head_cost(shape, length) + gate_cost(shape)
+    whole = {
+        "attention": layers * (shape.heads * head + shape.groups * kv_cost(shape)),
+        "mlp": layers * shape.ffn * ffn_column_cost(shape),
+    }
+    if shape.vocabulary:
+        whole["output"] = shape.vocabulary * shape.hidden
+    return Work({name: (total / ranks,) * ranks for name, total in whole.items()})
 
 
 def matrix_parameters(layout: ModelLayout, layers: int, tied: bool) -> list[int]:

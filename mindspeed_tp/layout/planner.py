@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from functools import cache
 
-from mindspeed_tp.layout import cost
+from mindspeed_tp.layout import cost, limits
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.model import ModelLayout, ModelShape, check_heads, require_one_per_rank
 from mindspeed_tp.layout.split import Split
@@ -19,6 +20,7 @@ _ALIGNMENT_MAY_COST = 0.01
 @cache
 def plan(shape: ModelShape, ranks: int) -> ModelLayout:
     """The layout of `shape` on `ranks` ranks. It depends on nothing else."""
+    _require_within_limits(shape, ranks)
     check_heads(shape.heads, shape.groups, ranks)
     require_one_per_rank(shape.ffn, "FFN columns", ranks)
     attention = HeadLayout(
@@ -47,31 +49,70 @@ def split_width(width: int, ranks: int) -> Split:
     return _split_aligned(width, [0] * ranks)
 
 
+def _require_within_limits(shape: ModelShape, ranks: int) -> None:
+    limits.require_at_most(limits.MAX_RANKS, ranks, "The tensor-parallel size")
+    limits.require_at_most(limits.MAX_HEADS, shape.heads, "The number of attention heads")
+    widths = {
+        "The hidden size": shape.hidden,
+        "The head size": shape.head_size,
+        "The FFN width": shape.ffn,
+        "The vocabulary": shape.vocabulary or 0,
+    }
+    for name, width in widths.items():
+        limits.require_at_most(limits.MAX_WIDTH, width, name)
+
+
 def _split_heads(shape: ModelShape, ranks: int) -> Split:
-    """The least cost on the slowest rank; then the most even costs; then the fewest cut groups."""
+    """The least cost on the slowest rank.
+
+    Ties go to the most even costs, then the fewest cut groups, then the smallest first ranks.
+    """
     if shape.groups % ranks == 0:
         return Split.balanced(shape.heads, ranks)
     per_group, head, kv = shape.heads // shape.groups, cost.head_cost(shape), cost.kv_cost(shape)
     # The cost of the first n heads, with the K/V of the groups that end among them.
     prefix = [n * head + n // per_group * kv for n in range(shape.heads + 1)]
+    limit = _least_limit(prefix, ranks)
+    # No rank can start later than if those before it take all that the limit allows.
+    latest = _greedy_boundaries(prefix, ranks, limit)
 
-    def evenest(limit: int) -> tuple[int, ...] | None:
-        # For each count of heads given out: the sum of squared costs, groups cut, and the sizes.
-        best: dict[int, tuple[int, int, tuple[int, ...]]] = {0: (0, 0, ())}
-        for _ in range(ranks):
-            reached: dict[int, tuple[int, int, tuple[int, ...]]] = {}
-            for start, (squares, cuts, sizes) in best.items():
-                for stop in range(start + 1, shape.heads + 1):
-                    if (load := prefix[stop] - prefix[start]) > limit:
-                        break
-                    entry = squares + load**2, cuts + (stop % per_group > 0), (*sizes, stop - start)
-                    reached[stop] = min(entry, reached.get(stop, entry))
-            best = reached
-        return best[shape.heads][2] if shape.heads in best else None
+    # From the last rank back. For each head that a rank may start at, the best split from there
+    # on: its sum of squared costs, the groups that it cuts, and its sizes.
+    best: dict[int, tuple[int, int, tuple[int, ...]]] = {shape.heads: (0, 0, ())}
+    for rank in reversed(range(ranks)):
+        choices: dict[int, tuple[int, int, int]] = {}
+        for stop, (squares, cuts, _) in best.items():
+            earliest = max(rank, bisect_left(prefix, prefix[stop] - limit))
+            for start in range(earliest, min(stop - 1, latest[rank]) + 1):
+                load = prefix[stop] - prefix[start]
+                choice = squares + load**2, cuts + (stop % per_group > 0), stop
+                if start not in choices or choice < choices[start]:
+                    choices[start] = choice
+        best = {
+            start: (squares, cuts, (stop - start, *best[stop][2]))
+            for start, (squares, cuts, stop) in choices.items()
+        }
+    return Split(best[0][2])
 
-    loads = {stop - start for start in prefix for stop in prefix}
-    limits = sorted(load for load in loads if load * ranks >= prefix[-1])
-    return Split(next(filter(None, map(evenest, limits))))
+
+def _least_limit(prefix: list[int], ranks: int) -> int:
+    """The least cost per rank with which `ranks` ranks can take all heads."""
+    too_low, enough = 0, prefix[-1]
+    while enough - too_low > 1:
+        limit = (too_low + enough) // 2
+        if _greedy_boundaries(prefix, ranks, limit)[-1] == len(prefix) - 1:
+            enough = limit
+        else:
+            too_low = limit
+    return enough
+
+
+def _greedy_boundaries(prefix: list[int], ranks: int, limit: int) -> list[int]:
+    """If each rank in turn takes as many heads as cost at most `limit`."""
+    boundaries = [0]
+    for _ in range(ranks):
+        boundaries.append(bisect_right(prefix, prefix[boundaries[-1]] + limit) - 1)
+    return boundaries
 
 
 def _split_aligned(total: int, held: list[int]) -> Split:

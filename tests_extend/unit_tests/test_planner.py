@@ -1,11 +1,79 @@
-from itertools import combinations, pairwise
+import random
+from dataclasses import replace
+from itertools import combinations, pairwise, product
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.models import MODELS
-from mindspeed_tp.layout import ModelShape, alternatives, cost, plan
+from mindspeed_tp import UnsupportedError
+from mindspeed_tp.layout import ModelShape, alternatives, cost, limits, plan
+
+
+def drawn_shapes(count):
+    """With a TP size each. The hidden sizes include some that make different splits tie."""
+    draw = random.Random(0)
+    for _ in range(count):
+        heads = draw.randint(1, 15)
+        groups = draw.choice([n for n in range(1, heads + 1) if heads % n == 0])
+        hidden, head_size = draw.choice([1, 64, 1024, 2048, 8192]), draw.choice([1, 3, 64])
+        shape = ModelShape(hidden, heads, groups, head_size, 99, True, 101, draw.random() < 0.2)
+        yield shape, draw.randint(1, heads)
+
+
+def best_of_all_splits(shape, ranks):
+    """Version 1 of the layout, by its definition."""
+    per_group = shape.heads // shape.groups
+
+    def badness(bounds):
+        loads = [
+            (b - a) * cost.head_cost(shape)
+            + (b // per_group - a // per_group) * cost.kv_cost(shape)
+            for a, b in pairwise(bounds)
+        ]
+        cut_groups = sum(bound % per_group > 0 for bound in bounds)
+        return max(loads), sum(load**2 for load in loads), cut_groups, bounds
+
+    splits = ((0, *cuts, shape.heads) for cuts in combinations(range(1, shape.heads), ranks - 1))
+    return tuple(b - a for a, b in pairwise(min(splits, key=badness)))
+
+
+def test_heads_are_split_as_an_exhaustive_search_would_ties_included():
+    for shape, ranks in drawn_shapes(600):
+        assert plan(shape, ranks).attention.heads.sizes == best_of_all_splits(shape, ranks), shape
+
+
+def test_padding_is_the_cheapest_of_all_shapes_that_divide():
+    for shape, ranks in drawn_shapes(200):
+        padded = alternatives.padded(shape, ranks)
+        candidates = [
+            replace(padded, heads=groups * size, groups=groups)
+            for groups, size in product(range(shape.groups, 31), range(1, 31))
+            if size >= shape.heads // shape.groups
+        ]
+        dividing = [each for each in candidates if not each.uneven_sizes(ranks)]
+        assert padded == min(dividing, key=lambda each: cost.even_work(each, ranks, 1).total)
+
+
+@pytest.mark.parametrize(
+    ("change", "ranks", "message"),
+    [
+        ({"heads": 10**6}, 3, "heads is 1,000,000, above .* 1,024"),
+        ({}, 10**9, "size is 1,000,000,000, above .* 1,024"),
+        ({"vocabulary": 10**20}, 3, "vocabulary is 100,.* 4,294,967,296"),
+    ],
+)
+def test_sizes_beyond_the_limits_are_refused(change, ranks, message):
+    with pytest.raises(UnsupportedError, match=message):
+        plan(replace(ModelShape(64, 4, 1, 8, 99, True), **change), ranks)
+
+
+def test_sizes_at_the_limits_are_planned():
+    widest = limits.MAX_WIDTH
+    layout = plan(ModelShape(widest, limits.MAX_HEADS, 8, 128, widest, True, widest), 700)
+    assert set(layout.attention.heads.sizes) == {1, 2}
+    assert layout.ffn.total == layout.vocabulary.total == widest
 
 
 @given(st.integers(1, 4), st.integers(1, 4), st.integers(1, 6), st.sampled_from([64, 8192]))
