@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +31,11 @@ def save(original: Original, *args: Any, **kwargs: Any) -> Any:
     early = flags.ckpt_format == "torch" and not arguments.get("non_persistent_ckpt")
     if first and early:
         _write_record(folder, arguments["model"], flags)
+    if first and not arguments.get("non_persistent_ckpt"):
+        _pass_on_pattern(flags)  # Afterwards, a --load of this folder would hide the import.
     result = original(*args, **kwargs)
-    if first and folder.is_dir():
-        if not early:
-            _write_record(folder, arguments["model"], flags)
-        _pass_on_pattern(flags)
+    if first and folder.is_dir() and not early:
+        _write_record(folder, arguments["model"], flags)
     return result
 
 
@@ -111,15 +110,31 @@ def _latest(root: str | None, iteration: int | None = None) -> Path | None:
     return tracker.parent / (f"iter_{int(latest):07d}" if latest.isdecimal() else latest)
 
 
-def _pass_on_pattern(flags: Any) -> None:
-    from mindspeed_tp.checkpoint.convert import PATTERN_FOLDER
-    from mindspeed_tp.checkpoint.folders import new_folder
+@patch(
+    "megatron.training.training:train",
+    reason="Refuses a --save folder that has another model's config and tokenizer.",
+)
+def train(original: Original, *args: Any, **kwargs: Any) -> Any:
+    from mindspeed_tp.checkpoint import pattern_folder
 
-    target = Path(flags.save, PATTERN_FOLDER)
-    for root in filter(None, (flags.load, flags.pretrained_checkpoint)):
-        if Path(root, PATTERN_FOLDER).is_dir() and not target.exists():
-            with new_folder(target, overwrite=False) as folder:
-                shutil.copytree(Path(root, PATTERN_FOLDER), folder, dirs_exist_ok=True)
+    flags = _flags()
+    if flags.save:
+        pattern_folder.require_one_model(_loaded_folder(flags), Path(flags.save))
+    return original(*args, **kwargs)
+
+
+def _pass_on_pattern(flags: Any) -> None:
+    from mindspeed_tp.checkpoint import pattern_folder
+
+    if loaded := _loaded_folder(flags):
+        pattern_folder.pass_on(loaded, Path(flags.save))
+
+
+def _loaded_folder(flags: Any) -> Path | None:
+    for root in (flags.load, flags.pretrained_checkpoint):
+        if _latest(root):
+            return Path(root)
+    return None
 
 
 def _flags() -> Any:

@@ -1,5 +1,7 @@
 """Tiny random models of each family, built by transformers. Widths are small, head counts odd."""
 
+import json
+
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -77,3 +79,7 @@ def assert_same_bits(folder, original):
     for name, tensor in theirs.items():
         assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), name
         assert torch.equal(ours[name].view(torch.uint8), tensor.view(torch.uint8)), name
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))

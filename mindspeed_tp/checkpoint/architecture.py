@@ -108,37 +108,6 @@ class Architecture:
                 words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
         return words + self.extras.as_flags()
 
-    def check_trained_with(self, args: Any, holder: str) -> None:
-        """Compares the options that change the model but no shape with a run's arguments."""
-        expected: dict[str, Any] = {
-            "num_attention_heads": self.shape.heads,
-            "kv_channels": self.shape.head_size,
-            "position_embedding_type": self.positions,
-            "norm_epsilon": self.epsilon,
-            "layernorm_epsilon": self.epsilon,
-            "apply_layernorm_1p": self.zero_centered_norm,
-            "layernorm_zero_centered_gamma": self.zero_centered_norm,
-            "window_size": self.config_options()["window_size"],
-        }
-        if self.positions == "rope":
-            expected["rotary_base"] = self.rotary_base
-            expected["rotary_percent"] = self.rotary_percent
-            expected["rotary_interleaved"] = self.rotary_interleaved
-            expected["use_rope_scaling"] = self.rope_scaling
-        # Megatron's releases name some of them differently.
-        problems = [
-            f"{name}={getattr(args, name)}, not {value}"
-            for name, value in expected.items()
-            if getattr(args, name, value) != value
-        ]
-        if (extras := Extras.from_flags(args)) != self.extras:
-            problems.append(f"the flags {extras.as_flags()}, not {self.extras.as_flags()}")
-        if problems:
-            raise ValueError(
-                f"{holder} was trained with {'; '.join(problems)} as in the config.json. Give "
-                "--like a folder whose config.json describes this run."
-            )
-
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """By checkpoint key. A key under `LAYERS` holds a stack of these, one for each layer."""
         shape, shapes = self.shape, {}

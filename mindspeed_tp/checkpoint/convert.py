@@ -7,14 +7,13 @@ from pathlib import Path
 from torch import Tensor
 from tqdm import tqdm
 
-from mindspeed_tp.checkpoint import hf_files, torch_dist
+from mindspeed_tp.checkpoint import hf_files, torch_dist, training_flags
 from mindspeed_tp.checkpoint.architecture import WORDS
 from mindspeed_tp.checkpoint.folders import new_folder
 from mindspeed_tp.checkpoint.hf_model import Pattern, Source
 from mindspeed_tp.checkpoint.mapping import Entry
+from mindspeed_tp.checkpoint.pattern_folder import PATTERN_FOLDER
 
-#: Beside a checkpoint's iterations: the config and tokenizer of the model that it began as.
-PATTERN_FOLDER = "huggingface"
 FLAGS_FILE = "megatron_flags.txt"
 
 
@@ -23,7 +22,7 @@ def import_hf(source: str | Path, out: str | Path, *, overwrite: bool = False) -
     model = Source(source)
     architecture = model.mapping.architecture
     with (
-        new_folder(out, overwrite, [model.folder]) as folder,
+        new_folder(out, overwrite, model.inputs) as folder,
         tqdm(desc="Importing", total=len(model.entries), unit="tensor") as progress,
     ):
 
@@ -31,8 +30,7 @@ def import_hf(source: str | Path, out: str | Path, *, overwrite: bool = False) -
             progress.update()
             return model.read(entry)
 
-        dtypes = {entry: model.dtype(entry) for entry in model.entries}
-        torch_dist.write_release(folder, dtypes, read, architecture.layers)
+        torch_dist.write_release(folder, model.dtypes(), read, architecture.layers)
         model.write_pattern(folder / PATTERN_FOLDER)
         (folder / FLAGS_FILE).write_text(" ".join(architecture.flags()) + "\n")
     return architecture.flags()
@@ -60,9 +58,10 @@ def export_hf(
             )
     pattern, reader = Pattern(like), torch_dist.Reader(iteration)
     args = reader.training_arguments()
+    if args is not None:
+        training_flags.check(args, pattern.mapping.architecture, str(iteration))
     multiple = getattr(args, "make_vocab_size_divisible_by", 128)
     pattern.mapping.check_fits(reader.shapes, str(iteration), multiple)
-    if args is not None:
-        pattern.mapping.architecture.check_trained_with(args, str(iteration))
-    with new_folder(out, overwrite, [iteration, pattern.folder]) as folder:
+    inputs = [Path(checkpoint, torch_dist.TRACKER), *reader.inputs, *pattern.inputs]
+    with new_folder(out, overwrite, inputs) as folder:
         pattern.write(reader.read, reader.dtype(WORDS), folder, limit)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mindspeed_tp.checkpoint.architecture import LAYERS, Architecture
-from mindspeed_tp.checkpoint.config_reader import ConfigReader, refusal
+from mindspeed_tp.checkpoint.config_reader import ConfigReader, positive_number, refusal
 from mindspeed_tp.checkpoint.transforms import (
     GATE_AND_UP,
     Q_K_AND_V,
@@ -43,44 +43,53 @@ class Family:
 
 def _llama_shaped(config: ConfigReader, *activations: str, **differences: Any) -> Architecture:
     config.require("hidden_act", *activations or ("silu",))
-    config.require("rope_interleaved", None, False)
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    groups = config.size("num_key_value_heads")
+    if heads % groups:
+        raise refusal("num_key_value_heads", groups, f"a divisor of its {heads} heads")
+    if "head_dim" not in config and hidden < heads:
+        raise refusal("hidden_size", hidden, f"one from its {heads} heads up")
     shape = ModelShape(
         hidden=hidden,
         heads=heads,
-        groups=config["num_key_value_heads"] or heads,
-        head_size=config["head_dim"] or hidden // heads,
-        ffn=config["intermediate_size"],
+        groups=groups,
+        head_size=config.size("head_dim") if "head_dim" in config else hidden // heads,
+        ffn=config.size("intermediate_size"),
         gated=True,
-        vocabulary=config["vocab_size"],
+        vocabulary=config.size("vocab_size"),
     )
     return Architecture(
         shape,
-        layers=config["num_hidden_layers"],
-        max_positions=config["max_position_embeddings"],
-        epsilon=config["rms_norm_eps"],
+        layers=config.size("num_hidden_layers"),
+        max_positions=config.size("max_position_embeddings"),
+        epsilon=config.fraction("rms_norm_eps"),
         tied=bool(config["tie_word_embeddings"]),
-        attention_dropout=config["attention_dropout"],
+        attention_dropout=config.fraction("attention_dropout"),
         **_rope(config, partial=differences.get("rotary_interleaved", False)) | differences,
     )
 
 
 def _rope(config: ConfigReader, partial: bool) -> dict[str, Any]:
+    """`partial` says whether the family can leave a part of each head unrotated."""
     # transformers 5 keeps all of this in rope_parameters; 4 has it in three fields.
-    older = {name: config[name] for name in ("rope_theta", "partial_rotary_factor")}
+    older = {
+        name: config[name] for name in ("rope_theta", "partial_rotary_factor") if name in config
+    }
     scaling, parameters = config["rope_scaling"], config["rope_parameters"]
     rope = older | (parameters or scaling or {})
-    base, percent = rope.pop("rope_theta"), rope.pop("partial_rotary_factor") or 1.0
-    kind = rope.pop("rope_type", None) or rope.get("type") or "default"
+    kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "llama3"):
         raise refusal("rope_type", kind, "'default' or 'llama3'")
-    llama3 = tuple(rope.pop(name) for name in _LLAMA3_FIELDS) if kind == "llama3" else None
-    for name in rope.keys() - {"type"}:
-        raise refusal(f"RoPE's {name}", rope[name], "leaving it out")
+    base = positive_number("rope_theta", rope.get("rope_theta"))
     if base % 1:
         raise refusal("rope_theta", base, "a whole number")
-    if percent != 1 and not partial:
-        raise refusal("partial_rotary_factor", percent, "1.0")
+    percent, llama3 = 1.0, None
+    if partial or kind == "llama3":  # Elsewhere transformers ignores it.
+        percent = positive_number("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0))
+    if percent > 1 or (percent < 1 and not partial):
+        raise refusal("partial_rotary_factor", percent, "up to 1.0" if partial else "1.0")
+    if kind == "llama3":
+        llama3 = tuple(positive_number(name, rope.get(name)) for name in _LLAMA3_FIELDS)
     built_in = llama3 == _LLAMA3_IN_MEGATRON
     return {
         "rotary_base": int(base),
@@ -96,13 +105,13 @@ def _llama(config: ConfigReader) -> Architecture:
 
 
 def _mistral(config: ConfigReader) -> Architecture:
-    return _llama_shaped(config, window=config["sliding_window"])
+    window = None if config["sliding_window"] is None else config.size("sliding_window")
+    return _llama_shaped(config, window=window)
 
 
 def _qwen(config: ConfigReader, **differences: Any) -> Architecture:
     config.require("use_sliding_window", False)
-    config.require("use_mrope", None, False)
-    config.require("layer_types", None, ["full_attention"] * config["num_hidden_layers"])
+    config.require("layer_types", None, ["full_attention"] * config.size("num_hidden_layers"))
     config.ignore("sliding_window max_window_layers")
     return _llama_shaped(config, **differences)
 
@@ -126,13 +135,13 @@ def _glm(config: ConfigReader) -> Architecture:
 
 
 def _gpt_shaped(config: ConfigReader, hidden: int, ffn: int | None, **rest: Any) -> Architecture:
-    heads = config["n_head"]
+    heads, vocabulary = config.size("n_head"), config.size("vocab_size")
+    if hidden % heads:
+        raise refusal("n_head", heads, f"a divisor of the hidden size {hidden}")
     return Architecture(
-        ModelShape(
-            hidden, heads, heads, hidden // heads, ffn or 4 * hidden, False, config["vocab_size"]
-        ),
-        layers=config["n_layer"],
-        epsilon=config["layer_norm_epsilon"],
+        ModelShape(hidden, heads, heads, hidden // heads, ffn or 4 * hidden, False, vocabulary),
+        layers=config.size("n_layer"),
+        epsilon=config.fraction("layer_norm_epsilon"),
         tied=bool(config["tie_word_embeddings"]),
         normalization="LayerNorm",
         bias=True,
@@ -146,37 +155,34 @@ def _gpt2(config: ConfigReader) -> Architecture:
     config.require("scale_attn_by_inverse_layer_idx", False)
     config.require("add_cross_attention", None, False)
     config.require("embd_pdrop", config["resid_pdrop"])  # Megatron has one option for both.
-    config.ignore("n_ctx reorder_and_upcast_attn summary_activation summary_first_dropout")
+    config.ignore("reorder_and_upcast_attn attention_dropout")  # These only pick a kernel.
+    # For the heads of other tasks.
+    config.ignore("hidden_dropout summary_activation summary_first_dropout summary_last_dropout")
     config.ignore("summary_proj_to_labels summary_type summary_use_proj")
-    config.ignore("n_special predict_special_tokens")
     return _gpt_shaped(
         config,
-        config["n_embd"],
-        config["n_inner"],
+        config.size("n_embd"),
+        config.size("n_inner") if "n_inner" in config else None,
         positions="learned_absolute",
-        max_positions=config["n_positions"],
-        attention_dropout=config["attn_pdrop"],
-        hidden_dropout=config["resid_pdrop"],
+        max_positions=config.size("n_positions"),
+        attention_dropout=config.fraction("attn_pdrop"),
+        hidden_dropout=config.fraction("resid_pdrop"),
         extras=Extras(tanh_gelu=config["activation_function"] in _TANH_GELUS),
     )
 
 
 def _bloom(config: ConfigReader) -> Architecture:
     config.require("apply_residual_connection_post_layernorm", False)
-    config.require("n_inner", None)
-    # Other names for sizes, and what its own training left behind.
-    config.ignore("n_embed num_attention_heads attention_softmax_in_fp32 bias_dropout_fusion")
-    config.ignore(
-        "masked_softmax_fusion offset_alibi skip_bias_add skip_bias_add_qkv slow_but_exact"
-    )
+    if config["slow_but_exact"]:  # transformers then leaves out two biases in each layer.
+        config.require("pretraining_tp", 1)
     return _gpt_shaped(
         config,
-        config["hidden_size"],
+        config.size("hidden_size"),
         None,
         positions="none",
-        max_positions=config["seq_length"] or 2048,
-        attention_dropout=config["attention_dropout"],
-        hidden_dropout=config["hidden_dropout"],
+        max_positions=2048,  # Megatron wants a limit, though ALiBi has none.
+        attention_dropout=config.fraction("attention_dropout"),
+        hidden_dropout=config.fraction("hidden_dropout"),
         extras=Extras(tanh_gelu=True, alibi=True, embedding_norm=True),
     )
 

@@ -1,4 +1,4 @@
-"""Output folders that appear whole or not at all."""
+"""Output folders that appear only when complete, and never at the cost of an input."""
 
 from __future__ import annotations
 
@@ -6,20 +6,21 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 
 @contextmanager
 def new_folder(target: str | Path, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[Path]:
-    """Yields a folder beside `target`, which takes that name once the block has finished."""
-    target = Path(target).resolve()
-    for needed in (Path.cwd(), *inputs):
-        if needed.resolve().is_relative_to(target):
-            raise ValueError(f"{target} holds {needed}, which is in use. Choose another folder.")
+    """Yields a folder whose files become those of `target` once the block has finished.
+
+    `inputs` has every file that the caller reads.
+    """
+    target = Path(os.path.realpath(target))
     _require_free(target, overwrite)
-    partial = _sibling(target, "partial")
-    partial.mkdir(parents=True)
+    if _contents(target):
+        _require_unused(target, [Path.cwd(), *inputs])
+    partial = _make_scratch_folder(target, "partial")
     try:
         try:
             yield partial
@@ -30,20 +31,73 @@ def new_folder(target: str | Path, overwrite: bool, inputs: Iterable[Path] = ())
                 f"{target} was not written: {error}. Its disk has {free:.1f} GB free."
             ) from error
         _require_free(target, overwrite)
-        _move(partial, target)
+        if target.exists():
+            _replace_contents(target, partial)
+        else:
+            partial.rename(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _contents(target: Path) -> list[Path]:
+    """Without unfinished outputs, and without the folder that a freshly formatted disk has."""
+    if not target.exists():
+        return []
+    return [
+        path
+        for path in target.iterdir()
+        if path.name != "lost+found" and not path.name.startswith(f"{target.name}.partial-")
+    ]
 
 
 def _require_free(target: Path, overwrite: bool) -> None:
     if target.is_file():
         raise FileExistsError(f"{target} is a file. Choose another name.")
-    if target.exists() and any(target.iterdir()) and not overwrite:
+    if _contents(target) and not overwrite:
         raise FileExistsError(f"{target} exists. Choose another name, or pass --overwrite.")
 
 
-def _sibling(target: Path, state: str) -> Path:
-    return target.with_name(f"{target.name}.{state}-{uuid.uuid4().hex[:8]}")
+def _require_unused(target: Path, inputs: list[Path]) -> None:
+    # By identity, not by name: a folder that is mounted twice has two real paths.
+    needed_by = {
+        _identity(folder): path
+        for path in inputs
+        if path.exists()
+        for folder in _folders_on_the_way(path.absolute())
+    }
+    for folder, _, _ in os.walk(target):
+        if path := needed_by.get(_identity(Path(folder))):
+            raise ValueError(
+                f"{target} holds {path} or what it links to, which is in use. "
+                "Choose another folder."
+            )
+
+
+def _folders_on_the_way(path: Path) -> Iterator[Path]:
+    """Every folder that opening `path` passes through, following each link."""
+    for step in (path, *path.parents):
+        if step.is_symlink():
+            yield from _folders_on_the_way(step.parent / step.readlink())
+        elif step.is_dir():
+            yield step
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    status = folder.stat()
+    return status.st_dev, status.st_ino
+
+
+def _make_scratch_folder(target: Path, state: str) -> Path:
+    # Inside a target that exists, which may be a mount point or have a read-only parent.
+    parent = target if target.exists() else target.parent
+    folder = parent / f"{target.name}.{state}-{uuid.uuid4().hex[:8]}"
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise OSError(
+            f"{target} cannot be written: {error.strerror} in {parent}. Choose another folder."
+        ) from error
+    return folder
 
 
 def _flush(folder: Path) -> None:
@@ -53,14 +107,15 @@ def _flush(folder: Path) -> None:
                 os.fsync(file.fileno())
 
 
-def _move(partial: Path, target: Path) -> None:
-    if not target.exists():
-        partial.rename(target)
-        return
-    old = target.rename(_sibling(target, "old"))
-    try:
-        partial.rename(target)
-    except BaseException:
-        old.rename(target)
-        raise
+def _replace_contents(target: Path, partial: Path) -> None:
+    """All old files leave before the first new one comes, so the two are never mixed."""
+    old_paths, old = _contents(target), _make_scratch_folder(target, "old")
+    moves = [(path, old / path.name) for path in old_paths]
+    moves += [(path, target / path.name) for path in partial.iterdir()]
+    with ExitStack() as undo:
+        undo.callback(old.rmdir)
+        for before, after in moves:
+            before.rename(after)
+            undo.callback(after.rename, before)
+        undo.pop_all()
     shutil.rmtree(old)

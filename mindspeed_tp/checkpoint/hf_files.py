@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,24 +12,11 @@ import torch
 from torch import Tensor
 
 from mindspeed_tp import hub
+from mindspeed_tp.checkpoint import companions
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-#: What a model needs beside its weights. None of these holds code.
-COMPANIONS = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "config.json",
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-)
-TEMPLATES = "additional_chat_templates/*.jinja"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_MAX_MAPPED_BYTES = 2**24
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "KI": 2**10, "MI": 2**20, "GI": 2**30}
 
 
@@ -39,20 +25,11 @@ def locate(source: str | Path, weights: bool = True) -> Path:
     folder = hub.config_file(str(source)).parent
     if hub.is_hub_name(str(source)):
         download = hub.optional_import("huggingface_hub", "hf").snapshot_download
-        wanted = [TEMPLATES, *COMPANIONS, *([INDEX, "model*.safetensors"] if weights else [])]
+        wanted = [*companions.PATTERNS, *([INDEX, "model*.safetensors"] if weights else [])]
         folder = Path(
             download(str(source), allow_patterns=wanted, ignore_patterns=["*/*.safetensors"])
         )
     return folder
-
-
-def copy_companions(source: Path, target: Path) -> None:
-    for name in COMPANIONS:
-        if (source / name).is_file():
-            shutil.copyfile(source / name, target / name)
-    for template in source.glob(TEMPLATES):
-        (target / template.parent.name).mkdir(exist_ok=True)
-        shutil.copyfile(template, target / template.relative_to(source))
 
 
 def parse_size(size: int | str) -> int:
@@ -65,8 +42,11 @@ def parse_size(size: int | str) -> int:
 class Weights:
     """The tensors in some safetensors files."""
 
-    def __init__(self, files: Iterable[Path]) -> None:
+    def __init__(self, files: list[Path], index: Path | None = None) -> None:
+        self.inputs = [*files, index] if index else files
         self._files: dict[str, Path] = {}
+        self._open_files: dict[Path, Any] = {}
+        self._mapped_bytes = 0
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         for file in files:
@@ -95,12 +75,20 @@ class Weights:
         for name in files.values():
             if not isinstance(name, str) or not re.fullmatch(r"[^/\\:]+\.safetensors", name):
                 raise ValueError(f"{folder / INDEX} names {name!r}, which is not in its folder.")
-        return cls(folder / name for name in sorted(set(files.values())))
+        return cls([folder / name for name in sorted(set(files.values()))], folder / INDEX)
 
     def read(self, name: str) -> Tensor:
-        # Opened anew each time, so that the pages already read do not stay mapped.
-        with _open(self._files[name]) as tensors:
-            return tensors.get_tensor(name)
+        # What was read stays mapped until its file is closed. But to open a file parses its whole
+        # header, so to do that for each tensor would take quadratic time.
+        if self._mapped_bytes > _MAX_MAPPED_BYTES:
+            self._open_files.clear()
+            self._mapped_bytes = 0
+        file = self._files[name]
+        if file not in self._open_files:
+            self._open_files[file] = _open(file)
+        tensor = self._open_files[file].get_tensor(name)
+        self._mapped_bytes += tensor.nbytes
+        return tensor
 
 
 def _open(file: Path) -> Any:
@@ -126,7 +114,7 @@ def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, max_shard
     """Holds one shard in memory. A tensor larger than a shard gets one to itself."""
     shards: list[list[str]] = []
     held: dict[str, Tensor] = {}
-    total = 0
+    held_bytes = total = 0
 
     def flush() -> None:
         save_file(held, folder / f"{len(shards)}.part")
@@ -134,11 +122,13 @@ def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, max_shard
         held.clear()
 
     for name, tensor in tensors:
-        if held and sum(each.nbytes for each in held.values()) + tensor.nbytes > max_shard_size:
+        if held and held_bytes + tensor.nbytes > max_shard_size:
             flush()
+            held_bytes = 0
         # safetensors refuses views of one storage.
         whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
         held[name] = tensor if whole else tensor.clone(memory_format=torch.contiguous_format)
+        held_bytes += tensor.nbytes
         total += tensor.nbytes
     flush()
 

@@ -84,7 +84,7 @@ def save_hf(
     def write(read: Callable[[Entry], Tensor]) -> None:
         pattern = Pattern(like)
         pattern.mapping.check_fits(shards.shapes, "The model")
-        with new_folder(out, overwrite, [pattern.folder]) as folder:
+        with new_folder(out, overwrite, pattern.inputs) as folder:
             pattern.write(read, shards.dtypes[WORDS], folder, limit)
 
     def request(entry: Entry) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +11,16 @@ import torch
 from torch import Tensor
 
 from mindspeed_tp.checkpoint.architecture import LAYERS, OUTPUT, WORDS, Architecture
-from mindspeed_tp.checkpoint.config_reader import ConfigReader
+from mindspeed_tp.checkpoint.config_reader import ConfigReader, refusal
 from mindspeed_tp.checkpoint.families import FAMILIES, Family
 from mindspeed_tp.checkpoint.transforms import SAME, Transform
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import ModelShape
 from mindspeed_tp.layout.alternatives import round_up
+from mindspeed_tp.layout.limits import require_at_most
 
 LM_HEAD = "lm_head.weight"
+_MAX_ELEMENTS = 2**48  # In one tensor. Far beyond it, torch's count of bytes overflows.
 
 
 @dataclass(frozen=True)
@@ -51,17 +54,21 @@ class Mapping:
     @classmethod
     def of(cls, config: dict[str, Any]) -> Mapping:
         kind, classes = config.get("model_type"), config.get("architectures") or []
-        family = FAMILIES.get(str(kind))
+        if not isinstance(classes, list):
+            raise refusal("architectures", classes, "a list of names")
+        family, names = FAMILIES.get(str(kind)), [str(name) for name in classes]
         # Bloom's published configs name the model without its tied head.
-        if family is None or set(classes) - {family.model_class, "BloomModel"}:
+        if family is None or set(names) - {family.model_class, "BloomModel"}:
             known = ", ".join(each.model_class for each in FAMILIES.values())
             raise UnsupportedError(
-                f"The architecture {', '.join(classes) or kind} (model_type {kind!r}) is not "
+                f"The architecture {', '.join(names) or kind} (model_type {kind!r}) is not "
                 f"supported. These are: {known}."
             )
         reader = ConfigReader(config)
         architecture = family.read(reader)
         reader.refuse_unread_fields()
+        for key, shape in architecture.tensor_shapes().items():
+            require_at_most(_MAX_ELEMENTS, math.prod(shape), f"By config.json, the size of {key}")
         return cls(family, architecture)
 
     def entries(self, with_base: bool = True) -> list[Entry]:

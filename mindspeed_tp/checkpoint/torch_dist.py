@@ -7,7 +7,9 @@ import json
 import math
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,8 @@ TRACKER = "latest_checkpointed_iteration.txt"
 _WITH_EXTRA_STATE = """self_attention.linear_qkv self_attention.linear_proj
     self_attention.core_attention self_attention.q_layernorm self_attention.k_layernorm
     mlp.linear_fc1 mlp.linear_fc2"""
+# Every other tensor is a part of the model, which an export must take or refuse.
+_TRAINING_STATE = re.compile(r"(^|\.)optimizer\.|^(rng_state|rerun_state_machine)|_extra_state")
 
 
 def iteration_folder(checkpoint: Path) -> Path:
@@ -73,30 +77,49 @@ class Reader:
         self._tensors = {
             key: stored
             for key, stored in metadata.state_dict_metadata.items()
-            if isinstance(stored, dcp.TensorStorageMetadata)
-            and re.match(r"(embedding|decoder|output_layer|mtp)\.", key)
-            and "_extra_state" not in key
+            if isinstance(stored, dcp.TensorStorageMetadata) and not _TRAINING_STATE.search(key)
         }
+        shards = {place.relative_path for place in self._places.values()}
+        #: Every file that is read, if it exists.
+        self.inputs = [folder / name for name in (".metadata", "common.pt", *shards)]
         self.shapes = {key: tuple(stored.size) for key, stored in self._tensors.items()}
+        # torch would search the chunks of all layers for each layer.
+        self._chunks_by_layer = defaultdict(list)
+        for key, stored in self._tensors.items():
+            for chunk in stored.chunks if key.startswith(LAYERS) and stored.size else []:
+                for layer in range(chunk.offsets[0], chunk.offsets[0] + chunk.sizes[0]):
+                    self._chunks_by_layer[key, layer].append(chunk)
 
     def training_arguments(self) -> Any:
         """The flags of the run that saved it, if that was `megatron.training`."""
+        try:
+            return self._common_state().get("args")
+        except Exception as error:  # Unpickling can raise anything.
+            raise ValueError(
+                f"The flags that {self._folder} was trained with cannot be read: {error!r}. "
+                "Export with the Megatron that saved it, or copy the checkpoint again."
+            ) from error
+
+    def _common_state(self) -> dict[str, Any]:
         if (self._folder / "common.pt").is_file():
-            return torch.load(self._folder / "common.pt", "cpu", weights_only=False).get("args")
+            return torch.load(self._folder / "common.pt", "cpu", weights_only=False)
         for index, place in self._places.items():  # Newer releases keep them among the shards.
             if index.fqn.startswith("common_state/"):
                 with (self._folder / place.relative_path).open("rb") as file:
                     file.seek(place.offset)
                     stored = io.BytesIO(file.read(place.length))
-                return torch.load(stored, "cpu", weights_only=False)[0].get("args")
-        return None
+                return torch.load(stored, "cpu", weights_only=False)[0]
+        return {}
 
     def dtype(self, key: str) -> torch.dtype:
         return self._tensors[key].properties.dtype
 
     def read(self, entry: Entry) -> Tensor:
         chunk = _chunk(entry)
-        items = create_read_items_for_chunk_list(entry.key, self._tensors[entry.key], [chunk])
+        stored = self._tensors[entry.key]
+        if entry.layer is not None:
+            stored = replace(stored, chunks=self._chunks_by_layer[entry.key, entry.layer])
+        items = create_read_items_for_chunk_list(entry.key, stored, [chunk])
         if sum(math.prod(item.lengths) for item in items) != math.prod(entry.shape):
             raise ValueError(f"The checkpoint's shards do not cover {entry.key} exactly once.")
         tensor = torch.empty(chunk.sizes, dtype=self.dtype(entry.key))

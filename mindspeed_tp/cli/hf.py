@@ -13,7 +13,9 @@ def register(commands: Any) -> None:
         help="turn a Hugging Face model into a checkpoint for any TP size",
         description="Writes a folder that Megatron's --load takes, and prints the model's flags.",
     )
-    importer.add_argument("source", metavar="NAME_OR_DIR", help="a Hugging Face name or folder")
+    importer.add_argument(
+        "source", metavar="NAME_OR_DIR", help="a Hugging Face name, folder or config file"
+    )
     importer.set_defaults(handler=run_import)
 
     exporter = commands.add_parser(
@@ -28,13 +30,13 @@ def register(commands: Any) -> None:
     exporter.add_argument(
         "--like",
         metavar="NAME_OR_DIR",
-        help="the model whose config and tokenizer to take (the one that was imported)",
+        help="the model or config file to take, with its tokenizer (the one that was imported)",
     )
     exporter.set_defaults(handler=run_export)
 
     for parser in (importer, exporter):
         parser.add_argument("out", metavar="OUT", help="the folder to write")
-        parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+        parser.add_argument("--overwrite", action="store_true", help="replace what OUT holds")
 
 
 def run_import(flags: argparse.Namespace) -> int:

@@ -83,6 +83,18 @@ def save_capped(source, out):
         save_hf(model, out, like=source)
 
 
+def test_saving_deletes_nothing_that_like_links_to(tmp_path):
+    source, view = save_tiny("qwen2", tmp_path / "source"), tmp_path / "view"
+    view.mkdir()
+    (view / "config.json").symlink_to(source / "config.json")
+    run_on(2, save_over_the_source, source, view)
+
+
+def save_over_the_source(source, view):
+    with pytest.raises((ValueError, RuntimeError), match="in use"):  # on every rank
+        save_hf(sharded_model(source), source, like=view, overwrite=True)
+
+
 def gradients(source):
     model, ids = sharded_model(source), tokens().cuda()
     model(ids[:, :-1], None, None, labels=ids[:, 1:]).mean().backward()

@@ -1,13 +1,12 @@
 """`--save` and `--load` of `megatron.training`."""
 
-import json
 import re
 
 import pytest
 import torch
 
 from mindspeed_tp.checkpoint import export_hf, import_hf
-from tests_extend.hf_models import assert_same_bits, logits_of, save_tiny
+from tests_extend.hf_models import assert_same_bits, edit, logits_of, save_tiny
 from tests_extend.launch_scripts import logged, needs_training, pretrain
 
 pytestmark = [needs_training, pytest.mark.training]
@@ -62,16 +61,22 @@ def test_the_legacy_format_resumes_only_at_its_layout(tmp_path):
     assert "is in a per-rank format" in pretrain(flags, tp=1, code=1)
 
 
+def one_step_of_an_import(source, tmp_path):
+    """At a rate of zero, on a text that is one byte over and over."""
+    (tmp_path / "text").write_text("A" * 99)
+    return f"""{" ".join(import_hf(source, tmp_path / "imported"))}
+        --save {tmp_path}/run --save-interval 1 --text-file {tmp_path}/text --seq-length 23
+        --tokenizer-type NullTokenizer --vocab-size 100 --micro-batch-size 1 --train-iters 1 --lr 0
+        --log-interval 1 --num-workers 0 --eval-iters 0 --eval-interval 9"""
+
+
 @pytest.mark.parametrize("name", [pytest.param("gemma", marks=pytest.mark.long), "bloom"])
 def test_an_import_trains_with_its_printed_flags_and_exports(name, tmp_path):
-    """One step at a rate of zero, on a text that is one byte over and over."""
     source = save_tiny(name, tmp_path / "source")
-    (tmp_path / "text").write_text("A" * 99)
-    flags = f"""{" ".join(import_hf(source, tmp_path / "imported"))}
-        --load {tmp_path}/imported --save {tmp_path}/run --save-interval 1 --sequence-parallel
-        --text-file {tmp_path}/text --seq-length 23 --tokenizer-type NullTokenizer --vocab-size 100
-        --micro-batch-size 1 --train-iters 1 --lr 0 --log-interval 1 --num-workers 0
-        --eval-iters 0 --eval-interval 9"""
+    flags = one_step_of_an_import(source, tmp_path)
+    flags += (
+        f" --pretrained-checkpoint {tmp_path}/imported --load {tmp_path}/run --sequence-parallel"
+    )
     loss, *_ = logged(pretrain(flags, tp=2, bare=True))
     expected = -logits_of(source, torch.full((1, 23), 65)).log_softmax(-1)[..., 65].mean()
     assert loss == pytest.approx(expected.item(), rel=2e-5)
@@ -80,6 +85,28 @@ def test_an_import_trains_with_its_printed_flags_and_exports(name, tmp_path):
 
     config = tmp_path / "run/huggingface/config.json"
     epsilon = {"gemma": "rms_norm_eps", "bloom": "layer_norm_epsilon"}[name]
-    config.write_text(json.dumps(json.loads(config.read_text()) | {epsilon: 0.25}))
+    edit(config, **{epsilon: 0.25})
     with pytest.raises(ValueError, match=r"was trained with .*epsilon=.*not 0\.25"):
         export_hf(tmp_path / "run", tmp_path / "refused")
+
+
+@pytest.mark.long
+def test_a_second_import_is_refused_before_its_first_step(tmp_path):
+    source = save_tiny("qwen2", tmp_path / "source")
+    (source / "tokenizer.json").write_text("first")
+    flags = one_step_of_an_import(source, tmp_path)
+    pretrain(f"{flags} --load {tmp_path}/imported", bare=True)
+    (source / "tokenizer.json").write_text("second")
+    import_hf(source, tmp_path / "second")
+    output = pretrain(f"{flags} --load {tmp_path}/second", bare=True, code=1)
+    assert "holds a run with another config or tokenizer" in output
+    assert logged(output) == []
+
+
+@pytest.mark.long
+def test_a_run_with_flags_that_transformers_lacks_is_not_exported(tmp_path):
+    flags = one_step_of_an_import(save_tiny("qwen2", tmp_path / "source"), tmp_path)
+    flags += " --rotary-seq-len-interpolation-factor 4 --no-rope-freq 2 --softmax-type off-by-one"
+    pretrain(f"{flags} --load {tmp_path}/imported", bare=True)
+    with pytest.raises(ValueError, match=r"--softmax-type.*--rotary-seq-len-inter.*--no-rope-freq"):
+        export_hf(tmp_path / "run", tmp_path / "exported")

@@ -2,19 +2,23 @@
 
 import json
 import os
+import re
 import resource
+import shutil
 import signal
 import subprocess
-from argparse import Namespace
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+import transformers
 from safetensors.torch import load_file, save_file
 
 from benchmarks.memory import LiveTensors
-from mindspeed_tp.checkpoint import export_hf, import_hf
+from mindspeed_tp.checkpoint import export_hf, hf_files, import_hf
 from mindspeed_tp.cli import main
-from tests_extend.hf_models import assert_same_bits, save_tiny, tensors_in
+from tests_extend.hf_models import assert_same_bits, edit, save_tiny, tensors_in
 from tests_extend.programs import CLI
 
 INDEX = "model.safetensors.index.json"
@@ -36,10 +40,6 @@ def fails(capsys, tmp_path):
     return check
 
 
-def edit(file, **changes):
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-
-
 def test_round_trip_by_command(source, tmp_path, capsys):
     assert main(["import-hf", str(source), str(tmp_path / "a")]) == 0
     flags = capsys.readouterr().out
@@ -54,7 +54,6 @@ def test_round_trip_by_command(source, tmp_path, capsys):
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForSequenceClassification"),
-        ({"logit_scale": 2}, "logit_scale"),
         ({"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"use_sliding_window": True}, "use_sliding_window=True"),
@@ -125,7 +124,7 @@ def test_a_disk_that_takes_no_more_keeps_the_old_output(source, tmp_path, comman
     )
     assert (result.returncode, "out was not written" in result.stderr) == (2, True), result.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "out", "source"]
-    assert (tmp_path / "out/mine").exists()
+    assert os.listdir(tmp_path / "out") == ["mine"]
 
 
 def test_conversions_hold_a_shard_and_not_the_model(tmp_path):
@@ -148,10 +147,56 @@ def test_an_export_of_nothing(tmp_path, fails):
     fails("There is no folder", "export-hf", tmp_path / "a", tmp_path / "b")
 
 
-def test_an_export_matches_the_flags_of_its_run(source, tmp_path, fails):
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_export_drops_no_tensor_of_the_model(source, tmp_path, fails):
     import_hf(source, tmp_path / "a")
-    torch.save({"args": Namespace(rotary_base=77)}, tmp_path / "a/release/common.pt")
-    fails("rotary_base=77, not", "export-hf", tmp_path / "a", tmp_path / "b")
+    stored = dcp.FileSystemReader(tmp_path / "a/release").read_metadata().state_dict_metadata
+    state = {key: torch.zeros(each.size) for key, each in stored.items() if hasattr(each, "size")}
+    state["chained_0.optimizer.state.exp_avg.output_layer.weight"] = torch.ones(3)
+    dcp.save(state, checkpoint_id=tmp_path / "a/with optimizer", no_dist=True)
+    export_hf(tmp_path / "a/with optimizer", tmp_path / "b")
+    assert tensors_in(tmp_path / "b").keys() == tensors_in(source).keys()
+
+    state["value_head.weight"] = torch.ones(1, 36)
+    dcp.save(state, checkpoint_id=tmp_path / "a/with head", no_dist=True)
+    fails("value_head.weight is (1, 36)", "export-hf", tmp_path / "a/with head", tmp_path / "c")
+
+
+def test_like_reads_the_file_that_it_names(source, tmp_path):
+    import_hf(source, tmp_path / "a")
+    long = shutil.copy(source / "config.json", source / "config_long.json")
+    edit(long, max_position_embeddings=4096)
+    export_hf(tmp_path / "a", tmp_path / "b", like=long)
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "b").max_position_embeddings == 4096
+
+
+def names_of_transformers_vocabularies():
+    code = Path(transformers.__file__).parent.glob("models/*/tokenization_*.py")
+    text = "".join(file.read_text(encoding="utf-8") for file in code)
+    tables = " ".join(re.findall(r"VOCAB_FILES_NAMES = \{[^}]*", text))
+    return set(re.findall(r'"([\w.-]+\.\w+)"', tables))
+
+
+def test_every_kind_of_tokenizer_is_kept_and_no_code(source, tmp_path):
+    kept = names_of_transformers_vocabularies()
+    assert {"vocab.txt", "spiece.model"} <= kept
+    kept |= {"tekken.json", "qwen.tiktoken", "tiktoken.model", "tokenizer.model.v3"}
+    code = {"tokenization_theirs.py", "tokenizer.py", "tokenizer.model.v3.py", "tokenizer.pkl"}
+    for name in kept | code:
+        (source / name).write_text(name)
+    import_hf(source, tmp_path / "a")
+    export_hf(tmp_path / "a", tmp_path / "b")
+    assert {name for name in kept | code if (tmp_path / "b" / name).exists()} == kept
+    assert all((tmp_path / "b" / name).read_text() == name for name in kept)
+
+
+@pytest.mark.hub
+def test_a_vocabulary_is_fetched_from_the_hub():
+    try:
+        folder = hf_files.locate("google-t5/t5-small", weights=False)
+    except (ValueError, OSError) as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+    assert (folder / "spiece.model").is_file()
 
 
 def test_a_named_config_and_further_chat_templates_are_kept(source, tmp_path):
