@@ -8,14 +8,20 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from mindspeed_tp.cli import model_sizes
+from mindspeed_tp.cli import plan_config, plan_flags, plan_text
 from mindspeed_tp.cli.model_sizes import ModelSizes
-from mindspeed_tp.cli.text import positive, span, table
-from mindspeed_tp.layout import alternatives, cost, plan
+from mindspeed_tp.cli.plan_flags import Training
+from mindspeed_tp.cli.text import positive
+from mindspeed_tp.layout import ModelLayout, ModelShape, Split, alternatives, cost, limits, plan
 from mindspeed_tp.layout.planner import LAYOUT_VERSION
 
-# A bf16 weight, and its gradient, master copy and two Adam moments in float32.
-BYTES_PER_PARAMETER = 18
+#: A report has a row for each rank of each TP size. `--tp 1-199` comes to 19,900.
+MAX_ROWS = 20_000
+
+_TE_IS_INSTALLED = (
+    "Transformer Engine is installed. Without it, sizes that divide get the unaligned layers too, "
+    "unless --transformer-impl is local; add --unaligned-linear to see those."
+)
 
 
 def register(commands: Any) -> None:
@@ -40,11 +46,19 @@ def register(commands: Any) -> None:
         type=positive,
         default=cost.REFERENCE_LENGTH,
         metavar="N",
-        help="for the predictions; the layout does not depend on it (%(default)s)",
+        help="for the predictions, and for --sequence-parallel (%(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--plot", metavar="FILE", help="also draw it, as PNG, SVG or PDF")
-    model_sizes.add_megatron_flags(parser)
+    parser.add_argument(
+        "--text-only", action="store_true", help="of a multimodal MODEL, plan the language model"
+    )
+    parser.add_argument(
+        "--unaligned-linear",
+        action="store_true",
+        help="show the unaligned layers even where all sizes divide",
+    )
+    plan_flags.add_to(parser)
     parser.set_defaults(handler=run, other_flags=[])
 
 
@@ -57,112 +71,129 @@ def _tp_sizes(text: str) -> range:
 
 
 def run(flags: argparse.Namespace) -> int:
-    model = _read_model(flags)
+    limits.require_at_most(limits.MAX_RANKS, flags.tp[-1], "--tp")
+    limits.require_at_most(limits.MAX_WIDTH, flags.seq_length, "--seq-length")
+    model, training = _read_input(flags)
     # A range stops at the number of heads. A first size beyond it raises, with the reason.
     sizes = [size for size in flags.tp if size <= model.shape.heads] or [flags.tp[0]]
+    if sum(sizes) > MAX_ROWS:
+        raise ValueError(
+            f"--tp {sizes[0]}-{sizes[-1]} comes to {sum(sizes):,} ranks in all, above the limit "
+            f"of {MAX_ROWS:,} for one report. Give a shorter range."
+        )
+    plans = [describe(model, training, size, flags.seq_length) for size in sizes]
+    assumed = list(model.assumed)
+    if training.relies_on_te and any(entry["layers"] == "stock" for entry in plans):
+        assumed.append(_TE_IS_INSTALLED)
+    totals = {
+        "layers": model.layers,
+        "tied": model.tied,
+        "parameters": _split_parameters(model, model.shape) + model.replicated,
+        "replicated_parameters": model.replicated,
+    }
     report = {
-        "model": asdict(model.shape) | {"layers": model.layers, "tied": model.tied},
+        "model": asdict(model.shape) | totals,
+        "assumed": assumed,
         "sequence_length": flags.seq_length,
         "layout_version": LAYOUT_VERSION,
-        "plans": [describe(model, size, flags.seq_length) for size in sizes],
+        "plans": plans,
         "more_ranks_than_heads": [size for size in flags.tp if size not in sizes],
     }
     if flags.plot:
         from mindspeed_tp.cli.plan_picture import draw
 
         draw(report, flags.plot)
-    print(json.dumps(report, indent=2) if flags.json else _as_text(report))
+    print(json.dumps(report, indent=2) if flags.json else plan_text.as_text(report))
     return 0
 
 
-def _read_model(flags: argparse.Namespace) -> ModelSizes:
-    if flags.model is None or model_sizes.megatron_flags_given(flags):
-        # Among other flags, what looks like a MODEL is the value of one of them.
-        if flags.model and not flags.other_flags:
-            raise ValueError(f"Give either {flags.model} or Megatron's flags, not both.")
-        return model_sizes.from_flags(flags)
+def _read_input(flags: argparse.Namespace) -> tuple[ModelSizes, Training]:
+    megatrons = plan_flags.given(flags)
+    # Among other flags, what looks like a MODEL is the value of one of them.
+    if flags.model is None or (megatrons and flags.other_flags):
+        return plan_flags.model_of(flags), plan_flags.training_of(flags)
+    if megatrons:
+        raise ValueError(
+            f"Give either {flags.model} or Megatron's flags ({', '.join(megatrons)}), not both."
+        )
     if flags.other_flags:
         raise ValueError(f"Unrecognized arguments: {' '.join(flags.other_flags)}")
-    return model_sizes.from_config(flags.model)
+    # The vocabulary stays as it is, since import-hf fixes it with --padded-vocab-size.
+    training = Training(forced_by=plan_flags.forced_by_user(flags))
+    return plan_config.from_config(flags.model, flags.text_only), training
 
 
-def describe(model: ModelSizes, ranks: int, length: int) -> dict[str, Any]:
+def describe(model: ModelSizes, training: Training, ranks: int, length: int) -> dict[str, Any]:
+    stock_shape = training.on_stock_layers(model.shape, ranks)
     layout = plan(model.shape, ranks)
-    assert layout.vocabulary is not None
     work = cost.work(layout, model.layers, length)
-    parameters = cost.matrix_parameters(layout, model.layers, model.tied)
-    padded = alternatives.padded(model.shape, ranks)
+    useful = work.total
+    reasons = training.why_unaligned(model.shape, ranks)
+    if reasons:
+        parameters = cost.matrix_parameters(layout, model.layers, model.tied)
+        holdings = [_unaligned_holdings(layout, rank) for rank in range(ranks)]
+    else:
+        work = cost.even_work(stock_shape, ranks, model.layers, length)
+        parameters = [_split_parameters(model, stock_shape) // ranks] * ranks
+        holdings = [_stock_holdings(stock_shape, ranks, rank) for rank in range(ranks)]
+
+    padded = alternatives.padded(model.shape if reasons else stock_shape, ranks)
+    padded_use = cost.even_work(padded, ranks, model.layers, length).device_use(useful)
     smaller = alternatives.largest_dividing(model.shape, ranks)
-    padded_use = cost.even_work(padded, ranks, model.layers, length).device_use(work.total)
-    divides = padded == model.shape
+    total_work = work.total
     return {
         "tp": ranks,
-        "divides": divides,
-        "device_use": padded_use if divides else work.device_use(),
+        "divides": not stock_shape.uneven_sizes(ranks),
+        "layers": "unaligned" if reasons else "stock",
+        "unaligned_because": reasons,
+        "device_use": work.device_use(useful),
         "padded": {"heads": padded.heads, "groups": padded.groups, "device_use": padded_use},
         "largest_dividing": {"tp": smaller, "device_use": smaller / ranks},
         "ranks": [
-            {
-                "heads": _bounds(layout.attention.heads.rows(rank)),
-                "kv_groups": layout.attention.owned_groups(rank),
-                "kv_from_rank": layout.attention.kv_sources[rank],
-                "ffn": _bounds(layout.ffn.rows(rank)),
-                "vocabulary": _bounds(layout.vocabulary.rows(rank)),
-                "parameters": parameters[rank],
-                "memory_bytes": parameters[rank] * BYTES_PER_PARAMETER,
-                "work": {name: shares[rank] / work.total for name, shares in work.blocks.items()},
+            holdings[rank]
+            | {
+                # Copies count once, on the first rank, as in Megatron's norms and checkpoints.
+                "parameters": parameters[rank] + (model.replicated if rank == 0 else 0),
+                "memory_bytes": (parameters[rank] + model.replicated) * cost.BYTES_PER_PARAMETER,
+                "work": {name: shares[rank] / total_work for name, shares in work.blocks.items()},
             }
             for rank in range(ranks)
         ],
     }
 
 
+def _split_parameters(model: ModelSizes, shape: ModelShape) -> int:
+    """Of all ranks together."""
+    return cost.matrix_parameters(plan(shape, 1), model.layers, model.tied)[0]
+
+
+def _unaligned_holdings(layout: ModelLayout, rank: int) -> dict[str, Any]:
+    assert layout.vocabulary is not None
+    return {
+        "heads": _bounds(layout.attention.heads.rows(rank)),
+        "kv_groups": layout.attention.owned_groups(rank),
+        "kv_from_rank": layout.attention.kv_sources[rank],
+        "ffn": _bounds(layout.ffn.rows(rank)),
+        "vocabulary": _bounds(layout.vocabulary.rows(rank)),
+    }
+
+
+def _stock_holdings(shape: ModelShape, ranks: int, rank: int) -> dict[str, Any]:
+    """Where ranks share a KV group, each holds an equal part of the group's QKV rows."""
+    assert shape.vocabulary is not None
+    heads, ffn, vocabulary = (
+        Split.balanced(size, ranks).rows(rank)
+        for size in (shape.heads, shape.ffn, shape.vocabulary)
+    )
+    per_group = shape.heads // shape.groups
+    return {
+        "heads": _bounds(heads),
+        "kv_groups": list(range(heads[0] // per_group, heads[-1] // per_group + 1)),
+        "kv_from_rank": None,
+        "ffn": _bounds(ffn),
+        "vocabulary": _bounds(vocabulary),
+    }
+
+
 def _bounds(rows: range) -> list[int]:
     return [rows.start, rows.stop]
-
-
-def _as_text(report: dict[str, Any]) -> str:
-    parts = [
-        "{layers} layers, hidden {hidden}, {heads} heads of {head_size} in {groups} KV groups, "
-        "FFN {ffn}, vocabulary {vocabulary}".format(**report["model"])
-    ]
-    header: tuple[str, ...]
-    header = ("rank", "heads", "K/V", "K/V from", "FFN", "vocabulary", "parameters", "memory")
-    for entry in report["plans"]:
-        note = ": divides, so stock's layers run; this is the layout if forced" * entry["divides"]
-        rows = [_rank_row(rank, held) for rank, held in enumerate(entry["ranks"])]
-        parts.append(f"TP {entry['tp']}{note}\n{table(header, rows)}")
-    rows = [
-        (
-            entry["tp"],
-            f"{entry['device_use']:.0%}",
-            "{device_use:.0%} ({heads}/{groups})".format(**entry["padded"]),
-            "{device_use:.0%} (TP {tp})".format(**entry["largest_dividing"]),
-        )
-        for entry in report["plans"]
-    ]
-    header = ("TP", "mindspeed-tp", "padded (heads/groups)", "largest TP that divides")
-    parts.append(
-        f"Predicted device use at sequence {report['sequence_length']}, from FLOPs alone\n"
-        f"{table(header, rows)}"
-    )
-    if skipped := report["more_ranks_than_heads"]:
-        parts.append(f"TP {skipped[0]} and above would leave a rank without a head.")
-    parts.append(
-        f"Memory is {BYTES_PER_PARAMETER} bytes per matrix entry (bf16 training with Adam), "
-        "without activations."
-    )
-    return "\n\n".join(parts)
-
-
-def _rank_row(rank: int, held: dict[str, Any]) -> tuple[object, ...]:
-    return (
-        rank,
-        span(range(*held["heads"])),
-        span(held["kv_groups"]),
-        "-" if held["kv_from_rank"] is None else f"rank {held['kv_from_rank']}",
-        span(range(*held["ffn"])),
-        span(range(*held["vocabulary"])),
-        f"{held['parameters'] / 1e6:,.1f} M",
-        f"{held['memory_bytes'] / 2**30:.2f} GiB",
-    )

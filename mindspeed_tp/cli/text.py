@@ -5,8 +5,17 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterable, Sequence
 
+from mindspeed_tp.layout.limits import MAX_WIDTH
+
+# Longer numbers are not worth repeating in a message, and Python refuses to read very long ones.
+_MOST_DIGITS = 30
+
 
 def positive(text: str) -> int:
+    if len(text) > _MOST_DIGITS:
+        raise argparse.ArgumentTypeError(
+            f"{len(text)} characters are too many for a size; the limit is {MAX_WIDTH:,}"
+        )
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)

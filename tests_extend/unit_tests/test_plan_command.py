@@ -19,6 +19,13 @@ QWEN_FLAGS = """--lr 1e-4 --num-layers 28 --hidden-size 3584 --num-attention-hea
     --group-query-attention --num-query-groups 4 --ffn-hidden-size 18944 --swiglu --seed 7
     --vocab-size 152064 --untie-embeddings-and-output-weights --tensor-model-parallel-size 8"""
 
+GPT_FLAGS = "--num-layers 2 --hidden-size 768 --num-attention-heads 12 --vocab-size 32000"
+
+
+@pytest.fixture(autouse=True)
+def not_forced(monkeypatch):
+    monkeypatch.delenv("MINDSPEED_TP_FORCE", raising=False)
+
 
 @pytest.fixture
 def saved(tmp_path):
@@ -74,6 +81,27 @@ def test_gpt2s_names_and_a_range_beyond_the_heads(saved, report):
         ({"intermediate_size": None}, [], "lacks intermediate_size"),
         ({"hidden_size": "wide"}, [], "hidden_size in"),
         ({"num_experts": 8}, [], "num_experts"),
+        ({"hidden_size": "3584"}, [], "without quotes"),
+        ({"hidden_size": 3584.5}, [], "3584.5"),
+        ({"hidden_size": float("inf")}, [], "Infinity"),
+        ({"hidden_size": float("nan")}, [], "NaN"),
+        ({"hidden_size": 7}, [], "28 heads, but a hidden size of only 7"),
+        ({"tie_word_embeddings": "false"}, [], "true or false"),
+        ({"model_type": "gemma", "tie_word_embeddings": None}, [], "true or false"),
+        ({"model_type": "gptj", "n_embd": 64}, [], "n_embd=64 and hidden_size=3584"),
+        ({"per_layer_config": {"1": {"head_dim": 8}}}, [], "per_layer_config"),
+        ({"model_type": "mpt", "expansion_ratio": 2}, [], "expansion_ratio"),
+        ({"model_type": "new", "moe_k": 6}, [], "experts (moe_k)"),
+        ({"model_type": "new", "layer_types": ["conv"]}, [], "conv among its layer_types"),
+        ({"model_type": "new", "attn_output_gate": True}, [], "gated attention"),
+        ({"model_type": "vl", "text_config": {"model_type": "lfm2"}}, [], "model_type lfm2"),
+        ({"num_attention_heads": 10**6}, [], "1,000,000, above mindspeed-tp's limit of 1,024"),
+        ({"num_hidden_layers": 10**7}, [], "10,000,000, above mindspeed-tp's limit of 10,000"),
+        ({"vocab_size": 10**400}, [], "limit of 4,294,967,296"),
+        ({}, ["--tp=1-1000000000"], "--tp is 1,000,000,000, above mindspeed-tp's limit of 1,024"),
+        ({}, [f"--seq-length={10**20}"], "--seq-length is"),
+        ({"num_attention_heads": 1024}, ["--tp=1-200"], "20,100 ranks in all"),
+        ({}, ["--swiglu"], "(--swiglu), not both"),
         ({}, ["--tp=29"], "at most 28"),
         ({}, ["--jsn"], "--jsn"),
         ({}, ["--hidden-size=8"], "not both"),
@@ -85,13 +113,89 @@ def test_bad_input_is_named(saved, capsys, change, flags, message):
     assert message in capsys.readouterr().err
 
 
+def test_line_ends_floats_nulls_and_repeats_change_nothing(saved, report, tmp_path):
+    expected = report(saved(QWEN))
+    loose = QWEN | {"hidden_size": 3584.0, "head_dim": None, "tie_word_embeddings": None}
+    text = json.dumps(loose, indent=2).replace("{", '{"vocab_size": 152064,')
+    (tmp_path / "config.json").write_text(text, newline="\r\n")
+    assert report(str(tmp_path)) == expected
+
+
+def test_an_unknown_type_is_planned_with_its_assumptions(saved, report, capsys):
+    config = {key: QWEN[key] for key in QWEN.keys() - {"tie_word_embeddings"}}
+    assumed = report(saved(config | {"model_type": "newer"}))["assumed"]
+    assert assumed == [
+        "Every layer is ordinary attention and a gated MLP of three matrices: "
+        "plan does not know model_type newer.",
+        "There are no other matrices, such as learned position embeddings.",
+        "The head size is 128, the hidden size over the heads.",
+        "The output layer is not tied to the embedding.",
+    ]
+    assert main(["plan", saved(config | {"model_type": "newer"})]) == 0
+    assert "\n  - ".join(["Assumed", *assumed]) in capsys.readouterr().out
+    assert "no model_type" in report(saved(config | {"model_type": None}))["assumed"][0]
+    assert (
+        "auto_map" in report(saved(config | {"auto_map": {"AutoModel": "own.Model"}}))["assumed"][0]
+    )
+    assert report(saved(config))["assumed"] == []
+
+
+def test_flags_that_divide_keep_stocks_layers_and_pad_the_vocabulary(report):
+    result = report(*GPT_FLAGS.split(), "--tp=3")
+    (entry,) = result["plans"]
+    assert (entry["divides"], entry["layers"]) == (True, "stock")
+    rows = [rank["vocabulary"] for rank in entry["ranks"]]
+    assert rows == [[0, 10752], [10752, 21504], [21504, 32256]]
+    assert {rank["parameters"] for rank in entry["ranks"]} == {(24 * 768 + 32256) * 768 // 3}
+    assert "Transformer Engine is installed" in result["assumed"][0]
+
+
+def test_forcing_applies_to_a_config_too(saved, report, monkeypatch):
+    def reasons(*flags):
+        return report(saved(QWEN), "--tp=2", *flags)["plans"][0]["unaligned_because"]
+
+    assert (reasons(), reasons("--unaligned-linear")) == ([], ["--unaligned-linear"])
+    monkeypatch.setenv("MINDSPEED_TP_FORCE", "1")
+    assert reasons() == ["MINDSPEED_TP_FORCE=1"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--num-experts 8", "--num-experts brings experts"),
+        ("--mtp-num-layers=1", "--mtp-num-layers brings"),
+        ("--spec my.module layer_spec", "--spec brings"),
+        ("--hybrid-override-pattern M*M-", "layers that differ"),
+        ("--experimental-attention-variant gated_delta_net", "another kind of attention"),
+        ("--no-pad-vocab-size", "--padded-vocab-size"),
+        ("--hidden-size 770", "Add --kv-channels"),
+        ("--num-attention-heads 1000000", "limit of 1,024"),
+        ("--num-layers 10000000", "limit of 10,000"),
+        (f"--hidden-size {12 * 10**20}", "limit of 4,294,967,296"),
+    ],
+)
+def test_bad_flags_are_named(capsys, flags, message):
+    assert main(["plan", *GPT_FLAGS.split(), *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_flag_that_is_set_to_0_is_off(report):
+    assert report(*GPT_FLAGS.split(), "--mtp-num-layers=0") == report(*GPT_FLAGS.split())
+
+
+def test_thousands_of_digits_are_refused_briefly(capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", "--tp", "9" * 5000])
+    assert "5000 characters are too many" in capsys.readouterr().err
+
+
 def test_it_needs_no_torch_and_draws(saved, tmp_path):
     picture = tmp_path / "plan.png"
     output = python(f"""
         import sys
         from mindspeed_tp.cli import main
         assert main(["plan", {saved(QWEN)!r}, "--plot", {str(picture)!r}]) == 0
-        assert "torch" not in sys.modules
+        assert not {{"torch", "transformers"}} & set(sys.modules)
     """)
     assert "50% (TP 4)" in output
     assert picture.read_bytes().startswith(b"\x89PNG")
