@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import importlib
+import os
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from mindspeed_tp.cli.text import positive, span, table
-from mindspeed_tp.layout import ModelLayout, ModelShape, Split, plan
+from mindspeed_tp.errors import PatchError, UnsupportedError
+from mindspeed_tp.layout import ModelLayout, ModelShape, Split, cost, limits, plan
 
 TOLERANCE = 2e-5
 _FLAGS = {
@@ -50,6 +53,9 @@ def register(commands: Any) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
+    limits.require_at_most(limits.MAX_LOCAL_RANKS, flags.tp, "--tp")
+    limits.require_at_most(limits.MAX_LAYERS, flags.layers, "--layers")
+    limits.require_at_most(limits.MAX_WIDTH, flags.seq, "--seq")
     if flags.head_size % 2:
         raise ValueError(f"--head-size is {flags.head_size}, but RoPE needs an even one.")
     shape = ModelShape(
@@ -57,11 +63,14 @@ def run(flags: argparse.Namespace) -> int:
     )
     layout = plan(shape, flags.tp)
     job = Job(shape, flags.layers, flags.seq, flags.steps)
+    _require_memory(layout, job)
 
     from mindspeed_tp.backends import current_backend
 
+    device = current_backend().device
+    _require_megatron()
     print(
-        f"A Llama-style model on {flags.tp} {current_backend().device} ranks: {shape.heads} heads "
+        f"A Llama-style model on {flags.tp} {device} ranks: {shape.heads} heads "
         f"in {shape.groups} KV groups, FFN {shape.ffn}, vocabulary {shape.vocabulary}, "
         f"sequence {job.length}.\n"
     )
@@ -71,6 +80,32 @@ def run(flags: argparse.Namespace) -> int:
         print("Its weights divide, so it keeps stock's layers and their even split.\n", flush=True)
     losses = _on_new_ranks(flags.tp, job, stock=False)
     return report(losses, _on_new_ranks(1, job, stock=True), flags.tp)
+
+
+def _require_memory(layout: ModelLayout, job: Job) -> None:
+    # In float32: four copies of each parameter for Adam, and the least that one sequence keeps.
+    shape = job.shape
+    parameters = sum(cost.matrix_parameters(layout, job.layers, tied=False))
+    activations = job.length * (job.layers * (shape.hidden + shape.ffn) + (shape.vocabulary or 0))
+    needed = 4 * (4 * parameters + activations)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise UnsupportedError(
+            f"{parameters:,} parameters and a sequence of {job.length:,} need at least "
+            f"{needed / 2**30:,.0f} GiB, and this machine has {memory / 2**30:,.0f} GiB. "
+            "Use smaller sizes; `mindspeed-tp plan` shows a large model without building it."
+        )
+
+
+def _require_megatron() -> None:
+    """Imports it here first: an error in the ranks' fork server would reach us as an EOFError."""
+    try:
+        importlib.import_module("mindspeed_tp.preload")
+    except ImportError as error:
+        raise PatchError(
+            f"megatron-core cannot be loaded with mindspeed-tp's patches ({error}). "
+            "`mindspeed-tp doctor` shows what is installed."
+        ) from error
 
 
 def _on_new_ranks(count: int, job: Job, stock: bool) -> list[float]:

@@ -14,6 +14,7 @@ from mindspeed_tp import environment
 from mindspeed_tp.cli import doctor_setup
 from mindspeed_tp.cli.findings import Finding
 from mindspeed_tp.cli.text import positive
+from mindspeed_tp.layout import limits
 
 _TIMEOUT = 600
 
@@ -33,6 +34,7 @@ def run(flags: argparse.Namespace) -> int:
     launched = "TORCHELASTIC_RUN_ID" in os.environ
     if launched and flags.ranks:
         raise ValueError("torchrun has already started the ranks. Leave out --ranks.")
+    limits.require_at_most(limits.MAX_LOCAL_RANKS, flags.ranks or 0, "--ranks")
     warnings.simplefilter("ignore")  # Megatron lists each optional package that is absent.
     faults = _report(doctor_setup.findings())
     if not faults and launched:

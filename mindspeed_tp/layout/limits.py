@@ -8,6 +8,8 @@ MAX_HEADS = 1024
 MAX_LAYERS = 10_000
 #: The tensor-parallel size.
 MAX_RANKS = 1024
+#: The ranks that a command starts by itself, all on one machine.
+MAX_LOCAL_RANKS = 128
 #: Any other size: a width, a vocabulary or a sequence length.
 MAX_WIDTH = 2**32
 
