@@ -63,7 +63,8 @@ class ConfigReader:
         try:
             complete = type(default)(**copy.deepcopy(written)).to_dict()
         except Exception as error:  # Its validators raise classes of their own.
-            raise ValueError(f"transformers rejects this config.json: {error}") from error
+            reason = " ".join(str(error).split())
+            raise ValueError(f"transformers rejects this config.json: {reason}") from error
         self._fields = {name: value for name, value in complete.items() if name in heeded}
         self._seen = set(_INERT.split())
 

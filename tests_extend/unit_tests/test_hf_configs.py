@@ -80,6 +80,7 @@ def test_what_changes_transformers_logits_is_refused(name, change, tmp_path):
         ("mistral", {"layer_types": ["full_attention"] * 2}, "layer_types"),
         ("llama", {"rope_parameters": None, "rope_theta": None}, "rope_theta=None"),
         ("llama", {"attention_dropout": None}, "attention_dropout=None"),
+        ("qwen2", {"vocab_size": "101"}, "transformers rejects .*vocab_size.* expected int"),
         ("qwen2", {"head_dim": None}, "head_dim=None"),
         ("qwen2", {"num_key_value_heads": 2}, "a divisor of its 9 heads"),
         ("qwen2", {"num_attention_heads": 10**6}, "1,000,000, above .* limit of 1,024"),
