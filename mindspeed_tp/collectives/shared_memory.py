@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -14,7 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-FOLDER = Path("/dev/shm")
+from mindspeed_tp.collectives.transfers import Pending
+from mindspeed_tp.layout import Split
+
+PROCESSES = Path("/proc")
 
 
 class Arena:
@@ -28,6 +31,10 @@ class Arena:
         self._free: list[Tensor] = []
         self._read: list[Tensor] = []
         self._too_large = float("inf")
+
+    def has_free(self, size: int) -> bool:
+        """Whether `lend` needs no collective of its own."""
+        return any(len(buffer) >= size for buffer in self._free)
 
     def lend(self, size: int, group: ProcessGroup) -> tuple[Tensor, Callable[[], None]] | None:
         """`size` bytes, and what to call once they are read. None if ranks cannot share them."""
@@ -60,33 +67,58 @@ def arena_of(group: ProcessGroup) -> Arena:
     return _arenas.get(group) or _arenas.setdefault(group, Arena())
 
 
+def meet(like: Tensor, split: Split, group: ProcessGroup) -> Pending:
+    """A barrier that raises on all ranks unless they are about to share the same rows.
+
+    gloo would notice messages of different sizes, but nothing notices that in shared memory.
+    """
+    row = like.shape[1:].numel() * like.element_size()
+    ours = torch.tensor([[split.total, row, hash(split.sizes)]] * split.ranks, device="cpu")
+    theirs = torch.empty_like(ours)
+
+    def compare() -> Tensor:
+        if not torch.equal(theirs, ours):
+            rows, sizes, _ = theirs.t().tolist()
+            raise ValueError(
+                f"The tensor-parallel ranks disagree on what they exchange: by rank, {rows} rows "
+                f"of {sizes} bytes, which this rank cuts as {split.sizes}. Give all ranks of a "
+                "tensor-parallel group the same microbatch."
+            )
+        return theirs
+
+    return Pending([dist.all_to_all_single(theirs, ours, group=group, async_op=True)], compare)
+
+
 def _map_on_all_ranks(size: int, group: ProcessGroup) -> Tensor | None:
-    first = group.rank() == 0
-    token = torch.tensor(list(uuid.uuid4().bytes), dtype=torch.uint8, device="cpu")
-    dist.broadcast(token, dist.get_global_rank(group, 0), group)
-    path = FOLDER / f"mindspeed-tp-{bytes(token.tolist()).hex()}"
+    """The first rank makes a file with no name, so nothing is left of it however a rank ends."""
+    with ExitStack() as until_all_have_it:
+        token, descriptor = uuid.uuid4().int >> 65, -1
+        if group.rank() == 0:
+            with suppress(OSError, AttributeError):  # Only Linux has these.
+                created = os.memfd_create(_name(token))
+                until_all_have_it.callback(os.close, created)
+                os.posix_fallocate(created, 0, size)  # A page that is missing later would kill us.
+                descriptor = created
+        place = torch.tensor([os.getpid(), descriptor, token], device="cpu")
+        dist.broadcast(place, dist.get_global_rank(group, 0), group)
+        buffer = _map(size, *place.tolist())
+        return buffer if _on_all_ranks(buffer is not None, group) else None
+
+
+def _name(token: int) -> str:
+    return f"mindspeed-tp-{token:x}"
+
+
+def _map(size: int, process: int, descriptor: int, token: int) -> Tensor | None:
+    """None on another machine, where that process is absent or another one."""
+    path = PROCESSES / str(process) / "fd" / str(descriptor)
     try:
-        if not _on_all_ranks(not first or _reserve(path, size), group):
+        if _name(token) not in os.readlink(path) or not os.access(path, os.R_OK | os.W_OK):
             return None
-        # A rank on another machine does not see the file. Inference tensors could not be reused.
-        with torch.inference_mode(False):
-            seen = os.access(path, os.R_OK | os.W_OK)
-            buffer = torch.from_file(str(path), True, size, dtype=torch.uint8) if seen else None
-        return buffer if _on_all_ranks(seen, group) else None
-    finally:
-        if first:
-            with suppress(OSError):
-                path.unlink()
-
-
-def _reserve(path: Path, size: int) -> bool:
-    """Takes the pages now: in a full /dev/shm, touching them later would kill the process."""
-    try:
-        with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "rb") as file:
-            os.posix_fallocate(file.fileno(), 0, size)
-    except (OSError, AttributeError):  # macOS has no posix_fallocate.
-        return False
-    return True
+    except OSError:
+        return None
+    with torch.inference_mode(False):  # Inference tensors could not be reused.
+        return torch.from_file(str(path), True, size, dtype=torch.uint8)
 
 
 def _on_all_ranks(condition: bool, group: ProcessGroup) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
-from mindspeed_tp.collectives.shared_memory import arena_of
+from mindspeed_tp.collectives.shared_memory import arena_of, meet
 from mindspeed_tp.collectives.transfers import Pending, all_to_all, new_rows
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split
@@ -156,12 +156,12 @@ class SharedMemory(Broadcast):
     """For CPU ranks on one machine: the rows bypass gloo's sockets, which carry only a barrier."""
 
     def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
-        loan = self._borrow(local, split.total, group)
+        loan = self._borrow(local, split.total, split, group)
         if loan is None:
             return super().gather(local, split, group)
         whole, release = loan
         whole.split(list(split.sizes))[group.rank()].copy_(local)
-        return self._once_written(whole.clone, release, group)
+        return self._once_written(whole.clone, release, meet(local, split, group))
 
     def reduce_scatter(
         self,
@@ -172,7 +172,7 @@ class SharedMemory(Broadcast):
     ) -> Pending:
         """Only this rank needs its own rows, so they can be written while the others travel."""
         peers, rank = split.ranks - 1, group.rank()
-        loan = self._borrow(whole, peers * split.total, group)
+        loan = self._borrow(whole, peers * split.total, split, group)
         if loan is None:
             write_own_rows()
             return super().reduce_scatter(whole, split, group)
@@ -188,29 +188,36 @@ class SharedMemory(Broadcast):
             terms = inboxes[rank]
             return (terms[0] if peers == 1 else terms.sum(0)) + pieces[rank]
 
-        pending = self._once_written(add_up, release, group)
+        pending = self._once_written(add_up, release, meet(whole, split, group))
         write_own_rows()
         return pending
 
     @staticmethod
     def _borrow(
-        like: Tensor, rows: int, group: ProcessGroup
+        like: Tensor, rows: int, split: Split, group: ProcessGroup
     ) -> tuple[Tensor, Callable[[], None]] | None:
         shape = torch.Size((rows, *like.shape[1:]))
         size = shape.numel() * like.element_size()
-        loan = arena_of(group).lend(size, group) if like.is_cpu and size else None
+        if not like.is_cpu:
+            return None
+        arena = arena_of(group)
+        if not (size and arena.has_free(size)):
+            # Ranks that disagree would part ways here, so this rank too begins with a meeting.
+            meet(like, split, group).wait()
+        loan = arena.lend(size, group) if size else None
         return None if loan is None else (loan[0].view(like.dtype).view(shape), loan[1])
 
     @staticmethod
     def _once_written(
-        read: Callable[[], Tensor], release: Callable[[], None], group: ProcessGroup
+        read: Callable[[], Tensor], release: Callable[[], None], meeting: Pending
     ) -> Pending:
         def finish() -> Tensor:
+            meeting.finish()
             result = read()
             release()
             return result
 
-        return Pending([dist.barrier(group, async_op=True)], finish)
+        return Pending(meeting.works, finish)
 
 
 #: These use only calls that gloo, NCCL and HCCL all have.

@@ -74,8 +74,7 @@ class TestCollectives(DistributedTest):
                 functions.reduce_scatter(
                     whole if "shared" in strategy else whole.cuda(), split, group
                 )
-        kinds = {"padded": "reduce_scatter", "shared_memory": "barrier"}
-        assert counter.take() == {kinds.get(strategy, "all_to_all"): 1}
+        assert counter.take() == {"reduce_scatter" if strategy == "padded" else "all_to_all": 1}
 
     def test_an_all_to_all_that_never_has_an_empty_buffer(self):
         group = use_parallel()
@@ -135,12 +134,28 @@ class TestCollectives(DistributedTest):
     def test_ranks_that_share_no_memory_fall_back(self, cut_off, tmp_path):
         group, split = torch.distributed.new_group(backend="gloo"), Split((2, 2, 2, 1))
         whole = torch.arange(7.0)
-        folder = tmp_path / "absent" if group.rank() == cut_off else tmp_path
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(shared_memory, "FOLDER", folder)
+            if group.rank() == cut_off:
+                patch.setattr(shared_memory, "PROCESSES", tmp_path)
             local = functions.reduce_scatter(whole, split, group)
             assert torch.equal(functions.gather(local, split, group), 4 * whole)
-        assert not list(tmp_path.iterdir())
+        assert not shared_memory.arena_of(group).has_free(1)
+
+    @pytest.mark.parametrize("buffers_exist", [False, True])
+    @pytest.mark.parametrize(
+        ("sizes", "row"),
+        [((3, 3, 3, 2), 2), ((300, 300, 300, 299), 2), ((3, 3, 3, 1), 3), ((1, 3, 3, 3), 2)],
+        ids=["length", "a length that outgrows the buffer", "batch", "cut"],
+    )
+    def test_ranks_that_disagree_over_shared_memory(self, sizes, row, buffers_exist):
+        for collective in (functions.gather, functions.reduce_scatter):
+            group = torch.distributed.new_group(backend="gloo")
+            for _ in range(3 * buffers_exist):
+                functions.reduce_scatter(torch.ones(20, 3), Split((5,) * 4), group)
+            split, width = (Split(sizes), row) if group.rank() == 2 else (Split((3, 3, 3, 1)), 2)
+            rows = split.sizes[group.rank()] if collective is functions.gather else split.total
+            with pytest.raises(ValueError, match=rf"disagree .* \[10, 10, {sum(sizes)}, 10\] rows"):
+                collective(torch.ones(rows, width), split, group)
 
     def test_gloo_gets_its_own_strategy(self):
         group = torch.distributed.new_group(backend="gloo")
