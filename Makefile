@@ -18,7 +18,7 @@ test-parity: test-environment
 	$(BIN)/python -m pytest -q -m parity $(ARGS)
 
 fuzz: test-environment
-	DRAWS=$(or $(DRAWS),300) SEED=$(SEED) $(BIN)/python -m pytest -q --hypothesis-show-statistics \
+	DRAWS=$(or $(DRAWS),300) SEED=$(SEED) $(BIN)/python -m pytest -q -s \
 		tests_extend/system_tests/test_drawn_jobs.py
 
 test-environment: $(VENV)/.test

@@ -7,6 +7,7 @@ from collections.abc import Collection
 DEVICE = "MINDSPEED_TP_DEVICE"
 FORCE = "MINDSPEED_TP_FORCE"
 COLLECTIVES = "MINDSPEED_TP_COLLECTIVES"
+EVEN_LOGITS = "MINDSPEED_TP_EVEN_LOGITS"
 
 logger = logging.getLogger("mindspeed_tp")
 
@@ -24,7 +25,16 @@ def choice(variable: str, choices: Collection[str]) -> str | None:
 
 def forced() -> bool:
     """Whether shapes that divide get the unaligned layers too."""
-    return choice(FORCE, ("0", "1", "false", "true")) in ("1", "true")
+    return _is_on(FORCE)
+
+
+def even_logits() -> bool:
+    """Whether a model's parallel logits are equally wide on all ranks."""
+    return _is_on(EVEN_LOGITS)
+
+
+def _is_on(variable: str) -> bool:
+    return choice(variable, ("0", "1", "false", "true")) in ("1", "true")
 
 
 def is_first_rank() -> bool:

@@ -194,6 +194,10 @@ REFUSED: dict[str, Refused] = {
         "Use GPT's TE spec or a local one (`--transformer-impl local`; for BERT `--spec local`), "
         "unedited",
     ),
+    "early_patch": Refused(
+        "A patch made before the adaptor's import, of a method that the adaptor replaces",
+        "Import the adaptor first",
+    ),
     "other_optimizers": Refused("Muon, or another optimizer on whole matrices", "Use Adam or SGD"),
     "fsdp": Refused("FSDP", "Use Megatron's DistributedDataParallel"),
     "resharding": Refused("Online resharding", "Move the weights through a checkpoint"),

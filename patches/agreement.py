@@ -9,7 +9,7 @@ from weakref import WeakSet
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp import consensus
+from mindspeed_tp import consensus, environment
 from mindspeed_tp.backends import installation_facts
 
 from . import choice
@@ -56,6 +56,8 @@ def check_model(model: Any) -> None:
         facts = asdict(choice.shape_of(model.config, model.vocab_size))
         facts |= {name: getattr(model.config, name, None) for name in _SETTINGS}
         facts["layers"] = "unaligned" if getattr(model, "unaligned_layout", None) else "stock"
+        cut = getattr(model, "vocabulary_cut", None)
+        facts[f"the effect of {environment.EVEN_LOGITS}"] = cut is not None and cut.padded
         _require_same("model", facts, choice.blocks_of(model).tp_group)
         _checked.add(model)
 

@@ -6,17 +6,22 @@ from typing import Any
 
 from megatron.core import tensor_parallel
 from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 from torch.nn import Parameter
 
 from mindspeed_tp.collectives.kv_exchange import KVExchange, separate_gates, unpack_qkv
+from mindspeed_tp.layers import user_code
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
+from mindspeed_tp.layers.mask_rules import is_causal
+from mindspeed_tp.layers.masks import CAUSAL, Grid
 
 from . import choice
 from .attention_parts import build_by_head
 from .registry import Original, bind, patch
 
 ATTENTION = "megatron.core.transformer.attention:SelfAttention"
+CORE_ATTENTION = "megatron.core.transformer.dot_product_attention:DotProductAttention"
 
 
 @patch(f"{ATTENTION}.__init__", reason="It gives every rank the same number of whole groups.")
@@ -41,9 +46,12 @@ def project(
     layout = getattr(module, "unaligned_layout", None)
     if layout is None:
         return original(module, hidden_states, *args, **kwargs)
+    choice.require_no_early_patch(original, lambda: choice.describe(layout))
     heads, linear = layout.attention, module.linear_qkv
     exchange = KVExchange(heads, module.tp_group) if heads.groups_span_ranks else None
-    overlap = {"kv_exchange": exchange} if _is_untouched(linear) else {}
+    # K and V may leave during the product only if nothing can change them after it.
+    unseen = user_code.output_is_unseen(linear, UnalignedColumnParallelLinear)
+    overlap = {"kv_exchange": exchange} if unseen and not linear.is_patched() else {}
     fused, _ = linear(hidden_states, **overlap)
     query, key, value = unpack_qkv(fused, heads, module.tp_group.rank(), exchange)
     gates: list[Tensor] = []
@@ -57,15 +65,8 @@ def project(
     return query, key, value, *gates
 
 
-def _is_untouched(linear: Any) -> bool:
-    """False if an adapter or a hook may see or change its output: K/V must not leave before."""
-    hooks = linear._forward_hooks or linear._backward_hooks or linear._backward_pre_hooks
-    plain = type(linear) is UnalignedColumnParallelLinear and "forward" not in vars(linear)
-    return plain and not hooks
-
-
 @patch(
-    "megatron.core.transformer.dot_product_attention:DotProductAttention.__init__",
+    f"{CORE_ATTENTION}.__init__",
     before="0.20",
     reason="Its sinks are not marked as split, so the gradient norm counts one rank's only.",
 )
@@ -74,3 +75,24 @@ def mark_sinks(original: Original, module: Any, *args: Any, **kwargs: Any) -> No
     sinks = module.softmax_offset
     if isinstance(sinks, Parameter) and not hasattr(sinks, "tensor_model_parallel"):
         tensor_parallel.set_tensor_model_parallel_attributes(sinks, True, 0, 1)
+
+
+@patch(f"{CORE_ATTENTION}.forward", reason="Of the causal mask types, it knows only `causal`.")
+def hide_future(
+    original: Original,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    attn_mask_type: AttnMaskType | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    softmax = module.scale_mask_softmax
+    built = getattr(softmax, "attn_mask_type", module.attn_mask_type)
+    missed = built is not AttnMaskType.causal and (is_causal(built) or is_causal(attn_mask_type))
+    if missed and attention_mask is None and not getattr(softmax, "window_size", None):
+        grid = Grid((range(len(key) - len(query), len(key)),), len(key))
+        attention_mask = grid.outside(CAUSAL, query.device)[None, None]
+    return original(module, query, key, value, attention_mask, attn_mask_type, *args, **kwargs)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from megatron.core.transformer.dot_product_attention import DotProductAttention
-from megatron.core.transformer.utils import is_layer_window_attention
+from megatron.core.transformer.spec_utils import ModuleSpec
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
+from mindspeed_tp.layers.mask_rules import LocalRules, MaskRules, TERules
 from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
 from mindspeed_tp.layout import ModelLayout, Partition
+from mindspeed_tp.layout.cuts import Use, cuts
 
 from . import choice
 from .registry import Original
@@ -32,30 +37,10 @@ def build_by_head(
     """
     module, config = call.args[0], call.arguments["config"]
     submodules = call.arguments["submodules"]
-    if submodules.core_attention is not DotProductAttention:
-        raise choice.foreign_layer("core_attention", submodules.core_attention, layout)
+    rules = _mask_rules(submodules.core_attention, layout)
     if type(module).get_query_key_value_tensors is not stock.get_query_key_value_tensors:
         raise choice.foreign_layer("attention", type(module), layout)
     heads, rank = layout.attention, group.rank()
-
-    class CoreAttention:
-        """A class, because Megatron's `build_module` returns a function instead of calling it."""
-
-        def __new__(cls, *, attn_mask_type: Any, softmax_scale: Any, **others: Any) -> Any:
-            windowed = is_layer_window_attention(
-                config.window_size, config.window_attn_skip_freq, others["layer_number"]
-            )
-            window, cp_group = config.window_size if windowed else None, others["pg_collection"].cp
-            return UnalignedDotProductAttention(
-                config,
-                heads,
-                group,
-                attn_mask_type,
-                softmax_scale,
-                window,
-                cp_group,
-                window_replaces_mask=choice.megatron_release() < (0, 20),
-            )
 
     parts = {
         name: _linear_by_head(choice.unaligned_class(submodules, name, layout), partition, layout)
@@ -63,18 +48,30 @@ def build_by_head(
     }
     stand_in = config_with(config, num_attention_heads=group.size(), num_query_groups=group.size())
     call.arguments["config"] = stand_in
-    call.arguments["submodules"] = replace(submodules, core_attention=CoreAttention, **parts)
+    core = ModuleSpec(UnalignedDotProductAttention, params={"layout": heads, "rules": rules})
+    call.arguments["submodules"] = replace(submodules, core_attention=core, **parts)
     with choice.under_construction.set(layout):
         original(*call.args, **call.kwargs)
 
     for part in module.modules():
         if getattr(part, "config", None) is stand_in:
             part.config = config
+    if choice.extras_of(config).alibi:
+        module.core_attention.use_alibi()
     module.unaligned_layout = layout
+    cuts.note(module, module.linear_proj.partition.split, Use.INNER)
     module.query_projection_size = module.linear_proj.input_size
     module.kv_projection_size = heads.groups * heads.head_size
     module.num_attention_heads_per_partition = heads.heads.sizes[rank]
     module.num_query_groups_per_partition = len(heads.shares[rank])
+
+
+def _mask_rules(core_attention: Any, layout: ModelLayout) -> Callable[..., MaskRules]:
+    if core_attention is LocalAttentionForTE:
+        return TERules
+    if core_attention is DotProductAttention:
+        return partial(LocalRules, window_replaces_mask=choice.megatron_release() < (0, 20))
+    raise choice.foreign_layer("core_attention", core_attention, layout)
 
 
 def _linear_by_head(linear: Any, given: Partition | None, layout: ModelLayout) -> type:

@@ -45,8 +45,10 @@ def tied_copy(original: Original, model: Any, *args: Any, **kwargs: Any) -> None
     original(model, *args, **kwargs)
     arguments = bind(original, model, *args, **kwargs).arguments
     described, key = arguments["sharded_state_dict"], arguments["output_layer_weight_key"]
-    if key in described and isinstance(model.output_layer, ShardedLayer):
-        described[key] = model.output_layer.describe_shard(described[key], "weight")
+    if key in described:
+        layer = choice.inside_wrappers(model.output_layer, ShardedLayer)
+        if isinstance(layer, ShardedLayer):
+            described[key] = layer.describe_shard(described[key], "weight")
 
 
 @patch(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch.distributed import ProcessGroup
 
@@ -16,19 +18,14 @@ from mindspeed_tp import environment, support
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
 from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp.layers.user_code import is_users
 from mindspeed_tp.layout import ModelLayout, ModelShape, Partition, plan
-from mindspeed_tp.scope import PassVariable, ScopedVariable
+from mindspeed_tp.scope import ScopedVariable
 
 from .installation import megatron_version
 
 #: The layout of the model whose constructor is running, if it gets the unaligned layers.
 under_construction: ScopedVariable[ModelLayout] = ScopedVariable("layout")
-
-#: True while a model of stock layers runs: its features need no size exchange.
-features_are_even: PassVariable[bool] = PassVariable("features_are_even")
-
-#: True while a model computes its loss from logits that no other code has seen.
-logits_are_private: ScopedVariable[bool] = ScopedVariable("logits_are_private")
 
 
 @dataclass
@@ -105,7 +102,8 @@ def choose_layout(
 
 
 def layout_for(config: Any, shape: ModelShape, ranks: int) -> ModelLayout:
-    return replace(plan(shape, ranks), also_uneven=_also_uneven(config, shape, ranks))
+    layout = replace(plan(shape, ranks), also_uneven=_also_uneven(config, shape, ranks))
+    return layout.with_requested_vocabulary()
 
 
 def is_unaligned(config: Any, shape: ModelShape, ranks: int, preferred: bool) -> bool:
@@ -167,7 +165,12 @@ def describe(layout: ModelLayout) -> str:
 
 def blocks_of(model: Any) -> Any:
     """Its decoder, or its encoder where it has none."""
-    return getattr(model, "decoder", None) or model.encoder
+    return inside_wrappers(getattr(model, "decoder", None) or model.encoder, TransformerBlock)
+
+
+def inside_wrappers(module: Any, kind: type) -> Any:
+    """The first module of that kind in `module`; without one, `module` itself."""
+    return next((part for part in module.modules() if isinstance(part, kind)), module)
 
 
 def layout_in(*models: torch.nn.Module) -> ModelLayout | None:
@@ -199,6 +202,12 @@ def unaligned_class(submodules: Any, name: str, layout: ModelLayout) -> Any:
     if not isinstance(asked_for, type) or asked_for not in _UNALIGNED:
         raise foreign_layer(name, asked_for, layout)
     return _UNALIGNED[asked_for]
+
+
+def require_no_early_patch(original: Callable[..., Any], shards: Callable[[], str]) -> None:
+    """Before a patch goes on without its target, which a user may have patched first."""
+    if is_users(original):
+        raise support.refusal("early_patch", shards(), getattr(original, "__qualname__", None))
 
 
 def foreign_layer(name: str, layer: Any, layout: ModelLayout) -> Exception:

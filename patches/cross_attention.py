@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 from megatron.core.transformer.attention import CrossAttention
 
 from mindspeed_tp import support
 from mindspeed_tp.collectives import sequence
-from mindspeed_tp.collectives.sizes import with_split
 from mindspeed_tp.layout import Split
 
 from . import choice, lengths
@@ -42,5 +42,10 @@ def project(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
     with sequence.recorded_sequence.set(None):
         split = encoder.split if encoder else lengths.split_of_rows(module, states)
     split = split or Split((len(states),) * module.tp_group.size())
-    call.arguments["key_value_states"] = with_split(states.view_as(states), 0, split)
-    return original(*call.args, **call.kwargs)
+    linear, record = module.linear_kv, sequence.recorded_sequence.set(split)
+    with (
+        ExitStack() as scope,
+        linear.register_forward_pre_hook(lambda *_: scope.enter_context(record), prepend=True),
+        linear.register_forward_hook(lambda *_: scope.close()),
+    ):
+        return original(module, *args, **kwargs)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
 
 from . import choice
@@ -15,6 +16,15 @@ from . import choice
 
 def tanh_gelu(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
+
+
+def refuse_in(model: Any, config: Any) -> None:
+    """For a model that is no GPTModel."""
+    if flags := [word for word in choice.extras_of(config).as_flags() if word.startswith("--")]:
+        raise UnsupportedError(
+            f"Only GPTModel has {', '.join(flags)}, and this is a {type(model).__name__}. "
+            "Leave that out."
+        )
 
 
 def adjust_config(config: Any) -> None:
@@ -49,8 +59,10 @@ def add_to(model: Any) -> None:
         )
         embedding.word_embeddings.register_forward_hook(embedding.finish.after_lookup)
     if extras.llama3_rope:
+        if model.position_embedding_type != "rope" or model.config.multi_latent_attention:
+            raise UnsupportedError(
+                "--llama3-rope scales GPTModel's own RoPE, which this model does not use. Leave it "
+                "out, or use the position embedding type rope without multi-latent attention."
+            )
         rope = model.rotary_pos_emb
         rope.inv_freq = rope._apply_scaling(rope.inv_freq, *extras.llama3_rope)
-    if extras.alibi:
-        for layer in model.decoder.layers:
-            layer.self_attention.core_attention.use_alibi()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -15,6 +16,7 @@ from megatron.core.transformer.moe import moe_utils
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
+from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
 
 from .norm_keys import LATENT_NORMS, MLP_NORM
 from .registry import Original, bind, patch
@@ -98,7 +100,7 @@ def te_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
         spec = gpt_layer_specs.get_gpt_layer_local_spec(
             **options, moe_grouped_gemm=False, normalization="RMSNorm"
         )
-        _use_tes_keys(spec, has_experts=bool(asked["num_experts"]))
+        _stand_in_for_te(spec, has_experts=bool(asked["num_experts"]))
         return spec
 
     spec = original(*args, **kwargs) if usable("transformer_engine") else local_spec()
@@ -117,7 +119,7 @@ def te_block_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
     call.arguments.update(use_transformer_engine=False, normalization="RMSNorm")
     block = original(*call.args, **call.kwargs)
     for spec in block.layer_specs:
-        _use_tes_keys(spec, has_experts="MoELayer" in repr(spec.submodules.mlp))
+        _stand_in_for_te(spec, has_experts="MoELayer" in repr(spec.submodules.mlp))
         spec.metainfo[_STAND_IN] = None
     return block
 
@@ -132,9 +134,13 @@ def te_mtp_spec(original: Original, *args: Any, **kwargs: Any) -> Any:
     return original(*call.args, **call.kwargs)
 
 
-def _use_tes_keys(spec: Any, has_experts: bool) -> None:
-    """The local spec has TE's checkpoint keys only in a dense layer without MLA."""
+def _stand_in_for_te(spec: Any, has_experts: bool) -> None:
+    """Gives a local spec TE's meaning of masks, and TE's checkpoint keys.
+
+    It has those keys by itself only in a dense layer without MLA.
+    """
     keys, attention = spec.submodules.sharded_state_dict_keys_map, spec.submodules.self_attention
+    attention.submodules.core_attention = LocalAttentionForTE
     if has_experts:
         keys.pop(MLP_NORM.local, None)
     else:
@@ -146,11 +152,15 @@ def _use_tes_keys(spec: Any, has_experts: bool) -> None:
 def has_local_attention(spec: Any) -> bool:
     layers = (getattr(each, "submodules", None) for each in _layer_specs(spec))
     parts = (getattr(getattr(each, "self_attention", None), "submodules", None) for each in layers)
-    return any(getattr(each, "core_attention", None) is DotProductAttention for each in parts)
+    cores = (getattr(each, "core_attention", None) for each in parts)
+    return any(core in (DotProductAttention, LocalAttentionForTE) for core in cores)
 
 
 def _fingerprint(spec: Any) -> str:
-    return repr((spec.module, spec.params, spec.submodules))
+    """Of all but the type of mask, which the local spec can take over."""
+    return re.sub(
+        r"<AttnMaskType\.\w+: \d+>", "", repr((spec.module, spec.params, spec.submodules))
+    )
 
 
 def _layer_specs(spec: Any) -> list[Any]:
@@ -177,7 +187,11 @@ def without_te(spec: Any, also_where_present: bool) -> Any:
     if not present:
         return spec
     local_spec, fingerprint = spec.metainfo[_STAND_IN]
-    return local_spec() if _fingerprint(spec) == fingerprint else spec
+    if _fingerprint(spec) != fingerprint:
+        return spec
+    local = local_spec()
+    local.submodules.self_attention.params = spec.submodules.self_attention.params
+    return local
 
 
 def mtp_without_te(block: Any) -> Any:

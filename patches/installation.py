@@ -46,6 +46,7 @@ AREAS = (
     "router",
     "training",
     "training_checkpoints",
+    "vocabulary",
 )
 
 # MindSpeed replaces the very functions that are wrapped here.
@@ -65,7 +66,9 @@ def install() -> None:
         return
     for rival in _RIVALS:
         wrapt.register_post_import_hook(_refuse_rival, rival)
-    environment.forced()  # A mistyped value should stop the job now, not at the first model.
+    # A mistyped value should stop the job now, not at the first model.
+    environment.forced()
+    environment.even_logits()
     device = current_backend().device
     if device == "cpu":
         _torch.apply(cpu.redirections())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
 from mindspeed_tp import environment, support
@@ -22,6 +23,7 @@ from .registry import Original, bind, patch
 
 REASON = "Layers cannot tell the sequence's length from their own rows."
 _LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
+_LOCAL = (ColumnParallelLinear, RowParallelLinear)
 
 
 class Encoded(NamedTuple):
@@ -55,13 +57,7 @@ def forward(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
             shards = check_uneven_sequence(model, each)
     if shards:
         generation.check(model, arguments, shards)
-    hooked = model.post_process and model.output_layer._forward_hooks
-    with (
-        sequence.recorded_sequence.set(split),
-        encoder_sequence.set(encoded),
-        choice.features_are_even.set(layout is None),
-        choice.logits_are_private.set(not hooked and not arguments.get("output_processor")),
-    ):
+    with sequence.recorded_sequence.set(split), encoder_sequence.set(encoded):
         return original(model, *args, **kwargs)
 
 
@@ -94,6 +90,7 @@ def rotary_length(original: Original, *args: Any, **kwargs: Any) -> int:
         return original(*args, **kwargs)
     split, rows = _split_on_record(block), arguments["transformer_input"]
     if split is None and block is not None:  # The model has a forward method of its own.
+        block = choice.inside_wrappers(block, TransformerBlock)
         split = split_of_rows(block, rows if block.input_tensor is None else block.input_tensor)
     elif split is None and (group := choice.tp_group(None)):
         split = sequence.uneven_split_of_local(rows, group)
@@ -104,7 +101,9 @@ def rotary_length(original: Original, *args: Any, **kwargs: Any) -> int:
 
 def _split_on_record(block: Any) -> Split | int | None:
     encoded = encoder_sequence.get()
-    return encoded.split if encoded and encoded.block is block else sequence.recorded_sequence.get()
+    if encoded and block is not None and encoded.block in block.modules():
+        return encoded.split
+    return sequence.recorded_sequence.get()
 
 
 def _group_of(model: Any) -> Any:
@@ -148,7 +147,7 @@ def _two_splits(model: Any, arguments: dict[str, Any]) -> tuple[Split | None, En
     else:
         encoded = sequence.split_of_local(states, _group_of(model))
     decoded = None if ids is None else _split_of_length(model, ids.size(1))
-    return decoded, Encoded(model.encoder, encoded)
+    return decoded, Encoded(choice.inside_wrappers(model.encoder, TransformerBlock), encoded)
 
 
 def split_of_rows(module: Any, rows: Any) -> Split | None:
@@ -169,9 +168,7 @@ def check_uneven_sequence(model: Any, split: Split) -> str:
     if getattr(model, "position_embedding_type", None) == "relative":
         raise support.refusal("encoder_options", shards, "relative positions")
     for name, module in model.named_modules():
-        if name.endswith(_LINEARS) and not isinstance(
-            module, (ColumnParallelLinear, RowParallelLinear)
-        ):
+        if name.endswith(_LINEARS) and not any(isinstance(m, _LOCAL) for m in module.modules()):
             raise UnsupportedError(
                 f"{type(module).__name__} cannot take {shards}. Pad the sequence to a multiple of "
                 f"the tensor-parallel size, or set {environment.FORCE}=1 to build the model from "

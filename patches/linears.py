@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from megatron.core.tensor_parallel import layers
@@ -13,7 +14,8 @@ from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
 from mindspeed_tp.layers.matmul import column_product
 from mindspeed_tp.layers.sharded import ShardedLayer, config_with
-from mindspeed_tp.layout import Partition
+from mindspeed_tp.layout import Partition, Split
+from mindspeed_tp.layout.cuts import Use, cuts
 
 from . import choice, fallbacks
 from .registry import Original, bind, patch
@@ -34,6 +36,9 @@ _COUNTERPARTS: dict[type, tuple[Any, str]] = {
 @patch(f"{LAYERS}:ColumnParallelLinear.__init__", reason=DIVIDES)
 def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
     """Turns the instance into the unaligned subclass where that is due."""
+    if "requested_partition" in vars(module):
+        partition = vars(module).pop("requested_partition")
+        return module.construct(partial(original, module), *args, partition=partition, **kwargs)
     if isinstance(module, ShardedLayer):
         return original(module, *args, **kwargs)
     stock = next(cls for cls in _COUNTERPARTS if isinstance(module, cls))
@@ -48,12 +53,13 @@ def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
     if layout and layout.vocabulary and size == layout.vocabulary.total:
         kwargs["partition"] = Partition.of(layout.vocabulary)
     elif not uneven and not ((layout or environment.forced()) and type(module) is stock):
+        cuts.note(module, Split.balanced(size, group.size()), Use.DIRECT)
         return _build_stock(original, module, *args, **kwargs)
     if type(module) is not stock:
         shards = f"{size} features on {group.size()} ranks"
         raise support.refusal("other_layers", shards, type(module).__name__)
     module.__class__ = unaligned
-    unaligned.__init__(module, *args, **kwargs)
+    unaligned.construct(module, partial(original, module), *args, **kwargs)
 
 
 def _build_stock(original: Original, module: Any, *args: Any, config: Any, **kwargs: Any) -> None:
@@ -75,6 +81,7 @@ def multiply(original: Original, module: Any, input: Tensor, weight: Tensor, **o
     if rows is None:
         return original(module, input, weight, **options)
     shards = f"a sequence split as {rows.sizes}"
+    choice.require_no_early_patch(original, lambda: shards)
     if options.get("output_dtype") not in (None, input.dtype):
         raise support.refusal("logit_dtype", shards)
     if options.get("grad_output_buffer") is not None or options.get("gtp_remat_size", 1) > 1:

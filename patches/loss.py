@@ -5,14 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
+from mindspeed_tp.collectives import functions
 from mindspeed_tp.collectives.sizes import sizes_on_device
-from mindspeed_tp.layers.loss import megatron_cross_entropy
-from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp.layers.logits import are_whole, survey_entry
+from mindspeed_tp.layers.loss import megatron_cross_entropy, model_cross_entropy
+from mindspeed_tp.layers.user_code import is_users
+from mindspeed_tp.layout import Split
 
 from . import choice
 from .registry import Original, bind, patch
+from .vocabulary import assume_equal_shards
 
 
 @patch(
@@ -23,23 +29,43 @@ from .registry import Original, bind, patch
 def model_loss(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(original, model, *args, **kwargs)
     labels, logits = call.arguments["labels"], call.arguments["logits"]
-    layer: Any = getattr(model, "output_layer", None)
-    group, ours = getattr(layer, "tp_group", None), isinstance(layer, ShardedLayer)
-    if (
-        group is not None
-        and group.size() > 1
-        and logits.size(-1) == getattr(layer, "output_size", 0)
-    ):
-        sizes = list(layer.partition.split.sizes) if ours else logits.size(-1) // group.size()
-        logits = call.arguments["logits"] = logits.split(sizes, -1)[group.rank()].contiguous()
-    if group is None or not ours:
-        with choice.features_are_even.set(True):
-            return original(*call.args, **call.kwargs)
-    # Stock overwrites float32 logits in its forward pass; these stay until the backward pass.
-    overwrite = logits.dtype == torch.float32 or bool(choice.logits_are_private.get())
-    loss = megatron_cross_entropy(logits, labels.t(), group, overwrite_logits=overwrite)
-    loss = loss.t().contiguous()
-    return (loss, None) if call.arguments.get("return_argmax") else loss
+    group, cut = choice.tp_group_of(model.pg_collection), getattr(model, "vocabulary_cut", None)
+    if group is None or cut is None:
+        return original(model, *args, **kwargs)
+    if model.unaligned_layout and not is_users(original):
+        loss = model_cross_entropy(logits, labels.t(), group, cut).t().contiguous()
+        return (loss, None) if call.arguments.get("return_argmax") else loss
+    if group.size() == 1:
+        return original(model, *args, **kwargs)
+
+    logits, start = _own_shard(logits, labels, group, cut.split)
+    call.arguments["logits"] = logits
+    if is_users(original):  # It may read the labels. Megatron's functions will move them.
+        return original(*call.args, **call.kwargs)
+    call.arguments["labels"] = _moved(labels, start, logits, group)
+    with assume_equal_shards.set(True):
+        return original(*call.args, **call.kwargs)
+
+
+def _own_shard(
+    logits: Tensor, labels: Tensor, group: ProcessGroup, vocabulary: Split
+) -> tuple[Tensor, Tensor | int]:
+    """This rank's part of logits that may be whole, and its first token."""
+    survey, width = survey_entry(logits, group), logits.size(-1)
+    dist.all_reduce(survey, group=group)
+    whole = are_whole(survey, logits, labels, vocabulary)
+    usual = width == vocabulary.sizes[group.rank()]
+    if logits.device.type == "cuda" and (usual or torch.cuda.is_current_stream_capturing()):
+        torch._assert_async(~whole, "These logits are gathered. Give the loss this rank's shard.")
+    elif whole:
+        split = Split.balanced(width, group.size())
+        return functions.scatter(logits, split, group, dim=-1), split.starts[group.rank()]
+    return logits, survey[: group.rank(), 0].sum().long()
+
+
+def _moved(target: Tensor, start: Tensor | int, logits: Tensor, group: ProcessGroup) -> Tensor:
+    """The targets where stock looks for them, which keeps its result on even shards exact."""
+    return target + (group.rank() * logits.size(-1) - start)
 
 
 @patch(
@@ -56,12 +82,11 @@ def function_loss(original: Original, *args: Any, **kwargs: Any) -> Tensor:
     call = bind(original, *args, **kwargs)
     logits, target = call.arguments["vocab_parallel_logits"], call.arguments["target"]
     group = choice.tp_group(call.arguments.get("tp_group"))
-    if group is None or group.size() == 1:
+    if group is None or group.size() == 1 or assume_equal_shards.get():
         return original(*args, **kwargs)
     if smoothing := call.arguments.get("label_smoothing"):
         return megatron_cross_entropy(logits, target, group, smoothing)
-    if not choice.features_are_even.get():
-        # Moving the targets to where stock looks for them keeps its result on even shards exact.
-        start = sizes_on_device(logits, -1, group)[: group.rank()].sum()
-        call.arguments["target"] = target + (group.rank() * logits.size(-1) - start)
-    return original(*call.args, **call.kwargs)
+    start = sizes_on_device(logits, -1, group)[: group.rank()].sum()
+    call.arguments["target"] = _moved(target, start, logits, group)
+    with assume_equal_shards.set(True):
+        return original(*call.args, **call.kwargs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mindspeed_tp.layout import Partition
+from mindspeed_tp.layout.cuts import Use, cuts
 from mindspeed_tp.layout.planner import split_width
 
 from . import choice
@@ -32,3 +33,4 @@ def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
     )
     original(*call.args, **call.kwargs)
     module.unaligned_layout = layout
+    cuts.note(module, split, Use.INNER)

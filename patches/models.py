@@ -9,7 +9,7 @@ from mindspeed_tp import support
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import ModelLayout
 
-from . import choice, extras, fallbacks
+from . import choice, extras, fallbacks, vocabulary
 from .registry import Original, bind, patch
 
 GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
@@ -81,4 +81,5 @@ def _construct(
     with choice.under_construction.set(layout):
         original(*call.args, **call.kwargs)
     call.args[0].unaligned_layout = layout
+    vocabulary.publish(call.args[0], layout)
     fallbacks.report()

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from megatron.core.models.bert.bert_model import BertModel
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.models.T5.t5_model import T5Model
 
 from mindspeed_tp import support
 
-from . import choice
+from . import choice, extras
 from .registry import Original, bind, patch
 
 CORE = "megatron.core"
@@ -32,6 +33,8 @@ def _refuse(key: str, *models: Any, setting: str | None = None) -> None:
 @patch(f"{LANGUAGE}.__init__", reason="Refuses other kinds of model.")
 def other_model(original: Original, model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
     original(model, config, *args, **kwargs)
+    if isinstance(model, LanguageModule) and not isinstance(model, GPTModel):
+        extras.refuse_in(model, config)
     if isinstance(model, _SUPPORTED):
         return
     group = choice.tp_group(getattr(model, "tp_group", None))

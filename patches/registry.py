@@ -29,6 +29,8 @@ class Patch:
     device: str | None = None
     since: str | None = None
     before: str | None = None
+    #: Patches a function for the module that imported it, and not for the others that did.
+    only_here: bool = False
 
     @property
     def package(self) -> str:
@@ -46,7 +48,7 @@ class Patch:
 PATCHES: list[Patch] = []
 
 
-def patch(*paths: str, reason: str, **scope: str) -> Callable[[Wrapper], Wrapper]:
+def patch(*paths: str, reason: str, **scope: Any) -> Callable[[Wrapper], Wrapper]:
     """Declares the decorated function a wrapper of a Megatron function. It applies nothing."""
 
     def declare(wrapper: Wrapper) -> Wrapper:
@@ -71,7 +73,7 @@ def resolve(patches: Iterable[Patch], version: Version) -> list[Redirection]:
     found = [(each, _locate(each)) for each in patches if each.fits(version)]
     if missing := [each.paths[0] for each, place in found if place is None]:
         raise missing_targets(missing, version)
-    return [_redirection(each.wrapper, *place) for each, place in found if place]
+    return [_redirection(each, *place) for each, place in found if place]
 
 
 def missing_targets(names: list[str], version: Version) -> PatchError:
@@ -98,8 +100,10 @@ def _locate(declared: Patch) -> tuple[Any, str] | None:
     return None
 
 
-def _redirection(wrapper: Callable[..., Any], owner: Any, name: str) -> Redirection:
-    original = getattr(owner, name)
+def _redirection(declared: Patch, owner: Any, name: str) -> Redirection:
+    wrapper, original = declared.wrapper, getattr(owner, name)
+    if declared.only_here:  # The ledger follows only plain functions into other modules.
+        return Redirection(owner, name, functools.partial(wrapper, original))
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:

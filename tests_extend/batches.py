@@ -53,20 +53,23 @@ def _for_t5(batch, case, generator):
     }
 
 
-def _own_context(batch, counted):
+def own_positions(lengths):
     """This context-parallel rank's tokens: of each document, two chunks in Megatron's order."""
-    ranks, rank = (
-        parallel_state.get_context_parallel_world_size(),
-        parallel_state.get_context_parallel_rank(),
-    )
-    positions = torch.arange(batch["labels"].size(1)).cuda()
-    packing = batch.get("packed_seq_params")
-    lengths = packing.cu_seqlens_q_padded.diff().tolist() if packing else len(positions)
+    ranks, positions = parallel_state.get_context_parallel_world_size(), torch.arange(sum(lengths))
+    if ranks == 1:
+        return positions.cuda()
+    rank = parallel_state.get_context_parallel_rank()
     chunks = [document.chunk(2 * ranks) for document in positions.split(lengths)]
-    own = torch.cat([each[n] for each in chunks for n in (rank, -1 - rank)])
+    return torch.cat([each[n] for each in chunks for n in (rank, -1 - rank)]).cuda()
+
+
+def _own_context(batch, counted):
+    packing, mask = batch.get("packed_seq_params"), batch["attention_mask"]
+    lengths = packing.cu_seqlens_q_padded.diff().tolist() if packing else [batch["labels"].size(1)]
+    own = own_positions(lengths)
     cut = {name: batch[name][:, own] for name in batch.keys() & _PER_TOKEN}
-    if batch["attention_mask"] is not None and batch["attention_mask"].size(2) > 1:
-        cut["attention_mask"] = batch["attention_mask"][:, :, own]
+    if mask is not None and mask.dim() == 4 and mask.size(2) > 1:
+        cut["attention_mask"] = mask[:, :, own]
     return batch | cut, counted if counted is ... else counted[:, own]
 
 
@@ -82,6 +85,14 @@ def _make_mask(case, length, generator):
         "left padding": future | padding,  # its first queries see nothing at all
         "random": torch.rand(case.batch, 1, length, length, generator=generator) < 0.5,
         "per head": torch.rand(1, case.heads, length, length, generator=generator) < 0.7,
+        # The forms that frameworks give Transformer Engine:
+        "no padding": torch.zeros_like(padding),
+        "right padding": padding.flip(-1),
+        "square": future[0, 0] | (torch.arange(length) < torch.arange(length)[:, None] // 3 * 3),
+        "real tokens": ~padding.flip(-1)[:, 0, 0],
+        "floats": future * -1e4,
+        "keep": ~future,
+        "dummy": torch.ones(1, dtype=torch.bool),
     }[case.mask]
 
 

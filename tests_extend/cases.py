@@ -53,6 +53,10 @@ class Case:
     batch: int = 2
     steps: int = 3
     mask: str | None = None
+    #: The name of the `AttnMaskType` in a GPT's spec.
+    mask_type: str = "causal"
+    #: What a user does to the model: a `user_programs.Program`.
+    program: object = None
     frozen: str | None = None
     #: Draws each weight from its name, because stock's own draws depend on the pipeline size.
     named_weights: bool = False

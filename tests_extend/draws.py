@@ -1,10 +1,18 @@
 """Random shapes, layouts and combinations of features."""
 
+import random
+
 import torch.nn.functional as F
 from hypothesis import strategies as st
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.multi_token_prediction import SUPPORTED_ATTN_MASK
 
 from mindspeed_tp.collectives.strategies import STRATEGIES
+from mindspeed_tp.support import REFUSED
+from mindspeed_tp_patches import fallbacks
 from tests_extend.cases import FULL_RECOMPUTE, MLA, MOE, Case, Parallel
+from tests_extend.te_attention import UNREADABLE, refuses_mask
+from tests_extend.user_programs import KINDS, Program
 
 CONFIGS = [
     {"normalization": "RMSNorm"},
@@ -42,6 +50,7 @@ REFUSED_EXPERT_CONFIGS = [
     {"moe_router_load_balancing_type": "sinkhorn", "moe_aux_loss_coeff": 0},
 ]
 MASKS = [None, None, "causal", "keys only", "left padding", "random"]
+TE_MASKS = [*MASKS, "open", "no padding", "right padding", "square", "dummy", *UNREADABLE]
 
 
 def _some(draw, options, at_most):
@@ -51,6 +60,27 @@ def _some(draw, options, at_most):
 
 def _one_in(draw, count):
     return draw(st.sampled_from([False] * (count - 1) + [True]))
+
+
+def _as_a_user_runs_it(case, sizes):
+    """With a program, and for GPT with a spec and a type and form of mask.
+
+    These follow from the rest of the job, because hypothesis favours the first few of any list.
+    """
+    chance = random.Random(repr((case, sizes)))
+    if kind := chance.choice([None, *KINDS]):
+        case = case.but(program=Program(kind, chance.randrange(10**6)))
+    if case.kind != "gpt":
+        return case
+    kinds = SUPPORTED_ATTN_MASK if "mtp_num_layers" in case.config else list(AttnMaskType)
+    case = case.but(mask_type=chance.choice([*kinds, AttnMaskType.causal]).name)
+    # A mask of very few tokens can hide them all, and a square one may be [batch, keys].
+    few = min(case.lengths) <= 3 * sizes.get("cp", 1)
+    if few or fallbacks.usable("transformer_engine") or chance.random() < 0.3:
+        return case
+    case = case.but(te_spec=True, mask=chance.choice(TE_MASKS))
+    # A pipeline's first stage would refuse the mask alone, and leave the launcher to end the rest.
+    return case.but(mask=None) if "pp" in sizes and refuses_mask(case) else case
 
 
 @st.composite
@@ -115,7 +145,30 @@ def jobs(draw):
         tp,
         sequence=kind == "experts" or not _one_in(draw, 3),
         ddp=ddp if "dp" in sizes else {},
-        environment={"MINDSPEED_TP_COLLECTIVES": draw(st.sampled_from(list(STRATEGIES)))},
+        environment={
+            "MINDSPEED_TP_COLLECTIVES": draw(st.sampled_from(list(STRATEGIES))),
+            "MINDSPEED_TP_EVEN_LOGITS": str(int(_one_in(draw, 4))),
+        },
         **sizes,
     )
-    return case, parallel
+    return _as_a_user_runs_it(case, sizes), parallel
+
+
+def allowed_refusals(case, parallel):
+    """Words of the refusals that docs/support.md has for this job."""
+    config, encoder, context = case.config, case.kind != "gpt", parallel.cp > 1
+    applies = {
+        "moe_dropping": "moe_expert_capacity_factor" in config,
+        "moe_balancing": config.get("moe_router_load_balancing_type") == "sinkhorn",
+        "mtp_with_context": context and "mtp_num_layers" in config,
+        "encoder_options": encoder and context,
+        "cross_attention": case.kind == "t5" and "window_size" in config,
+    }
+    words = [REFUSED[key].feature for key in applies if applies[key]]
+    if refuses_mask(case):
+        words.append("Give None, or a torch.bool mask")
+    share = -(-case.vocabulary // parallel.tp)
+    even_logits = parallel.environment["MINDSPEED_TP_EVEN_LOGITS"] == "1"
+    if even_logits and share * (parallel.tp - 1) >= case.vocabulary:
+        words.append("leaves none for the last")
+    return words

@@ -16,10 +16,12 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.models.T5 import t5_spec
 from megatron.core.models.T5.t5_model import T5Model
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 from mindspeed_tp_patches.fallbacks import mend_te_imports
 from tests_extend import shards
+from tests_extend.te_attention import ReferenceAttention
 
 _YARN = {
     "rotary_scaling_factor": 4.0,
@@ -84,6 +86,17 @@ def _t5(case, config, stock, options):
     return T5Model(config, encoder, *specs, case.vocabulary, 2 * max(case.lengths) + 9, **options)
 
 
+def _set_attention(spec, case, stock):
+    kind = case.mask_type
+    if stock and case.te_spec:
+        spec.submodules.core_attention = ReferenceAttention
+    elif stock:
+        kind = "causal" if "causal" in kind else kind  # It knows no other causal type.
+        if case.config.get("multi_latent_attention"):
+            spec.submodules.core_attention = LatentCoreAttention
+    spec.params["attn_mask_type"] = AttnMaskType[kind]
+
+
 def _gpt(case, config, stock, options):
     spec = get_gpt_layer_local_spec(
         num_experts=config.num_moe_experts,
@@ -93,19 +106,19 @@ def _gpt(case, config, stock, options):
         multi_latent_attention=config.multi_latent_attention,
         normalization=config.normalization,
     )
-    if case.te_spec:
+    te_spec = case.te_spec and not stock
+    if te_spec:
         asked = {name: getattr(config, name) for name in ("qk_layernorm", "multi_latent_attention")}
         spec = get_gpt_layer_with_transformer_engine_spec(config.num_moe_experts, True, **asked)
     stage = {"vp_stage": options.get("vp_stage")}
     if config.num_moe_experts and config.moe_layer_freq != 1:
-        spec = get_gpt_decoder_block_spec(config, False, config.normalization, **stage)
+        spec = get_gpt_decoder_block_spec(config, te_spec, config.normalization, **stage)
     if stock:
         mend_te_imports()
-    if stock and config.multi_latent_attention:
-        for layer in getattr(spec, "layer_specs", [spec]):
-            layer.submodules.self_attention.submodules.core_attention = LatentCoreAttention
+    for layer in getattr(spec, "layer_specs", [spec]):
+        _set_attention(layer.submodules.self_attention, case, stock)
     if config.mtp_num_layers:
-        options["mtp_block_spec"] = get_gpt_mtp_block_spec(config, spec, case.te_spec, **stage)
+        options["mtp_block_spec"] = get_gpt_mtp_block_spec(config, spec, te_spec, **stage)
     if options["position_embedding_type"] == "yarn":
         vars(config).update({f"yarn_{name}": value for name, value in _YARN.items()})
     model = GPTModel(config, spec, case.vocabulary, max(case.lengths), **options)

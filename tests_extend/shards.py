@@ -8,12 +8,14 @@ from megatron.core.utils import unwrap_model
 
 from mindspeed_tp.layers.sharded import take_shard
 from mindspeed_tp.layout import Partition, Split
+from tests_extend.user_programs import WRAPPED
 
 
 def named_shards(chunks):
     """Yields `(name in the one-rank model, parameter, split dimension or None, partition)`."""
     for model in map(unwrap_model, chunks):
         for name, parameter in model.named_parameters():
+            name = name.replace(WRAPPED, "")
             tied = getattr(model, "share_embeddings_and_output_weights", False)
             if name == "output_layer.weight" and tied and getattr(model, "mtp_process", False):
                 continue  # Stock allocates it on a later stage, and uses the embedding there.
@@ -55,7 +57,7 @@ def own_part(whole, dim, partition, name=""):
 def snapshot(chunks, read=lambda parameter: parameter):
     """On a rank: what `read` gives for each parameter, and where in the whole tensor it belongs."""
     expert_biases = [
-        (_global_name(model, name), buffer, None, None)
+        (_global_name(model, name.replace(WRAPPED, "")), buffer, None, None)
         for model in map(unwrap_model, chunks)
         for name, buffer in model.named_buffers()
         if name.endswith("expert_bias")

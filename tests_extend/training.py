@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -23,7 +23,7 @@ from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelpe
 
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp_patches import stock_megatron
-from tests_extend import shards
+from tests_extend import shards, te_attention
 from tests_extend.batches import forward_step, make_batch
 from tests_extend.cases import Parallel
 from tests_extend.commons import assert_close, use_parallel
@@ -120,25 +120,34 @@ class Trainer:
         perturb(models, matrices=case.named_weights)
         for name, parameter in (each for model in models for each in model.named_parameters()):
             parameter.requires_grad = case.frozen is None or case.frozen in name
+        for model in models if case.program else ():
+            case.program.apply_to(model)
         self.chunks, self.optimizer = wrap_and_optimize(
             config, models, parallel.ddp, case.optimizer
         )
 
-    def backward(self, step):
-        """Leaves the step's gradients in place, and returns its loss."""
+    def run_schedule(self, batch_of, forward_only=False):
         case, dp = self.case, self.parallel.dp
         indices = range(parallel_state.get_data_parallel_rank(), len(case.lengths), dp)
-        self.optimizer.zero_grad()
-        for chunk in self.chunks:
-            chunk.zero_grad_buffer()
-        reports = get_forward_backward_func()(
+        return get_forward_backward_func()(
             forward_step_func=partial(forward_step, case),
-            data_iterator=[map(partial(make_batch, case, step), indices) for _ in self.chunks],
+            data_iterator=[map(batch_of, indices) for _ in self.chunks],
             model=self.chunks,
             num_microbatches=len(indices),
             seq_length=case.lengths[0],
             micro_batch_size=case.batch,
+            forward_only=forward_only,
         )
+
+    def backward(self, step):
+        """Leaves the step's gradients in place, and returns its loss."""
+        case = self.case
+        if self.parallel.stock and case.te_spec and te_attention.ignores_mask(case):
+            case = case.but(mask=None)
+        self.optimizer.zero_grad()
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        reports = self.run_schedule(partial(make_batch, case, step))
         loss = sum((report["loss"] for report in reports), torch.zeros(()).cuda()) / len(
             case.lengths
         )
@@ -184,11 +193,31 @@ class Trainer:
         return shards.snapshot(self.chunks)
 
 
-def train_on_rank(case, parallel):
+@contextmanager
+def set_up(case, parallel):
+    """What holds for the whole process while it runs the case."""
     os.environ.update(parallel.environment)
     # Without Apex, stock has no norm for sequence parallelism, so that one patch stays.
     kept = ["norm"] if parallel.sequence else []
-    with stock_megatron(*kept) if parallel.stock else nullcontext():
+    with (
+        stock_megatron(*kept) if parallel.stock else nullcontext(),
+        case.program.in_this_process() if case.program else nullcontext(),
+    ):
+        yield
+
+
+def aimed(case):
+    """On one rank: the case, with its program's target found in stock's model."""
+    if case.program is None:
+        return case
+    with stock_megatron():
+        use_parallel(1)
+        model = make_model(case, make_config(case), stock=True)
+    return case.but(program=case.program.aimed_at(model))
+
+
+def train_on_rank(case, parallel):
+    with set_up(case, parallel):
         trainer = Trainer(case, parallel)
         unaligned = any(isinstance(part, ShardedLayer) for part in trainer.chunks[0].modules())
         run = Run([], [], shards.snapshot(trainer.chunks), [], None, unaligned)

@@ -57,6 +57,7 @@ def installation_facts() -> dict[str, object]:
         "the device": current_backend().device,
         environment.COLLECTIVES: os.environ.get(environment.COLLECTIVES, "").strip().lower()
         or None,
+        environment.EVEN_LOGITS: environment.even_logits(),
     }
 
 

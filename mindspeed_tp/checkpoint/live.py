@@ -17,6 +17,7 @@ from mindspeed_tp.checkpoint.architecture import LAYERS, WORDS
 from mindspeed_tp.checkpoint.folders import new_folder
 from mindspeed_tp.checkpoint.hf_model import Pattern, Source
 from mindspeed_tp.checkpoint.mapping import Entry, Mapping
+from mindspeed_tp.extras import Extras
 
 
 def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:
@@ -29,6 +30,7 @@ def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:
     from megatron.core.transformer import TransformerConfig
 
     import mindspeed_tp.megatron_adaptor  # noqa: F401
+    from mindspeed_tp.layers.config import ConfigWithExtras
 
     architecture = Mapping.of(hub.read_json(hub.config_file(str(source)))).architecture
     defaults = {
@@ -38,8 +40,12 @@ def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:
         "transformer_impl": "local",
         "perform_initialization": False,
     }
-    config = TransformerConfig(**architecture.config_options() | defaults | config_options)
-    config.mindspeed_tp_extras = architecture.extras
+    options = architecture.config_options() | defaults | config_options
+    if architecture.extras == Extras():
+        config = TransformerConfig(**options)
+        config.mindspeed_tp_extras = architecture.extras  # Else the flags' would count.
+    else:
+        config = ConfigWithExtras(**options, mindspeed_tp_extras=architecture.extras)
     spec = gpt_layer_specs.get_gpt_layer_local_spec(
         qk_layernorm=architecture.qk_norm, normalization=architecture.normalization
     )

@@ -61,7 +61,7 @@ def run(flags: argparse.Namespace) -> int:
     shape = ModelShape(
         flags.hidden, flags.heads, flags.groups, flags.head_size, flags.ffn, True, flags.vocab
     )
-    layout = plan(shape, flags.tp)
+    layout = plan(shape, flags.tp).with_requested_vocabulary()
     job = Job(shape, flags.layers, flags.seq, flags.steps)
     _require_memory(layout, job)
 

@@ -126,10 +126,11 @@ def _read_input(flags: argparse.Namespace) -> tuple[ModelSizes, Training]:
 def describe(model: ModelSizes, training: Training, ranks: int, length: int) -> dict[str, Any]:
     stock_shape = training.on_stock_layers(model.shape, ranks)
     layout = plan(model.shape, ranks)
-    work = cost.work(layout, model.layers, length)
-    useful = work.total
+    useful = cost.work(layout, model.layers, length).total
     reasons = training.why_unaligned(model.shape, ranks)
     if reasons:
+        layout = layout.with_requested_vocabulary()
+        work = cost.work(layout, model.layers, length)
         parameters = cost.matrix_parameters(layout, model.layers, model.tied)
         holdings = [_unaligned_holdings(layout, rank) for rank in range(ranks)]
     else:

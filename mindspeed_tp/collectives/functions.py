@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp.collectives.first_order import first_order
 from mindspeed_tp.collectives.strategies import strategy_for
 from mindspeed_tp.layout import Split
 
@@ -96,7 +97,8 @@ class _Pair(torch.autograd.Function):
         return step(tensor, split, group, dim)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    @first_order
+    def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.adjoint(gradient, *ctx.arguments), None, None, None, None, None
 
 
@@ -108,7 +110,8 @@ class _AllReduce(torch.autograd.Function):
         return term
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    @first_order
+    def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
@@ -119,7 +122,8 @@ class _SumGradients(torch.autograd.Function):
         return whole.view_as(whole)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    @first_order
+    def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor, None]:
         total = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=ctx.group)
         return total, None

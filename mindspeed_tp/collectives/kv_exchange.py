@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp.collectives.first_order import first_order
 from mindspeed_tp.collectives.transfers import Pending, all_to_all
 from mindspeed_tp.layout import HeadLayout
 
@@ -96,7 +97,10 @@ class _UnpackQKV(torch.autograd.Function):
         return query, key, value
 
     @staticmethod
-    def backward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor | None, ...]:
+    @first_order
+    def backward(
+        ctx: Any, _: object, query: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor | None, ...]:
         if ctx.exchange:
             ctx.exchange.send_gradient(key[:, :, -1], value[:, :, -1])
         fused = query.new_empty(ctx.shape)

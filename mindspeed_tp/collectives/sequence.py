@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.sizes import exchange_sizes, noted_split, uneven_sequences
+from mindspeed_tp.collectives.sizes import exchange_sizes, uneven_sequences
 from mindspeed_tp.layout import Split
 from mindspeed_tp.scope import PassVariable
 
@@ -42,22 +42,37 @@ def recorded_split(group: ProcessGroup) -> Split | None:
 
 def split_of_local(local: Tensor, group: ProcessGroup) -> Split:
     """The split that `local` holds this rank's rows of."""
-    split = noted_split(local, 0) or recorded_split(group)
-    if split is None:
-        split = _rows_brought[group] = uneven_sequences.note(exchange_sizes(local, 0, group), group)
-    elif len(local) != split.sizes[group.rank()]:
+    split = recorded_split(group)
+    # Rows that fit no rank's share of the model's sequence are something else, such as its ends.
+    if split is None or not (length_is_given() or len(local) in split.sizes):
+        return exchanged_split(local, group)
+    if len(local) != split.sizes[group.rank()]:
         raise ValueError(
             f"A sequence of {split.total} tokens is split as {split.sizes}, but rank "
             f"{group.rank()} has {len(local)} rows. Cut the input with "
-            "scatter_to_sequence_parallel_region, or leave sequence_length out."
+            "scatter_to_sequence_parallel_region, and give sequence_length its true length."
         )
     return split
 
 
+def exchanged_split(local: Tensor, group: ProcessGroup) -> Split:
+    split = _rows_brought[group] = uneven_sequences.note(exchange_sizes(local, 0, group), group)
+    return split
+
+
+def length_is_given() -> bool:
+    """Whether the record comes from `sequence_length`, and so speaks of the very rows in hand."""
+    return isinstance(recorded_sequence.get(), int)
+
+
+def rows_may_differ(group: ProcessGroup) -> bool:
+    record = recorded_split(group)
+    return not record.even if record else group in uneven_sequences
+
+
 def uneven_split_of_local(local: Tensor, group: ProcessGroup) -> Split | None:
     """For stock's code: None, at no cost, unless there is reason to think the rows uneven."""
-    record = noted_split(local, 0) or recorded_split(group)
-    if record.even if record else group not in uneven_sequences:
+    if not rows_may_differ(group):
         return None
     split = split_of_local(local, group)
     return None if split.even else split
@@ -73,7 +88,7 @@ def split_of_whole(length: int, group: ProcessGroup) -> Split:
 
 def split_to_return(length: int, group: ProcessGroup) -> Split:
     """As `split_of_whole`, but rows that were just gathered with no record go back as they came."""
-    brought = _rows_brought.pop(group, None)
-    if brought and brought.total == length and recorded_sequence.get() is None:
+    brought, record = _rows_brought.pop(group, None), recorded_split(group)
+    if brought and brought.total == length and (record is None or record.total != length):
         return brought
     return split_of_whole(length, group)

@@ -36,13 +36,3 @@ def sizes_on_device(local: Tensor, dim: int, group: ProcessGroup) -> Tensor:
 def exchange_sizes(local: Tensor, dim: int, group: ProcessGroup) -> Split:
     """Every rank's `local.size(dim)`, at the price of one collective and one host sync."""
     return Split(tuple(sizes_on_device(local, dim, group).tolist()))
-
-
-def with_split(local: Tensor, dim: int, split: Split) -> Tensor:
-    """Notes on `local` itself how it is split, for the very next call that takes it."""
-    vars(local)[f"_split_of_dim_{dim}"] = split
-    return local
-
-
-def noted_split(local: Tensor, dim: int) -> Split | None:
-    return getattr(local, f"_split_of_dim_{dim}", None)

@@ -2,58 +2,79 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from itertools import groupby
 from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
-from mindspeed_tp import support
+from mindspeed_tp import environment, support
 from mindspeed_tp.backends.kernels import grouped_attention
 from mindspeed_tp.collectives import context
-from mindspeed_tp.layers import alibi
+from mindspeed_tp.layers import alibi, user_code
 from mindspeed_tp.layers.blocks import blocks_of, rows_of, window_blocks
-from mindspeed_tp.layers.masks import Mask, read_documents, read_mask, within_window
+from mindspeed_tp.layers.mask_rules import MaskRules, TERules, checked
+from mindspeed_tp.layers.masks import Grid, Mask, Window, read_documents
 from mindspeed_tp.layers.shard_descriptions import describe_uneven
+from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layers.sinks import with_sinks
+from mindspeed_tp.layers.unfused_attention import UnfusedAttention
 from mindspeed_tp.layout import HeadLayout, Partition
 
 
-class UnalignedDotProductAttention(MegatronModule):
-    """Stands in for Megatron's `DotProductAttention`; its groups may differ in query heads."""
+class UnalignedDotProductAttention(UnfusedAttention):
+    """Megatron's `DotProductAttention`, for groups that may differ in query heads.
+
+    `rules` makes the meaning of masks from the layer's window.
+    """
 
     def __init__(
         self,
         config: Any,
         layout: HeadLayout,
-        tp_group: ProcessGroup,
-        attn_mask_type: AttnMaskType,
-        softmax_scale: float | None = None,
-        window: tuple[int, int] | None = None,
-        cp_group: ProcessGroup | None = None,
-        window_replaces_mask: bool = True,
+        rules: Callable[[Window | None], MaskRules],
+        *,
+        pg_collection: Any,
+        k_channels: int | None = None,
+        v_channels: int | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(config=config)
-        self.layout, self.tp_group, self.attn_mask_type = layout, tp_group, attn_mask_type
-        self.softmax_scale = layout.head_size**-0.5 if softmax_scale is None else softmax_scale
-        self.attention_dropout = torch.nn.Dropout(config.attention_dropout)
-        self.window, self.window_replaces_mask = window, window_replaces_mask
+        heads = layout.heads.rows(pg_collection.tp.rank())
+        # To stock's code, every rank has this one's heads, each with a K and V of its own.
+        virtual = config_with(
+            config,
+            num_attention_heads=len(heads) * layout.heads.ranks,
+            num_query_groups=len(heads) * layout.heads.ranks,
+            context_parallel_size=1,
+            softmax_type="vanilla",
+            apply_query_key_layer_scaling=False,  # The softmax would only undo it.
+        )
+        super().__init__(virtual, pg_collection=pg_collection, **options)
+        self.config, self.layout, self.rules = config, layout, rules(self.window)
+        self.heads, self.all_heads = heads, layout.heads.total
+        self.hidden_size_per_partition = len(heads) * (v_channels or layout.head_size)
+        checked(self.attn_mask_type)
+        cp_group = pg_collection.cp
         self.cp_group = cp_group if cp_group is not None and cp_group.size() > 1 else None
         self._alibi_slopes: Tensor | None = None
-        self._heads = layout.heads.rows(tp_group.rank())
+        self._group_sizes = [share.heads for share in layout.shares[self.tp_group.rank()]]
         # A kernel call takes groups of one size: at most a partial, a whole and a partial run.
-        sizes = [share.heads for share in layout.shares[tp_group.rank()]]
-        runs = [(size, len(list(run))) for size, run in groupby(sizes)]
+        runs = [(size, len(list(run))) for size, run in groupby(self._group_sizes)]
         self._groups_per_call = [groups for _, groups in runs]
         self._heads_per_call = [size * groups for size, groups in runs]
         self.partition = Partition.of(layout.heads)
         self.softmax_offset = self._make_sinks()
+
+    def heads_are_even(self) -> bool:
+        return self.layout.heads.even
 
     def _make_sinks(self) -> Tensor | None:
         """Drawn for all heads, as on one rank."""
@@ -64,10 +85,10 @@ class UnalignedDotProductAttention(MegatronModule):
             raise ValueError(f"softmax_type {config.softmax_type!r} is not known.")
         logits = torch.zeros(self.layout.heads.total, dtype=config.params_dtype, device=device)
         if config.softmax_type == "off-by-one":
-            return logits[: len(self._heads)]
+            return logits[: len(self.heads)]
         if config.perform_initialization:
             config.init_method(logits)
-        sinks = torch.nn.Parameter(logits[self._heads.start : self._heads.stop].clone())
+        sinks = torch.nn.Parameter(logits[self.heads.start : self.heads.stop].clone())
         tensor_parallel.set_tensor_model_parallel_attributes(sinks, True, 0, 1)
         return sinks
 
@@ -83,7 +104,7 @@ class UnalignedDotProductAttention(MegatronModule):
             **groups,
         )
         return {
-            key: describe_uneven(even, (self._heads,), self.layout.heads.total, 0)
+            key: describe_uneven(even, (self.heads,), self.layout.heads.total, 0)
             for key, even in as_if_even.items()
         }
 
@@ -91,7 +112,7 @@ class UnalignedDotProductAttention(MegatronModule):
         if self.softmax_offset is not None:
             raise ValueError("ALiBi and attention sinks do not go together. Turn one off.")
         # Not a buffer, which would be cast to half precision along with the model.
-        own = alibi.slopes(self.layout.heads.total)[self._heads.start : self._heads.stop]
+        own = alibi.slopes(self.layout.heads.total)[self.heads.start : self.heads.stop]
         self._alibi_slopes = torch.tensor([slope / self.softmax_scale for slope in own])
 
     def forward(
@@ -107,25 +128,22 @@ class UnalignedDotProductAttention(MegatronModule):
         """`[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
         if attention_bias is not None:
             raise self._refusal("attention_bias")
-        causal = self.attn_mask_type == AttnMaskType.causal
+        kind = self.rules.kind(self.own_mask_type(), attn_mask_type, cached=len(key) > len(query))
         if packed_seq_params is None:
             spans: tuple[range, ...] = (range(len(key) - len(query), len(key)),)
             if self.cp_group:
                 spans = context.own_positions(len(query) * self.cp_group.size(), self.cp_group)
                 whole = context.in_token_order(context.gather_by_rank(key, value, self.cp_group))
                 key, value = whole.split([key.size(-1), value.size(-1)], dim=-1)
-            mask, window = read_mask(attention_mask, causal, spans, len(key)), self.window
-            if window and attention_mask is not None and not self.window_replaces_mask:
-                if mask.allowed is not None:
-                    mask, window = within_window(mask, window, spans, len(key)), None
-                elif mask.causal:
-                    window = window[0], 0
-            return self._attend(query, key, value, mask, spans, window)
+            grid = Grid(spans, len(key), self.cp_group)
+            mask = self.rules.read(attention_mask, kind, grid, query.size(1))
+            return self._attend(query, key, value, mask, spans)
         if packed_seq_params.qkv_format != "thd":
             raise self._refusal("packed_format")
         if query.dim() != 3:
             raise ValueError(f"A packed sequence needs a micro-batch of 1, not {query.size(1)}.")
-        return self._attend_by_document(query, key, value, packed_seq_params, Mask(causal))
+        mask = self.rules.in_documents(attention_mask, kind)
+        return self._attend_by_document(query, key, value, packed_seq_params, mask)
 
     def _refusal(self, key: str) -> Exception:
         return support.refusal(key, f"heads split as {self.layout.heads.sizes}")
@@ -160,30 +178,46 @@ class UnalignedDotProductAttention(MegatronModule):
         padding = query.new_zeros((len(query) - tokens, 1, query.size(2) * value.size(-1)))
         if not tokens:
             return padding
-        output = self._attend(query[:tokens], key, value, mask, spans, self.window)
+        output = self._attend(query[:tokens], key, value, mask, spans)
         return torch.cat([output, padding]) if len(padding) else output
 
     def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Mask,
-        spans: tuple[range, ...],
-        window: tuple[int, int] | None,
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, spans: tuple[range, ...]
     ) -> Tensor:
-        """`spans` are the queries' positions among the keys. A `window` replaces `mask`."""
+        """`spans` are the queries' positions among the keys."""
         if self._alibi_slopes is not None:
             self._alibi_slopes = slopes = self._alibi_slopes.to(query.device)
             query, key = alibi.with_position_bias(query, key, slopes)
-        if window:
-            blocks = list(window_blocks(window, spans, key))
+        if self._probabilities_are_watched():
+            _warn_of_unfused_attention()
+            key, value = self._one_per_query_head(key), self._one_per_query_head(value)
+            return self.attend_unfused(query, key, value, mask, Grid(spans, len(key)))
+        if mask.window:
+            blocks = list(window_blocks(mask.window, spans, key))
         else:
             blocks = blocks_of(mask, spans, len(key))
         counts, keys, masks = map(list, zip(*blocks, strict=True))
         pieces = _cut(query, counts, 0), rows_of(key, keys), rows_of(value, keys), masks
         outputs = list(map(self._attend_block, *pieces))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _probabilities_are_watched(self) -> bool:
+        """The fused kernels would skip a user's code on stock's attention or on its parts."""
+        if isinstance(self.rules, TERules):  # TE's attention has none of them.
+            return False
+        softmax = self.scale_mask_softmax
+        return (
+            user_code.is_users(DotProductAttention.forward)
+            or user_code.is_users(FusedScaleMaskSoftmax.forward_torch_softmax)
+            or user_code.is_watched(softmax, FusedScaleMaskSoftmax)
+            or user_code.is_users(softmax.mask_func)
+            or bool(softmax.window_size or softmax.scale)
+            or user_code.is_watched(self.attention_dropout, torch.nn.Dropout)
+        )
+
+    def _one_per_query_head(self, groups: Tensor) -> Tensor:
+        pairs = zip(groups.split(1, dim=2), self._group_sizes, strict=True)
+        return torch.cat([group.expand(-1, -1, heads, -1) for group, heads in pairs], dim=2)
 
     def _attend_block(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
         if self.softmax_offset is None:
@@ -193,8 +227,8 @@ class UnalignedDotProductAttention(MegatronModule):
 
     def _run_kernels(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        if mask.blind is not None:
-            query = query.masked_fill(self._own_heads(mask.blind), 0)
+        if mask.blind is not None and not mask.blind_give_zeros:
+            query = query.masked_fill(self.own_heads(mask.blind), 0)
         dropout = self.attention_dropout.p if self.attention_dropout.training else 0.0
         # Under sequence parallelism the transformer block has already forked the generator.
         fork = dropout > 0 and not self.config.sequence_parallel
@@ -210,21 +244,21 @@ class UnalignedDotProductAttention(MegatronModule):
                 )
             ]
         outputs = [output.permute(2, 0, 1, 3).flatten(2) for output in outputs]
-        return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
-
-    def _own_heads(self, mask: Tensor) -> Tensor:
-        if mask.size(1) == 1 or (self.layout.heads.even and mask.size(1) == len(self._heads)):
-            return mask
-        if mask.size(1) == self.layout.heads.total:
-            return mask[:, self._heads.start : self._heads.stop]
-        raise ValueError(
-            f"attention_mask has {mask.size(1)} heads; give it 1, or all {self.layout.heads.total}."
-        )
+        output = torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
+        return self.without_blind(output, mask)
 
     def _masks_per_call(self, allowed: Tensor | None) -> list[Tensor | None]:
         if allowed is None or allowed.size(1) == 1:
             return [allowed] * len(self._heads_per_call)
-        return list(_cut(self._own_heads(allowed), self._heads_per_call))
+        return list(_cut(self.own_heads(allowed), self._heads_per_call))
+
+
+@cache
+def _warn_of_unfused_attention() -> None:
+    environment.warn_once_per_job(
+        "mindspeed-tp forms attention's probabilities, because a hook or a patch may want to see "
+        "them. As in stock's local attention, their memory grows with the sequence squared."
+    )
 
 
 def _cut(tensor: Tensor, sizes: list[int], dim: int = 1) -> tuple[Tensor, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch.nn.functional as F
@@ -14,8 +15,8 @@ from mindspeed_tp.layers.indices import require_in_vocabulary
 from mindspeed_tp.layers.sharded import (
     InitMethod,
     ShardedLayer,
-    choose_partition,
     tp_group_or_default,
+    unless_patched,
 )
 from mindspeed_tp.layout import Partition
 
@@ -25,8 +26,9 @@ class UnalignedVocabParallelEmbedding(ShardedLayer, VocabParallelEmbedding):
 
     sharded_dims: ClassVar[dict[str, int]] = {"weight": 0}
 
-    def __init__(
+    def construct(
         self,
+        allocate: Callable[..., None],
         num_embeddings: int,
         embedding_dim: int,
         *,
@@ -37,9 +39,9 @@ class UnalignedVocabParallelEmbedding(ShardedLayer, VocabParallelEmbedding):
         **options: Any,
     ) -> None:
         group = tp_group_or_default(tp_group)
-        partition = choose_partition(partition, num_embeddings, 1, group)
+        partition = self._choose_partition(partition, num_embeddings, 1, group)
         rows = partition.split.rows(group.rank())
-        super().__init__(
+        allocate(
             len(rows) * group.size(),
             embedding_dim,
             init_method=init_method,
@@ -51,6 +53,7 @@ class UnalignedVocabParallelEmbedding(ShardedLayer, VocabParallelEmbedding):
         self.vocab_start_index, self.vocab_end_index = rows.start, rows.stop
         self._adopt_shard(config, partition, init_method)
 
+    @unless_patched
     def forward(self, input_: Tensor) -> Tensor:
         """`[batch, sequence]` ids to vectors: sequence first if reduce-scattered, as in stock."""
         require_in_vocabulary(input_, self.num_embeddings, "Token id")

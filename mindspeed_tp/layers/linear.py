@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from megatron.core.tensor_parallel import layers
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -12,14 +14,14 @@ from torch.distributed import ProcessGroup
 from mindspeed_tp import support
 from mindspeed_tp.collectives import functions, sequence
 from mindspeed_tp.collectives.kv_exchange import KVExchange
-from mindspeed_tp.collectives.sizes import with_split
 from mindspeed_tp.layers.matmul import column_product, row_product
 from mindspeed_tp.layers.sharded import (
     InitMethod,
     ShardedLayer,
-    choose_partition,
     tp_group_or_default,
+    unless_patched,
 )
+from mindspeed_tp.layers.user_code import is_users
 from mindspeed_tp.layout import Partition
 
 
@@ -30,8 +32,9 @@ class _UnalignedLinear(ShardedLayer):
 
     explicit_expert_comm: bool
 
-    def __init__(
+    def construct(
         self,
+        allocate: Callable[..., None],
         input_size: int,
         output_size: int,
         *,
@@ -45,12 +48,12 @@ class _UnalignedLinear(ShardedLayer):
     ) -> None:
         group = tp_group_or_default(tp_group, options.get("is_expert", False))
         sizes = {"input_size": input_size, "output_size": output_size}
-        partition = choose_partition(partition, sizes[self.split_size], stride, group)
+        partition = self._choose_partition(partition, sizes[self.split_size], stride, group)
         virtual_size = partition.split.sizes[group.rank()] * group.size()
         options |= sizes | {self.split_size: virtual_size}
         options.update(init_method=init_method, stride=stride, tp_group=group)
         options.update(config=self._allocation_config(config, partition))
-        super().__init__(**options)
+        allocate(**options)
         self.input_size, self.output_size = input_size, output_size
         self.gradient_accumulation_fusion = config.gradient_accumulation_fusion
         whole = self._adopt_shard(config, partition, init_method, stride)
@@ -62,6 +65,19 @@ class _UnalignedLinear(ShardedLayer):
         alone = self.tp_group.size() == 1 or self.explicit_expert_comm
         return None if alone else self.tp_group
 
+    def is_patched(self) -> bool:
+        multiply = vars(self).get("_forward_impl") or super()._forward_impl  # type: ignore[misc]
+        return super().is_patched() or is_users(multiply)
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        """Reached only through Megatron's own `forward`."""
+        options["gradient_accumulation_fusion"] &= layers._grad_accum_fusion_available
+        rows = sequence.recorded_sequence.get()
+        if options["sequence_parallel"] and self._peers is not None:
+            rows = sequence.split_of_local(input, self._peers)
+        with sequence.recorded_sequence.set(rows):
+            return super()._forward_impl(input, weight, **options)  # type: ignore[misc]
+
 
 class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
     """Megatron's `ColumnParallelLinear`, for output features and sequences of any size."""
@@ -69,6 +85,7 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
     sharded_dims: ClassVar[dict[str, int]] = {"weight": 0, "bias": 0}
     split_size = "output_size"
 
+    @unless_patched
     def forward(
         self,
         input_: Tensor,
@@ -96,11 +113,11 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         gather = self.gather_output if runtime_gather_output is None else runtime_gather_output
         if gather:
             output = self.gather_tensor_parallel_output(output)
-        else:
-            with_split(output, -1, self.partition.split)
         return output, self.bias if self.skip_bias_add else None
 
-    def gather_tensor_parallel_output(self, output_parallel: Tensor) -> Tensor:
+    def gather_tensor_parallel_output(
+        self, output_parallel: Tensor, barrier_before: bool = False
+    ) -> Tensor:
         if self.tp_group.size() == 1:
             return output_parallel
         self._require_consecutive("gather_output")
@@ -121,6 +138,7 @@ class UnalignedRowParallelLinear(_UnalignedLinear, RowParallelLinear):
     sharded_dims: ClassVar[dict[str, int]] = {"weight": 1}
     split_size = "input_size"
 
+    @unless_patched
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
         """Returns the output and, with `skip_bias_add`, the bias that is still to be added."""
         if not self.input_is_parallel:

@@ -10,8 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp.collectives.first_order import first_order
 from mindspeed_tp.layers.indices import require_in_vocabulary
+from mindspeed_tp.layers.logits import are_whole, survey_entry
 from mindspeed_tp.layers.sharded import tp_group_or_default
+from mindspeed_tp.layout import Split
+from mindspeed_tp.layout.cuts import Cut, cuts
 
 # Temporaries are this many elements, not a second copy of the logits. On a CPU they fit the cache.
 _CPU_CHUNK = 1 << 17
@@ -37,7 +41,8 @@ def cross_entropy(
         raise ValueError(f"reduction is {reduction!r}; use 'none', 'mean' or 'sum'.")
     if not 0.0 <= label_smoothing <= 1.0:
         raise ValueError(f"label_smoothing is {label_smoothing}; use a value from 0 to 1.")
-    options = _Options(tp_group_or_default(group), weight, smoothed=label_smoothing > 0)
+    group = tp_group_or_default(group)
+    options = _Options(group, _spare_columns(logits, group), weight, smoothed=label_smoothing > 0)
     loss, spread, classes = _token_losses(logits, target, options)
 
     counted = target != ignore_index
@@ -55,12 +60,7 @@ def cross_entropy(
 
 
 def megatron_cross_entropy(
-    logits: Tensor,
-    target: Tensor,
-    group: ProcessGroup,
-    label_smoothing: float = 0.0,
-    *,
-    overwrite_logits: bool = False,
+    logits: Tensor, target: Tensor, group: ProcessGroup, label_smoothing: float
 ) -> Tensor:
     """The per-token loss of Megatron's `vocab_parallel_cross_entropy` on one rank.
 
@@ -69,21 +69,33 @@ def megatron_cross_entropy(
     """
     if not 0.0 <= label_smoothing < 1.0:
         raise ValueError(f"label_smoothing is {label_smoothing}; use a value from 0 to below 1.")
-    options = _Options(group, smoothed=label_smoothing > 0, overwrite_logits=overwrite_logits)
+    options = _Options(group, _spare_columns(logits, group), smoothed=True)
     loss, spread, classes = _token_losses(logits, target, options)
-    if not label_smoothing:
-        return loss
     per_class = label_smoothing / (classes - 1)
     return (1 - per_class * classes) * loss + per_class * spread
+
+
+def model_cross_entropy(logits: Tensor, target: Tensor, group: ProcessGroup, cut: Cut) -> Tensor:
+    """The per-token loss of a model, whose logits may also be gathered, and then trimmed."""
+    padded = cut.padded and logits.size(-1) == cut.split.largest
+    spare = cut.split.largest - cut.split.sizes[-1] if padded else 0
+    return _token_losses(logits, target, _Options(group, spare, vocabulary=cut.split))[0]
+
+
+def _spare_columns(logits: Tensor, group: ProcessGroup) -> int:
+    true_shards = cuts.without_padding(logits.size(-1), group.rank(), group.size())
+    return 0 if true_shards is None else true_shards.largest - true_shards.sizes[-1]
 
 
 @dataclass(frozen=True)
 class _Options:
     group: ProcessGroup
+    #: How many columns at the end of the last rank's logits are no classes.
+    spare: int
     class_weight: Tensor | None = None
     smoothed: bool = False
-    #: Whether the backward pass may write the gradient over the logits.
-    overwrite_logits: bool = False
+    #: The model's shards, if the logits may be whole instead.
+    vocabulary: Split | None = None
 
 
 def _token_losses(
@@ -118,57 +130,83 @@ def _local_class_weight(options: _Options, start: Tensor, width: int, classes: T
     return weight[start + torch.arange(width, device=weight.device)].to(classes.dtype)
 
 
+def _are_ours_alone(logits: Tensor) -> bool:
+    """In a backward pass: whether no other tensor has their memory, and no later pass needs it."""
+    storage = logits.untyped_storage()
+    users = torch._C._storage_Use_Count(storage._cdata)  # `logits` and `storage` are two.
+    again = torch._C._autograd._get_current_graph_task_keep_graph()
+    return users == 2 and logits.is_contiguous() and not again
+
+
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, target: Tensor, options: _Options
     ) -> tuple[Tensor, Tensor, Tensor]:
         group, (tokens, width) = options.group, logits.shape
+        if group.rank() == group.size() - 1:
+            width -= options.spare
         dtype = torch.promote_types(logits.dtype, torch.float32)
 
-        # The shards' widths ride along with the maxima, so they cost no collective of their own.
-        maxima = logits.new_zeros(tokens + group.size(), dtype=dtype)
-        peak, widths = maxima[:tokens], maxima[tokens:]
-        peak.copy_(logits.amax(1))
-        widths[group.rank()].fill_(width)
+        # The survey of the shards rides along with the maxima, so it costs no collective.
+        maxima = torch.cat([logits.amax(1).to(dtype), survey_entry(logits, group).flatten()])
         dist.all_reduce(maxima, dist.ReduceOp.MAX, group)
-        start, classes = widths[: group.rank()].sum().long(), widths.sum()
+        peak, survey = maxima[:tokens], maxima[tokens:].view(group.size(), -1)
+        whole = logits.new_zeros((), dtype=torch.bool)
+        if options.vocabulary:
+            whole = are_whole(survey, logits, target, options.vocabulary)
+        start = survey[: group.rank(), 0].sum().long() * ~whole
 
         column = target - start
-        here = (column >= 0) & (column < width)
+        here = (column >= 0) & (column < torch.where(whole, logits.size(1), width))
         column = (column * here)[:, None]
+        classes = survey[:, 0].sum() - options.spare
         class_weight = _local_class_weight(options, start, width, classes)
         total_weight = classes if options.class_weight is None else options.class_weight.sum()
 
-        sums = logits.new_zeros((3 if options.smoothed else 2, tokens), dtype=dtype)
-        sums[0] = (logits.gather(1, column)[:, 0] - peak).masked_fill_(~here, 0)
+        own = logits.new_zeros((3 if options.smoothed else 2, tokens), dtype=dtype)
+        own[0] = (logits.gather(1, column)[:, 0] - peak).masked_fill_(~here, 0)
         for rows in _chunks(logits):
             shifted = logits[rows] - peak[rows, None]
             if options.smoothed:
-                sums[2, rows] = (shifted * class_weight).sum(1)
-            sums[1, rows] = shifted.exp_().sum(1)
+                own[2, rows] = (shifted[:, :width] * class_weight).sum(1)
+            own[1, rows] = _without_spare(shifted.exp_(), width, whole).sum(1)
+        sums = own.clone()
         dist.all_reduce(sums, group=group)
+        sums = torch.where(whole, own, sums)
 
         log_sum = sums[1].log()
+        loss = log_sum - sums[0]
         spread = total_weight * log_sum - sums[2] if options.smoothed else torch.zeros_like(peak)
-        ctx.save_for_backward(logits, peak, sums[1], column, here, class_weight, total_weight)
-        ctx.options = options
+        # Detached, so that the caller's tensors on the same memory can be told from this one.
+        # It is then `loss` that leads a second derivative to its refusal.
+        ctx.save_for_backward(
+            logits.detach(), peak, sums[1], column, here, whole, class_weight, total_weight, loss
+        )
+        ctx.width, ctx.smoothed = width, options.smoothed
         ctx.mark_non_differentiable(classes)
-        return log_sum - sums[0], spread, classes
+        return loss, spread, classes
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(
-        ctx: Any, loss_grad: Tensor, spread_grad: Tensor, _: Tensor
+        ctx: Any, saved: Any, loss_grad: Tensor, spread_grad: Tensor, _: Tensor
     ) -> tuple[Tensor, None, None]:
-        logits, peak, exp_sum, column, here, class_weight, total_weight = ctx.saved_tensors
-        gradient = logits.detach() if ctx.options.overwrite_logits else torch.empty_like(logits)
+        logits, peak, exp_sum, column, here, whole, class_weight, total_weight, _ = saved
+        gradient = logits if _are_ours_alone(logits) else torch.empty_like(logits)
         softmax_scale = ((loss_grad + total_weight * spread_grad) / exp_sum)[:, None]
-        at_target = (-loss_grad * here)[:, None]
+        at_target, width = (-loss_grad * here)[:, None], ctx.width
         for rows in _chunks(logits):
-            chunk = (logits[rows] - peak[rows, None]).exp_().mul_(softmax_scale[rows])
-            chunk.scatter_add_(1, column[rows], at_target[rows])
-            if ctx.options.smoothed:
-                chunk.addr_(spread_grad[rows], class_weight, alpha=-1)
+            chunk = _without_spare((logits[rows] - peak[rows, None]).exp_(), width, whole)
+            chunk.mul_(softmax_scale[rows]).scatter_add_(1, column[rows], at_target[rows])
+            if ctx.smoothed:
+                chunk[:, :width].addr_(spread_grad[rows], class_weight, alpha=-1)
             gradient[rows] = chunk
         return gradient, None, None
+
+
+def _without_spare(exponentials: Tensor, width: int, whole: Tensor) -> Tensor:
+    """Zeros the spare columns, which a soft cap may have lifted. Whole logits have none."""
+    if width < exponentials.size(1):
+        exponentials[:, width:].masked_fill_(~whole, 0)
+    return exponentials

@@ -1,67 +1,135 @@
-"""Megatron's attention masks, in the terms of `scaled_dot_product_attention`."""
+"""Attention masks, in the terms of `scaled_dot_product_attention`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mindspeed_tp.scope import PassVariable
 
 T = TypeVar("T")
 
+#: How many keys a query sees before and after its own. A negative number sets no limit.
+Window = tuple[int, int]
+CAUSAL: Window = (-1, 0)
+
+
+class Grid(NamedTuple):
+    """Where the queries lie among the keys."""
+
+    spans: tuple[range, ...]
+    keys: int
+    #: The context-parallel ranks, which have the other queries.
+    peers: ProcessGroup | None = None
+
+    @property
+    def queries(self) -> int:
+        return sum(map(len, self.spans))
+
+    def positions(self, device: torch.device) -> Tensor:
+        """The queries' own keys, as `[queries, 1]`."""
+        runs = [torch.arange(span.start, span.stop, device=device) for span in self.spans]
+        return torch.cat(runs)[:, None]
+
+    def outside(self, window: Window, device: torch.device) -> Tensor:
+        """`[queries, keys]`, True for the keys outside each query's window."""
+        before, after = (self.keys + self.queries if reach < 0 else reach for reach in window)
+        key, own = torch.arange(self.keys, device=device), self.positions(device)
+        return (key < own - before) | (key > own + after)
+
 
 @dataclass(frozen=True)
 class Mask:
+    """One of: nothing hidden, `causal`, a `window`, or the matrix `allowed`."""
+
     causal: bool = False
+    window: Window | None = None
     #: True where a query may attend to a key. Broadcasts to `[batch, heads, queries, keys]`.
     allowed: Tensor | None = None
-    #: True for queries that may attend to nothing. Stock spreads those evenly over all keys.
+    #: True for queries that may attend to nothing. `allowed` shows them all keys.
     blind: Tensor | None = None
+    #: Whether those give zeros. Stock's local attention spreads them evenly over all keys.
+    blind_give_zeros: bool = False
+
+    def hidden(self, grid: Grid, device: torch.device) -> Tensor:
+        """As a matrix with four dimensions, True for the keys that a query cannot see."""
+        if self.allowed is not None:
+            return ~self.allowed if self.blind is None else ~self.allowed | self.blind
+        window = self.window or (CAUSAL if self.causal else (-1, -1))
+        return grid.outside(window, device)[None, None]
 
 
 # Holds each source too, so that its address stays taken.
-_masks_read: PassVariable[dict[object, tuple[object, Any]]] = PassVariable("masks")
+_masks_read: PassVariable[dict[Hashable, tuple[object, Any]]] = PassVariable("masks")
 
 
 def masks_read_once() -> AbstractContextManager[None]:
-    """Within this block a mask is read once, not once per layer."""
+    """Within this block a mask on a device is read once, not with a host sync in each layer."""
     return _masks_read.set({}) if _masks_read.get() is None else nullcontext()
 
 
-def read_mask(masked: Tensor | None, causal: bool, spans: tuple[range, ...], keys: int) -> Mask:
-    """As in stock, True hides a key, and a given mask replaces the causal one.
+def once(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
+    """`read()`, or its last result in this pass if no source has been edited since."""
+    cache = _masks_read.get()
+    # A host tensor costs no sync, and NumPy may have edited it. An inference tensor has no version.
+    if cache is None or any(source.is_cpu or source.is_inference() for source in sources):
+        return read()
+    # Recomputation passes a detached alias, so a tensor is known by its memory.
+    states = ((each.data_ptr(), each.shape, each.stride(), each._version) for each in sources)
+    identity = (*states, how)
+    if identity not in cache:
+        cache[identity] = sources, read()
+    return cache[identity][1]
 
-    `spans` are the queries' positions among the keys.
+
+def own_rows(masked: Tensor, grid: Grid) -> Tensor:
+    """A user's mask, checked, with four dimensions and only the rows of these queries."""
+    if masked.dtype != torch.bool:
+        raise TypeError(
+            f"attention_mask is {masked.dtype}; it must be torch.bool, True where a key is hidden."
+        )
+    spans, keys = grid.spans, grid.keys
+    if len(spans) > 1 and masked.shape[-2:] == (keys, keys):  # not cut for context parallelism
+        masked = torch.cat([masked[..., span.start : span.stop, :] for span in spans], dim=-2)
+    if masked.dim() > 4 or any(
+        size not in (1, full)
+        for size, full in zip(reversed(masked.shape), (keys, grid.queries), strict=False)
+    ):
+        raise ValueError(
+            f"attention_mask has shape {tuple(masked.shape)}; it must broadcast to "
+            f"[batch, heads, {grid.queries}, {keys}], over the whole sequence."
+        )
+    return masked[(None,) * (4 - masked.dim())]
+
+
+def from_matrix(
+    hidden: Tensor, window: Window | None, grid: Grid, blind_give_zeros: bool = False
+) -> Mask:
+    """Hides the keys of `hidden`, and those outside the window.
+
+    One host sync spots the masks that the fused kernels need no matrix for.
     """
-    if masked is None:
-        return Mask(causal)
-    # Recomputation passes a detached alias, so a mask is known by its memory.
-    identity = (masked.data_ptr(), masked.shape, masked.stride(), spans, keys)
-    return _once(identity, masked, lambda: _analyse(masked, spans, keys))
-
-
-def within_window(mask: Mask, window: tuple[int, int], spans: tuple[range, ...], keys: int) -> Mask:
-    """A mask with a matrix, hiding as well the keys that lie outside the window."""
-
-    def combine() -> Mask:
-        assert mask.allowed is not None
-        before, after = (keys if reach < 0 else reach for reach in window)
-        position = torch.arange(keys, device=mask.allowed.device)
-        ahead = position - _positions(position, spans)[:, None]
-        hidden = ~mask.allowed | (ahead < -before) | (ahead > after)
-        return _analyse(hidden if mask.blind is None else hidden | mask.blind, spans, keys)
-
-    return _once((id(mask), *window), mask, combine)
-
-
-def _positions(position: Tensor, spans: tuple[range, ...]) -> Tensor:
-    return torch.cat([position[span.start : span.stop] for span in spans])
+    facts = [hidden.any(), hidden.all(-1).any()]
+    if hidden.shape[-2:] == (grid.queries, grid.keys) and grid.queries <= grid.keys:
+        facts.append((hidden == grid.outside(CAUSAL, hidden.device)).all())
+    hides_any, has_blind, *is_causal = torch.stack(facts).tolist()
+    if not hides_any:
+        return Mask(window=window)
+    if any(is_causal):
+        return Mask(window=(window[0], 0)) if window else Mask(causal=True)
+    if window:
+        hidden = hidden | grid.outside(window, hidden.device)
+    if not (has_blind or window):
+        return Mask(allowed=~hidden)
+    blind = hidden.all(-1, keepdim=True)
+    return Mask(allowed=~hidden | blind, blind=blind, blind_give_zeros=blind_give_zeros)
 
 
 def band_mask(queries: int, keys: int, first: int, last: int, like: Tensor) -> Mask:
@@ -71,26 +139,18 @@ def band_mask(queries: int, keys: int, first: int, last: int, like: Tensor) -> M
         everything = like.new_ones(1, 1, queries, keys, dtype=torch.bool)
         return Mask(allowed=everything.triu_(first).tril_(last))
 
-    return _once((queries, keys, first, last), None, band)
+    return once((), (queries, keys, first, last), band)
 
 
 def read_documents(packing: Any, tokens: int) -> list[tuple[int, int]]:
     """For each document in Megatron's `PackedSeqParams`: its tokens, and the padding after it."""
-    return _once(id(packing), packing, lambda: _documents(packing, tokens))
-
-
-def _once(identity: object, source: object, read: Callable[[], T]) -> T:
-    cache = _masks_read.get()
-    if cache is None:
-        return read()
-    if identity not in cache:
-        cache[identity] = source, read()
-    return cache[identity][1]
-
-
-def _documents(packing: Any, tokens: int) -> list[tuple[int, int]]:
     ends, padded = packing.cu_seqlens_q, packing.cu_seqlens_q_padded
-    ends, slots = torch.stack([ends, ends if padded is None else padded.to(ends)]).tolist()
+    slots = ends if padded is None else padded
+    return once((ends, slots), tokens, lambda: _documents(ends, slots, tokens))
+
+
+def _documents(true_ends: Tensor, padded_ends: Tensor, tokens: int) -> list[tuple[int, int]]:
+    ends, slots = torch.stack([true_ends, padded_ends.to(true_ends)]).tolist()
     slots[-1] = tokens if slots[-1] <= tokens else -1
     lengths = [stop - start for start, stop in pairwise(ends)]
     documents = [(n, b - a - n) for n, (a, b) in zip(lengths, pairwise(slots), strict=True)]
@@ -100,32 +160,3 @@ def _documents(packing: Any, tokens: int) -> list[tuple[int, int]]:
             f"{tokens} tokens of the whole sequence."
         )
     return documents
-
-
-def _analyse(masked: Tensor, spans: tuple[range, ...], keys: int) -> Mask:
-    """Spots the masks that the fused kernels need no matrix for, with one host sync."""
-    queries = sum(map(len, spans))
-    if len(spans) > 1 and masked.shape[-2:] == (keys, keys):  # not cut for context parallelism
-        masked = torch.cat([masked[..., span.start : span.stop, :] for span in spans], dim=-2)
-    if masked.dtype != torch.bool:
-        raise TypeError(
-            f"attention_mask is {masked.dtype}; it must be torch.bool, True where a key is hidden."
-        )
-    if masked.dim() > 4 or any(
-        size not in (1, full)
-        for size, full in zip(reversed(masked.shape), (keys, queries), strict=False)
-    ):
-        raise ValueError(
-            f"attention_mask has shape {tuple(masked.shape)}; it must broadcast to "
-            f"[batch, heads, {queries}, {keys}], over the whole sequence."
-        )
-    masked = masked[(None,) * (4 - masked.dim())]
-    blind = masked.all(-1, keepdim=True)
-    facts = [masked.any(), blind.any()]
-    if masked.shape[-2:] == (queries, keys) and queries <= keys:
-        position = torch.arange(keys, device=masked.device)
-        facts.append((masked == (position > _positions(position, spans)[:, None])).all())
-    hides_any, has_blind, *is_causal = torch.stack(facts).tolist()
-    if not hides_any or any(is_causal):
-        return Mask(causal=hides_any)
-    return Mask(allowed=~masked | blind, blind=blind if has_blind else None)

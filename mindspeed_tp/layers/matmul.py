@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.backends.kernels import accumulate_weight_gradient
+from mindspeed_tp.collectives.first_order import first_order
 from mindspeed_tp.collectives.kv_exchange import KVExchange
 from mindspeed_tp.layers.overlap import gather_and_multiply, matrix, multiply_and_sum, start_gather
 from mindspeed_tp.layout import Split
@@ -73,8 +74,9 @@ class _ColumnProduct(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved, weight = ctx.saved_tensors
+    @first_order
+    def backward(ctx: Any, tensors: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved, weight = tensors
         input_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad[:3]
         gradient = gradient.contiguous()
         whole = start_gather(saved, ctx.group, ctx.rows_of_saved) if weight_needs_grad else None
@@ -104,8 +106,9 @@ class _RowProduct(torch.autograd.Function):
         return multiply_and_sum(input, weight.t(), group, rows).wait()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight = ctx.saved_tensors
+    @first_order
+    def backward(ctx: Any, tensors: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = tensors
         input_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
         gradient, input_grad = gradient.contiguous(), None
         if input_needs_grad:

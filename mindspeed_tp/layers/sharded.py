@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
+import sys
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from megatron.core import tensor_parallel
@@ -16,10 +18,15 @@ from mindspeed_tp import support
 from mindspeed_tp.collectives.sizes import uneven_features
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers.shard_descriptions import describe_uneven
+from mindspeed_tp.layers.user_code import is_users
 from mindspeed_tp.layout import Partition, Split
+from mindspeed_tp.layout.cuts import Use, cuts
 from mindspeed_tp.layout.model import require_one_per_rank
 
+_ADAPTOR = "mindspeed_tp.megatron_adaptor"
+
 InitMethod = Callable[[Tensor], Any]
+Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 
 def tp_group_or_default(group: ProcessGroup | None, is_expert: bool = False) -> ProcessGroup:
@@ -45,22 +52,25 @@ def take_shard(whole: Tensor, partition: Partition, rank: int, dim: int) -> Tens
     return torch.cat(pieces, dim)
 
 
-def choose_partition(
-    given: Partition | None, features: int, stride: int, group: ProcessGroup
-) -> Partition:
-    """`given`, checked; or single features with the first ranks taking one more."""
-    ranks = group.size()
-    if given is None:
-        if features % stride:
-            raise ValueError(f"{features} features do not form stride={stride} equal blocks.")
-        require_one_per_rank(features // stride, "features", ranks)
-        given = Partition.of(Split.balanced(features // stride, ranks), stride)
-    if (given.split.total, given.split.ranks) != (features, ranks):
-        raise ValueError(
-            f"Shards {given.split.sizes} are not {features} features on {ranks} ranks."
-        )
-    uneven_features.note(given.split, group)
-    return given
+def unless_patched(forward: Forward) -> Forward:
+    """Runs the `forward` of Megatron's class in its place, once a user has patched that.
+
+    With the adaptor, Megatron's code is right on an uneven shard too. It only overlaps less.
+    """
+
+    @functools.wraps(forward)
+    def choose(layer: ShardedLayer, *args: Any, **kwargs: Any) -> Any:
+        if not layer.is_patched():
+            return forward(layer, *args, **kwargs)
+        if _ADAPTOR not in sys.modules:
+            raise UnsupportedError(
+                f"Megatron's class under {layer!r} is patched. Import "
+                "mindspeed_tp.megatron_adaptor, so that the patch can run on uneven shards."
+            )
+        return super(ShardedLayer, layer).forward(*args, **kwargs)  # type: ignore[misc]
+
+    # A compiled graph cannot hold the collectives in flight, nor the length on record.
+    return cast(Forward, torch.compiler.disable(choose))
 
 
 class ShardedLayer:
@@ -72,10 +82,44 @@ class ShardedLayer:
 
     #: The parameters that are split, and along which dimension.
     sharded_dims: ClassVar[dict[str, int]]
+    #: Takes Megatron's constructor, bound to this layer, and then the layer's own arguments.
+    construct: Callable[..., None]
 
     partition: Partition
     tp_group: ProcessGroup
     weight: Any
+
+    def __init__(self, *args: Any, partition: Partition | None = None, **kwargs: Any) -> None:
+        allocate = super().__init__
+        if is_users(allocate) and _ADAPTOR in sys.modules:
+            # A user's patch gets the true sizes and, in the end, the weights. Inside it lies the
+            # adaptor's patch, which calls `construct`.
+            vars(self)["requested_partition"] = partition
+            allocate(*args, **kwargs)
+        else:
+            self.construct(allocate, *args, partition=partition, **kwargs)
+
+    def is_patched(self) -> bool:
+        """Whether a user has patched a method of Megatron's class that our `forward` skips."""
+        return is_users(super().forward)  # type: ignore[misc]
+
+    def _choose_partition(
+        self, given: Partition | None, features: int, stride: int, group: ProcessGroup
+    ) -> Partition:
+        """`given`, checked; or single features with the first ranks taking one more."""
+        ranks = group.size()
+        if given is None:
+            if features % stride:
+                raise ValueError(f"{features} features do not form stride={stride} equal blocks.")
+            require_one_per_rank(features // stride, "features", ranks)
+            given = Partition.of(Split.balanced(features // stride, ranks), stride)
+            cuts.note(self, given.split, Use.DIRECT)
+        if (given.split.total, given.split.ranks) != (features, ranks):
+            raise ValueError(
+                f"Shards {given.split.sizes} are not {features} features on {ranks} ranks."
+            )
+        uneven_features.note(given.split, group)
+        return given
 
     @staticmethod
     def _allocation_config(config: Any, partition: Partition) -> Any:

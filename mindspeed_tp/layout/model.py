@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from mindspeed_tp import environment
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.split import Split
@@ -45,6 +46,20 @@ class ModelLayout:
     vocabulary: Split | None
     #: What else does not divide, in words: an expert's width, for example.
     also_uneven: tuple[str, ...] = ()
+
+    def with_requested_vocabulary(self) -> ModelLayout:
+        """For equally wide logits, a rank's first token is its rank times the largest shard."""
+        if self.vocabulary is None or not environment.even_logits():
+            return self
+        total, ranks = self.vocabulary.total, self.vocabulary.ranks
+        share = -(-total // ranks)
+        if share * (ranks - 1) >= total:
+            raise UnsupportedError(
+                f"{environment.EVEN_LOGITS}=1 gives each rank {share} tokens of the vocabulary of "
+                f"{total}, which leaves none for the last of {ranks} ranks. Pad the vocabulary to "
+                f"{share * ranks}, use fewer ranks, or unset the variable."
+            )
+        return replace(self, vocabulary=Split.of_sequence(total, ranks))
 
 
 def require_one_per_rank(count: int, what: str, ranks: int) -> None:

@@ -2,26 +2,29 @@
 
 import math
 import os
+from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, Phase, event, given, reject, seed, settings
+from hypothesis import HealthCheck, Phase, given, reject, seed, settings
 
 from mindspeed_tp import UnsupportedError
 from tests_extend.cases import Parallel
-from tests_extend.draws import jobs
+from tests_extend.causality import assert_causal, is_causal
+from tests_extend.draws import allowed_refusals, jobs
 from tests_extend.ranks import run_on
-from tests_extend.training import Trainer, assert_same_training, gathered, train_on_rank
+from tests_extend.training import Trainer, aimed, assert_same_training, gathered, train_on_rank
 
 DRAWS, SEED = (int(os.environ.get(name) or usual) for name, usual in (("DRAWS", 12), ("SEED", 0)))
 
 
 def stock_run(case):
     try:
+        case = aimed(case)
         run = train_on_rank(case, Parallel(stock=True))
     except Exception:  # Stock does not take this combination even on one rank.
         return None
     # Such as predicting a second token from a sequence of one.
-    return None if math.isnan(sum(run.losses + run.gradient_norms)) else run
+    return None if math.isnan(sum(run.losses + run.gradient_norms)) else (case, run)
 
 
 def run_or_refusal(case, parallel):
@@ -33,19 +36,37 @@ def run_or_refusal(case, parallel):
         except Exception as error:
             if updates or not isinstance(error, UnsupportedError):
                 raise
-            return None
+            return str(error)
+
+
+def check(case, parallel):
+    (stock,) = run_on(1, stock_run, case)
+    if stock is None:
+        reject()
+    case, expected = stock
+    runs = run_on(parallel.world_size, run_or_refusal, case, parallel)
+    if any(isinstance(run, str) for run in runs):
+        for run in runs:
+            assert any(words in run for words in allowed_refusals(case, parallel)), run
+        return ["refused"]
+    assert_same_training(gathered(runs), gathered([expected]), noise_floor=True)
+    outcomes = ["compared", f"with {case.program.kind if case.program else 'no program'}"]
+    if is_causal(case):
+        assert_causal(case, parallel)
+        outcomes.append("shown to be causal")
+    return outcomes
 
 
 @pytest.mark.parity
-@seed(SEED)
-@settings(max_examples=DRAWS, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-@given(jobs())
-def test_a_job_equals_one_rank_or_is_refused(job):
-    case, parallel = job
-    expected = run_on(1, stock_run, case)
-    if expected == [None]:
-        reject()
-    runs = run_on(parallel.world_size, run_or_refusal, case, parallel)
-    event("refused" if runs == [None] * len(runs) else "compared")
-    if any(runs):
-        assert_same_training(gathered(runs), gathered(expected), noise_floor=True)
+def test_a_job_equals_one_rank_or_is_refused():
+    counts = Counter()
+
+    @seed(SEED)
+    @settings(max_examples=DRAWS, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @given(jobs())
+    def draw(job):
+        counts.update(check(*job))
+
+    draw()
+    print(dict(counts))
+    assert counts["compared"] >= 2 * DRAWS / 3, counts

@@ -199,3 +199,9 @@ def test_it_needs_no_torch_and_draws(saved, tmp_path):
     """)
     assert "50% (TP 4)" in output
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_equally_wide_logits_change_the_vocabularys_cut(saved, report, monkeypatch):
+    monkeypatch.setenv("MINDSPEED_TP_EVEN_LOGITS", "1")
+    (entry,) = report(saved(QWEN), "--tp", "7")["plans"]
+    assert [rank["vocabulary"][0] for rank in entry["ranks"]] == [n * 21724 for n in range(7)]

@@ -1,0 +1,161 @@
+"""What a mask and its type mean. Megatron's local attention and Transformer Engine (TE) differ."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from megatron.core.transformer.enums import AttnMaskType
+from torch import Tensor
+
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers.masks import CAUSAL, Grid, Mask, Window, from_matrix, once, own_rows
+
+_CAUSAL_TYPES = ("causal", "causal_bottom_right", "padding_causal")
+_PADDING_TYPES = ("padding", "padding_causal")
+_TYPES = (*_CAUSAL_TYPES, "padding", "arbitrary", "no_mask")
+#: With the others, TE's fused kernels do not look at the mask.
+_TYPES_THAT_NEED_THEIR_MASK = (*_PADDING_TYPES, "arbitrary")
+
+
+def is_causal(kind: object) -> bool:
+    return isinstance(kind, AttnMaskType) and kind.name in _CAUSAL_TYPES
+
+
+def checked(kind: object) -> AttnMaskType:
+    if not isinstance(kind, AttnMaskType) or kind.name not in _TYPES:
+        raise UnsupportedError(
+            f"attn_mask_type is {kind!r}. Use one of AttnMaskType's {', '.join(_TYPES)}."
+        )
+    return kind
+
+
+@dataclass(frozen=True)
+class MaskRules(ABC):
+    """For one layer."""
+
+    window: Window | None
+
+    @abstractmethod
+    def kind(self, built: AttnMaskType, called: AttnMaskType | None, cached: bool) -> AttnMaskType:
+        """The type that holds for a call. `cached` is whether earlier keys come from a KV cache."""
+
+    @abstractmethod
+    def without_tensor(self, kind: AttnMaskType) -> Mask: ...
+
+    @abstractmethod
+    def _with_tensor(self, masked: Tensor, kind: AttnMaskType, grid: Grid, batch: int) -> Mask: ...
+
+    def read(self, masked: Tensor | None, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
+        if is_causal(kind) and grid.queries > grid.keys:
+            raise UnsupportedError(
+                f"attn_mask_type {kind.name} needs a key for each query, but there are "
+                f"{grid.queries} queries and {grid.keys} keys. Use the type padding."
+            )
+        if masked is None:
+            return self.without_tensor(kind)
+        if not isinstance(masked, Tensor):
+            raise TypeError(f"attention_mask is a {type(masked).__name__}; give a tensor or None.")
+        how = self, kind, grid, batch
+        return once([masked], how, lambda: self._with_tensor(masked, kind, grid, batch))
+
+    def in_documents(self, masked: Tensor | None, kind: AttnMaskType) -> Mask:
+        """For a packed sequence. As in TE, its documents' bounds stand in for the mask."""
+        if masked is not None and kind.name in ("padding", "arbitrary"):
+            raise UnsupportedError(
+                f"A packed sequence takes no attention_mask, so with the type {kind.name} each "
+                "token would see its whole document. Pass None if you want that, or a causal type."
+            )
+        return self.without_tensor(kind)
+
+
+@dataclass(frozen=True)
+class LocalRules(MaskRules):
+    """True hides a key, and a given mask or a window replaces the causal one."""
+
+    window_replaces_mask: bool
+
+    def kind(self, built: AttnMaskType, called: AttnMaskType | None, cached: bool) -> AttnMaskType:
+        """Stock ignores the call's type. Here it can only add the causal mask."""
+        return checked(called if called is not None and is_causal(checked(called)) else built)
+
+    def without_tensor(self, kind: AttnMaskType) -> Mask:
+        return Mask(window=self.window) if self.window else Mask(causal=is_causal(kind))
+
+    def _with_tensor(self, masked: Tensor, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
+        if self.window and self.window_replaces_mask:
+            return self.without_tensor(kind)
+        return from_matrix(own_rows(masked, grid), self.window, grid)
+
+
+@dataclass(frozen=True)
+class TERules(MaskRules):
+    """A causal type hides the future whatever else is given, and a blind query gives zeros."""
+
+    def kind(self, built: AttnMaskType, called: AttnMaskType | None, cached: bool) -> AttnMaskType:
+        # With a cache Megatron asks for no mask, which is right only for one query at a time.
+        keeps = called is None or (cached and called is AttnMaskType.no_mask)
+        return checked(built if keeps else called)
+
+    def without_tensor(self, kind: AttnMaskType) -> Mask:
+        if self.window and is_causal(kind):
+            return Mask(window=(self.window[0], 0))
+        return Mask(window=self.window) if self.window else Mask(causal=is_causal(kind))
+
+    def _with_tensor(self, masked: Tensor, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
+        plain = self.without_tensor(kind)
+        if kind is AttnMaskType.no_mask or masked.numel() == 1:
+            return plain
+        square = masked.shape in ((grid.keys, grid.keys), (grid.queries, grid.keys))
+        if masked.dtype != torch.bool or (masked.dim() <= 2 and not square):
+            return _ignored(plain, masked, kind, "does not say which keys it hides")
+        if masked.dim() == 3 and len(masked) > 1:
+            raise _unclear(masked, kind, "may begin with the batch or with the heads")
+
+        hidden = own_rows(masked, grid)
+        own_key = _at_own_keys(hidden, grid)
+        hides_more, any_sees_itself = _survey(hidden, own_key, is_causal(kind), grid)
+        if not hides_more:
+            return plain
+        if not any_sees_itself and kind is not AttnMaskType.arbitrary:
+            return _ignored(plain, masked, kind, "hides every token from itself")
+        if masked.dim() == 2 and len(masked) == batch:
+            raise _unclear(masked, kind, "may be [batch, keys] or [queries, keys]")
+        if kind.name in _PADDING_TYPES and hidden.size(2) == 1:
+            hidden = hidden | own_key  # Padding asks nothing either.
+        if is_causal(kind):
+            hidden = hidden | grid.outside(CAUSAL, hidden.device)
+        return from_matrix(hidden, plain.window, grid, blind_give_zeros=True)
+
+
+def _at_own_keys(hidden: Tensor, grid: Grid) -> Tensor:
+    """`[batch, heads, queries, 1]`: whether each query's own key is hidden from it."""
+    whole = hidden.expand(-1, -1, grid.queries, grid.keys)
+    return whole.gather(3, grid.positions(hidden.device).expand(*whole.shape[:3], 1))
+
+
+def _survey(hidden: Tensor, own_key: Tensor, causal: bool, grid: Grid) -> list[int]:
+    """Whether it hides more than the type does, and whether any token sees itself."""
+    if hidden.size(2) == 1:  # It speaks of all tokens, and needs no matrix.
+        return torch.stack([hidden.any(), ~hidden.all()]).tolist()
+    more = hidden & ~grid.outside(CAUSAL, hidden.device) if causal else hidden
+    facts = torch.stack([more.any(), ~own_key.all()]).int()
+    if grid.peers is not None:
+        dist.all_reduce(facts, group=grid.peers)
+    return facts.tolist()
+
+
+def _ignored(plain: Mask, masked: Tensor, kind: AttnMaskType, fault: str) -> Mask:
+    if kind.name in _TYPES_THAT_NEED_THEIR_MASK:
+        raise _unclear(masked, kind, fault)
+    return plain
+
+
+def _unclear(masked: Tensor, kind: AttnMaskType, fault: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"With attn_mask_type {kind.name}, an attention_mask of {masked.dtype} and shape "
+        f"{tuple(masked.shape)} {fault}. Give None, or a torch.bool mask of shape "
+        "[batch, 1, 1, keys] or [batch, 1, queries, keys] that is True where a key is hidden."
+    )

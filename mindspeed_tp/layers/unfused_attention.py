@@ -1,0 +1,90 @@
+"""Stock's local attention, which forms the probabilities, under masks that are read here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.enums import AttnMaskType
+from torch import Tensor
+
+from mindspeed_tp.layers.mask_rules import TERules
+from mindspeed_tp.layers.masks import Grid, Mask, Window
+
+
+class UnfusedAttention(DotProductAttention):
+    """Takes the window away from stock's softmax, which then hides just what it is told to."""
+
+    #: This rank's heads, and the number on all ranks.
+    heads: range
+    all_heads: int
+
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        softmax = self.scale_mask_softmax
+        self.window: Window | None = softmax.window_size and tuple(softmax.window_size)
+        softmax.window_size = None
+        softmax.scaled_masked_softmax_fusion = False  # Apex's causal kernel ignores a given mask.
+        self._built_as = self.attn_mask_type
+        count, rank = self.num_attention_heads_per_partition, self.tp_group.rank()
+        self.heads = range(rank * count, (rank + 1) * count)
+        self.all_heads = config.num_attention_heads
+
+    def own_mask_type(self) -> AttnMaskType:
+        """Stock keeps it twice, and a user may have changed either."""
+        of_softmax = getattr(self.scale_mask_softmax, "attn_mask_type", self._built_as)
+        return self.attn_mask_type if of_softmax is self._built_as else of_softmax
+
+    def attend_unfused(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, grid: Grid
+    ) -> Tensor:
+        """`[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
+        stocks_type = getattr(self.scale_mask_softmax, "attn_mask_type", None)
+        implied = mask.causal and stocks_type is AttnMaskType.causal and len(query) == len(key)
+        hidden = None if implied else self.own_heads(mask.hidden(grid, query.device))
+        output = super().forward(query, key, value, hidden, attn_mask_type=self.attn_mask_type)
+        return self.without_blind(output, mask)
+
+    def without_blind(self, output: Tensor, mask: Mask) -> Tensor:
+        """Zeros for the queries that see no key, in `[sequence, batch, heads x size]`."""
+        if mask.blind is None or not mask.blind_give_zeros:
+            return output
+        blind = self.own_heads(mask.blind).permute(2, 0, 1, 3)
+        return output.unflatten(2, (len(self.heads), -1)).masked_fill(blind, 0).flatten(2)
+
+    def own_heads(self, mask: Tensor) -> Tensor:
+        """Of `[batch, heads, ...]`. As in stock, equal shards may each bring their own."""
+        if mask.size(1) == self.all_heads:
+            return mask[:, self.heads.start : self.heads.stop]
+        if mask.size(1) == 1 or (self.heads_are_even() and mask.size(1) == len(self.heads)):
+            return mask
+        raise ValueError(
+            f"attention_mask has {mask.size(1)} heads; give it 1, or all {self.all_heads}."
+        )
+
+    def heads_are_even(self) -> bool:
+        return True
+
+
+class LocalAttentionForTE(UnfusedAttention):
+    """What a spec has in place of TE's attention: stock's local one, with TE's meaning of masks."""
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        attn_mask_type: AttnMaskType | None = None,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: Any = None,
+    ) -> Tensor:
+        if attention_bias is not None or packed_seq_params is not None:  # Stock says what it lacks.
+            return super().forward(
+                query, key, value, attention_mask, attn_mask_type, attention_bias, packed_seq_params
+            )
+        rules, cached = TERules(self.window), len(key) - len(query)
+        grid = Grid((range(cached, len(key)),), len(key))
+        kind = rules.kind(self.own_mask_type(), attn_mask_type, cached > 0)
+        mask = rules.read(attention_mask, kind, grid, query.size(1))
+        return self.attend_unfused(query, key, value, mask, grid)

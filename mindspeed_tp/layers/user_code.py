@@ -1,0 +1,49 @@
+"""Tells whether a user's code has a part in a call. A faster path must then not skip it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import FunctionType, MethodType
+
+from torch.nn import Module
+from torch.nn.modules import module as torch_module
+
+_KNOWN_PACKAGES = ("megatron", "mindspeed_tp", "mindspeed_tp_patches", "torch")
+
+
+def is_users(function: object) -> bool:
+    """Whether `function`, or one that it wraps, comes from outside Megatron, torch and here."""
+    while function is not None:
+        if type(function) is MethodType:
+            function = function.__func__
+        if type(function) is not FunctionType:
+            return True
+        # Not `__module__`, which a wrapper copies from what it wraps.
+        if function.__globals__.get("__name__", "").partition(".")[0] not in _KNOWN_PACKAGES:
+            return True
+        function = getattr(function, "__wrapped__", None)
+    return False
+
+
+def is_watched(module: Module, built_as: type[Module]) -> bool:
+    """Whether a call of `module` runs code of a user's."""
+    before = *module._forward_pre_hooks.values(), *torch_module._global_forward_pre_hooks.values()
+    functions = module.forward, built_as.__call__, *before, *_hooks_after(module)
+    return type(module) is not built_as or any(map(is_users, functions))
+
+
+def output_is_unseen(module: Module, built_as: type[Module]) -> bool:
+    """Whether the output goes straight to the caller, and its gradient straight back."""
+    return not is_watched(module, built_as) and not any(_hooks_after(module))
+
+
+def _hooks_after(module: Module) -> Iterator[object]:
+    for hooks in (
+        module._forward_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        torch_module._global_forward_hooks,
+        torch_module._global_backward_hooks,
+        torch_module._global_backward_pre_hooks,
+    ):
+        yield from hooks.values()
