@@ -88,7 +88,7 @@ def run(flags: argparse.Namespace) -> int:
     totals = {
         "layers": model.layers,
         "tied": model.tied,
-        "parameters": _split_parameters(model, model.shape) + model.replicated,
+        "parameters": model.split_parameters() + model.replicated,
         "replicated_parameters": model.replicated,
     }
     report = {
@@ -135,7 +135,7 @@ def describe(model: ModelSizes, training: Training, ranks: int, length: int) -> 
         holdings = [_unaligned_holdings(layout, rank) for rank in range(ranks)]
     else:
         work = cost.even_work(stock_shape, ranks, model.layers, length)
-        parameters = [_split_parameters(model, stock_shape) // ranks] * ranks
+        parameters = [model.split_parameters(stock_shape) // ranks] * ranks
         holdings = [_stock_holdings(stock_shape, ranks, rank) for rank in range(ranks)]
 
     padded = alternatives.padded(model.shape if reasons else stock_shape, ranks)
@@ -161,11 +161,6 @@ def describe(model: ModelSizes, training: Training, ranks: int, length: int) -> 
             for rank in range(ranks)
         ],
     }
-
-
-def _split_parameters(model: ModelSizes, shape: ModelShape) -> int:
-    """Of all ranks together."""
-    return cost.matrix_parameters(plan(shape, 1), model.layers, model.tied)[0]
 
 
 def _unaligned_holdings(layout: ModelLayout, rank: int) -> dict[str, Any]:

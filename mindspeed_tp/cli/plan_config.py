@@ -23,7 +23,7 @@ def from_config(source: str, text_only: bool) -> ModelSizes:
     config = ConfigValues(file, hub.read_json(file))
     model_type = _model_type(config)
     plan_refusals.refuse_by_type(config, model_type)
-    if model_type in _BUILT_WITH_TOWERS and not text_only:
+    if model_type in _BUILT_WITH_TOWERS and not text_only and not _has_small_tower(config):
         raise UnsupportedError(
             f"{file} describes a model with image or audio parts (model_type {model_type}), which "
             "plan cannot count. Add --text-only to plan its language model alone."
@@ -38,15 +38,29 @@ def _model_type(config: ConfigValues) -> str:
     return str(config.values.get("model_type") or "").strip().lower()
 
 
+def _has_small_tower(config: ConfigValues) -> bool:
+    """Whether the language model is within 2% of the whole, as in Gemma 3 27B."""
+    parts = [config.values.get(key) for key in ("text_config", "vision_config")]
+    if _model_type(config) != "gemma3" or not all(isinstance(part, dict) for part in parts):
+        return False
+    text = _of_multimodal_model(config)
+    vision = ConfigValues(config.file, config.values["vision_config"])  # SigLIP, with its defaults
+    hidden = vision.size("hidden_size", default=768)
+    layer = hidden * (4 * hidden + 2 * vision.size("intermediate_size", default=3072))
+    # The embeddings, the pooling head and the projector come to less than two more layers.
+    tower = (vision.size("num_hidden_layers", default=12) + 2) * layer
+    return tower < 0.02 * text.split_parameters()
+
+
 def _of_multimodal_model(outer: ConfigValues) -> ModelSizes:
-    values = outer.values["text_config"]
-    if outer.gives(_TIED):
-        values = {_TIED: outer.values[_TIED]} | values
-    model = _of_language_model(ConfigValues(outer.file, values))
+    shared = {key: outer.values[key] for key in (_TIED, "vocab_size") if outer.gives(key)}
+    model = _of_language_model(ConfigValues(outer.file, shared | outer.values["text_config"]))
     assumed = []
     parts = [key for key in outer.values if key.endswith("_config") and outer.gives(key)]
     if left_out := [key for key in parts if key not in ("text_config", "quantization_config")]:
         assumed.append(f"Only the language model is wanted, without {', '.join(left_out)}.")
+    if "vocab_size" in shared.keys() - outer.values["text_config"].keys():
+        assumed.append("The outer config's vocab_size is that of the language model.")
     if outer.gives(_TIED) and outer.switch(_TIED) != model.tied:
         assumed.append(f"text_config is right about {_TIED}, though the outer config differs.")
     return replace(model, assumed=(*assumed, *model.assumed))
@@ -72,6 +86,7 @@ def _read(config: ConfigValues, family: Family) -> ModelSizes:
         absent = not any(key in config.values for key in keys)
         return config.size(*keys, default=if_absent if absent and if_absent else derived)
 
+    config = replace(config, values=family.defaults | config.values)
     hidden = config.size(*family.hidden)
     heads = config.size(*family.heads, limit=limits.MAX_HEADS)
     if hidden < heads and not config.gives(*family.head_size):

@@ -6,7 +6,7 @@ tests_extend/unit_tests/test_plan_counts.py builds every one of them, and compar
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mindspeed_tp.cli.config_values import ConfigValues
 from mindspeed_tp.cli.model_sizes import ModelSizes
@@ -31,6 +31,8 @@ class Family:
     default_groups: int | None = None
     default_head_size: int | None = None
     default_positions: int | None = None
+    #: For the main sizes that its published configs leave out.
+    defaults: dict[str, int] = field(default_factory=dict)
     tied: bool = False
     #: Whether the FFN is four times the hidden size, unless a key says otherwise.
     derives_ffn: bool = False
@@ -86,6 +88,16 @@ def _helium(config: ConfigValues, model: ModelSizes) -> ModelSizes:
             f"heads that do not fill hidden_size (head_dim={model.shape.head_size})"
         )
     return model
+
+
+def _dense_granite(config: ConfigValues, model: ModelSizes) -> ModelSizes:
+    """Without experts and Mamba layers, each layer is attention and a shared MLP."""
+    attention_only = [[kind] * model.layers for kind in ("attention", "full_attention")]
+    layer_types, experts = map(config.values.get, ("layer_types", "num_local_experts"))
+    if layer_types not in attention_only or experts != 0:
+        raise config.refusal("experts or recurrent layers (model_type granitemoehybrid)")
+    ffn = config.size("shared_intermediate_size", default=1024)
+    return replace(model, shape=replace(model.shape, ffn=ffn))
 
 
 def _never_tied(config: ConfigValues, model: ModelSizes) -> ModelSizes:
@@ -144,7 +156,10 @@ FAMILIES = {
     ),
     "gemma": _llama(groups=16, head_size=256, tied=True),
     "gemma2": _llama(groups=4, head_size=256, tied=True),
-    "gemma3_text": _llama(groups=4, head_size=256, tied=True),
+    "gemma3_text": replace(
+        _llama(groups=4, head_size=256, tied=True),
+        defaults={"num_attention_heads": 8, "vocab_size": 262_208},
+    ),
     "glm": _llama(groups=2, head_size=128),
     "glm4": _llama(groups=2, head_size=128),
     "gpt-sw3": _GPT2,
@@ -154,6 +169,7 @@ FAMILIES = {
     "gptj": _GPTJ,
     "granite": _llama(),
     "granite_swa": _llama(groups=4, tied=True),
+    "granitemoehybrid": Family(correct=_dense_granite),
     "helium": replace(_llama(groups=20, head_size=128), correct=_helium),
     "hunyuan_v1_dense": _llama(),
     "hyperclovax": _llama(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +43,7 @@ _SWITCHES = (
 )
 _NAMES = ("--position-embedding-type", "--transformer-impl", "--optimizer")
 
+_UNPADDED = "a vocabulary that only --padded-vocab-size can state"
 # Each flag that plan refuses, under what it brings.
 _REFUSED = {
     "experts": "--num-experts",
@@ -53,9 +55,14 @@ _REFUSED = {
     "a wider residual stream": "--enable-mhc-connections --wide-residual",
     "an encoder and a decoder": "--encoder-num-layers --decoder-num-layers",
     "weights that are split further": "--tensor-parallel-num-weight-shards",
-    "a model that is described elsewhere": "--spec --yaml-cfg --use-checkpoint-args",
-    "a vocabulary that only --padded-vocab-size can state": """--vocab-extra-ids
-        --no-pad-vocab-size --disable-pad-vocab-size""",
+    "a model that is described elsewhere": "--yaml-cfg",
+    _UNPADDED: "--no-pad-vocab-size --disable-pad-vocab-size",
+}
+# These change the count only if the other flags do not tell the whole truth.
+_ASSUMED = {
+    "--spec": "The layers of --spec are ordinary attention and a dense MLP, of the flags' sizes.",
+    "--use-checkpoint-args": "The checkpoint of --use-checkpoint-args agrees with these flags.",
+    "--vocab-extra-ids": "The vocabulary's size includes the tokens of --vocab-extra-ids.",
 }
 _CAUSES = {flag: cause for cause, flags in _REFUSED.items() for flag in flags.split()}
 
@@ -98,12 +105,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, action="store_true")
     for flag in _NAMES:
         group.add_argument(flag, metavar="NAME")
-    for flag in _CAUSES:
+    for flag in (*_CAUSES, *_ASSUMED):
         group.add_argument(flag, nargs="*", help=argparse.SUPPRESS)
 
 
 def given(flags: Any) -> list[str]:
-    known = (*_SIZES, *_SWITCHES, *_NAMES, *_CAUSES)
+    known = (*_SIZES, *_SWITCHES, *_NAMES, *_CAUSES, *_ASSUMED)
     return [flag for flag in known if _value(flags, flag) not in (None, False)]
 
 
@@ -142,7 +149,7 @@ def model_of(flags: Any) -> ModelSizes:
         vocabulary=flags.padded_vocab_size or round_up(flags.vocab_size, _multiple(flags)),
         output_gate=flags.attention_output_gate,
     )
-    assumed = []
+    assumed = [sentence for flag, sentence in _ASSUMED.items() if _is_on(flags, flag)]
     if (stages := flags.pipeline_model_parallel_size or 1) > 1:
         assumed.append(f"A rank's figures are wanted for all {stages} pipeline stages together.")
     return ModelSizes(
@@ -165,9 +172,16 @@ def _learned_positions(flags: Any) -> int:
     return 0
 
 
+def _is_on(flags: Any, flag: str) -> bool:
+    return _value(flags, flag) not in (None, ["0"])
+
+
 def _refuse_uncounted(flags: Any) -> None:
-    for flag, cause in _CAUSES.items():
-        if _value(flags, flag) not in (None, ["0"]):
+    causes = dict(_CAUSES)
+    if re.search("mamba|hybrid", " ".join(flags.spec or ())):
+        causes["--spec"] = "recurrent layers"
+    for flag, cause in causes.items():
+        if _is_on(flags, flag) and not (cause == _UNPADDED and flags.padded_vocab_size):
             raise UnsupportedError(
                 f"{flag} brings {cause}, which plan cannot count. "
                 "Leave it out to plan the dense GPT model of the other flags."

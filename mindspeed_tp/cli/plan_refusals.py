@@ -21,7 +21,7 @@ _TYPES_BY_CAUSE = {
     """,
     "latent attention": "minicpm3 youtu",
     "recurrent, convolutional or linear-attention layers": """
-        bamba falcon_h1 falcon_mamba granitemoehybrid lfm2 lfm3 mamba mamba2 nemotron_h
+        bamba falcon_h1 falcon_mamba lfm2 lfm3 mamba mamba2 nemotron_h
         olmo_hybrid qwen3_5 qwen3_5_text qwen4 qwen4_text recurrent_gemma rwkv xlstm zamba zamba2
     """,
     "layers that differ in size, or share weights or K/V": """

@@ -164,7 +164,7 @@ def test_forcing_applies_to_a_config_too(saved, report, monkeypatch):
     [
         ("--num-experts 8", "--num-experts brings experts"),
         ("--mtp-num-layers=1", "--mtp-num-layers brings"),
-        ("--spec my.module layer_spec", "--spec brings"),
+        ("--spec my.mamba_layer_specs mamba_stack_spec", "--spec brings recurrent layers"),
         ("--hybrid-override-pattern M*M-", "layers that differ"),
         ("--experimental-attention-variant gated_delta_net", "another kind of attention"),
         ("--no-pad-vocab-size", "--padded-vocab-size"),
@@ -177,6 +177,21 @@ def test_forcing_applies_to_a_config_too(saved, report, monkeypatch):
 def test_bad_flags_are_named(capsys, flags, message):
     assert main(["plan", *GPT_FLAGS.split(), *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--spec local", "--spec my.module spec", "--use-checkpoint-args", "--vocab-extra-ids 9"],
+)
+def test_a_flag_that_need_not_change_the_count_is_an_assumption(report, flag):
+    result = report(*GPT_FLAGS.split(), *flag.split())
+    assert flag.split()[0] in result["assumed"].pop(0)
+    assert result == report(*GPT_FLAGS.split())
+
+
+def test_a_padded_size_settles_the_vocabulary(report):
+    flags = [*GPT_FLAGS.split(), "--padded-vocab-size=32001"]
+    assert report(*flags, "--no-pad-vocab-size") == report(*flags)
 
 
 def test_a_flag_that_is_set_to_0_is_off(report):

@@ -204,3 +204,47 @@ def test_text_only_counts_the_language_model(planned):
     count = true_count(config["text_config"])
     assert report["model"]["parameters"] == pytest.approx(count, rel=0.02)
     assert report["assumed"] == ["Only the language model is wanted, without vision_config."]
+
+
+def published_gemma3(**sizes):
+    """As Google saves it, without the sizes that equal the defaults."""
+    vision = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
+    vision |= {"num_attention_heads": 16, "image_size": 896, "patch_size": 14}
+    return {
+        "model_type": "gemma3",
+        "text_config": {"model_type": "gemma3_text"} | sizes,
+        "vision_config": vision | {"vision_use_head": False},
+    }
+
+
+def test_gemma3_4b_needs_text_only(planned):
+    config = published_gemma3(hidden_size=2560, intermediate_size=10240, num_hidden_layers=34)
+    assert "--text-only" in planned(config)
+    counts = counts_of(planned(config, "--text-only"))
+    assert counts == pytest.approx([true_count(config["text_config"])] * 2, rel=1e-3)
+
+
+def test_gemma3_27b_is_within_2_percent_without_its_tower(planned):
+    config = published_gemma3(hidden_size=5376, intermediate_size=21504, num_hidden_layers=62)
+    config["text_config"] |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128}
+    report = planned(config)
+    assert counts_of(report) == pytest.approx([true_count(config)] * 2, rel=0.02)
+    assert "without vision_config" in report["assumed"][0]
+
+
+def test_a_vocabulary_that_only_the_outer_config_gives(planned):
+    text = small_config("llama")
+    report = planned(
+        {"model_type": "llava", "vocab_size": text.pop("vocab_size"), "text_config": text}
+    )
+    assert report["model"] == planned(small_config("llama"))["model"]
+    assert "vocab_size" in report["assumed"][0]
+
+
+def test_granite_without_experts_and_mamba_layers(planned):
+    config = small_config("llama") | {"model_type": "granitemoehybrid", "mamba_n_heads": 4}
+    config |= {"num_local_experts": 0, "layer_types": ["attention"] * 2}
+    config |= {"shared_intermediate_size": 512}
+    assert counts_of(planned(config)) == pytest.approx([true_count(config)] * 2, rel=0.02)
+    assert "recurrent layers" in planned(config | {"layer_types": ["attention", "mamba"]})
+    assert "experts" in planned(config | {"num_local_experts": 4})
