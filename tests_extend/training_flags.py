@@ -87,6 +87,7 @@ HARMLESS = {
         wide_residual_retention_max_forget wide_residual_streamwise_sigmoid_init_scale
     """,
     "read only by other models than GPTModel": """
+        apply_residual_connection_post_layernorm
         bert_binary_head bert_load biencoder_projection_dim biencoder_shared_query_context_model
         block_data_path classes_fraction data_per_class_fraction decoder_num_layers
         dino_bottleneck_size dino_freeze_last_layer dino_head_hidden_size dino_local_crops_number

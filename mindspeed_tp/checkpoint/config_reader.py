@@ -51,6 +51,8 @@ def fields_that_transformers_reads(model_type: str) -> frozenset[str]:
 
 class ConfigReader:
     def __init__(self, written: dict[str, Any]) -> None:
+        #: Also has what transformers ignores.
+        self.written = written
         self._model_type = written["model_type"]
         # This finds a built-in class by name, and runs nothing from the hub.
         default = hub.optional_import("transformers", "hf").AutoConfig.for_model(self._model_type)

@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import Tensor
 from tqdm import tqdm
 
+from mindspeed_tp import environment
 from mindspeed_tp.checkpoint import hf_files, torch_dist, training_flags
 from mindspeed_tp.checkpoint.architecture import WORDS
 from mindspeed_tp.checkpoint.folders import new_folder
@@ -65,3 +66,9 @@ def export_hf(
     inputs = [Path(checkpoint, torch_dist.TRACKER), *reader.inputs, *pattern.inputs]
     with new_folder(out, overwrite, inputs) as folder:
         pattern.write(reader.read, reader.dtype(WORDS), folder, limit)
+    if others := reader.other_tensors:
+        environment.logger.warning(
+            f"{out} has the language model alone. It lacks {len(others)} of the checkpoint's "
+            f"tensors, which are no part of GPTModel: {', '.join(others[:4])}"
+            f"{', ...' if others[4:] else '.'}"
+        )

@@ -175,12 +175,14 @@ def _bloom(config: ConfigReader) -> Architecture:
     config.require("apply_residual_connection_post_layernorm", False)
     if config["slow_but_exact"]:  # transformers then leaves out two biases in each layer.
         config.require("pretraining_tp", 1)
+    # Megatron wants a limit, though ALiBi has none. Some configs note the length of their training.
+    length = config.written.get("seq_length")
     return _gpt_shaped(
         config,
         config.size("hidden_size"),
         None,
         positions="none",
-        max_positions=2048,  # Megatron wants a limit, though ALiBi has none.
+        max_positions=length if type(length) is int and length > 0 else 2048,
         attention_dropout=config.fraction("attention_dropout"),
         hidden_dropout=config.fraction("hidden_dropout"),
         extras=Extras(tanh_gelu=True, alibi=True, embedding_norm=True),

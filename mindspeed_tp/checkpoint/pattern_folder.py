@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
+from mindspeed_tp import hub
 from mindspeed_tp.checkpoint.folders import new_folder
 from mindspeed_tp.checkpoint.hf_model import NAMING
 from mindspeed_tp.checkpoint.torch_dist import TRACKER
@@ -36,6 +37,11 @@ def pass_on(loaded: Path, save: Path) -> None:
             shutil.copytree(loaded / PATTERN_FOLDER, folder, dirs_exist_ok=True)
 
 
-def _files_in(folder: Path) -> dict[Path, bytes]:
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {file.relative_to(folder): file.read_bytes() for file in files}
+def _files_in(folder: Path) -> dict[Path, object]:
+    """The config counts by its content, since releases write it with different spacing."""
+    config = folder / "config.json"
+    return {
+        file.relative_to(folder): hub.read_json(file) if file == config else file.read_bytes()
+        for file in folder.rglob("*")
+        if file.is_file()
+    }

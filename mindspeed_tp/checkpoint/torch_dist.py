@@ -28,7 +28,8 @@ TRACKER = "latest_checkpointed_iteration.txt"
 _WITH_EXTRA_STATE = """self_attention.linear_qkv self_attention.linear_proj
     self_attention.core_attention self_attention.q_layernorm self_attention.k_layernorm
     mlp.linear_fc1 mlp.linear_fc2"""
-# Every other tensor is a part of the model, which an export must take or refuse.
+# The modules of GPTModel. An export must take or refuse every tensor of theirs.
+_MODEL = ("embedding.", "decoder.", "output_layer.", "mtp.")
 _TRAINING_STATE = re.compile(r"(^|\.)optimizer\.|^(rng_state|rerun_state_machine)|_extra_state")
 
 
@@ -74,11 +75,14 @@ class Reader:
         self._folder, self._places = folder, metadata.storage_data
         self._storage = dcp.FileSystemReader(folder)
         self._storage.set_up_storage_reader(metadata, True)
-        self._tensors = {
+        tensors = {
             key: stored
             for key, stored in metadata.state_dict_metadata.items()
             if isinstance(stored, dcp.TensorStorageMetadata) and not _TRAINING_STATE.search(key)
         }
+        self._tensors = {key: stored for key, stored in tensors.items() if key.startswith(_MODEL)}
+        #: What a script saved beside the model, such as a value head.
+        self.other_tensors = sorted(tensors.keys() - self._tensors.keys())
         shards = {place.relative_path for place in self._places.values()}
         #: Every file that is read, if it exists.
         self.inputs = [folder / name for name in (".metadata", "common.pt", *shards)]

@@ -31,7 +31,6 @@ REFUSED: dict[str, object] = {
     "multi_latent_attention": False,
     "experimental_attention_variant": None,
     # The residual stream
-    "apply_residual_connection_post_layernorm": False,
     "use_mup": False,
     "enable_mhc_connections": False,
     "wide_residual_num_streams": None,

@@ -148,7 +148,7 @@ def test_an_export_of_nothing(tmp_path, fails):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_an_export_drops_no_tensor_of_the_model(source, tmp_path, fails):
+def test_an_export_drops_no_tensor_of_the_model(source, tmp_path, fails, caplog):
     import_hf(source, tmp_path / "a")
     stored = dcp.FileSystemReader(tmp_path / "a/release").read_metadata().state_dict_metadata
     state = {key: torch.zeros(each.size) for key, each in stored.items() if hasattr(each, "size")}
@@ -159,7 +159,14 @@ def test_an_export_drops_no_tensor_of_the_model(source, tmp_path, fails):
 
     state["value_head.weight"] = torch.ones(1, 36)
     dcp.save(state, checkpoint_id=tmp_path / "a/with head", no_dist=True)
-    fails("value_head.weight is (1, 36)", "export-hf", tmp_path / "a/with head", tmp_path / "c")
+    assert "GPTModel" not in caplog.text
+    export_hf(tmp_path / "a/with head", tmp_path / "c")
+    assert tensors_in(tmp_path / "c").keys() == tensors_in(source).keys()
+    assert "no part of GPTModel: value_head.weight." in caplog.text
+
+    state["decoder.adapter.weight"] = torch.ones(1, 36)
+    dcp.save(state, checkpoint_id=tmp_path / "a/adapted", no_dist=True)
+    fails("decoder.adapter.weight is (1, 36)", "export-hf", tmp_path / "a/adapted", tmp_path / "d")
 
 
 def test_like_reads_the_file_that_it_names(source, tmp_path):

@@ -3,6 +3,7 @@
 import argparse
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,6 +49,17 @@ def test_no_default_is_refused():
     ] == []
 
 
+@pytest.mark.parity
+def test_megatrons_layers_do_not_read_the_residual_flag():
+    """Once they do, an export must refuse it."""
+    import mindspeed_tp.megatron_adaptor  # noqa: F401, I001
+    import megatron.core
+
+    files = Path(megatron.core.__file__).parent.rglob("*.py")
+    name = b"apply_residual_connection_post_layernorm"
+    assert [file.name for file in files if name in file.read_bytes()] == ["transformer_config.py"]
+
+
 def export_a_run(name, flags, folder):
     import_hf(save_tiny(name, folder / "source"), folder / "run")
     torch.save({"args": argparse.Namespace(**flags)}, folder / "run/release/common.pt")
@@ -81,6 +93,7 @@ def test_flags_that_change_the_model_but_no_shape(name, flags, message, tmp_path
     [
         ("qwen2", {"window_attn_skip_freq": 2, "rope_scaling_factor": 32.0}),
         ("qwen2", {"rotary_seq_len_interpolation_factor": 1, "mtp_num_layers": 0}),
+        ("qwen2", {"apply_residual_connection_post_layernorm": True}),
         ("gpt2", {"tanh_gelu": True, "no_rope_freq": 2, "rotary_base": 77}),
     ],
 )

@@ -18,7 +18,6 @@ IGNORED_BY_ALL = {
     "logit_scale": 2,
     "rope_interleaved": True,
     "hidden_activation": "relu",
-    "seq_length": 77,
     # transformers 4 wrote these, and more like them, with use_diff=False.
     "pruned_heads": {},
     "is_decoder": False,
@@ -30,6 +29,7 @@ IGNORED = {
     "llama": {"partial_rotary_factor": 0.5, "n_layer": 10**9, "hidden_dropout": 0.5},
     "qwen2": {"attention_bias": False, "mlp_bias": True, "sliding_window": 3, "use_mrope": True},
     "mistral": {"attention_bias": True, "rope_parameters": {"rope_theta": 1e4, "factor": 3.0}},
+    "qwen3": {"seq_length": 77},
     "gpt2": {"head_dim": 3, "num_key_value_heads": 1, "rope_theta": 5, "attention_dropout": 0.5},
     "bloom": {"n_inner": 5, "offset_alibi": 100, "max_position_embeddings": 9},
 }
@@ -129,3 +129,9 @@ def test_a_config_with_a_bom_gives_a_folder_that_transformers_reads(tmp_path):
     (source / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert import_hf(source, tmp_path / "out") == flags
     assert transformers.AutoConfig.from_pretrained(tmp_path / "out/huggingface").hidden_size == 36
+
+
+@pytest.mark.parametrize(("written", "limit"), [(4096, 4096), (None, 2048), ("long", 2048)])
+def test_bloom_may_train_at_the_length_that_its_config_notes(written, limit):
+    config = config_of("bloom") | {"seq_length": written}
+    assert Mapping.of(config).architecture.max_positions == limit

@@ -8,7 +8,7 @@ import pytest
 
 from mindspeed_tp.checkpoint import export_hf, import_hf, pattern_folder
 from mindspeed_tp.checkpoint.folders import new_folder
-from tests_extend.hf_models import assert_same_bits, save_tiny
+from tests_extend.hf_models import assert_same_bits, edit, save_tiny
 from tests_extend.programs import CLI, python, run
 
 UNSHARE = ("unshare", "--map-root-user", "--mount")
@@ -152,3 +152,12 @@ def test_a_save_folder_takes_runs_of_one_import_only():
     shutil.rmtree("run/huggingface")  # Now it is like a run from scratch.
     with pytest.raises(ValueError, match="another config or tokenizer"):
         pattern_folder.require_one_model(Path("other"), save)
+
+
+def test_a_config_that_is_spaced_otherwise_is_the_same_import():
+    import_hf("source", "same")
+    shutil.copy("source/config.json", "run/huggingface")
+    pattern_folder.require_one_model(Path("same"), Path("run"))
+    edit(Path("run/huggingface/config.json"), rms_norm_eps=0.5)
+    with pytest.raises(ValueError, match="another config or tokenizer"):
+        pattern_folder.require_one_model(Path("same"), Path("run"))
