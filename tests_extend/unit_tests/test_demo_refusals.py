@@ -7,22 +7,25 @@ import pytest
 from mindspeed_tp.cli import main
 from tests_extend.programs import CLI, run
 
+NEEDED = "get_tensor_model_parallel_group_if_none"
+
 
 @pytest.fixture(scope="module")
 def old_megatron(tmp_path_factory):
-    """The installed one, without a name that the patches need and that 0.13 lacks too."""
+    """The installed one, without a name that the patches need."""
     root = tmp_path_factory.mktemp("old")
     core = shutil.copytree(Path(megatron.core.__file__).parent, root / "megatron" / "core")
     for file in core.rglob("*.py"):
-        if b"is_layer_window_attention" in (source := file.read_bytes()):
-            file.write_bytes(source.replace(b"is_layer_window_attention", b"has_window"))
+        if NEEDED.encode() in (source := file.read_bytes()):
+            file.write_bytes(source.replace(NEEDED.encode(), b"another_name"))
     return str(root)
 
 
 def test_demo_on_an_old_megatron_says_so_in_one_line(old_megatron):
     output = run(*CLI, "demo", code=2, PYTHONPATH=old_megatron, MINDSPEED_TP_DEVICE="cpu")
-    (line,) = output.splitlines()
-    assert "is_layer_window_attention" in line
+    # A CUDA build of torch logs this on a machine without a GPU.
+    (line,) = (each for each in output.splitlines() if "No CUDA runtime" not in each)
+    assert NEEDED in line
     assert "Install one of the tested versions" in line
 
 
