@@ -195,7 +195,7 @@ REFUSED: dict[str, Refused] = {
         "unedited",
     ),
     "early_patch": Refused(
-        "A patch made before the adaptor's import, of a method that the adaptor replaces",
+        "A patch of SelfAttention.get_query_key_value_tensors from before the adaptor's import",
         "Import the adaptor first",
     ),
     "other_optimizers": Refused("Muon, or another optimizer on whole matrices", "Use Adam or SGD"),

@@ -10,6 +10,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 from torch.nn import Parameter
 
+from mindspeed_tp import support
 from mindspeed_tp.collectives.kv_exchange import KVExchange, separate_gates, unpack_qkv
 from mindspeed_tp.layers import user_code
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
@@ -46,7 +47,8 @@ def project(
     layout = getattr(module, "unaligned_layout", None)
     if layout is None:
         return original(module, hidden_states, *args, **kwargs)
-    choice.require_no_early_patch(original, lambda: choice.describe(layout))
+    if user_code.is_users(original):
+        raise support.refusal("early_patch", choice.describe(layout))
     heads, linear = layout.attention, module.linear_qkv
     exchange = KVExchange(heads, module.tp_group) if heads.groups_span_ranks else None
     # K and V may leave during the product only if nothing can change them after it.

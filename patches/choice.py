@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -18,7 +17,6 @@ from mindspeed_tp import environment, support
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
 from mindspeed_tp.layers.sharded import ShardedLayer
-from mindspeed_tp.layers.user_code import is_users
 from mindspeed_tp.layout import ModelLayout, ModelShape, Partition, plan
 from mindspeed_tp.scope import ScopedVariable
 
@@ -202,12 +200,6 @@ def unaligned_class(submodules: Any, name: str, layout: ModelLayout) -> Any:
     if not isinstance(asked_for, type) or asked_for not in _UNALIGNED:
         raise foreign_layer(name, asked_for, layout)
     return _UNALIGNED[asked_for]
-
-
-def require_no_early_patch(original: Callable[..., Any], shards: Callable[[], str]) -> None:
-    """Before a patch goes on without its target, which a user may have patched first."""
-    if is_users(original):
-        raise support.refusal("early_patch", shards(), getattr(original, "__qualname__", None))
 
 
 def foreign_layer(name: str, layer: Any, layout: ModelLayout) -> Exception:

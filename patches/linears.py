@@ -9,9 +9,13 @@ from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 from mindspeed_tp import environment, support
-from mindspeed_tp.collectives import sequence
+from mindspeed_tp.collectives import functions, sequence
 from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
-from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
+from mindspeed_tp.layers.linear import (
+    UnalignedColumnParallelLinear,
+    UnalignedRowParallelLinear,
+    product_is_patched,
+)
 from mindspeed_tp.layers.matmul import column_product
 from mindspeed_tp.layers.sharded import ShardedLayer, config_with
 from mindspeed_tp.layout import Partition, Split
@@ -81,7 +85,9 @@ def multiply(original: Original, module: Any, input: Tensor, weight: Tensor, **o
     if rows is None:
         return original(module, input, weight, **options)
     shards = f"a sequence split as {rows.sizes}"
-    choice.require_no_early_patch(original, lambda: shards)
+    if product_is_patched(original):
+        whole = functions.gather(input, rows, group, sum_gradients=True)
+        return original(module, whole, weight, **options | {"sequence_parallel": False})
     if options.get("output_dtype") not in (None, input.dtype):
         raise support.refusal("logit_dtype", shards)
     if options.get("grad_output_buffer") is not None or options.get("gtp_remat_size", 1) > 1:

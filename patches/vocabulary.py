@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -21,7 +23,7 @@ from .registry import Original, patch
 UTILITY = "megatron.core.tensor_parallel.utils:VocabUtility"
 REASON = "It starts a rank's vocabulary at rank x its own width."
 
-#: True while Megatron's own code runs where that start is right, as on targets moved to suit it.
+#: True while one of Megatron's losses runs, on targets that were moved to suit that start.
 assume_equal_shards: ScopedVariable[bool] = ScopedVariable("assume_equal_shards")
 
 
@@ -71,9 +73,7 @@ def warn_of_unequal_logits(split: Split) -> None:
 def range_of_width(
     original: Original, per_partition_vocab_size: int, rank: int, world_size: int
 ) -> tuple[int, int]:
-    if assume_equal_shards.get():
-        return original(per_partition_vocab_size, rank, world_size)
-    start = cuts.first_token(per_partition_vocab_size, rank, world_size)
+    start = _first_token(operator.index(per_partition_vocab_size), rank, world_size)
     return start, start + per_partition_vocab_size
 
 
@@ -81,13 +81,20 @@ def range_of_width(
 def range_of_size(
     original: Original, global_vocab_size: int, rank: int, world_size: int
 ) -> tuple[int, int]:
-    if global_vocab_size % world_size == 0:
-        with assume_equal_shards.set(True):
-            return original(global_vocab_size, rank, world_size)
-    split = cuts.of_vocabulary(global_vocab_size, world_size)
+    return _tokens(operator.index(global_vocab_size), rank, world_size)
+
+
+@torch.compiler.assume_constant_result
+def _first_token(width: int, rank: int, ranks: int) -> int:
+    return rank * width if assume_equal_shards.get() else cuts.first_token(width, rank, ranks)
+
+
+@torch.compiler.assume_constant_result
+def _tokens(size: int, rank: int, ranks: int) -> tuple[int, int]:
+    split = cuts.of_vocabulary(size, ranks) if size % ranks else Split.balanced(size, ranks)
     if split is None:
         raise UnsupportedError(
-            f"A vocabulary of {global_vocab_size} does not divide by {world_size}, so its cut "
-            "depends on the model, and this process has none with that vocabulary. Build it first."
+            f"A vocabulary of {size} does not divide by {ranks}, so its cut depends on the model, "
+            "and this process has none with that vocabulary. Build it first."
         )
     return split.starts[rank], split.starts[rank] + split.sizes[rank]

@@ -78,12 +78,15 @@ def _make_mask(case, length, generator):
         return None
     future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
     padding = torch.arange(length) < torch.arange(1, case.batch + 1)[:, None, None, None]
+    random = torch.rand(case.batch, 1, length, length, generator=generator) < 0.5
+    if case.te_spec:  # Else it may look as if True meant "keep".
+        random[..., 0, -1], random[..., -1, -1] = True, False
     return {
         "causal": future,
         "open": torch.zeros_like(future),
         "keys only": padding,
         "left padding": future | padding,  # its first queries see nothing at all
-        "random": torch.rand(case.batch, 1, length, length, generator=generator) < 0.5,
+        "random": random,
         "per head": torch.rand(1, case.heads, length, length, generator=generator) < 0.7,
         # The forms that frameworks give Transformer Engine:
         "no padding": torch.zeros_like(padding),

@@ -7,6 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from mindspeed_tp.backends import current_backend
+from mindspeed_tp.layout.cuts import cuts
 from mindspeed_tp.pool import RankPool
 from tests_extend import shared_gpu
 
@@ -39,6 +40,7 @@ def close_pools():
 def _job(function, args):
     global inside_rank
     inside_rank, environment = True, dict(os.environ)
+    cuts.__init__()  # Megatron's DDP never lets go of the models of earlier tests.
     if current_backend().device == "cuda" and dist.get_backend() == "gloo":
         shared_gpu.stage_transfers()
     try:

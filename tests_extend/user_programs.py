@@ -6,6 +6,7 @@ Each scales the module's output. That means the same on any shard, and shows if 
 import re
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import wraps
 from pkgutil import resolve_name
 
 import pytest
@@ -28,7 +29,7 @@ def scaled(output):
 
 
 def scaling(forward):
-    return lambda *args, **kwargs: scaled(forward(*args, **kwargs))
+    return wraps(forward)(lambda *args, **kwargs: scaled(forward(*args, **kwargs)))
 
 
 class Wrapper(ActivationWrapper):

@@ -18,6 +18,9 @@ PATTERNS = _PATTERNS.split()
 
 
 def find(folder: Path) -> list[Path]:
+    for link in folder.iterdir():
+        if not link.exists() and any(link.match(pattern) for pattern in PATTERNS):
+            raise ValueError(f"{link} is a link to nothing. Download or copy the model again.")
     return sorted({file for pattern in PATTERNS for file in folder.glob(pattern) if file.is_file()})
 
 

@@ -6,8 +6,10 @@ import argparse
 import json
 import re
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from mindspeed_tp import hub
 from mindspeed_tp.cli import plan_config, plan_flags, plan_text
 from mindspeed_tp.cli.model_sizes import ModelSizes
 from mindspeed_tp.cli.plan_flags import Training
@@ -100,11 +102,18 @@ def run(flags: argparse.Namespace) -> int:
         "more_ranks_than_heads": [size for size in flags.tp if size not in sizes],
     }
     if flags.plot:
+        if _is_config(Path(flags.plot), flags):
+            raise ValueError(f"--plot {flags.plot} is the model's config. Choose another file.")
         from mindspeed_tp.cli.plan_picture import draw
 
         draw(report, flags.plot)
     print(json.dumps(report, indent=2) if flags.json else plan_text.as_text(report))
     return 0
+
+
+def _is_config(file: Path, flags: argparse.Namespace) -> bool:
+    from_config = flags.model and not flags.other_flags
+    return bool(from_config) and file.exists() and file.samefile(hub.config_file(flags.model))
 
 
 def _read_input(flags: argparse.Namespace) -> tuple[ModelSizes, Training]:

@@ -43,14 +43,15 @@ def recorded_split(group: ProcessGroup) -> Split | None:
 def split_of_local(local: Tensor, group: ProcessGroup) -> Split:
     """The split that `local` holds this rank's rows of."""
     split = recorded_split(group)
-    # Rows that fit no rank's share of the model's sequence are something else, such as its ends.
-    if split is None or not (length_is_given() or len(local) in split.sizes):
+    if split is None:
         return exchanged_split(local, group)
+    # An exchange could hang here: a rank that has just as many rows would not come to it.
     if len(local) != split.sizes[group.rank()]:
         raise ValueError(
             f"A sequence of {split.total} tokens is split as {split.sizes}, but rank "
             f"{group.rank()} has {len(local)} rows. Cut the input with "
-            "scatter_to_sequence_parallel_region, and give sequence_length its true length."
+            "scatter_to_sequence_parallel_region, and call the layer within "
+            "mindspeed_tp.collectives.sequence_length, with the length of those rows."
         )
     return split
 

@@ -25,6 +25,16 @@ from mindspeed_tp.layers.user_code import is_users
 from mindspeed_tp.layout import Partition
 
 
+def product_is_patched(forward_impl: Callable[..., Any]) -> bool:
+    """Whether a user's code is in a linear layer's `_forward_impl`, or in what that calls."""
+    node = layers.LinearWithGradAccumulationAndAsyncCommunication
+    under = (
+        layers.linear_with_grad_accumulation_and_async_allreduce,
+        layers.linear_with_frozen_weight,
+    )
+    return any(map(is_users, (forward_impl, *under, node.forward, node.backward)))
+
+
 class _UnalignedLinear(ShardedLayer):
     """Takes Megatron's arguments, and an optional `partition` of the split features."""
 
@@ -67,7 +77,7 @@ class _UnalignedLinear(ShardedLayer):
 
     def is_patched(self) -> bool:
         multiply = vars(self).get("_forward_impl") or super()._forward_impl  # type: ignore[misc]
-        return super().is_patched() or is_users(multiply)
+        return super().is_patched() or product_is_patched(multiply)
 
     def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         """Reached only through Megatron's own `forward`."""

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.layout import Split
+from mindspeed_tp.layout.cuts import Cut
 
 _SAMPLED_TOKENS = 4
 _PRIMES = (16777213, 16777199)  # The largest below 2**24, so float32 holds their remainders.
@@ -39,20 +39,22 @@ def survey_entry(logits: Tensor, group: ProcessGroup) -> Tensor:
     return survey
 
 
-def are_whole(survey: Tensor, logits: Tensor, target: Tensor, vocabulary: Split) -> Tensor:
+def are_whole(survey: Tensor, logits: Tensor, target: Tensor, vocabulary: Cut) -> Tensor:
     """Whether every rank has the same logits, and not a shard. It needs no host sync.
 
     The width alone does not tell: gathered logits may have been trimmed.
     """
-    width, sample = logits.size(-1), _sample(logits)
-    if width == vocabulary.total:
+    width, split, sample = logits.size(-1), vocabulary.split, _sample(logits)
+    if width == split.total:
         return (survey[:, 0] == width).all()
     alike = (survey == survey[0]).all()
     # Shards are alike too if their weights are all zero, or were drawn from one seed.
     varies, holds_targets = (sample.amax(1) > sample.amin(1)).any(), (target < width).all()
-    if width > vocabulary.largest:
+    if width > split.largest:
         return alike & (varies | holds_targets)
-    return alike & varies & holds_targets
+    if width == split.largest and (split.even or vocabulary.padded):
+        return alike & varies & holds_targets
+    return alike & varies
 
 
 def _sample(logits: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from mindspeed_tp.collectives.first_order import first_order
 from mindspeed_tp.layers.indices import require_in_vocabulary
 from mindspeed_tp.layers.logits import are_whole, survey_entry
 from mindspeed_tp.layers.sharded import tp_group_or_default
-from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.cuts import Cut, cuts
 
 # Temporaries are this many elements, not a second copy of the logits. On a CPU they fit the cache.
@@ -79,7 +78,7 @@ def model_cross_entropy(logits: Tensor, target: Tensor, group: ProcessGroup, cut
     """The per-token loss of a model, whose logits may also be gathered, and then trimmed."""
     padded = cut.padded and logits.size(-1) == cut.split.largest
     spare = cut.split.largest - cut.split.sizes[-1] if padded else 0
-    return _token_losses(logits, target, _Options(group, spare, vocabulary=cut.split))[0]
+    return _token_losses(logits, target, _Options(group, spare, vocabulary=cut))[0]
 
 
 def _spare_columns(logits: Tensor, group: ProcessGroup) -> int:
@@ -95,7 +94,7 @@ class _Options:
     class_weight: Tensor | None = None
     smoothed: bool = False
     #: The model's shards, if the logits may be whole instead.
-    vocabulary: Split | None = None
+    vocabulary: Cut | None = None
 
 
 def _token_losses(
@@ -160,7 +159,8 @@ class _TokenLosses(torch.autograd.Function):
         column = target - start
         here = (column >= 0) & (column < torch.where(whole, logits.size(1), width))
         column = (column * here)[:, None]
-        classes = survey[:, 0].sum() - options.spare
+        # The last rank has no spare columns if they were cut off, or never added.
+        classes = survey[:, 0].sum() - options.spare * (survey[-1, 0] == logits.size(1))
         class_weight = _local_class_weight(options, start, width, classes)
         total_weight = classes if options.class_weight is None else options.class_weight.sum()
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -55,7 +56,7 @@ class MaskRules(ABC):
                 f"{grid.queries} queries and {grid.keys} keys. Use the type padding."
             )
         if masked is None:
-            return self.without_tensor(kind)
+            return replace(self.without_tensor(kind), implied=True)
         if not isinstance(masked, Tensor):
             raise TypeError(f"attention_mask is a {type(masked).__name__}; give a tensor or None.")
         how = self, kind, grid, batch
@@ -116,11 +117,16 @@ class TERules(MaskRules):
 
         hidden = own_rows(masked, grid)
         own_key = _at_own_keys(hidden, grid)
-        hides_more, any_sees_itself = _survey(hidden, own_key, is_causal(kind), grid)
-        if not hides_more:
+        facts = _survey(hidden, own_key, is_causal(kind), grid)
+        if not facts.hides_more:
             return plain
-        if not any_sees_itself and kind is not AttnMaskType.arbitrary:
-            return _ignored(plain, masked, kind, "hides every token from itself")
+        if kind is not AttnMaskType.arbitrary:
+            if all(facts.all_hide_themselves):
+                return _ignored(plain, masked, kind, "hides every token from itself")
+            if any(facts.all_hide_themselves):
+                raise _unclear(masked, kind, "hides every token of one sample from itself")
+            if facts.shows_only_future:
+                raise _unclear(masked, kind, "hides tokens from themselves, but none of the future")
         if masked.dim() == 2 and len(masked) == batch:
             raise _unclear(masked, kind, "may be [batch, keys] or [queries, keys]")
         if kind.name in _PADDING_TYPES and hidden.size(2) == 1:
@@ -136,15 +142,30 @@ def _at_own_keys(hidden: Tensor, grid: Grid) -> Tensor:
     return whole.gather(3, grid.positions(hidden.device).expand(*whole.shape[:3], 1))
 
 
-def _survey(hidden: Tensor, own_key: Tensor, causal: bool, grid: Grid) -> list[int]:
-    """Whether it hides more than the type does, and whether any token sees itself."""
+class _Facts(NamedTuple):
+    #: Than the type does by itself.
+    hides_more: bool
+    #: Two signs that True means "keep". The first is for each sample.
+    all_hide_themselves: list[bool]
+    shows_only_future: bool
+
+
+def _survey(hidden: Tensor, own_key: Tensor, causal: bool, grid: Grid) -> _Facts:
     if hidden.size(2) == 1:  # It speaks of all tokens, and needs no matrix.
-        return torch.stack([hidden.any(), ~hidden.all()]).tolist()
-    more = hidden & ~grid.outside(CAUSAL, hidden.device) if causal else hidden
-    facts = torch.stack([more.any(), ~own_key.all()]).int()
+        hides_any, *hide_all = torch.cat([hidden.any()[None], hidden.flatten(1).all(1)]).tolist()
+        return _Facts(hides_any, hide_all, shows_only_future=False)
+    future = grid.outside(CAUSAL, hidden.device)
+    more = hidden & ~future if causal else hidden
+    seeing = (~own_key).any(1).flatten(1).sum(1)  # for each sample, the tokens that see themselves
+    counts = torch.cat([torch.stack([more.any(), (hidden & future).any()]), seeing]).int()
+    queries = grid.queries
     if grid.peers is not None:
-        dist.all_reduce(facts, group=grid.peers)
-    return facts.tolist()
+        dist.all_reduce(counts, group=grid.peers)
+        queries *= grid.peers.size()
+    hides_more, hides_future, *see_themselves = counts.tolist()
+    # One token of left padding hides no future either.
+    shows_only_future = not hides_future and queries - min(see_themselves) > 1
+    return _Facts(hides_more > 0, [count == 0 for count in see_themselves], shows_only_future)
 
 
 def _ignored(plain: Mask, masked: Tensor, kind: AttnMaskType, fault: str) -> Mask:

@@ -57,6 +57,8 @@ class Mask:
     blind: Tensor | None = None
     #: Whether those give zeros. Stock's local attention spreads them evenly over all keys.
     blind_give_zeros: bool = False
+    #: Whether it follows from the type alone, and the caller gave no tensor.
+    implied: bool = False
 
     def hidden(self, grid: Grid, device: torch.device) -> Tensor:
         """As a matrix with four dimensions, True for the keys that a query cannot see."""

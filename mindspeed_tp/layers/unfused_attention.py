@@ -8,7 +8,7 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
-from mindspeed_tp.layers.mask_rules import TERules
+from mindspeed_tp.layers.mask_rules import TERules, is_causal
 from mindspeed_tp.layers.masks import Grid, Mask, Window
 
 
@@ -39,10 +39,12 @@ class UnfusedAttention(DotProductAttention):
         self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, grid: Grid
     ) -> Tensor:
         """`[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
-        stocks_type = getattr(self.scale_mask_softmax, "attn_mask_type", None)
-        implied = mask.causal and stocks_type is AttnMaskType.causal and len(query) == len(key)
-        hidden = None if implied else self.own_heads(mask.hidden(grid, query.device))
-        output = super().forward(query, key, value, hidden, attn_mask_type=self.attn_mask_type)
+        stocks_type = getattr(self.scale_mask_softmax, "attn_mask_type", self._built_as)
+        alike = stocks_type is AttnMaskType.causal if mask.causal else not is_causal(stocks_type)
+        hidden = None  # A user's patch then finds None where the caller gave None.
+        if not (mask.implied and alike and not mask.window and len(query) == len(key)):
+            hidden = self.own_heads(mask.hidden(grid, query.device))
+        output = super().forward(query, key, value, hidden, attn_mask_type=stocks_type)
         return self.without_blind(output, mask)
 
     def without_blind(self, output: Tensor, mask: Mask) -> Tensor:

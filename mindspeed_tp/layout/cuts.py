@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import cache
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -38,6 +39,13 @@ class Cut(NamedTuple):
         return self.split.largest if self.padded else self.split.sizes[rank]
 
 
+class _Claim:
+    """Lives as long as its layer, or any copy of it."""
+
+    def __deepcopy__(self, memo: object) -> _Claim:
+        return self
+
+
 class Cuts:
     """All ranks must get the same answers, but each collects its garbage when it likes.
 
@@ -45,11 +53,12 @@ class Cuts:
     """
 
     def __init__(self) -> None:
-        self._owners: dict[Cut, WeakSet[object]] = {}
+        self._owners: dict[Cut, WeakSet[_Claim]] = {}
         self._has_news = False
 
     def note(self, owner: object, split: Split, use: Use) -> None:
-        self._owners.setdefault(Cut(split, use), WeakSet()).add(owner)
+        claim = vars(owner).setdefault("_claim_on_cut", _Claim())
+        self._owners.setdefault(Cut(split, use), WeakSet()).add(claim)
         self._has_news = True
 
     def of_whole(self, total: int, ranks: int) -> Cut:
@@ -63,7 +72,11 @@ class Cuts:
             return list({(cut.split, cut.padded): cut for cut in cuts}.values())
 
         cuts = self._current(find)
-        if not cuts or default in self._owners:
+        if not cuts:
+            return default
+        if default in self._owners and not any(cut.padded for cut in cuts):
+            if len(cuts) > 1:
+                _warn_of_two_cuts(default.split)
             return default
         return self._only(find, f"{total} features", f"{_ONE_CUT}, or slice the tensor yourself")
 
@@ -87,7 +100,7 @@ class Cuts:
         if find():
             return self._only(find, f"a shard of {width} tokens", way_out).split.starts[rank]
         for cut in self._vocabularies(ranks):
-            if width in cut.split.sizes and cut.split.starts[rank] != rank * width:
+            if width in cut.split.sizes:
                 raise UnsupportedError(
                     f"A vocabulary of {cut.split.total} is cut as {cut.split.sizes}, so rank "
                     f"{rank} has no shard of {width} tokens. {way_out}."
@@ -135,6 +148,15 @@ class Cuts:
         gc.collect()
         self._owners = {cut: owners for cut, owners in self._owners.items() if owners}
         self._has_news = False
+
+
+@cache
+def _warn_of_two_cuts(split: Split) -> None:
+    environment.warn_once_per_job(
+        f"mindspeed-tp scatters {split.total} features as {split.sizes}, to suit a layer that was "
+        "built directly. A model in this process cuts that size otherwise; to match the model, "
+        "slice the tensor yourself."
+    )
 
 
 cuts = Cuts()

@@ -155,6 +155,21 @@ class TestCalls(DistributedTest):
         with pytest.raises(UnsupportedError, match=rf"{kind}, an attention_mask .* Give None"):
             model(**batch)
 
+    @pytest.mark.parametrize(
+        ("lengths", "matrix", "sign"),
+        [
+            ((13, 12), False, "every token of one sample"),
+            ((13, 12), True, "every token of one sample"),
+            ((11, 12), True, "none of the future"),
+        ],
+    )
+    def test_masks_of_what_to_keep_in_a_padded_batch(self, lengths, matrix, sign):
+        model, batch = model_and_batch(TE)
+        keep = torch.arange(13) < torch.tensor(lengths)[:, None, None, None]
+        keep = keep & torch.ones(13, 13).bool().tril() if matrix else keep
+        with pytest.raises(UnsupportedError, match=sign):
+            model(**batch | {"attention_mask": keep.cuda()})
+
     def test_shapes_that_have_two_readings(self):
         model, batch = model_and_batch(TE.but(batch=4, lengths=(4,), mask="real tokens"))
         with pytest.raises(UnsupportedError, match=r"\[batch, keys\] or \[queries, keys\]"):

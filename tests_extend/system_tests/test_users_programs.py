@@ -14,13 +14,14 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.tensor_parallel import layers
 from megatron.core.transformer.enums import AttnMaskType
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.checkpoint import gpt_from_hf, load_hf
-from mindspeed_tp.collectives import functions, shared_memory
+from mindspeed_tp.collectives import functions, sequence_length, shared_memory
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layout import Split
 from mindspeed_tp.pool import RankFailure, RankPool
@@ -136,6 +137,49 @@ def test_a_patched_constructor_runs_once_and_last(name):
     assert_same_as_one_rank(patch_constructor, name)
 
 
+def patch_function(case, name):
+    """The functions under the layers, as quantisation-aware training and own losses replace."""
+    model, batch = model_and_batch(case)
+    plain = tensor_parallel.vocab_parallel_cross_entropy
+
+    def smoothed(logits, target, *_, **__):
+        return plain(logits, target, 0.3)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if name == "product":
+            product = "linear_with_grad_accumulation_and_async_allreduce"
+            patch.setattr(layers, product, scaling(getattr(layers, product)))
+        else:
+            in_model = hasattr(model, "vocab_parallel_cross_entropy")
+            patch.setattr(model if in_model else tensor_parallel, plain.__name__, smoothed)
+        return model, model(**batch)
+
+
+@both_cases
+@pytest.mark.parametrize("name", ["product", "loss"])
+def test_a_patch_of_a_function_under_the_layers(case, name):
+    assert_same_as_one_rank(patch_function, case, name)
+
+
+def show_a_prefix(mask):
+    model, batch = model_and_batch(UNEVEN.but(mask=mask))
+
+    def edit(softmax, inputs):
+        scores, hidden, *others = inputs
+        if hidden is not None:
+            hidden = hidden & (torch.arange(13).cuda() >= 5)
+        return scores, hidden, *others
+
+    for layer in model.decoder.layers:
+        layer.self_attention.core_attention.scale_mask_softmax.register_forward_pre_hook(edit)
+    return model, model(**batch)
+
+
+@pytest.mark.parametrize("mask", [None, "causal"])
+def test_a_hook_on_the_softmax_gets_the_callers_mask(mask):
+    assert_same_as_one_rank(show_a_prefix, mask)
+
+
 def edit_the_softmax(name, value):
     model, batch = model_and_batch()
     setattr(model.decoder.layers[1].self_attention.core_attention.scale_mask_softmax, name, value)
@@ -161,7 +205,8 @@ def first_rows_of_the_ranks(case, rows, through_a_layer):
             hidden = torch.cat([hidden[:rows], hidden[second : second + rows]])
             seen.append(model.output_layer(hidden)[0] if through_a_layer else hidden)
         elif through_a_layer:
-            seen.append(model.output_layer(hidden[:rows], runtime_gather_output=True)[0])
+            with sequence_length(2 * rows):
+                seen.append(model.output_layer(hidden[:rows], runtime_gather_output=True)[0])
         else:
             seen.append(gather(hidden[:rows], tensor_parallel_output_grad=False))
 
@@ -276,7 +321,7 @@ class TestPrograms(DistributedTest):
             ("tensor_parallel.layers:VocabParallelEmbedding", "forward", True),
             ("tensor_parallel.layers:RowParallelLinear", "_forward_impl", True),
             ("models.gpt.gpt_model:LanguageModule", "compute_language_model_loss", True),
-            ("tensor_parallel.layers:ColumnParallelLinear", "_forward_impl", False),
+            ("tensor_parallel.layers:ColumnParallelLinear", "_forward_impl", True),
             ("transformer.attention:SelfAttention", "get_query_key_value_tensors", False),
         ],
     )
@@ -284,8 +329,7 @@ class TestPrograms(DistributedTest):
         owner, plain = resolve_name(f"megatron.core.{owner}"), model_and_batch()
         with stock_megatron():
             method = getattr(owner, name)
-            setattr(owner, name, patched := scaling(method))
-            patched.__wrapped__ = method
+            setattr(owner, name, scaling(method))
         try:
             if runs:
                 early = plain[0](**plain[1])
@@ -300,6 +344,12 @@ class TestPrograms(DistributedTest):
                 assert not torch.allclose(plain[0](**plain[1]), early)
                 patch.setattr(owner, name, scaling(getattr(owner, name)))
                 assert_close(plain[0](**plain[1]), early)
+
+    def test_a_layer_on_other_rows_than_the_models(self):
+        model, batch = model_and_batch()
+        model.decoder.register_forward_hook(lambda _, __, rows: model.output_layer(rows[:1]))
+        with pytest.raises(ValueError, match=r"split as \(7, 6\), .* has 1 rows.*sequence_length"):
+            model(**batch)
 
     def test_a_wrapped_tied_copy_is_saved_at_its_true_rows(self):
         tied = {"share_embeddings_and_output_weights": True}

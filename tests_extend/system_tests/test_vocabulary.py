@@ -1,5 +1,6 @@
 """Logits and losses, as users' own code reads and computes them."""
 
+import copy
 import gc
 import logging
 import os
@@ -42,7 +43,10 @@ def loss_of_gathered(case, width, even_logits="0"):
     model.temperature = torch.nn.Parameter(torch.tensor(1.5).cuda())
     logits = logits_of(model, batch, runtime_gather_output=True).transpose(0, 1)
     trimmed = (logits[..., :width] / model.temperature).contiguous()
-    return model, model.compute_language_model_loss(batch["labels"] % width, trimmed)
+    labels = batch["labels"] % width
+    if width not in (48, 51):  # Else they could be shards that were drawn from one seed.
+        labels[0, 0] = case.vocabulary - 1  # padding, which a script masks afterwards
+    return model, model.compute_language_model_loss(labels, trimmed)
 
 
 @pytest.mark.parametrize("width", [101, 97, 51, 50, 20])
@@ -177,6 +181,12 @@ def use_padded_logits(use):
         "Megatron's smoothing": lambda: tensor_parallel.vocab_parallel_cross_entropy(
             logits.clone(), labels, 0.2
         ),
+        "Megatron's smoothing, unpadded": lambda: tensor_parallel.vocab_parallel_cross_entropy(
+            logits[..., : len(model.output_layer.weight)].clone(), labels, 0.2
+        ),
+        "Megatron's soft cap": lambda: tensor_parallel.vocab_parallel_cross_entropy(
+            2 * (logits / 2).tanh(), labels
+        ),
         "gather": lambda: gather(logits),
         "gather in the model": lambda: logits_of(model, batch, runtime_gather_output=True),
         "soft cap": lambda: model.compute_language_model_loss(
@@ -188,7 +198,15 @@ def use_padded_logits(use):
 
 @pytest.mark.parametrize(
     "use",
-    ["weights and smoothing", "Megatron's smoothing", "gather", "gather in the model", "soft cap"],
+    [
+        "weights and smoothing",
+        "Megatron's smoothing",
+        "gather",
+        "gather in the model",
+        "soft cap",
+        "Megatron's soft cap",
+        "Megatron's smoothing, unpadded",
+    ],
 )
 def test_spare_columns_are_left_out(use):
     assert_same_as_one_rank(use_padded_logits, use, ranks=4)
@@ -273,6 +291,19 @@ class TestOnTwoRanks(DistributedTest):
         with pytest.raises(UnsupportedError, match="rank 1 has no shard of 50 tokens"):
             by_width(50, 1, 2)
 
+    def test_a_copy_keeps_its_range_and_compiled_code_gets_it(self):
+        model, _ = model_and_batch()
+        groups = {id(group): group for group in dist.distributed_c10d._world.pg_map}
+        model = copy.deepcopy(model, groups)
+        gc.collect()
+
+        @torch.compile(fullgraph=True, backend="eager")
+        def tokens(logits):
+            first, _ = VocabUtility.vocab_range_from_per_partition_vocab_size(logits.size(-1), 1, 2)
+            return logits + first + VocabUtility.vocab_range_from_global_vocab_size(101, 1, 2)[1]
+
+        assert [tokens(torch.zeros(width))[0] for width in (51, 30)] == [50 + 101, 30 + 101]
+
     def test_a_layer_of_ones_own_keeps_its_cut_beside_a_model(self):
         model, _ = model_and_batch()
         options = {"bias": False, "input_is_parallel": True, "skip_bias_add": False}
@@ -281,3 +312,8 @@ class TestOnTwoRanks(DistributedTest):
         )
         output, _ = layer.cuda()(scatter(torch.ones(2, 1, 101).cuda()))
         assert_close(output, torch.full((1, 1, 3), 101.0))
+
+        os.environ[EVEN_LOGITS] = "1"
+        model, _ = model_and_batch()
+        with pytest.raises(UnsupportedError, match="Cannot tell which layer 101 features"):
+            scatter(torch.ones(101).cuda())

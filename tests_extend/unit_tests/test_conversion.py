@@ -215,3 +215,8 @@ def test_a_named_config_and_further_chat_templates_are_kept(source, tmp_path):
     export_hf(tmp_path / "a", tmp_path / "b")
     assert json.loads((tmp_path / "b/config.json").read_text())["rms_norm_eps"] == 0.25
     assert (tmp_path / "b/additional_chat_templates/tools.jinja").read_text() == "text"
+
+
+def test_a_tokenizer_that_is_a_dead_link(source, tmp_path, fails):
+    (source / "tokenizer.json").symlink_to("gone")
+    fails("tokenizer.json is a link to nothing", "import-hf", source, tmp_path / "out")

@@ -220,3 +220,11 @@ def test_equally_wide_logits_change_the_vocabularys_cut(saved, report, monkeypat
     monkeypatch.setenv("MINDSPEED_TP_EVEN_LOGITS", "1")
     (entry,) = report(saved(QWEN), "--tp", "7")["plans"]
     assert [rank["vocabulary"][0] for rank in entry["ranks"]] == [n * 21724 for n in range(7)]
+
+
+def test_a_plot_never_replaces_the_config(saved, tmp_path, capsys):
+    folder = saved(QWEN)
+    (tmp_path / "plan.png").symlink_to("config.json")
+    assert main(["plan", folder, "--plot", str(tmp_path / "plan.png")]) == 2
+    assert "is the model's config" in capsys.readouterr().err
+    assert json.loads((tmp_path / "config.json").read_text()) == QWEN
