@@ -22,21 +22,28 @@ KINDS = (*WRAPPERS, "hook", "global hook", "class patch", "subclass", "rebound f
 WRAPPED = "_checkpoint_wrapped_module."
 
 
-def scaled(output):
+def scaled(output, module):
+    if not getattr(module, "post_process", True):  # A pipeline has a model and a block per stage.
+        return output
     if isinstance(output, tuple):
-        return (scaled(output[0]), *output[1:])
+        return (scaled(output[0], module), *output[1:])
     return 1.25 * output if torch.is_tensor(output) and output.is_floating_point() else output
 
 
 def scaling(forward):
-    return wraps(forward)(lambda *args, **kwargs: scaled(forward(*args, **kwargs)))
+    @wraps(forward)
+    def run(*args, **kwargs):
+        module = getattr(forward, "__self__", args[0] if args else None)
+        return scaled(forward(*args, **kwargs), module)
+
+    return run
 
 
 class Wrapper(ActivationWrapper):
     """As real wrappers must, it passes on the attributes that Megatron reads."""
 
     def forward(self, *args, **kwargs):
-        return scaled(self._checkpoint_wrapped_module(*args, **kwargs))
+        return scaled(self._checkpoint_wrapped_module(*args, **kwargs), self)
 
 
 def _in_any_layer(name):
@@ -73,7 +80,9 @@ class Program:
                 patch.setattr(stock, "forward", scaling(stock.forward))
             if self.kind == "global hook":
                 hook = torch.nn.modules.module.register_module_forward_hook(
-                    lambda module, _, output: scaled(output) if isinstance(module, stock) else None
+                    lambda part, _, output: (
+                        scaled(output, part) if isinstance(part, stock) else None
+                    )
                 )
                 hooks.enter_context(hook)
             yield
@@ -86,7 +95,7 @@ class Program:
                 wrap = Wrapper if self.kind == "wrapper" else checkpoint_wrapper
                 model.set_submodule(name, wrap(module))
             elif self.kind == "hook":
-                module.register_forward_hook(lambda _, __, output: scaled(output))
+                module.register_forward_hook(lambda part, _, output: scaled(output, part))
             elif self.kind == "subclass":
                 base = type(module)
                 module.__class__ = type("Own", (base,), {"forward": scaling(base.forward)})
