@@ -17,7 +17,7 @@ from benchmarks.memory import memory_meter
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.layout import ModelShape, alternatives
-from mindspeed_tp.pool import RankPool
+from mindspeed_tp.local_ranks.pool import RankPool
 
 OURS, ONE_RANK = "mindspeed-tp", "one rank, our kernels"
 CROWDED = "one rank, while the other cores do the same"

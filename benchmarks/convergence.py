@@ -14,10 +14,10 @@ import numpy
 from matplotlib.figure import Figure
 
 from mindspeed_tp import environment
-from mindspeed_tp.cli.demo import Job
+from mindspeed_tp.cli.demo.command import Job
 from mindspeed_tp.cli.text import positive, table
 from mindspeed_tp.layout import ModelShape
-from mindspeed_tp.pool import RankPool
+from mindspeed_tp.local_ranks.pool import RankPool
 
 SHAPE = ModelShape(hidden=64, heads=8, groups=4, head_size=8, ffn=176, gated=True, vocabulary=1000)
 BASE = "TP 1, stock"
@@ -35,7 +35,7 @@ def losses_by_seed(steps: int, seeds: int, ours: bool) -> list[list[float]]:
     import torch.distributed as dist
     from megatron.core import parallel_state
 
-    from mindspeed_tp.cli.demo_training import train
+    from mindspeed_tp.cli.demo.training import train
     from mindspeed_tp_patches import stock_megatron
 
     ranks = dist.get_world_size()

@@ -15,7 +15,7 @@ from mindspeed_tp.collectives import sequence_length
 from mindspeed_tp.collectives.strategies import STRATEGIES
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.alternatives import round_up
-from mindspeed_tp.pool import RankPool
+from mindspeed_tp.local_ranks.pool import RankPool
 
 LENGTH, HIDDEN, FEATURES = 1023, 576, 1535
 

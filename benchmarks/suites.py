@@ -12,7 +12,7 @@ from benchmarks import counts, parts
 from benchmarks.contenders import ONE_RANK, OURS, Contender, prepare, race, ways_around
 from benchmarks.models import MODELS
 from mindspeed_tp.layout import ModelShape, alternatives, cost, plan
-from mindspeed_tp.pool import RankPool
+from mindspeed_tp.local_ranks.pool import RankPool
 
 HEADLINE_MODEL, HEADLINE_LENGTH = "SmolLM2-135M", 1023
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from mindspeed_tp.support import REFUSED
+from mindspeed_tp.layout.refusals import REFUSED
 from mindspeed_tp_patches.installation import declared_patches
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -9,8 +9,8 @@ from weakref import WeakSet
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp import consensus, environment
-from mindspeed_tp.backends import installation_facts
+from mindspeed_tp import environment
+from mindspeed_tp.backends import consensus, installation_facts
 
 from . import choice
 from .registry import Original, bind, patch

@@ -10,12 +10,12 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 from torch.nn import Parameter
 
-from mindspeed_tp import support
 from mindspeed_tp.collectives.kv_exchange import KVExchange, separate_gates, unpack_qkv
 from mindspeed_tp.layers import user_code
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
 from mindspeed_tp.layers.mask_rules import is_causal
-from mindspeed_tp.layers.masks import CAUSAL, Grid
+from mindspeed_tp.layout import refusals
+from mindspeed_tp.ops.attention.masks import CAUSAL, Grid
 
 from . import choice
 from .attention_parts import build_by_head
@@ -48,7 +48,7 @@ def project(
     if layout is None:
         return original(module, hidden_states, *args, **kwargs)
     if user_code.is_users(original):
-        raise support.refusal("early_patch", choice.describe(layout))
+        raise refusals.refusal("early_patch", choice.describe(layout))
     heads, linear = layout.attention, module.linear_qkv
     exchange = KVExchange(heads, module.tp_group) if heads.groups_span_ranks else None
     # K and V may leave during the product only if nothing can change them after it.

@@ -13,12 +13,12 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp import environment, support
+from mindspeed_tp import environment
+from mindspeed_tp.collectives.scope import ScopedVariable
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
 from mindspeed_tp.layers.sharded import ShardedLayer
-from mindspeed_tp.layout import ModelLayout, ModelShape, Partition, plan
-from mindspeed_tp.scope import ScopedVariable
+from mindspeed_tp.layout import ModelLayout, ModelShape, Partition, plan, refusals
 
 from .installation import megatron_version
 
@@ -95,7 +95,7 @@ def choose_layout(
     if not (needed or is_unaligned(config, shape, group.size(), preferred)):
         return None
     layout = layout_for(config, shape, group.size())
-    support.check_config(config, describe(layout))
+    refusals.check_config(config, describe(layout))
     return layout
 
 
@@ -110,7 +110,7 @@ def is_unaligned(config: Any, shape: ModelShape, ranks: int, preferred: bool) ->
         return True
     if environment.forced() or flags.need_unaligned or extras_of(config).alibi:
         return True
-    return preferred and support.refused_field(config) is None
+    return preferred and refusals.refused_field(config) is None
 
 
 def _also_uneven(config: Any, shape: ModelShape, ranks: int) -> tuple[str, ...]:
@@ -204,4 +204,4 @@ def unaligned_class(submodules: Any, name: str, layout: ModelLayout) -> Any:
 
 def foreign_layer(name: str, layer: Any, layout: ModelLayout) -> Exception:
     setting = f"{name}={getattr(layer, '__name__', layer)}"
-    return support.refusal("other_layers", describe(layout), setting)
+    return refusals.refusal("other_layers", describe(layout), setting)

@@ -7,9 +7,8 @@ from typing import Any
 
 from megatron.core.transformer.attention import CrossAttention
 
-from mindspeed_tp import support
 from mindspeed_tp.collectives import sequence
-from mindspeed_tp.layout import Split
+from mindspeed_tp.layout import Split, refusals
 
 from . import choice, lengths
 from .attention_parts import build_by_head
@@ -27,7 +26,7 @@ def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
     if layout is None or group is None or config.num_query_groups != config.num_attention_heads:
         return original(module, *args, **kwargs)
     if config.window_size or config.context_parallel_size > 1:
-        raise support.refusal("cross_attention", choice.describe(layout))
+        raise refusals.refusal("cross_attention", choice.describe(layout))
     linears = dict.fromkeys(("linear_q", "linear_kv", "linear_proj"))
     build_by_head(original, call, CrossAttention, linears, layout, group)
 

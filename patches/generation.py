@@ -7,9 +7,8 @@ from typing import Any
 from megatron.core.inference import utils
 from megatron.core.models.gpt.gpt_model import GPTModel
 
-from mindspeed_tp import support
 from mindspeed_tp.collectives import sequence
-from mindspeed_tp.layout import Split
+from mindspeed_tp.layout import Split, refusals
 
 from .models import GPT
 from .registry import Original, bind, patch
@@ -32,7 +31,7 @@ def check(model: Any, arguments: dict[str, Any], shards: str) -> None:
         ),
     }
     if setting := next(filter(refused.get, refused), None):
-        raise support.refusal("inference", shards, setting)
+        raise refusals.refusal("inference", shards, setting)
 
 
 @patch(f"{GPT}._postprocess", reason="It takes each rank's last row for the last token.")

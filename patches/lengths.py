@@ -10,12 +10,12 @@ from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParall
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
-from mindspeed_tp import environment, support
+from mindspeed_tp import environment
 from mindspeed_tp.collectives import sequence
+from mindspeed_tp.collectives.scope import PassVariable, ScopedVariable
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layers.masks import masks_read_once
-from mindspeed_tp.layout import Split
-from mindspeed_tp.scope import PassVariable, ScopedVariable
+from mindspeed_tp.layout import Split, refusals
+from mindspeed_tp.ops.attention.masks import masks_read_once
 
 from . import agreement, choice, generation
 from .models import BERT, GPT, T5
@@ -164,9 +164,9 @@ def check_uneven_sequence(model: Any, split: Split) -> str:
     shards = f"a sequence of {split.total} on {split.ranks} ranks"
     if getattr(model, "unaligned_layout", None):
         return shards
-    support.check_config(model.config, shards)
+    refusals.check_config(model.config, shards)
     if getattr(model, "position_embedding_type", None) == "relative":
-        raise support.refusal("encoder_options", shards, "relative positions")
+        raise refusals.refusal("encoder_options", shards, "relative positions")
     for name, module in model.named_modules():
         if name.endswith(_LINEARS) and not any(isinstance(m, _LOCAL) for m in module.modules()):
             raise UnsupportedError(

@@ -8,7 +8,7 @@ from typing import Any
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
-from mindspeed_tp import environment, support
+from mindspeed_tp import environment
 from mindspeed_tp.collectives import functions, sequence
 from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
 from mindspeed_tp.layers.linear import (
@@ -16,10 +16,10 @@ from mindspeed_tp.layers.linear import (
     UnalignedRowParallelLinear,
     product_is_patched,
 )
-from mindspeed_tp.layers.matmul import column_product
 from mindspeed_tp.layers.sharded import ShardedLayer, config_with
-from mindspeed_tp.layout import Partition, Split
+from mindspeed_tp.layout import Partition, Split, refusals
 from mindspeed_tp.layout.cuts import Use, cuts
+from mindspeed_tp.ops.products import column_product
 
 from . import choice, fallbacks
 from .registry import Original, bind, patch
@@ -61,7 +61,7 @@ def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
         return _build_stock(original, module, *args, **kwargs)
     if type(module) is not stock:
         shards = f"{size} features on {group.size()} ranks"
-        raise support.refusal("other_layers", shards, type(module).__name__)
+        raise refusals.refusal("other_layers", shards, type(module).__name__)
     module.__class__ = unaligned
     unaligned.construct(module, partial(original, module), *args, **kwargs)
 
@@ -89,8 +89,8 @@ def multiply(original: Original, module: Any, input: Tensor, weight: Tensor, **o
         whole = functions.gather(input, rows, group, sum_gradients=True)
         return original(module, whole, weight, **options | {"sequence_parallel": False})
     if options.get("output_dtype") not in (None, input.dtype):
-        raise support.refusal("logit_dtype", shards)
+        raise refusals.refusal("logit_dtype", shards)
     if options.get("grad_output_buffer") is not None or options.get("gtp_remat_size", 1) > 1:
-        support.check_config(module.config, shards)
+        refusals.check_config(module.config, shards)
     fusion = options["gradient_accumulation_fusion"]
     return column_product(input, weight, options["bias"], group, rows, fusion)

@@ -15,11 +15,11 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import functions
 from mindspeed_tp.collectives.sizes import sizes_on_device
-from mindspeed_tp.layers.logits import are_whole, survey_entry, with_spare_columns
 from mindspeed_tp.layers.loss import megatron_cross_entropy, model_cross_entropy
 from mindspeed_tp.layers.user_code import is_users
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.cuts import Cut, cuts
+from mindspeed_tp.ops.logits import are_whole, survey_entry, with_spare_columns
 
 from . import choice
 from .registry import Original, bind, patch

@@ -9,9 +9,9 @@ from torch.distributed import ProcessGroup, get_backend_config
 
 from mindspeed_tp.collectives import functions, sequence
 from mindspeed_tp.collectives.sizes import exchange_sizes, uneven_features
-from mindspeed_tp.layers.logits import with_spare_columns
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.cuts import cuts
+from mindspeed_tp.ops.logits import with_spare_columns
 
 from . import choice
 from .registry import Original, bind, patch

@@ -5,9 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from mindspeed_tp import support
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layout import ModelLayout
+from mindspeed_tp.layout import ModelLayout, refusals
 
 from . import choice, extras, fallbacks, vocabulary
 from .registry import Original, bind, patch
@@ -29,7 +28,7 @@ def build_gpt(original: Original, model: Any, *args: Any, **kwargs: Any) -> None
         preferred = fallbacks.lacks_te(asked)
     layout = _choose(call, config, asked, preferred)
     if layout and call.arguments.get("logit_dtype") not in (None, config.params_dtype):
-        raise support.refusal("logit_dtype", choice.describe(layout))
+        raise refusals.refusal("logit_dtype", choice.describe(layout))
     spec = fallbacks.without_te(asked, layout is not None)
     call.arguments["transformer_layer_spec"] = spec
     if layout and (mtp := call.arguments["mtp_block_spec"]):
@@ -46,7 +45,7 @@ def build_bert(original: Original, *args: Any, **kwargs: Any) -> None:
     call = bind(original, *args, **kwargs)
     layout = _choose(call, call.arguments["config"], call.arguments["transformer_layer_spec"])
     if layout and call.arguments["config"].context_parallel_size > 1:
-        raise support.refusal("encoder_options", choice.describe(layout), "context parallelism")
+        raise refusals.refusal("encoder_options", choice.describe(layout), "context parallelism")
     _construct(original, call, layout)
 
 
@@ -63,7 +62,7 @@ def build_t5(original: Original, *args: Any, **kwargs: Any) -> None:
         "context parallelism": config.context_parallel_size > 1,
     }
     if layout and (setting := next(filter(refused.get, refused), None)):
-        raise support.refusal("encoder_options", choice.describe(encoder or layout), setting)
+        raise refusals.refusal("encoder_options", choice.describe(encoder or layout), setting)
     _construct(original, call, layout)
 
 

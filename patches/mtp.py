@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import functions
+from mindspeed_tp.collectives.scope import ScopedVariable
 from mindspeed_tp.collectives.sizes import sizes_on_device, uneven_features
 from mindspeed_tp.layers.sharded import ShardedLayer
-from mindspeed_tp.scope import ScopedVariable
 
 from . import choice
 from .models import GPT

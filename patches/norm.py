@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from mindspeed_tp.backends import current_backend
-from mindspeed_tp.layers.norm import FusedRMSNorm, ZeroCenteredLayerNorm, ZeroCenteredRMSNorm
 from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.ops.norm import FusedRMSNorm, ZeroCenteredLayerNorm, ZeroCenteredRMSNorm
 
 from .registry import Original, bind, patch
 

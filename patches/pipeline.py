@@ -8,10 +8,9 @@ from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.utils import get_model_config
 
-from mindspeed_tp import support
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layout import Split
+from mindspeed_tp.layout import Split, refusals
 
 from . import lengths
 from .registry import Original, patch
@@ -48,7 +47,9 @@ def _checked_models(chunks: list[Any], split: Split) -> list[Any]:
     modules = (module for chunk in chunks for module in chunk.modules())
     models = [module for module in modules if isinstance(module, (GPTModel, BertModel))]
     if not models:
-        raise support.refusal("other_models", f"a sequence of {split.total} on {split.ranks} ranks")
+        raise refusals.refusal(
+            "other_models", f"a sequence of {split.total} on {split.ranks} ranks"
+        )
     for model in models:
         lengths.check_uneven_sequence(model, split)
     return models

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.nn import Parameter
 
-from mindspeed_tp.scope import bind_to_this_pass
+from mindspeed_tp.collectives.scope import bind_to_this_pass
 
 from .registry import Original, patch
 

@@ -10,7 +10,7 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.models.T5.t5_model import T5Model
 
-from mindspeed_tp import support
+from mindspeed_tp.layout import refusals
 
 from . import choice, extras
 from .registry import Original, bind, patch
@@ -23,7 +23,7 @@ FSDP = f"{CORE}.distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel"
 
 def _refuse(key: str, *models: Any, setting: str | None = None) -> None:
     if shards := choice.describe_shards_in(*(model for model in models if model is not None)):
-        raise support.refusal(key, shards, setting)
+        raise refusals.refusal(key, shards, setting)
 
 
 @patch(
@@ -39,7 +39,7 @@ def other_model(original: Original, model: Any, config: Any, *args: Any, **kwarg
         return
     group = choice.tp_group(getattr(model, "tp_group", None))
     if layout := choice.choose_layout(config, group):
-        raise support.refusal("other_models", choice.describe(layout), type(model).__name__)
+        raise refusals.refusal("other_models", choice.describe(layout), type(model).__name__)
     if config.sequence_parallel:
         model.register_forward_pre_hook(_refuse_uneven_ids, with_kwargs=True)
 
@@ -49,7 +49,7 @@ def _refuse_uneven_ids(model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     for name, ids in bind(type(model).forward, model, *args, **kwargs).arguments.items():
         if name.endswith("input_ids") and torch.is_tensor(ids) and ids.size(-1) % ranks:
             shards = f"a sequence of {ids.size(-1)} on {ranks} ranks"
-            raise support.refusal("other_models", shards, type(model).__name__)
+            raise refusals.refusal("other_models", shards, type(model).__name__)
 
 
 @patch(

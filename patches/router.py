@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mindspeed_tp import environment
 from mindspeed_tp.collectives import sequence
+from mindspeed_tp.collectives.scope import ScopedVariable
 from mindspeed_tp.layout import Split
-from mindspeed_tp.scope import ScopedVariable
 
 from . import choice
 from .registry import Original, bind, patch

@@ -9,12 +9,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from mindspeed_tp import environment, support
+from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.cpu.random import streams
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layout import ModelLayout
+from mindspeed_tp.layout import ModelLayout, refusals
 from mindspeed_tp.layout.alternatives import round_up
 
 from . import choice, fallbacks
@@ -82,9 +82,9 @@ def validate(original: Original, args: Any, *more: Any, **kwargs: Any) -> Any:
     )
     if choice.flags.unaligned:
         shards = choice.describe(choice.layout_for(config, shape, ranks))
-        support.check_config(config, shards)
+        refusals.check_config(config, shards)
         if legacy:
-            raise support.refusal("other_models", shards, "--use-legacy-models")
+            raise refusals.refusal("other_models", shards, "--use-legacy-models")
         # Megatron's local checkpoints take per-rank formats only.
         local = args.non_persistent_ckpt_type == "local"
         if not (local or getattr(args, "no_dist_ckpt_optim_fully_reshardable", False)):

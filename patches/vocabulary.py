@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from mindspeed_tp import environment
+from mindspeed_tp.collectives.scope import ScopedVariable
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layers.logits import with_spare_columns
 from mindspeed_tp.layout import ModelLayout, Split
 from mindspeed_tp.layout.cuts import Cut, Use, cuts
-from mindspeed_tp.scope import ScopedVariable
+from mindspeed_tp.ops.logits import with_spare_columns
 
 from . import choice
 from .registry import Original, patch

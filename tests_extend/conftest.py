@@ -2,7 +2,7 @@ import pytest
 from hypothesis import settings
 
 from mindspeed_tp.backends import current_backend
-from tests_extend.ranks import close_pools
+from tests_extend.harness.ranks import close_pools
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

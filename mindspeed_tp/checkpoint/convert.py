@@ -8,12 +8,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from mindspeed_tp import environment
-from mindspeed_tp.checkpoint import hf_files, torch_dist, training_flags
-from mindspeed_tp.checkpoint.architecture import WORDS
+from mindspeed_tp.checkpoint import torch_dist, training_flags
 from mindspeed_tp.checkpoint.folders import new_folder
-from mindspeed_tp.checkpoint.hf_model import Pattern, Source
-from mindspeed_tp.checkpoint.mapping import Entry
 from mindspeed_tp.checkpoint.pattern_folder import PATTERN_FOLDER
+from mindspeed_tp.hf import hf_files
+from mindspeed_tp.hf.architecture import WORDS
+from mindspeed_tp.hf.mapping import Entry
+from mindspeed_tp.hf.model import Pattern, Source
 
 FLAGS_FILE = "megatron_flags.txt"
 

@@ -11,13 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_tp import hub
-from mindspeed_tp.checkpoint import hf_files
-from mindspeed_tp.checkpoint.architecture import LAYERS, WORDS
 from mindspeed_tp.checkpoint.folders import new_folder
-from mindspeed_tp.checkpoint.hf_model import Pattern, Source
-from mindspeed_tp.checkpoint.mapping import Entry, Mapping
 from mindspeed_tp.extras import Extras
+from mindspeed_tp.hf import hf_files, hub
+from mindspeed_tp.hf.architecture import LAYERS, WORDS
+from mindspeed_tp.hf.mapping import Entry, Mapping
+from mindspeed_tp.hf.model import Pattern, Source
 
 
 def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:

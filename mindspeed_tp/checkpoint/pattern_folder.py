@@ -5,10 +5,10 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
-from mindspeed_tp import hub
 from mindspeed_tp.checkpoint.folders import new_folder
-from mindspeed_tp.checkpoint.hf_model import NAMING
 from mindspeed_tp.checkpoint.torch_dist import TRACKER
+from mindspeed_tp.hf import hub
+from mindspeed_tp.hf.model import NAMING
 
 PATTERN_FOLDER = "huggingface"
 

@@ -20,8 +20,8 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from mindspeed_tp.checkpoint.architecture import LAYERS
-from mindspeed_tp.checkpoint.mapping import Entry
+from mindspeed_tp.hf.architecture import LAYERS
+from mindspeed_tp.hf.mapping import Entry
 
 TRACKER = "latest_checkpointed_iteration.txt"
 # Megatron's loader wants an entry for each of these in each layer, though it is empty.

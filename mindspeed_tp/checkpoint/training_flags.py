@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_tp.checkpoint.architecture import Architecture
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
+from mindspeed_tp.hf.architecture import Architecture
 
 #: What no supported family has, by its name in `args`, with the value that leaves it off.
 #: None leaves each of them off too.

@@ -7,7 +7,10 @@ import sys
 from collections.abc import Sequence
 
 from mindspeed_tp import __version__
-from mindspeed_tp.cli import demo, doctor, hf, plan, run
+from mindspeed_tp.cli import hf, run
+from mindspeed_tp.cli.demo import command as demo
+from mindspeed_tp.cli.doctor import command as doctor
+from mindspeed_tp.cli.plan import command as plan
 from mindspeed_tp.errors import DeviceError, PatchError
 
 

@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp.collectives.scope import PassVariable
 from mindspeed_tp.collectives.sizes import exchange_sizes, uneven_sequences
 from mindspeed_tp.layout import Split
-from mindspeed_tp.scope import PassVariable
 
 recorded_sequence: PassVariable[int | Split] = PassVariable("sequence")
 

@@ -16,18 +16,19 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
-from mindspeed_tp import environment, support
+from mindspeed_tp import environment
 from mindspeed_tp.backends.kernels import grouped_attention
-from mindspeed_tp.collectives import context
-from mindspeed_tp.layers import alibi, user_code
-from mindspeed_tp.layers.blocks import blocks_of, rows_of, window_blocks
+from mindspeed_tp.collectives import context_parallel
+from mindspeed_tp.layers import user_code
 from mindspeed_tp.layers.mask_rules import MaskRules, TERules, checked
-from mindspeed_tp.layers.masks import Grid, Mask, Window, read_documents
 from mindspeed_tp.layers.shard_descriptions import describe_uneven
 from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layers.sinks import with_sinks
 from mindspeed_tp.layers.unfused_attention import UnfusedAttention
-from mindspeed_tp.layout import HeadLayout, Partition
+from mindspeed_tp.layout import HeadLayout, Partition, refusals
+from mindspeed_tp.ops.attention import alibi
+from mindspeed_tp.ops.attention.masks import Grid, Mask, Window, read_documents
+from mindspeed_tp.ops.attention.sinks import with_sinks
+from mindspeed_tp.ops.attention.tiles import blocks_of, rows_of, window_blocks
 
 
 class UnalignedDotProductAttention(UnfusedAttention):
@@ -132,8 +133,12 @@ class UnalignedDotProductAttention(UnfusedAttention):
         if packed_seq_params is None:
             spans: tuple[range, ...] = (range(len(key) - len(query), len(key)),)
             if self.cp_group:
-                spans = context.own_positions(len(query) * self.cp_group.size(), self.cp_group)
-                whole = context.in_token_order(context.gather_by_rank(key, value, self.cp_group))
+                spans = context_parallel.own_positions(
+                    len(query) * self.cp_group.size(), self.cp_group
+                )
+                whole = context_parallel.in_token_order(
+                    context_parallel.gather_by_rank(key, value, self.cp_group)
+                )
                 key, value = whole.split([key.size(-1), value.size(-1)], dim=-1)
             grid = Grid(spans, len(key), self.cp_group)
             mask = self.rules.read(attention_mask, kind, grid, query.size(1))
@@ -146,7 +151,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         return self._attend_by_document(query, key, value, packed_seq_params, mask)
 
     def _refusal(self, key: str) -> Exception:
-        return support.refusal(key, f"heads split as {self.layout.heads.sizes}")
+        return refusals.refusal(key, f"heads split as {self.layout.heads.sizes}")
 
     def _attend_by_document(
         self, query: Tensor, key: Tensor, value: Tensor, packing: Any, mask: Mask
@@ -157,11 +162,15 @@ class UnalignedDotProductAttention(UnfusedAttention):
         ranks = group.size() if group else 1
         documents = read_documents(packing, len(query) * ranks)
         lengths = [tokens + padding for tokens, padding in documents]
-        spans = [context.own_positions(n, group) if group else (range(n),) for n in lengths]
+        spans = [
+            context_parallel.own_positions(n, group) if group else (range(n),) for n in lengths
+        ]
         own = [length // ranks for length in lengths]
         if group:  # Each document is cut into chunks by itself.
-            by_document = context.gather_by_rank(key, value, group).split(own, dim=1)
-            key, value = torch.cat(list(map(context.in_token_order, by_document))).split(widths, -1)
+            by_document = context_parallel.gather_by_rank(key, value, group).split(own, dim=1)
+            key, value = torch.cat(list(map(context_parallel.in_token_order, by_document))).split(
+                widths, -1
+            )
         pieces = query.split(own), key.split(lengths), value.split(lengths)
         outputs = [
             self._attend_unpadded(q, k[:tokens], v[:tokens], mask, positions)

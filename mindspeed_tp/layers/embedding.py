@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import functions, sequence
-from mindspeed_tp.layers.indices import require_in_vocabulary
 from mindspeed_tp.layers.sharded import (
     InitMethod,
     ShardedLayer,
@@ -19,6 +18,7 @@ from mindspeed_tp.layers.sharded import (
     unless_patched,
 )
 from mindspeed_tp.layout import Partition
+from mindspeed_tp.ops.indices import require_in_vocabulary
 
 
 class UnalignedVocabParallelEmbedding(ShardedLayer, VocabParallelEmbedding):

@@ -11,10 +11,8 @@ from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParall
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp import support
 from mindspeed_tp.collectives import functions, sequence
 from mindspeed_tp.collectives.kv_exchange import KVExchange
-from mindspeed_tp.layers.matmul import column_product, row_product
 from mindspeed_tp.layers.sharded import (
     InitMethod,
     ShardedLayer,
@@ -22,7 +20,8 @@ from mindspeed_tp.layers.sharded import (
     unless_patched,
 )
 from mindspeed_tp.layers.user_code import is_users
-from mindspeed_tp.layout import Partition
+from mindspeed_tp.layout import Partition, refusals
+from mindspeed_tp.ops.products import column_product, row_product
 
 
 def product_is_patched(forward_impl: Callable[..., Any]) -> bool:
@@ -108,7 +107,7 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         """Returns the output and, with `skip_bias_add`, the bias that is still to be added."""
         weight = self._checked_weight(weight)
         if (output_dtype or getattr(self, "output_dtype", None)) not in (None, input_.dtype):
-            raise support.refusal("logit_dtype", f"shards of {self.partition.split.sizes}")
+            raise refusals.refusal("logit_dtype", f"shards of {self.partition.split.sizes}")
 
         group, rows = self._peers, None
         if group is not None and self.sequence_parallel:

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives.first_order import first_order
-from mindspeed_tp.layers.indices import require_in_vocabulary
-from mindspeed_tp.layers.logits import are_whole, survey_entry
 from mindspeed_tp.layers.sharded import tp_group_or_default
 from mindspeed_tp.layout.cuts import Cut, cuts
+from mindspeed_tp.ops.indices import require_in_vocabulary
+from mindspeed_tp.ops.logits import are_whole, survey_entry
 
 # Temporaries are this many elements, not a second copy of the logits. On a CPU they fit the cache.
 _CPU_CHUNK = 1 << 17

@@ -12,7 +12,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layers.masks import CAUSAL, Grid, Mask, Window, from_matrix, once, own_rows
+from mindspeed_tp.ops.attention.masks import CAUSAL, Grid, Mask, Window, from_matrix, once, own_rows
 
 _CAUSAL_TYPES = ("causal", "causal_bottom_right", "padding_causal")
 _PADDING_TYPES = ("padding", "padding_causal")

@@ -14,12 +14,11 @@ from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp import support
 from mindspeed_tp.collectives.sizes import uneven_features
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers.shard_descriptions import describe_uneven
 from mindspeed_tp.layers.user_code import is_users
-from mindspeed_tp.layout import Partition, Split
+from mindspeed_tp.layout import Partition, Split, refusals
 from mindspeed_tp.layout.cuts import Use, cuts
 from mindspeed_tp.layout.model import require_one_per_rank
 
@@ -123,7 +122,7 @@ class ShardedLayer:
 
     @staticmethod
     def _allocation_config(config: Any, partition: Partition) -> Any:
-        support.check_config(config, f"shards of {partition.split.sizes}")
+        refusals.check_config(config, f"shards of {partition.split.sizes}")
         return config_with(config, perform_initialization=False, gradient_accumulation_fusion=False)
 
     def _adopt_shard(

@@ -9,7 +9,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from mindspeed_tp.layers.mask_rules import TERules, is_causal
-from mindspeed_tp.layers.masks import Grid, Mask, Window
+from mindspeed_tp.ops.attention.masks import Grid, Mask, Window
 
 
 class UnfusedAttention(DotProductAttention):

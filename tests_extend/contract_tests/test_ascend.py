@@ -16,10 +16,9 @@ from mindspeed_tp.backends import current_backend, kernels
 from mindspeed_tp.collectives.strategies import ALL_STRATEGIES, strategy_for
 from mindspeed_tp.errors import DeviceError
 from mindspeed_tp.layout import Split
-from mindspeed_tp.pool import RankPool
+from mindspeed_tp.local_ranks.pool import RankPool
 from mindspeed_tp_patches import npu
 from mindspeed_tp_patches.installation import applied_patches
-from tests_extend.cases import BF16, FULL_RECOMPUTE, LLAMA, Case
 from tests_extend.contract_tests.tracing import (
     Trace,
     assert_ranks_agree,
@@ -27,7 +26,8 @@ from tests_extend.contract_tests.tracing import (
     fake_tensors,
     trace_step,
 )
-from tests_extend.programs import CLI, python, run
+from tests_extend.harness.cases import BF16, FULL_RECOMPUTE, LLAMA, Case
+from tests_extend.harness.programs import CLI, python, run
 
 FUSED = LLAMA | {"bias_activation_fusion": True, "gradient_accumulation_fusion": True}
 

@@ -8,8 +8,8 @@ import mindspeed_tp_patches
 from mindspeed_tp.backends import kernels
 from mindspeed_tp.backends.detection import BACKENDS
 from mindspeed_tp_patches import installation
-from tests_extend.cases import BF16, LLAMA, Case
 from tests_extend.contract_tests.tracing import assert_ranks_agree, fake_tensors, trace_step
+from tests_extend.harness.cases import BF16, LLAMA, Case
 
 FUSED = LLAMA | BF16 | {"gradient_accumulation_fusion": True}
 

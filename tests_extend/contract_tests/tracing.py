@@ -12,7 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests_extend.models import make_config, make_model
+from tests_extend.harness.models import make_config, make_model
 
 # HCCL rejects the others in reductions.
 REDUCIBLE = {torch.int8, torch.int16, torch.int32, torch.int64}

@@ -3,8 +3,13 @@
 import pytest
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from tests_extend.cases import EVEN, FULL_RECOMPUTE, LLAMA, MLA, MOE, Case, Parallel
-from tests_extend.training import assert_matches_one_rank, assert_same_training, oracle, train
+from tests_extend.harness.cases import EVEN, FULL_RECOMPUTE, LLAMA, MLA, MOE, Case, Parallel
+from tests_extend.harness.training import (
+    assert_matches_one_rank,
+    assert_same_training,
+    oracle,
+    train,
+)
 
 pytestmark = pytest.mark.parity
 either_mode = pytest.mark.parametrize("sequence", [False, True], ids=["tp", "sp"])

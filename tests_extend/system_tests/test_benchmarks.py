@@ -9,8 +9,8 @@ import pytest
 from benchmarks import counts
 from benchmarks.contenders import Contender, prepare
 from mindspeed_tp.layout import ModelShape
-from mindspeed_tp.pool import RankPool
-from tests_extend.programs import ROOT, run
+from mindspeed_tp.local_ranks.pool import RankPool
+from tests_extend.harness.programs import ROOT, run
 
 
 def test_one_command_writes_json_and_a_plot(tmp_path):

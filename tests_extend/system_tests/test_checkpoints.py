@@ -13,12 +13,12 @@ from megatron.core import dist_checkpointing, parallel_state
 from mindspeed_tp.checkpoint.torch_dist import read_metadata
 from mindspeed_tp_patches import stock_megatron
 from mindspeed_tp_patches.installation import megatron_version
-from tests_extend import shards
-from tests_extend.cases import LLAMA, MLA, MOE, Case, Parallel
 from tests_extend.commons import assert_close, use_parallel
-from tests_extend.models import make_config, make_model, perturb
-from tests_extend.ranks import run_on
-from tests_extend.training import Trainer, oracle
+from tests_extend.harness import shards
+from tests_extend.harness.cases import LLAMA, MLA, MOE, Case, Parallel
+from tests_extend.harness.models import make_config, make_model, perturb
+from tests_extend.harness.ranks import run_on
+from tests_extend.harness.training import Trainer, oracle
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity

@@ -7,11 +7,12 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_tp.backends import kernels
-from mindspeed_tp.cli import doctor_checks, main
+from mindspeed_tp.cli import main
+from mindspeed_tp.cli.doctor import checks
 from mindspeed_tp.collectives.strategies import Padded
 from mindspeed_tp_patches.installation import TESTED_VERSIONS
-from tests_extend.programs import CLI, ROOT, TORCHRUN, run
-from tests_extend.ranks import run_on
+from tests_extend.harness.programs import CLI, ROOT, TORCHRUN, run
+from tests_extend.harness.ranks import run_on
 
 
 def test_under_torchrun():
@@ -37,7 +38,7 @@ def checks_with_faults_on_one_rank():
         kernels.swiglu = lambda x: swiglu(x) * (1 if x.dtype == torch.float64 else 1.1)
         Padded.gather = lambda self, local, *args: gather(self, local + 1, *args)
     try:
-        findings = doctor_checks.strategies() + doctor_checks.fused_kernels()
+        findings = checks.strategies() + checks.fused_kernels()
     finally:
         kernels.swiglu, Padded.gather = swiglu, gather
     return [finding.subject for finding in findings if finding.verdict == "FAIL"]

@@ -8,11 +8,17 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, reject, seed, settings
 
 from mindspeed_tp import UnsupportedError
-from tests_extend.cases import Parallel
-from tests_extend.causality import assert_causal, is_causal
-from tests_extend.draws import allowed_refusals, jobs
-from tests_extend.ranks import run_on
-from tests_extend.training import Trainer, aimed, assert_same_training, gathered, train_on_rank
+from tests_extend.harness.cases import Parallel
+from tests_extend.harness.causality import assert_causal, is_causal
+from tests_extend.harness.draws import allowed_refusals, jobs
+from tests_extend.harness.ranks import run_on
+from tests_extend.harness.training import (
+    Trainer,
+    aimed,
+    assert_same_training,
+    gathered,
+    train_on_rank,
+)
 
 DRAWS, SEED = (int(os.environ.get(name) or usual) for name, usual in (("DRAWS", 12), ("SEED", 0)))
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests_extend.cases import EVEN, FULL_RECOMPUTE, Case, Parallel
-from tests_extend.training import assert_matches_one_rank, assert_same_training, train
+from tests_extend.harness.cases import EVEN, FULL_RECOMPUTE, Case, Parallel
+from tests_extend.harness.training import assert_matches_one_rank, assert_same_training, train
 
 pytestmark = pytest.mark.parity
 either_kind = pytest.mark.parametrize("kind", ["bert", "t5"])

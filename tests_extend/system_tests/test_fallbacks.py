@@ -8,11 +8,11 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.models.gpt.gpt_model import GPTModel
 
 from mindspeed_tp_patches import fallbacks
-from tests_extend.batches import make_batch
-from tests_extend.cases import EVEN, LLAMA, Case, Parallel
 from tests_extend.commons import assert_close, use_parallel
-from tests_extend.models import make_config, make_model
-from tests_extend.training import assert_same_training, oracle, train
+from tests_extend.harness.batches import make_batch
+from tests_extend.harness.cases import EVEN, LLAMA, Case, Parallel
+from tests_extend.harness.models import make_config, make_model
+from tests_extend.harness.training import assert_same_training, oracle, train
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = [

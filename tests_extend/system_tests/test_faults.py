@@ -15,14 +15,14 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 import mindspeed_tp
-from mindspeed_tp import UnsupportedError, consensus
-from mindspeed_tp.backends import current_backend
-from mindspeed_tp.pool import RankFailure, RankPool
-from tests_extend.cases import EVEN, FULL_RECOMPUTE, Case, Parallel
+from mindspeed_tp import UnsupportedError
+from mindspeed_tp.backends import consensus, current_backend
+from mindspeed_tp.local_ranks.pool import RankFailure, RankPool
 from tests_extend.commons import initialize_model_parallel
-from tests_extend.programs import ROOT, TORCHRUN, run
-from tests_extend.ranks import run_on
-from tests_extend.training import Trainer
+from tests_extend.harness.cases import EVEN, FULL_RECOMPUTE, Case, Parallel
+from tests_extend.harness.programs import ROOT, TORCHRUN, run
+from tests_extend.harness.ranks import run_on
+from tests_extend.harness.training import Trainer
 from tests_extend.unit_tests.common import DistributedTest
 
 
@@ -83,7 +83,7 @@ def test_a_rank_that_never_comes_and_a_restart_on_the_same_store():
 ON_A_GPU = """
 import sys, torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg
-from mindspeed_tp import consensus
+from mindspeed_tp.backends import consensus
 from mindspeed_tp.backends import installation_facts
 dist.init_process_group("fake", store=dist.FileStore(sys.argv[1], 2), rank=1, world_size=2)
 facts = installation_facts() | {"the device": "cuda"}

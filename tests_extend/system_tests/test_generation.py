@@ -8,11 +8,11 @@ from megatron.core.inference import utils
 from megatron.core.inference.contexts import StaticInferenceContext
 
 from mindspeed_tp_patches import stock_megatron
-from tests_extend.batches import make_batch
-from tests_extend.cases import EVEN, LLAMA, MLA, MOE, Case
 from tests_extend.commons import assert_close, use_parallel
-from tests_extend.models import make_config, make_model, perturb
-from tests_extend.ranks import run_on
+from tests_extend.harness.batches import make_batch
+from tests_extend.harness.cases import EVEN, LLAMA, MLA, MOE, Case
+from tests_extend.harness.models import make_config, make_model, perturb
+from tests_extend.harness.ranks import run_on
 
 pytestmark = pytest.mark.parity
 CASES = {

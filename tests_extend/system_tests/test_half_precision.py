@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests_extend.cases import BF16, EVEN, FP16, Parallel
-from tests_extend.training import oracle, train
+from tests_extend.harness.cases import BF16, EVEN, FP16, Parallel
+from tests_extend.harness.training import oracle, train
 
 pytestmark = pytest.mark.parity
 

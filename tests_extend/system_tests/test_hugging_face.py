@@ -5,10 +5,11 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
 
-from mindspeed_tp.checkpoint import export_hf, gpt_from_hf, hf_files, import_hf, save_hf
-from mindspeed_tp.layers import alibi
+from mindspeed_tp.checkpoint import export_hf, gpt_from_hf, import_hf, save_hf
+from mindspeed_tp.hf import hf_files
+from mindspeed_tp.ops.attention import alibi
 from tests_extend.commons import assert_close, use_parallel
-from tests_extend.hf_models import (
+from tests_extend.harness.hf_models import (
     MODELS,
     assert_same_bits,
     logits_of,
@@ -16,7 +17,7 @@ from tests_extend.hf_models import (
     tensors_in,
     tokens,
 )
-from tests_extend.ranks import run_on
+from tests_extend.harness.ranks import run_on
 
 
 def sharded_model(source, checkpoint=None, pp=1):

@@ -17,13 +17,13 @@ import torch
 from megatron.core import tensor_parallel
 
 from mindspeed_tp.layers import cross_entropy
-from tests_extend import shards
-from tests_extend.cases import LLAMA, MOE, Case, Parallel
 from tests_extend.commons import assert_close, use_parallel
-from tests_extend.models import make_config, make_model
-from tests_extend.ranks import run_on
+from tests_extend.harness import shards
+from tests_extend.harness.cases import LLAMA, MOE, Case, Parallel
+from tests_extend.harness.models import make_config, make_model
+from tests_extend.harness.ranks import run_on
+from tests_extend.harness.training import assert_same_training, train
 from tests_extend.system_tests.test_training_behaviour import descend
-from tests_extend.training import assert_same_training, train
 
 NARROW = Case(hidden=7, layers=1, steps=2)
 

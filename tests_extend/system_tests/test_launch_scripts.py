@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests_extend.launch_scripts import logged, needs_training, pretrain
+from tests_extend.harness.launch_scripts import logged, needs_training, pretrain
 
 pytestmark = [needs_training, pytest.mark.training]
 MINDSPEED = "--use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb --use-flash-attn"

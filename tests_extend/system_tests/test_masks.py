@@ -8,15 +8,20 @@ from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.transformer.enums import AttnMaskType
 
 from mindspeed_tp import UnsupportedError
-from mindspeed_tp.layers import masks
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
+from mindspeed_tp.ops.attention import masks
 from mindspeed_tp_patches import fallbacks
-from tests_extend.cases import EVEN, Parallel
-from tests_extend.causality import assert_causal, is_causal
 from tests_extend.commons import assert_close
-from tests_extend.direct import UNEVEN, assert_same_as_one_rank, logits_of, model_and_batch
-from tests_extend.te_attention import UNREADABLE
-from tests_extend.training import assert_matches_one_rank, assert_same_training, oracle, train
+from tests_extend.harness.cases import EVEN, Parallel
+from tests_extend.harness.causality import assert_causal, is_causal
+from tests_extend.harness.direct import UNEVEN, assert_same_as_one_rank, logits_of, model_and_batch
+from tests_extend.harness.te_attention import UNREADABLE
+from tests_extend.harness.training import (
+    assert_matches_one_rank,
+    assert_same_training,
+    oracle,
+    train,
+)
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity

@@ -4,8 +4,13 @@ import pytest
 import torch.nn.functional as F
 
 from mindspeed_tp.collectives.strategies import STRATEGIES
-from tests_extend.cases import EVEN, FULL_RECOMPUTE, LLAMA, Case, Parallel
-from tests_extend.training import assert_matches_one_rank, assert_same_training, oracle, train
+from tests_extend.harness.cases import EVEN, FULL_RECOMPUTE, LLAMA, Case, Parallel
+from tests_extend.harness.training import (
+    assert_matches_one_rank,
+    assert_same_training,
+    oracle,
+    train,
+)
 
 pytestmark = pytest.mark.parity
 either_mode = pytest.mark.parametrize("sequence", [False, True], ids=["tp", "sp"])

@@ -2,8 +2,13 @@
 
 import pytest
 
-from tests_extend.cases import EVEN, FULL_RECOMPUTE, LLAMA, Case, Parallel
-from tests_extend.training import assert_matches_one_rank, assert_same_training, oracle, train
+from tests_extend.harness.cases import EVEN, FULL_RECOMPUTE, LLAMA, Case, Parallel
+from tests_extend.harness.training import (
+    assert_matches_one_rank,
+    assert_same_training,
+    oracle,
+    train,
+)
 
 pytestmark = pytest.mark.parity
 TIED = {"share_embeddings_and_output_weights": True}

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from mindspeed_tp.cli import main
-from tests_extend.launch_scripts import needs_training, pretrain
+from tests_extend.harness.launch_scripts import needs_training, pretrain
 
 pytestmark = [needs_training, pytest.mark.training, pytest.mark.long]
 

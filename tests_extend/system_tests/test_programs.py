@@ -8,8 +8,9 @@ import zipfile
 import pytest
 
 from mindspeed_tp.backends import current_backend
-from mindspeed_tp.cli import demo, main
-from tests_extend.programs import CLI, ROOT, TORCHRUN, run
+from mindspeed_tp.cli import main
+from mindspeed_tp.cli.demo import command
+from tests_extend.harness.programs import CLI, ROOT, TORCHRUN, run
 
 
 @pytest.mark.parity
@@ -54,7 +55,7 @@ def test_demo_from_a_wheel(tmp_path):
 
 @pytest.mark.parametrize("loss", [2.001, float("nan")])
 def test_demo_fails_on_a_gap(loss, capsys):
-    assert demo.report([3.0, loss], [3.0, 2.0], tp=2) == 1
+    assert command.report([3.0, loss], [3.0, 2.0], tp=2) == 1
     assert "at step 2" in capsys.readouterr().out
 
 

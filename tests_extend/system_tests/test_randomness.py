@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from tests_extend.batches import make_batch
-from tests_extend.cases import FULL_RECOMPUTE, Case, Parallel
 from tests_extend.commons import assert_close, use_parallel
-from tests_extend.models import make_config, make_model
-from tests_extend.training import assert_same_training, train
+from tests_extend.harness.batches import make_batch
+from tests_extend.harness.cases import FULL_RECOMPUTE, Case, Parallel
+from tests_extend.harness.models import make_config, make_model
+from tests_extend.harness.training import assert_same_training, train
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity

@@ -15,12 +15,12 @@ from megatron.core.resharding import refit
 
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.support import REFUSED
+from mindspeed_tp.layout.refusals import REFUSED
 from mindspeed_tp_patches import fallbacks
-from tests_extend.batches import make_batch
-from tests_extend.cases import BF16, EVEN, MOE, Case
 from tests_extend.commons import use_parallel
-from tests_extend.models import make_config, make_model
+from tests_extend.harness.batches import make_batch
+from tests_extend.harness.cases import BF16, EVEN, MOE, Case
+from tests_extend.harness.models import make_config, make_model
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests_extend.programs import CLI, ROOT, TORCHRUN, python, run
+from tests_extend.harness.programs import CLI, ROOT, TORCHRUN, python, run
 
 LOADED = "'mindspeed_tp.megatron_adaptor' in sys.modules"
 

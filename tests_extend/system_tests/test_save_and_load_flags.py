@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mindspeed_tp.checkpoint import export_hf, import_hf
-from tests_extend.hf_models import assert_same_bits, edit, logits_of, save_tiny
-from tests_extend.launch_scripts import logged, needs_training, pretrain
+from tests_extend.harness.hf_models import assert_same_bits, edit, logits_of, save_tiny
+from tests_extend.harness.launch_scripts import logged, needs_training, pretrain
 
 pytestmark = [needs_training, pytest.mark.training]
 

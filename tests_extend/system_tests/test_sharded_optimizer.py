@@ -8,13 +8,13 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer.module import MegatronModule
 
 from mindspeed_tp_patches.installation import megatron_version
-from tests_extend import shards
-from tests_extend.batches import make_batch
-from tests_extend.cases import BF16, FP16, LLAMA, Case, Parallel
 from tests_extend.commons import use_parallel
-from tests_extend.models import make_config, make_model
-from tests_extend.ranks import run_on
-from tests_extend.training import Trainer, assert_matches_one_rank, wrap_and_optimize
+from tests_extend.harness import shards
+from tests_extend.harness.batches import make_batch
+from tests_extend.harness.cases import BF16, FP16, LLAMA, Case, Parallel
+from tests_extend.harness.models import make_config, make_model
+from tests_extend.harness.ranks import run_on
+from tests_extend.harness.training import Trainer, assert_matches_one_rank, wrap_and_optimize
 
 pytestmark = pytest.mark.parity
 SHARDED = {"use_distributed_optimizer": True}

@@ -15,18 +15,18 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from mindspeed_tp.collectives import sequence_length
 from mindspeed_tp.layers import cross_entropy
 from mindspeed_tp_patches import stock_megatron
-from tests_extend import shards
-from tests_extend.batches import make_batch
-from tests_extend.cases import EVEN, FULL_RECOMPUTE, Case
 from tests_extend.commons import (
     assert_close,
     initialize_model_parallel,
     set_random_seed,
     use_parallel,
 )
-from tests_extend.counting import CollectiveCounter
-from tests_extend.models import make_config, make_model
-from tests_extend.ranks import run_on
+from tests_extend.harness import shards
+from tests_extend.harness.batches import make_batch
+from tests_extend.harness.cases import EVEN, FULL_RECOMPUTE, Case
+from tests_extend.harness.counting import CollectiveCounter
+from tests_extend.harness.models import make_config, make_model
+from tests_extend.harness.ranks import run_on
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity

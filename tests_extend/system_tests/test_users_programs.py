@@ -24,18 +24,18 @@ from mindspeed_tp.checkpoint import gpt_from_hf, load_hf
 from mindspeed_tp.collectives import functions, sequence_length, shared_memory
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layout import Split
-from mindspeed_tp.pool import RankFailure, RankPool
+from mindspeed_tp.local_ranks.pool import RankFailure, RankPool
 from mindspeed_tp_patches import choice, stock_megatron
-from tests_extend import hf_models
-from tests_extend.batches import make_batch
-from tests_extend.cases import BF16, EVEN, MLA, MOE, Case, Parallel
 from tests_extend.commons import assert_close, use_parallel
-from tests_extend.counting import CollectiveCounter
-from tests_extend.direct import UNEVEN, assert_same_as_one_rank, logits_of, model_and_batch
-from tests_extend.ranks import run_on
-from tests_extend.training import aimed, assert_matches_one_rank, oracle
+from tests_extend.harness import hf_models
+from tests_extend.harness.batches import make_batch
+from tests_extend.harness.cases import BF16, EVEN, MLA, MOE, Case, Parallel
+from tests_extend.harness.counting import CollectiveCounter
+from tests_extend.harness.direct import UNEVEN, assert_same_as_one_rank, logits_of, model_and_batch
+from tests_extend.harness.ranks import run_on
+from tests_extend.harness.training import aimed, assert_matches_one_rank, oracle
+from tests_extend.harness.user_programs import Program, scaling
 from tests_extend.unit_tests.common import DistributedTest
-from tests_extend.user_programs import Program, scaling
 
 pytestmark = pytest.mark.parity
 on_the_cpu = pytest.mark.skipif(current_backend().device != "cpu", reason="shared memory")

@@ -15,11 +15,11 @@ from megatron.core.tensor_parallel.utils import VocabUtility
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.layers import cross_entropy
 from mindspeed_tp_patches.vocabulary import warn_of_unequal_logits
-from tests_extend.cases import BF16, EVEN, FP16, Case, Parallel
 from tests_extend.commons import assert_close, initialize_model_parallel, use_parallel
-from tests_extend.direct import UNEVEN, assert_same_as_one_rank, logits_of, model_and_batch
-from tests_extend.models import make_config, make_model
-from tests_extend.training import assert_matches_one_rank
+from tests_extend.harness.cases import BF16, EVEN, FP16, Case, Parallel
+from tests_extend.harness.direct import UNEVEN, assert_same_as_one_rank, logits_of, model_and_batch
+from tests_extend.harness.models import make_config, make_model
+from tests_extend.harness.training import assert_matches_one_rank
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity

@@ -3,7 +3,7 @@
 import functools
 import inspect
 
-from tests_extend import ranks
+from tests_extend.harness import ranks
 
 
 class DistributedTest:

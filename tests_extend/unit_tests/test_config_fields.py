@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from megatron.core.transformer.transformer_config import MLATransformerConfig
 
-from mindspeed_tp.support import REFUSED, refused_field
-from tests_extend import config_fields
-from tests_extend.config_fields import REFUSED_WITH, TESTED, UNAFFECTED
+from mindspeed_tp.layout.refusals import REFUSED, refused_field
+from tests_extend.harness import config_fields
+from tests_extend.harness.config_fields import REFUSED_WITH, TESTED, UNAFFECTED
 
 pytestmark = [pytest.mark.parity, pytest.mark.brief]
 
@@ -24,7 +24,7 @@ def test_every_field_has_one_class():
 
 def test_a_tested_field_is_named_in_a_test():
     listing = Path(config_fields.__file__)
-    sources = (file.read_text() for file in listing.parent.rglob("*.py") if file != listing)
+    sources = (file.read_text() for file in listing.parents[1].rglob("*.py") if file != listing)
     assert set(TESTED.split()) - set(re.findall(r"\w+", " ".join(sources))) == set()
 
 

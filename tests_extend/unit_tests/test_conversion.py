@@ -16,10 +16,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from benchmarks.memory import LiveTensors
-from mindspeed_tp.checkpoint import export_hf, hf_files, import_hf
+from mindspeed_tp.checkpoint import export_hf, import_hf
 from mindspeed_tp.cli import main
-from tests_extend.hf_models import assert_same_bits, edit, save_tiny, tensors_in
-from tests_extend.programs import CLI
+from mindspeed_tp.hf import hf_files
+from tests_extend.harness.hf_models import assert_same_bits, edit, save_tiny, tensors_in
+from tests_extend.harness.programs import CLI
 
 INDEX = "model.safetensors.index.json"
 

@@ -9,8 +9,8 @@ from mindspeed_tp.layers import cross_entropy
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches import stock_megatron
 from tests_extend.commons import assert_close, use_parallel
-from tests_extend.counting import CollectiveCounter
-from tests_extend.ranks import run_on
+from tests_extend.harness.counting import CollectiveCounter
+from tests_extend.harness.ranks import run_on
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity

@@ -5,7 +5,7 @@ import megatron.core
 import pytest
 
 from mindspeed_tp.cli import main
-from tests_extend.programs import CLI, run
+from tests_extend.harness.programs import CLI, run
 
 NEEDED = "get_tensor_model_parallel_group_if_none"
 

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from mindspeed_tp.checkpoint import export_hf, import_hf, training_flags
-from mindspeed_tp.checkpoint.architecture import Architecture
 from mindspeed_tp.extras import Extras
+from mindspeed_tp.hf.architecture import Architecture
 from mindspeed_tp.layout import ModelShape
-from tests_extend.hf_models import assert_same_bits, save_tiny
-from tests_extend.launch_scripts import needs_training
-from tests_extend.training_flags import HARMLESS, IN_THE_SHAPES
+from tests_extend.harness.hf_models import assert_same_bits, save_tiny
+from tests_extend.harness.launch_scripts import needs_training
+from tests_extend.harness.training_flags import HARMLESS, IN_THE_SHAPES
 
 MODEL = Architecture(ModelShape(8, 1, 1, 8, 8, True, 8), 1, 8, epsilon=1e-5, tied=True)
 

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from mindspeed_tp.checkpoint import import_hf
-from mindspeed_tp.checkpoint.mapping import Mapping
-from tests_extend.hf_models import MODELS, edit, logits_of, save_tiny
+from mindspeed_tp.hf.mapping import Mapping
+from tests_extend.harness.hf_models import MODELS, edit, logits_of, save_tiny
 
 IGNORED_BY_ALL = {
     "tokenizer_class": "LlamaTokenizer",

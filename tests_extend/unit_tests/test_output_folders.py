@@ -8,8 +8,8 @@ import pytest
 
 from mindspeed_tp.checkpoint import export_hf, import_hf, pattern_folder
 from mindspeed_tp.checkpoint.folders import new_folder
-from tests_extend.hf_models import assert_same_bits, edit, save_tiny
-from tests_extend.programs import CLI, python, run
+from tests_extend.harness.hf_models import assert_same_bits, edit, save_tiny
+from tests_extend.harness.programs import CLI, python, run
 
 UNSHARE = ("unshare", "--map-root-user", "--mount")
 

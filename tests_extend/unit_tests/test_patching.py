@@ -6,7 +6,7 @@ from megatron.core.tensor_parallel import scatter_to_sequence_parallel_region
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 import mindspeed_tp_patches
-from tests_extend.programs import python
+from tests_extend.harness.programs import python
 
 UNEVEN = """
         from megatron.core.transformer.transformer_config import TransformerConfig

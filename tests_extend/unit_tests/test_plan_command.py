@@ -3,7 +3,7 @@ import json
 import pytest
 
 from mindspeed_tp.cli import main
-from tests_extend.programs import python
+from tests_extend.harness.programs import python
 
 QWEN = {
     "model_type": "qwen2",

@@ -6,8 +6,8 @@ import time
 import pytest
 import torch.distributed as dist
 
-from mindspeed_tp.pool import RankFailure
-from tests_extend.ranks import run_on
+from mindspeed_tp.local_ranks.pool import RankFailure
+from tests_extend.harness.ranks import run_on
 from tests_extend.unit_tests.common import DistributedTest
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mindspeed_tp.hub import MAX_NESTING, read_json
+from mindspeed_tp.hf.hub import MAX_NESTING, read_json
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_tp import consensus
+from mindspeed_tp.backends import consensus
 from mindspeed_tp.backends.detection import installation_facts
 from mindspeed_tp.backends.redirection import Redirection
 

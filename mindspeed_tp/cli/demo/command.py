@@ -1,0 +1,152 @@
+"""`mindspeed-tp demo`: trains a model that divides by nothing, beside stock on one rank."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from mindspeed_tp.cli.text import positive, span, table
+from mindspeed_tp.errors import PatchError, UnsupportedError
+from mindspeed_tp.layout import ModelLayout, ModelShape, Split, cost, limits, plan
+
+TOLERANCE = 2e-5
+_FLAGS = {
+    "tp": (2, "tensor-parallel ranks"),
+    "heads": (9, "query heads"),
+    "groups": (3, "KV groups"),
+    "head-size": (16, "size of one head"),
+    "hidden": (144, "hidden size"),
+    "ffn": (383, "FFN width"),
+    "vocab": (1001, "vocabulary size"),
+    "seq": (127, "sequence length"),
+    "layers": (2, "transformer layers"),
+    "steps": (60, "optimizer steps"),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    shape: ModelShape
+    layers: int
+    length: int
+    steps: int
+    bf16: bool = False
+    seed: int = 1234
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "demo",
+        help="train a small uneven model and check it against one rank",
+        description="Trains a small Llama-style model on uneven shards, and again with stock "
+        "Megatron on one rank. Exits with 1 if the losses differ.",
+    )
+    for flag, (default, meaning) in _FLAGS.items():
+        parser.add_argument(
+            f"--{flag}", type=positive, default=default, metavar="N", help=f"{meaning} ({default})"
+        )
+    parser.set_defaults(handler=run)
+
+
+def run(flags: argparse.Namespace) -> int:
+    limits.require_at_most(limits.MAX_LOCAL_RANKS, flags.tp, "--tp")
+    limits.require_at_most(limits.MAX_LAYERS, flags.layers, "--layers")
+    limits.require_at_most(limits.MAX_WIDTH, flags.seq, "--seq")
+    if flags.head_size % 2:
+        raise ValueError(f"--head-size is {flags.head_size}, but RoPE needs an even one.")
+    shape = ModelShape(
+        flags.hidden, flags.heads, flags.groups, flags.head_size, flags.ffn, True, flags.vocab
+    )
+    layout = plan(shape, flags.tp).with_requested_vocabulary()
+    job = Job(shape, flags.layers, flags.seq, flags.steps)
+    _require_memory(layout, job)
+
+    from mindspeed_tp.backends import current_backend
+
+    device = current_backend().device
+    _require_megatron()
+    print(
+        f"A Llama-style model on {flags.tp} {device} ranks: {shape.heads} heads "
+        f"in {shape.groups} KV groups, FFN {shape.ffn}, vocabulary {shape.vocabulary}, "
+        f"sequence {job.length}.\n"
+    )
+    if shape.uneven_sizes(flags.tp):
+        print(f"Who holds what\n{_holdings(layout, job.length)}\n", flush=True)
+    else:
+        print("Its weights divide, so it keeps stock's layers and their even split.\n", flush=True)
+    losses = _on_new_ranks(flags.tp, job, stock=False)
+    return report(losses, _on_new_ranks(1, job, stock=True), flags.tp)
+
+
+def _require_memory(layout: ModelLayout, job: Job) -> None:
+    # In float32: four copies of each parameter for Adam, and the least that one sequence keeps.
+    shape = job.shape
+    parameters = sum(cost.matrix_parameters(layout, job.layers, tied=False))
+    activations = job.length * (job.layers * (shape.hidden + shape.ffn) + (shape.vocabulary or 0))
+    needed = 4 * (4 * parameters + activations)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise UnsupportedError(
+            f"{parameters:,} parameters and a sequence of {job.length:,} need at least "
+            f"{needed / 2**30:,.0f} GiB, and this machine has {memory / 2**30:,.0f} GiB. "
+            "Use smaller sizes; `mindspeed-tp plan` shows a large model without building it."
+        )
+
+
+def _require_megatron() -> None:
+    """Imports it here first: an error in the ranks' fork server would reach us as an EOFError."""
+    try:
+        importlib.import_module("mindspeed_tp.local_ranks.preload")
+    except ImportError as error:
+        raise PatchError(
+            f"megatron-core cannot be loaded with mindspeed-tp's patches ({error}). "
+            "`mindspeed-tp doctor` shows what is installed."
+        ) from error
+
+
+def _on_new_ranks(count: int, job: Job, stock: bool) -> list[float]:
+    from mindspeed_tp.local_ranks.pool import RankPool
+
+    with closing(RankPool(count)) as pool:
+        return pool.run(_train, job, stock)[0]
+
+
+def _train(job: Job, stock: bool) -> list[float]:
+    from mindspeed_tp.cli.demo import training
+
+    return training.train_stock(job) if stock else training.train_sharded(job)
+
+
+def _holdings(layout: ModelLayout, length: int) -> str:
+    heads, tokens = layout.attention, Split.of_sequence(length, layout.ffn.ranks)
+    assert layout.vocabulary is not None
+    rows = [
+        (
+            rank,
+            span(heads.heads.rows(rank)),
+            span(heads.owned_groups(rank)),
+            "-" if source is None else f"{heads.shares[rank][-1].group} from rank {source}",
+            *(span(split.rows(rank)) for split in (layout.ffn, layout.vocabulary, tokens)),
+        )
+        for rank, source in enumerate(heads.kv_sources)
+    ]
+    return table(("rank", "heads", "K/V", "borrowed K/V", "FFN", "vocabulary", "tokens"), rows)
+
+
+def report(losses: list[float], expected: list[float], tp: int) -> int:
+    """Prints the two runs side by side, and returns the exit code."""
+    gaps = [abs(a - b) / (abs(b) or 1.0) for a, b in zip(losses, expected, strict=True)]
+    shown = sorted({*range(0, len(gaps), max(1, len(gaps) // 6)), len(gaps) - 1})
+    rows = [(i + 1, f"{losses[i]:.6f}", f"{expected[i]:.6f}", f"{gaps[i]:.1e}") for i in shown]
+    print("\nLoss\n" + table(("step", f"TP {tp}", "stock, 1 rank", "relative gap"), rows))
+    if apart := [step for step, gap in enumerate(gaps) if not gap <= TOLERANCE]:
+        print(
+            f"\nFAILED: the gap is {gaps[apart[0]]:.1e} at step {apart[0] + 1}, over {TOLERANCE}."
+        )
+        return 1
+    print(f"\nOK: all {len(gaps)} steps agree within {TOLERANCE} (largest gap {max(gaps):.1e}).")
+    return 0

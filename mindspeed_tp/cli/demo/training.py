@@ -1,0 +1,147 @@
+"""The demo's ranks. This is plain Megatron code: the adaptor is already loaded."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor
+from tqdm import trange
+
+from mindspeed_tp.cli.demo.command import Job
+from mindspeed_tp_patches import stock_megatron
+
+BATCH = 4
+
+
+def losses_beside_one_rank(job: Job) -> tuple[list[float], list[float]]:
+    """At the TP size of the whole job; then with each rank training stock's model by itself."""
+    parallel_state.initialize_model_parallel(dist.get_world_size())
+    sharded = train(job)
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(1)
+    with stock_megatron():
+        return sharded, train(job)
+
+
+def train_sharded(job: Job) -> list[float]:
+    ranks = dist.get_world_size()
+    parallel_state.initialize_model_parallel(ranks)
+    with stock_megatron():
+        objection = _objection(job)
+    if dist.get_rank() == 0:
+        verdict = "refuses this shape" if objection else "takes this shape too"
+        print(f"Stock Megatron at TP {ranks} {verdict}\n{textwrap.indent(objection, '  ')}\n")
+        print("Training on the Python language reference", flush=True)
+    return train(job, f"TP {ranks}")
+
+
+def train_stock(job: Job) -> list[float]:
+    parallel_state.initialize_model_parallel(1)
+    with stock_megatron():
+        return train(job, "stock, 1 rank")
+
+
+def _objection(job: Job) -> str:
+    """What stock raises for this shape, if anything."""
+    try:
+        _build(job, sequence_parallel=False)
+        tensor_parallel.scatter_to_sequence_parallel_region(torch.zeros(job.length).cuda())
+    except (AssertionError, ValueError) as error:
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
+def _build(job: Job, sequence_parallel: bool) -> GPTModel:
+    torch.manual_seed(job.seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(job.seed)
+    config = TransformerConfig(
+        tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
+        sequence_parallel=sequence_parallel,
+        num_layers=job.layers,
+        hidden_size=job.shape.hidden,
+        num_attention_heads=job.shape.heads,
+        num_query_groups=job.shape.groups,
+        kv_channels=job.shape.head_size,
+        ffn_hidden_size=job.shape.ffn,
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        bf16=job.bf16,
+        params_dtype=torch.bfloat16 if job.bf16 else torch.float32,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        use_cpu_initialization=True,
+        transformer_impl="local",
+        finalize_model_grads_func=finalize_model_grads,
+    )
+    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
+    model = GPTModel(config, spec, job.shape.vocabulary, job.length, position_embedding_type="rope")
+    return model.cuda()
+
+
+def train(job: Job, title: str = "") -> list[float]:
+    gpt = _build(job, sequence_parallel=parallel_state.get_tensor_model_parallel_world_size() > 1)
+    model = Float16Module(gpt.config, gpt) if job.bf16 else gpt
+    ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=job.bf16)
+    model = DistributedDataParallel(gpt.config, ddp, model)
+    adam = OptimizerConfig(lr=1e-3, clip_grad=1.0, bf16=job.bf16)
+    optimizer = get_megatron_optimizer(adam, [model])
+    batches, losses = _batches(job), []
+    progress = trange(
+        job.steps, desc=f"  {title:13}", disable=dist.get_rank() > 0 or not title, ncols=90
+    )
+    for _ in progress:
+        model.zero_grad_buffer()
+        optimizer.zero_grad()
+        (loss,) = get_forward_backward_func()(
+            forward_step_func=_forward_step,
+            data_iterator=batches,
+            model=model,
+            num_microbatches=1,
+            seq_length=job.length,
+            micro_batch_size=BATCH,
+        )
+        optimizer.step()
+        losses.append(loss)
+        progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
+    return losses
+
+
+def _forward_step(batches: Iterator[Tensor], model: Any) -> tuple[Tensor, Any]:
+    text = next(batches).cuda()
+    token_losses = model(text[:, :-1], None, None, labels=text[:, 1:])
+    return token_losses, lambda losses: (losses.mean(), losses.mean().item())
+
+
+def _batches(job: Job) -> Iterator[Tensor]:
+    """Passages from the manual that ships with Python: a token per common word, 0 for the rest."""
+    assert job.shape.vocabulary is not None
+    words = re.findall(r"\w+|[.,:;()]", " ".join(topics.values()).lower())
+    common = Counter(words).most_common(job.shape.vocabulary - 1)
+    ids = {word: number for number, (word, _) in enumerate(common, start=1)}
+    text = torch.tensor([ids.get(word, 0) for word in words])
+    generator = torch.Generator().manual_seed(job.seed)
+    while True:
+        starts = torch.randint(len(text), (BATCH, 1), generator=generator)
+        yield text[(starts + torch.arange(job.length + 1)) % len(text)]

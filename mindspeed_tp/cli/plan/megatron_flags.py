@@ -1,0 +1,215 @@
+"""What Megatron's flags say: the model's sizes, and which layers training would give it."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mindspeed_tp import environment
+from mindspeed_tp.cli.plan.model_sizes import ModelSizes
+from mindspeed_tp.cli.text import positive
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout import ModelShape, limits
+from mindspeed_tp.layout.alternatives import round_up
+
+_REQUIRED = ("--num-layers", "--hidden-size", "--num-attention-heads")
+_SIZES = (
+    *_REQUIRED,
+    "--num-query-groups",
+    "--kv-channels",
+    "--ffn-hidden-size",
+    "--vocab-size",
+    "--padded-vocab-size",
+    "--make-vocab-size-divisible-by",
+    "--max-position-embeddings",
+    "--context-parallel-size",
+    "--pipeline-model-parallel-size",
+)
+_SWITCHES = (
+    "--group-query-attention",
+    "--attention-output-gate",
+    "--swiglu",
+    "--quick-geglu",
+    "--untie-embeddings-and-output-weights",
+    "--use-rotary-position-embeddings",
+    "--sequence-parallel",
+    "--use-flash-attn",
+    "--alibi",
+    "--use-torch-fsdp2",
+    "--use-megatron-fsdp",
+    "--use-legacy-models",
+)
+_NAMES = ("--position-embedding-type", "--transformer-impl", "--optimizer")
+
+_UNPADDED = "a vocabulary that only --padded-vocab-size can state"
+# Each flag that plan refuses, under what it brings.
+_REFUSED = {
+    "experts": "--num-experts",
+    "latent attention": "--multi-latent-attention",
+    "multi-token prediction": "--mtp-num-layers",
+    "another kind of attention": "--experimental-attention-variant --linear-attention-type",
+    "layers that differ": """--is-hybrid-model --hybrid-layer-pattern --hybrid-override-pattern
+        --heterogeneous-layers-config-path --heterogeneous-layers-config-encoded-json""",
+    "a wider residual stream": "--enable-mhc-connections --wide-residual",
+    "an encoder and a decoder": "--encoder-num-layers --decoder-num-layers",
+    "weights that are split further": "--tensor-parallel-num-weight-shards",
+    "a model that is described elsewhere": "--yaml-cfg",
+    _UNPADDED: "--no-pad-vocab-size --disable-pad-vocab-size",
+}
+# These change the count only if the other flags do not tell the whole truth.
+_ASSUMED = {
+    "--spec": "The layers of --spec are ordinary attention and a dense MLP, of the flags' sizes.",
+    "--use-checkpoint-args": "The checkpoint of --use-checkpoint-args agrees with these flags.",
+    "--vocab-extra-ids": "The vocabulary's size includes the tokens of --vocab-extra-ids.",
+}
+_CAUSES = {flag: cause for cause, flags in _REFUSED.items() for flag in flags.split()}
+
+
+@dataclass(frozen=True)
+class Training:
+    """What decides a model's layers beside its sizes, as `validate` in patches/training.py does."""
+
+    #: Why the unaligned layers run at any TP size.
+    forced_by: tuple[str, ...] = ()
+    #: The tokens that sequence parallelism splits over the TP group, if it is on.
+    split_tokens: int | None = None
+    #: Stock's layers pad the vocabulary to this times the TP size. None if its size is fixed.
+    vocabulary_multiple: int | None = None
+    #: Whether stock's layers run only where Transformer Engine is installed.
+    relies_on_te: bool = False
+
+    def why_unaligned(self, shape: ModelShape, ranks: int) -> list[str]:
+        """Empty where stock's layers run."""
+        reasons = self.on_stock_layers(shape, ranks).uneven_sizes(ranks)
+        if self.split_tokens and self.split_tokens % ranks:
+            reasons.append(f"a sequence of {self.split_tokens}")
+        return [*reasons, *self.forced_by]
+
+    def on_stock_layers(self, shape: ModelShape, ranks: int) -> ModelShape:
+        if self.vocabulary_multiple is None or shape.vocabulary is None:
+            return shape
+        padded = round_up(shape.vocabulary, self.vocabulary_multiple * ranks)
+        return replace(shape, vocabulary=padded)
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "Megatron's flags, in place of MODEL",
+        "Paste a whole command line. Other flags are ignored, or refused if they change the count.",
+    )
+    for flag in _SIZES:
+        group.add_argument(flag, type=positive, metavar="N")
+    for flag in _SWITCHES:
+        group.add_argument(flag, action="store_true")
+    for flag in _NAMES:
+        group.add_argument(flag, metavar="NAME")
+    for flag in (*_CAUSES, *_ASSUMED):
+        group.add_argument(flag, nargs="*", help=argparse.SUPPRESS)
+
+
+def given(flags: Any) -> list[str]:
+    known = (*_SIZES, *_SWITCHES, *_NAMES, *_CAUSES, *_ASSUMED)
+    return [flag for flag in known if _value(flags, flag) not in (None, False)]
+
+
+def _value(flags: Any, flag: str) -> Any:
+    return getattr(flags, flag.removeprefix("--").replace("-", "_"))
+
+
+def model_of(flags: Any) -> ModelSizes:
+    """With Megatron's defaults, and its vocabulary padding at TP=1."""
+    _refuse_uncounted(flags)
+    missing = [flag for flag in _REQUIRED if not _value(flags, flag)]
+    if not flags.vocab_size and not flags.padded_vocab_size:
+        missing.append("--vocab-size")
+    if missing:
+        raise ValueError(f"Give a MODEL, or Megatron's flags. Missing: {', '.join(missing)}.")
+    hidden, heads = flags.hidden_size, flags.num_attention_heads
+    limits.require_at_most(limits.MAX_LAYERS, flags.num_layers, "--num-layers")
+    limits.require_at_most(limits.MAX_HEADS, heads, "--num-attention-heads")
+    for flag in _SIZES:
+        limits.require_at_most(limits.MAX_WIDTH, _value(flags, flag) or 0, flag)
+    if flags.num_query_groups and not flags.group_query_attention:
+        raise ValueError("Megatron ignores --num-query-groups without --group-query-attention.")
+    if hidden % heads and not flags.kv_channels:
+        raise ValueError(
+            f"--hidden-size {hidden} does not divide into {heads} heads. Add --kv-channels."
+        )
+
+    default_ffn = int(4 * hidden * 2 / 3 / 64) * 64 if flags.swiglu else 4 * hidden
+    shape = ModelShape(
+        hidden=hidden,
+        heads=heads,
+        groups=(flags.num_query_groups or 1) if flags.group_query_attention else heads,
+        head_size=flags.kv_channels or hidden // heads,
+        ffn=flags.ffn_hidden_size or default_ffn,
+        gated=flags.swiglu or flags.quick_geglu,
+        vocabulary=flags.padded_vocab_size or round_up(flags.vocab_size, _multiple(flags)),
+        output_gate=flags.attention_output_gate,
+    )
+    assumed = [sentence for flag, sentence in _ASSUMED.items() if _is_on(flags, flag)]
+    if (stages := flags.pipeline_model_parallel_size or 1) > 1:
+        assumed.append(f"A rank's figures are wanted for all {stages} pipeline stages together.")
+    return ModelSizes(
+        shape,
+        flags.num_layers,
+        tied=not flags.untie_embeddings_and_output_weights,
+        replicated=_learned_positions(flags) * hidden,
+        assumed=tuple(assumed),
+    )
+
+
+def _multiple(flags: Any) -> int:
+    return flags.make_vocab_size_divisible_by or 128
+
+
+def _learned_positions(flags: Any) -> int:
+    learned = flags.position_embedding_type in (None, "learned_absolute")
+    if learned and not flags.use_rotary_position_embeddings:
+        return flags.max_position_embeddings or 0
+    return 0
+
+
+def _is_on(flags: Any, flag: str) -> bool:
+    return _value(flags, flag) not in (None, ["0"])
+
+
+def _refuse_uncounted(flags: Any) -> None:
+    causes = dict(_CAUSES)
+    if re.search("mamba|hybrid", " ".join(flags.spec or ())):
+        causes["--spec"] = "recurrent layers"
+    for flag, cause in causes.items():
+        if _is_on(flags, flag) and not (cause == _UNPADDED and flags.padded_vocab_size):
+            raise UnsupportedError(
+                f"{flag} brings {cause}, which plan cannot count. "
+                "Leave it out to plan the dense GPT model of the other flags."
+            )
+
+
+def training_of(flags: Any) -> Training:
+    cp_size = flags.context_parallel_size or 1
+    asks_for_te = flags.transformer_impl in (None, "transformer_engine")
+    other_wrapper = flags.use_torch_fsdp2 or flags.use_megatron_fsdp or flags.use_legacy_models
+    can_stand_in = not other_wrapper and flags.optimizer in (None, "adam", "sgd")
+    forcing = {
+        "--alibi": flags.alibi,
+        "--use-flash-attn without TE": flags.use_flash_attn and can_stand_in and not asks_for_te,
+        "context parallelism without TE": cp_size > 1 and can_stand_in and not asks_for_te,
+    }
+    return Training(
+        forced_by=(*forced_by_user(flags), *(reason for reason, holds in forcing.items() if holds)),
+        split_tokens=flags.seq_length // cp_size if flags.sequence_parallel else None,
+        vocabulary_multiple=None if flags.padded_vocab_size else _multiple(flags),
+        relies_on_te=asks_for_te and can_stand_in,
+    )
+
+
+def forced_by_user(flags: Any) -> tuple[str, ...]:
+    """The two ways to ask for the unaligned layers outright. They apply to a MODEL too."""
+    ways = {
+        "--unaligned-linear": flags.unaligned_linear,
+        f"{environment.FORCE}=1": environment.forced(),
+    }
+    return tuple(way for way, used in ways.items() if used)

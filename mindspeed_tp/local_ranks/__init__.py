@@ -1,0 +1,1 @@
+"""Ranks on this machine, for `demo`, `doctor`, the benchmarks and the tests."""

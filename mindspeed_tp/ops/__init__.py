@@ -1,0 +1,1 @@
+"""Computation on shards, in plain torch. Nothing here imports Megatron."""

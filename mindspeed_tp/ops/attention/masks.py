@@ -1,0 +1,164 @@
+"""Attention masks, in the terms of `scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp.collectives.scope import PassVariable
+
+T = TypeVar("T")
+
+#: How many keys a query sees before and after its own. A negative number sets no limit.
+Window = tuple[int, int]
+CAUSAL: Window = (-1, 0)
+
+
+class Grid(NamedTuple):
+    """Where the queries lie among the keys."""
+
+    spans: tuple[range, ...]
+    keys: int
+    #: The context-parallel ranks, which have the other queries.
+    peers: ProcessGroup | None = None
+
+    @property
+    def queries(self) -> int:
+        return sum(map(len, self.spans))
+
+    def positions(self, device: torch.device) -> Tensor:
+        """The queries' own keys, as `[queries, 1]`."""
+        runs = [torch.arange(span.start, span.stop, device=device) for span in self.spans]
+        return torch.cat(runs)[:, None]
+
+    def outside(self, window: Window, device: torch.device) -> Tensor:
+        """`[queries, keys]`, True for the keys outside each query's window."""
+        before, after = (self.keys + self.queries if reach < 0 else reach for reach in window)
+        key, own = torch.arange(self.keys, device=device), self.positions(device)
+        return (key < own - before) | (key > own + after)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """One of: nothing hidden, `causal`, a `window`, or the matrix `allowed`."""
+
+    causal: bool = False
+    window: Window | None = None
+    #: True where a query may attend to a key. Broadcasts to `[batch, heads, queries, keys]`.
+    allowed: Tensor | None = None
+    #: True for queries that may attend to nothing. `allowed` shows them all keys.
+    blind: Tensor | None = None
+    #: Whether those give zeros. Stock's local attention spreads them evenly over all keys.
+    blind_give_zeros: bool = False
+    #: Whether it follows from the type alone, and the caller gave no tensor.
+    implied: bool = False
+
+    def hidden(self, grid: Grid, device: torch.device) -> Tensor:
+        """As a matrix with four dimensions, True for the keys that a query cannot see."""
+        if self.allowed is not None:
+            return ~self.allowed if self.blind is None else ~self.allowed | self.blind
+        window = self.window or (CAUSAL if self.causal else (-1, -1))
+        return grid.outside(window, device)[None, None]
+
+
+# Holds each source too, so that its address stays taken.
+_masks_read: PassVariable[dict[Hashable, tuple[object, Any]]] = PassVariable("masks")
+
+
+def masks_read_once() -> AbstractContextManager[None]:
+    """Within this block a mask on a device is read once, not with a host sync in each layer."""
+    return _masks_read.set({}) if _masks_read.get() is None else nullcontext()
+
+
+def once(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
+    """`read()`, or its last result in this pass if no source has been edited since."""
+    cache = _masks_read.get()
+    # A host tensor costs no sync, and NumPy may have edited it. An inference tensor has no version.
+    if cache is None or any(source.is_cpu or source.is_inference() for source in sources):
+        return read()
+    # Recomputation passes a detached alias, so a tensor is known by its memory.
+    states = ((each.data_ptr(), each.shape, each.stride(), each._version) for each in sources)
+    identity = (*states, how)
+    if identity not in cache:
+        cache[identity] = sources, read()
+    return cache[identity][1]
+
+
+def own_rows(masked: Tensor, grid: Grid) -> Tensor:
+    """A user's mask, checked, with four dimensions and only the rows of these queries."""
+    if masked.dtype != torch.bool:
+        raise TypeError(
+            f"attention_mask is {masked.dtype}; it must be torch.bool, True where a key is hidden."
+        )
+    spans, keys = grid.spans, grid.keys
+    if len(spans) > 1 and masked.shape[-2:] == (keys, keys):  # not cut for context parallelism
+        masked = torch.cat([masked[..., span.start : span.stop, :] for span in spans], dim=-2)
+    if masked.dim() > 4 or any(
+        size not in (1, full)
+        for size, full in zip(reversed(masked.shape), (keys, grid.queries), strict=False)
+    ):
+        raise ValueError(
+            f"attention_mask has shape {tuple(masked.shape)}; it must broadcast to "
+            f"[batch, heads, {grid.queries}, {keys}], over the whole sequence."
+        )
+    return masked[(None,) * (4 - masked.dim())]
+
+
+def from_matrix(
+    hidden: Tensor, window: Window | None, grid: Grid, blind_give_zeros: bool = False
+) -> Mask:
+    """Hides the keys of `hidden`, and those outside the window.
+
+    One host sync spots the masks that the fused kernels need no matrix for.
+    """
+    facts = [hidden.any(), hidden.all(-1).any()]
+    if hidden.shape[-2:] == (grid.queries, grid.keys) and grid.queries <= grid.keys:
+        facts.append((hidden == grid.outside(CAUSAL, hidden.device)).all())
+    hides_any, has_blind, *is_causal = torch.stack(facts).tolist()
+    if not hides_any:
+        return Mask(window=window)
+    if any(is_causal):
+        return Mask(window=(window[0], 0)) if window else Mask(causal=True)
+    if window:
+        hidden = hidden | grid.outside(window, hidden.device)
+    if not (has_blind or window):
+        return Mask(allowed=~hidden)
+    blind = hidden.all(-1, keepdim=True)
+    return Mask(allowed=~hidden | blind, blind=blind, blind_give_zeros=blind_give_zeros)
+
+
+def band_mask(queries: int, keys: int, first: int, last: int, like: Tensor) -> Mask:
+    """Query `i` sees the keys from `i + first` to `i + last`."""
+
+    def band() -> Mask:
+        everything = like.new_ones(1, 1, queries, keys, dtype=torch.bool)
+        return Mask(allowed=everything.triu_(first).tril_(last))
+
+    return once((), (queries, keys, first, last), band)
+
+
+def read_documents(packing: Any, tokens: int) -> list[tuple[int, int]]:
+    """For each document in Megatron's `PackedSeqParams`: its tokens, and the padding after it."""
+    ends, padded = packing.cu_seqlens_q, packing.cu_seqlens_q_padded
+    slots = ends if padded is None else padded
+    return once((ends, slots), tokens, lambda: _documents(ends, slots, tokens))
+
+
+def _documents(true_ends: Tensor, padded_ends: Tensor, tokens: int) -> list[tuple[int, int]]:
+    ends, slots = torch.stack([true_ends, padded_ends.to(true_ends)]).tolist()
+    slots[-1] = tokens if slots[-1] <= tokens else -1
+    lengths = [stop - start for start, stop in pairwise(ends)]
+    documents = [(n, b - a - n) for n, (a, b) in zip(lengths, pairwise(slots), strict=True)]
+    if slots[0] != 0 or min(min(document) for document in documents) < 0:
+        raise ValueError(
+            f"cu_seqlens_q is {ends}; it must rise from 0 and, with any padding, stay within the "
+            f"{tokens} tokens of the whole sequence."
+        )
+    return documents

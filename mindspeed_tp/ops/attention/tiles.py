@@ -1,0 +1,69 @@
+"""Cuts attention into blocks of queries, each with only the keys that it can see."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mindspeed_tp.ops.attention.masks import Mask, band_mask
+
+_FEWEST_QUERIES = 256  # Smaller blocks would leave the kernels idle.
+
+
+class Block(NamedTuple):
+    queries: int
+    keys: range
+    mask: Mask
+
+
+def blocks_of(mask: Mask, spans: tuple[range, ...], keys: int) -> list[Block]:
+    """`spans` are the queries' positions among the keys."""
+    if not mask.causal:
+        return [Block(sum(map(len, spans)), range(keys), mask)]
+    return [Block(len(span), range(span.stop), Mask(len(span) > 1)) for span in spans]
+
+
+def window_blocks(
+    window: tuple[int, int], spans: tuple[range, ...], key: Tensor
+) -> Iterator[Block]:
+    """Each query sees `window` keys before and after it; a negative number sets no limit.
+
+    Work and masks grow with the window times the sequence, not with the sequence squared.
+    """
+    before, after = (len(key) if reach < 0 else reach for reach in window)
+    size = max(before + after, _FEWEST_QUERIES)
+    for span in spans:
+        for start in range(span.start, span.stop, size):
+            stop = min(start + size, span.stop)
+            keys, queries = range(max(start - before, 0), min(stop + after, len(key))), stop - start
+            if after == 0 and stop - 1 - before <= keys.start:
+                yield Block(queries, keys, Mask(causal=queries > 1))
+            else:
+                own = start - keys.start
+                yield Block(
+                    queries, keys, band_mask(queries, len(keys), own - before, own + after, key)
+                )
+
+
+def rows_of(tensor: Tensor, ranges: list[range]) -> tuple[Tensor, ...]:
+    """Row ranges that may overlap."""
+    return (tensor,) if ranges == [range(len(tensor))] else _Rows.apply(tensor, ranges)
+
+
+class _Rows(torch.autograd.Function):
+    """Plain slices would each get a gradient of the whole tensor's size."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, ranges: list[range]) -> tuple[Tensor, ...]:
+        ctx.shape, ctx.ranges = tensor.shape, ranges
+        return tuple(tensor[rows.start : rows.stop] for rows in ranges)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        total = gradients[0].new_zeros(ctx.shape)
+        for rows, gradient in zip(ctx.ranges, gradients, strict=True):
+            total[rows.start : rows.stop].add_(gradient)
+        return total, None

@@ -1,0 +1,148 @@
+"""The two tensor-parallel matrix products as autograd nodes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp.backends.kernels import accumulate_weight_gradient
+from mindspeed_tp.collectives.first_order import first_order
+from mindspeed_tp.collectives.kv_exchange import KVExchange
+from mindspeed_tp.layout import Split
+from mindspeed_tp.ops.overlap import gather_and_multiply, matrix, multiply_and_sum, start_gather
+
+
+def column_product(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    group: ProcessGroup | None,
+    rows: Split | None,
+    into_main_grad: bool,
+    exchange: KVExchange | None = None,
+) -> Tensor:
+    """`input @ weight.T + bias` for a shard of the output features.
+
+    With `rows`, `input` is this rank's part of the sequence and is gathered first.
+    With no `group`, nothing is communicated.
+    """
+    if dtype := _autocast_dtype(input):
+        input, weight = input.to(dtype), weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+    return _ColumnProduct.apply(input, weight, bias, group, rows, into_main_grad, exchange)
+
+
+def row_product(
+    input: Tensor,
+    weight: Tensor,
+    group: ProcessGroup | None,
+    rows: Split | None,
+    into_main_grad: bool,
+) -> Tensor:
+    """`input @ weight.T` for a shard of the input features, summed over `group`.
+
+    With `rows`, the result is this rank's part of the sequence.
+    """
+    if dtype := _autocast_dtype(input):
+        input, weight = input.to(dtype), weight.to(dtype)
+    return _RowProduct.apply(input, weight, group, rows, into_main_grad)
+
+
+class _ColumnProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        group: ProcessGroup | None,
+        rows: Split | None,
+        into_main_grad: bool,
+        exchange: KVExchange | None,
+    ) -> Tensor:
+        whole, output = gather_and_multiply(input, weight.t(), bias, group, rows, exchange)
+        input_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
+        # A second gather saves memory, and is free only behind the input gradient's product.
+        ctx.rows_of_saved = rows if input_needs_grad else None
+        saved = input if input_needs_grad else whole
+        ctx.save_for_backward(saved if weight_needs_grad else None, weight)
+        ctx.group, ctx.rows, ctx.exchange = group, rows, exchange
+        ctx.accumulator = _accumulator(weight, into_main_grad)
+        return output
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, tensors: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved, weight = tensors
+        input_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad[:3]
+        gradient = gradient.contiguous()
+        whole = start_gather(saved, ctx.group, ctx.rows_of_saved) if weight_needs_grad else None
+        summed = None
+        if input_needs_grad:
+            summed = multiply_and_sum(gradient, weight, ctx.group, ctx.rows, ctx.exchange)
+        elif ctx.exchange:
+            ctx.exchange.add_returned_gradient(gradient)
+        weight_grad = _weight_gradient(gradient, whole.wait(), ctx.accumulator) if whole else None
+        bias_grad = matrix(gradient).sum(0) if bias_needs_grad else None
+        return summed.wait() if summed else None, weight_grad, bias_grad, None, None, None, None
+
+
+class _RowProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        group: ProcessGroup | None,
+        rows: Split | None,
+        into_main_grad: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
+        ctx.group, ctx.rows = group, rows
+        ctx.accumulator = _accumulator(weight, into_main_grad)
+        return multiply_and_sum(input, weight.t(), group, rows).wait()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, tensors: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = tensors
+        input_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
+        gradient, input_grad = gradient.contiguous(), None
+        if input_needs_grad:
+            gradient, input_grad = gather_and_multiply(gradient, weight, None, ctx.group, ctx.rows)
+        else:
+            gradient = start_gather(gradient, ctx.group, ctx.rows).wait()
+        weight_grad = (
+            _weight_gradient(gradient, input, ctx.accumulator) if weight_needs_grad else None
+        )
+        return input_grad, weight_grad, None, None, None
+
+
+def _autocast_dtype(input: Tensor) -> torch.dtype | None:
+    # Autocast skips products that write into a buffer, so the operands are cast beforehand.
+    device = input.device.type
+    if input.dtype != torch.float64 and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def _accumulator(weight: Tensor, into_main_grad: bool) -> Tensor | None:
+    """The parameter itself: a saved tensor may come back without Megatron's attributes."""
+    return weight if into_main_grad and hasattr(weight, "main_grad") else None
+
+
+def _weight_gradient(gradient: Tensor, input: Tensor, accumulator: Any) -> Tensor | None:
+    gradient, input = matrix(gradient), matrix(input)
+    if accumulator is None:
+        return gradient.t() @ input
+    accumulate_weight_gradient(accumulator.main_grad, gradient, input)
+    if not hasattr(accumulator, "grad_added_to_main_grad"):
+        return None
+    # Megatron's DDP hook waits for a gradient. It reads it only for a weight with a second use.
+    accumulator.grad_added_to_main_grad = True
+    if getattr(accumulator, "zero_out_wgrad", False):
+        return torch.zeros_like(accumulator)
+    return torch.empty_like(accumulator)

@@ -1,0 +1,52 @@
+"""One pool of real ranks per world size, shared by all tests."""
+
+import atexit
+import os
+
+import pytest
+import torch.distributed as dist
+
+from mindspeed_tp.backends import current_backend
+from mindspeed_tp.layout.cuts import cuts
+from mindspeed_tp.local_ranks.pool import RankPool
+from tests_extend.harness import shared_gpu
+
+TIMEOUT = 90
+
+inside_rank = False
+_pools = {}
+
+
+def run_on(world_size, function, *args, timeout=TIMEOUT):
+    """Calls `function` on every rank of a default process group; returns the results by rank."""
+    # A pool that fails closes itself, and is not put back.
+    pool = _pools.pop(world_size, None) or RankPool(world_size)
+    results = pool.run(_job, function, args, timeout=timeout)
+    if current_backend().device == "cpu":  # NCCL's and HCCL's watchdogs would time out.
+        pool.pause()
+    _pools[world_size] = pool
+    for _, reason_to_skip in results:
+        if reason_to_skip:
+            pytest.skip(reason_to_skip)
+    return [result for result, _ in results]
+
+
+@atexit.register
+def close_pools():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+def _job(function, args):
+    global inside_rank
+    inside_rank, environment = True, dict(os.environ)
+    cuts.__init__()  # Megatron's DDP never lets go of the models of earlier tests.
+    if current_backend().device == "cuda" and dist.get_backend() == "gloo":
+        shared_gpu.stage_transfers()
+    try:
+        return function(*args), None
+    except pytest.skip.Exception as skip:
+        return None, skip.msg or "skipped"
+    finally:
+        os.environ.clear()
+        os.environ.update(environment)

@@ -1,0 +1,94 @@
+"""Takes a sharded model's tensors apart and together again, for comparison with one rank."""
+
+import re
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.utils import unwrap_model
+
+from mindspeed_tp.layers.sharded import take_shard
+from mindspeed_tp.layout import Partition, Split
+from tests_extend.harness.user_programs import WRAPPED
+
+
+def named_shards(chunks):
+    """Yields `(name in the one-rank model, parameter, split dimension or None, partition)`."""
+    for model in map(unwrap_model, chunks):
+        for name, parameter in model.named_parameters():
+            name = name.replace(WRAPPED, "")
+            tied = getattr(model, "share_embeddings_and_output_weights", False)
+            if name == "output_layer.weight" and tied and getattr(model, "mtp_process", False):
+                continue  # Stock allocates it on a later stage, and uses the embedding there.
+            owner, ranks = model.get_submodule(name.rpartition(".")[0]), _group_of(name).size()
+            if ranks == 1 or not getattr(parameter, "tensor_model_parallel", False):
+                yield _global_name(model, name), parameter, None, None
+                continue
+            dim, stride = parameter.partition_dim, parameter.partition_stride
+            even = Partition.of(Split((parameter.size(dim) // stride,) * ranks), stride)
+            yield _global_name(model, name), parameter, dim, getattr(owner, "partition", even)
+
+
+def _group_of(name):
+    if "local_experts" in name:
+        return parallel_state.get_expert_tensor_parallel_group()
+    return parallel_state.get_tensor_model_parallel_group()
+
+
+def _global_name(model, name):
+    if name == "output_layer.weight" and model.share_embeddings_and_output_weights:
+        return "embedding.word_embeddings.weight"
+    if expert := re.match(r"(.*)\.experts\.local_experts\.(\d+)", name):
+        number = model.get_submodule(expert[1]).local_expert_indices[int(expert[2])]
+        name = f"{expert[1]}.experts.local_experts.{number}{name[expert.end() :]}"
+    if layer := re.match(r"(\w+coder\.layers)\.\d+", name):
+        number = model.get_submodule(layer[0]).layer_number - 1
+        return f"{layer[1]}.{number}{name[layer.end() :]}"
+    return name
+
+
+def whole_shape(parameter, dim, partition):
+    return [partition.split.total if i == dim else n for i, n in enumerate(parameter.shape)]
+
+
+def own_part(whole, dim, partition, name=""):
+    return whole if dim is None else take_shard(whole, partition, _group_of(name).rank(), dim)
+
+
+def snapshot(chunks, read=lambda parameter: parameter):
+    """On a rank: what `read` gives for each parameter, and where in the whole tensor it belongs."""
+    expert_biases = [
+        (_global_name(model, name.replace(WRAPPED, "")), buffer, None, None)
+        for model in map(unwrap_model, chunks)
+        for name, buffer in model.named_buffers()
+        if name.endswith("expert_bias")
+    ]
+    return [
+        (name, _to_wire(tensor), dim, partition, _group_of(name).rank())
+        for name, parameter, dim, partition in (*named_shards(chunks), *expert_biases)
+        if (tensor := read(parameter)) is not None
+    ]
+
+
+def _to_wire(tensor):
+    """NumPy pickles far faster than torch, and float64 holds every other type exactly."""
+    return tensor.detach().cpu().double().numpy().copy()
+
+
+def assemble(snapshots):
+    """The whole tensors. Fails if a row is missing, or if two replicas differ in any bit."""
+    whole = {}
+    for name, array, dim, partition, rank in (entry for each in snapshots for entry in each):
+        tensor = torch.from_numpy(array)
+        shape = whole_shape(tensor, dim, partition)
+        target = whole.setdefault(name, tensor.new_full(shape, torch.nan))
+        pieces = [(target, tensor)]
+        if dim is not None:
+            ranges = partition.ranges[rank]
+            slots = [target.narrow(dim, rows.start, len(rows)) for rows in ranges]
+            pieces = zip(slots, tensor.split([len(rows) for rows in ranges], dim), strict=True)
+        for slot, piece in pieces:
+            assert slot.isnan().all() or torch.equal(slot, piece), f"replicas of {name} differ"
+            slot.copy_(piece)
+    for name, tensor in whole.items():
+        assert not tensor.isnan().any(), f"{name} has missing or NaN entries"
+    return whole

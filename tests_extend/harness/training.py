@@ -1,0 +1,280 @@
+"""Trains a model with Megatron's own DDP, optimizer and schedule, and compares two such runs."""
+
+import inspect
+import os
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+
+from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp_patches import stock_megatron
+from tests_extend.commons import assert_close, use_parallel
+from tests_extend.harness import shards, te_attention
+from tests_extend.harness.batches import forward_step, make_batch
+from tests_extend.harness.cases import Parallel
+from tests_extend.harness.models import make_config, make_model, perturb
+from tests_extend.harness.ranks import run_on
+
+
+@dataclass
+class Run:
+    losses: list
+    gradient_norms: list
+    initial: dict
+    gradients: dict
+    final: dict
+    unaligned: bool
+
+
+def wrap_and_optimize(config, models, ddp_options, optimizer_options):
+    if config.fp16 or config.bf16:
+        models = [Float16Module(config, model) for model in models]
+    ddp = DistributedDataParallelConfig(**{"grad_reduce_in_fp32": config.bf16} | ddp_options)
+    chunks = [DistributedDataParallel(config, ddp, model) for model in models]
+    settings = {
+        "lr": 1e-3,
+        "adam_eps": 1e-4,  # else Adam blows up the rounding noise of gradients that are zero
+        "clip_grad": 1.0,
+        "fp16": config.fp16,
+        "bf16": config.bf16,
+        "params_dtype": config.params_dtype,
+        "use_distributed_optimizer": ddp.use_distributed_optimizer,
+    }
+    optimizer = get_megatron_optimizer(OptimizerConfig(**settings | optimizer_options), chunks)
+    config.grad_scale_func = optimizer.scale_loss
+    if ddp.overlap_grad_reduce:
+        config.no_sync_func = (
+            [chunk.no_sync for chunk in chunks] if chunks[1:] else chunks[0].no_sync
+        )
+    return chunks, optimizer
+
+
+def _stage_models(case, config, parallel):
+    stage, count = parallel_state.get_pipeline_model_parallel_rank(), parallel.chunks or 1
+    return [
+        make_model(
+            case,
+            config,
+            stock=parallel.stock,
+            pre_process=(stage, chunk) == (0, 0),
+            post_process=(stage, chunk) == (parallel.pp - 1, count - 1),
+            vp_stage=chunk if parallel.chunks else None,
+        )
+        for chunk in range(count)
+    ]
+
+
+def _forget_logged_losses():
+    """Megatron keeps them in globals, sized for the first model."""
+    if find_spec("megatron.core.transformer.moe.moe_logging"):
+        from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
+
+        destroy_moe_metrics_tracker()
+    else:
+        moe_utils.get_moe_layer_wise_logging_tracker().clear()
+    MTPLossLoggingHelper.tracker.clear()
+
+
+class Trainer:
+    def __init__(self, case, parallel, seed=1234):
+        self.case, self.parallel = case, parallel
+        _forget_logged_losses()
+        sizes = {
+            "virtual_pipeline_model_parallel_size": parallel.chunks,
+            "context_parallel_size": parallel.cp,
+            "expert_model_parallel_size": parallel.ep,
+            "expert_tensor_parallel_size": parallel.expert_tp,
+        }
+        use_parallel(parallel.tp, parallel.pp, seed, **sizes)
+        config = make_config(
+            case,
+            parallel.tp,
+            parallel.sequence,
+            pipeline_model_parallel_size=parallel.pp,
+            pipeline_dtype=case.config.get("params_dtype", torch.float32),
+            deallocate_pipeline_outputs=True,
+            variable_seq_lengths=parallel.pp > 1 and len(set(case.lengths)) > 1,
+            # The default rejects variable lengths.
+            moe_token_dispatcher_type=case.config.get("moe_token_dispatcher_type", "alltoall"),
+            overlap_p2p_comm=bool(parallel.chunks),
+            batch_p2p_comm=not parallel.chunks,
+            finalize_model_grads_func=finalize_model_grads,
+            **sizes,
+        )
+        models = _stage_models(case, config, parallel)
+        perturb(models, matrices=case.named_weights)
+        for name, parameter in (each for model in models for each in model.named_parameters()):
+            parameter.requires_grad = case.frozen is None or case.frozen in name
+        for model in models if case.program else ():
+            case.program.apply_to(model)
+        self.chunks, self.optimizer = wrap_and_optimize(
+            config, models, parallel.ddp, case.optimizer
+        )
+
+    def run_schedule(self, batch_of, forward_only=False):
+        case, dp = self.case, self.parallel.dp
+        indices = range(parallel_state.get_data_parallel_rank(), len(case.lengths), dp)
+        return get_forward_backward_func()(
+            forward_step_func=partial(forward_step, case),
+            data_iterator=[map(batch_of, indices) for _ in self.chunks],
+            model=self.chunks,
+            num_microbatches=len(indices),
+            seq_length=case.lengths[0],
+            micro_batch_size=case.batch,
+            forward_only=forward_only,
+        )
+
+    def backward(self, step):
+        """Leaves the step's gradients in place, and returns its loss."""
+        case = self.case
+        if self.parallel.stock and case.te_spec and te_attention.ignores_mask(case):
+            case = case.but(mask=None)
+        self.optimizer.zero_grad()
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        reports = self.run_schedule(partial(make_batch, case, step))
+        loss = sum((report["loss"] for report in reports), torch.zeros(()).cuda()) / len(
+            case.lengths
+        )
+        dist.all_reduce(loss, group=parallel_state.get_pipeline_model_parallel_group())
+        dist.all_reduce(
+            loss, group=parallel_state.get_data_parallel_group(with_context_parallel=True)
+        )
+        return loss.item()
+
+    def update(self):
+        succeeded, gradient_norm, _ = self.optimizer.step()
+        assert succeeded
+        return float(gradient_norm)
+
+    def _checkpoint(self, metadata, is_loading):
+        state = {
+            f"model{n}": c.module.sharded_state_dict(metadata=metadata)
+            for n, c in enumerate(self.chunks)
+        }
+        optimizer = self.optimizer.sharded_state_dict(
+            state, is_loading=is_loading, metadata=metadata
+        )
+        return state | {"optimizer": optimizer}
+
+    def save(self, folder, metadata, asynchronously=False):
+        self.snapshot()
+        folder.mkdir(exist_ok=True)
+        options = {"async_sharded_save": asynchronously}
+        if "async_strategy" in inspect.signature(dist_checkpointing.save).parameters:
+            options["async_strategy"] = "mcore"
+        return dist_checkpointing.save(self._checkpoint(metadata, False), str(folder), **options)
+
+    def load(self, folder, metadata):
+        state = dist_checkpointing.load(self._checkpoint(metadata, True), str(folder))
+        for number, chunk in enumerate(self.chunks):
+            chunk.load_state_dict(state[f"model{number}"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+    def snapshot(self):
+        for chunk in self.chunks:
+            if chunk.ddp_config.overlap_param_gather:
+                chunk.start_param_sync(force_sync=True)
+        return shards.snapshot(self.chunks)
+
+
+@contextmanager
+def set_up(case, parallel):
+    """What holds for the whole process while it runs the case."""
+    os.environ.update(parallel.environment)
+    # Without Apex, stock has no norm for sequence parallelism, so that one patch stays.
+    kept = ["norm"] if parallel.sequence else []
+    with (
+        stock_megatron(*kept) if parallel.stock else nullcontext(),
+        case.program.in_this_process() if case.program else nullcontext(),
+    ):
+        yield
+
+
+def aimed(case):
+    """On one rank: the case, with its program's target found in stock's model."""
+    if case.program is None:
+        return case
+    with stock_megatron():
+        use_parallel(1)
+        model = make_model(case, make_config(case), stock=True)
+    return case.but(program=case.program.aimed_at(model))
+
+
+def train_on_rank(case, parallel):
+    with set_up(case, parallel):
+        trainer = Trainer(case, parallel)
+        unaligned = any(isinstance(part, ShardedLayer) for part in trainer.chunks[0].modules())
+        run = Run([], [], shards.snapshot(trainer.chunks), [], None, unaligned)
+        for step in range(case.steps):
+            run.losses.append(trainer.backward(step))
+            # The distributed optimizer leaves each rank only a slice of the reduced gradients.
+            if step == 0 and not parallel.ddp.get("use_distributed_optimizer"):
+                run.gradients = shards.snapshot(
+                    trainer.chunks, lambda p: getattr(p, "main_grad", None)
+                )
+            run.gradient_norms.append(trainer.update())
+        run.final = trainer.snapshot()
+        return run
+
+
+def train(case, parallel):
+    return gathered(run_on(parallel.world_size, train_on_rank, case, parallel))
+
+
+def gathered(runs):
+    for run in runs:
+        assert (run.losses, run.gradient_norms) == (runs[0].losses, runs[0].gradient_norms)
+    whole = {
+        name: shards.assemble([getattr(run, name) for run in runs])
+        for name in ("initial", "gradients", "final")
+    }
+    return replace(runs[0], **whole)
+
+
+_oracles = {}
+
+
+def oracle(case):
+    """Stock Megatron on one rank."""
+    if repr(case) not in _oracles:
+        _oracles[repr(case)] = train(case, Parallel(stock=True))
+    return _oracles[repr(case)]
+
+
+def assert_same_training(run, expected, tolerance=2e-5, noise_floor=False):
+    """`noise_floor` is for gradients that may be zero but for rounding, as with a single token.
+
+    It measures a tensor against a hundredth of the model's largest entry, if that is more.
+    """
+    for name in ("losses", "gradient_norms"):
+        torch.testing.assert_close(
+            getattr(run, name), getattr(expected, name), rtol=tolerance, atol=0
+        )
+    for name, allowed in (("initial", 0), ("gradients", tolerance), ("final", tolerance)):
+        ours, theirs = getattr(run, name), getattr(expected, name)
+        assert ours.keys() == theirs.keys() or (name, ours) == ("gradients", {})
+        floor = noise_floor * max((each.abs().max() for each in theirs.values()), default=0) / 100
+        for key in ours:
+            assert_close(ours[key], theirs[key], allowed, f"{name} {key}", float(floor))
+
+
+def assert_matches_one_rank(case, parallel):
+    run = train(case, parallel)
+    assert_same_training(run, oracle(case))
+    return run
