@@ -111,7 +111,7 @@ def prepare(contender: Contender) -> tuple[int, int]:
 
     os.environ[environment.FORCE] = str(int(contender.code == "forced"))
     if contender.code in ("stock", "te"):
-        keep_only("norm")  # Without Apex, stock has no norm for sequence parallelism.
+        keep_only("stand_ins.norm")  # Without Apex, stock has no norm for sequence parallelism.
     dtype = torch.float32 if current_backend().device == "cpu" else torch.bfloat16
     torch.manual_seed(0)
     text = torch.randint(contender.shape.vocabulary or 1, (1, contender.length + 1)).cuda()

@@ -42,7 +42,7 @@ def losses_by_seed(steps: int, seeds: int, ours: bool) -> list[list[float]]:
     parallel_state.initialize_model_parallel(ranks)
     os.environ[environment.FORCE] = "1"
     # Without Apex, stock has no norm for sequence parallelism.
-    with nullcontext() if ours else stock_megatron("norm"):
+    with nullcontext() if ours else stock_megatron("stand_ins.norm"):
         jobs = (Job(SHAPE, 2, 64, steps, bf16=True, seed=seed) for seed in range(1, seeds + 1))
         return [train(job, f"TP {ranks}, seed {job.seed}") for job in jobs]
 

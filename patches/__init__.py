@@ -3,6 +3,6 @@
 This folder is installed as `mindspeed_tp_patches`. Only `mindspeed_tp.megatron_adaptor` is public.
 """
 
-from .installation import install, stock_megatron, uninstall
+from mindspeed_tp_patches.installation import install, stock_megatron, uninstall
 
 __all__ = ["install", "stock_megatron", "uninstall"]

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
-
-from . import choice
+from mindspeed_tp_patches.policy import choice
 
 
 def tanh_gelu(x: Tensor) -> Tensor:

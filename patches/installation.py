@@ -13,40 +13,39 @@ from packaging.version import Version
 from mindspeed_tp import environment
 from mindspeed_tp.backends import cpu, current_backend, npu
 from mindspeed_tp.errors import PatchError
-
-from . import registry
-from .ledger import Ledger
+from mindspeed_tp_patches.engine import registry
+from mindspeed_tp_patches.engine.ledger import Ledger
 
 TESTED_VERSIONS = ("0.16.1", "0.19.0", "0.19.2", "0.21.0")
 AREAS = (
-    "agreement",
-    "attention",
-    "checkpoints",
-    "config",
-    "cpu",
-    "cross_attention",
-    "data_parallel",
-    "fallbacks",
-    "generation",
-    "latent_attention",
-    "lengths",
-    "linears",
-    "loss",
-    "mappings",
-    "mlp",
-    "models",
-    "moe",
-    "mtp",
-    "norm",
-    "npu",
-    "optimizer_state",
-    "pipeline",
-    "recomputation",
-    "refusals",
-    "router",
-    "training",
-    "training_checkpoints",
-    "vocabulary",
+    "guards.agreement",
+    "shards.attention",
+    "shards.checkpoints",
+    "shards.config",
+    "devices.cpu",
+    "shards.cross_attention",
+    "shards.data_parallel",
+    "stand_ins.te_specs",
+    "entry.generation",
+    "shards.latent_attention",
+    "entry.lengths",
+    "shards.linears",
+    "shards.loss",
+    "shards.mappings",
+    "shards.mlp",
+    "entry.models",
+    "shards.moe",
+    "shards.mtp",
+    "stand_ins.norm",
+    "devices.npu",
+    "upstream_fixes.optimizer_state",
+    "entry.pipeline",
+    "shards.recomputation",
+    "guards.unsupported",
+    "shards.router",
+    "training.flags",
+    "training.checkpoints",
+    "shards.vocabulary",
 )
 
 # MindSpeed replaces the very functions that are wrapped here.
@@ -167,7 +166,7 @@ def _patch_megatron(core: ModuleType) -> None:
         uninstall()
         raise
     if device != "cuda":
-        from .eager import eager_functions
+        from mindspeed_tp_patches.devices.eager import eager_functions
 
         for_device += eager_functions()
     _device.apply(for_device)

@@ -17,7 +17,7 @@ from mindspeed_tp.collectives.strategies import ALL_STRATEGIES, strategy_for
 from mindspeed_tp.errors import DeviceError
 from mindspeed_tp.layout import Split
 from mindspeed_tp.local_ranks.pool import RankPool
-from mindspeed_tp_patches import npu
+from mindspeed_tp_patches.devices import npu
 from mindspeed_tp_patches.installation import applied_patches
 from tests_extend.contract_tests.tracing import (
     Trace,

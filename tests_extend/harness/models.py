@@ -19,7 +19,7 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
-from mindspeed_tp_patches.fallbacks import mend_te_imports
+from mindspeed_tp_patches.stand_ins.te_specs import mend_te_imports
 from tests_extend.harness import shards
 from tests_extend.harness.te_attention import ReferenceAttention
 

@@ -198,7 +198,7 @@ def set_up(case, parallel):
     """What holds for the whole process while it runs the case."""
     os.environ.update(parallel.environment)
     # Without Apex, stock has no norm for sequence parallelism, so that one patch stays.
-    kept = ["norm"] if parallel.sequence else []
+    kept = ["stand_ins.norm"] if parallel.sequence else []
     with (
         stock_megatron(*kept) if parallel.stock else nullcontext(),
         case.program.in_this_process() if case.program else nullcontext(),

@@ -38,7 +38,7 @@ FIXTURE_CASE = GATED.but(hidden=5, head_size=2, ffn=7, vocabulary=11, model=TIED
 def leg(case, parallel, steps, load=None, save=None, metadata=None, asynchronously=False):
     """Returns the losses and the final parameters."""
     # Without Apex or TE, stock cannot load a distributed optimizer at all.
-    kept = ["optimizer_state"] if parallel.ddp else []
+    kept = ["upstream_fixes.optimizer_state"] if parallel.ddp else []
     with stock_megatron(*kept) if parallel.stock else nullcontext():
         # A model that is about to load starts from other weights.
         trainer = Trainer(case.but(named_weights=not load), parallel, seed=7)

@@ -7,7 +7,7 @@ import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.models.gpt.gpt_model import GPTModel
 
-from mindspeed_tp_patches import fallbacks
+from mindspeed_tp_patches.stand_ins import te_specs
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness.batches import make_batch
 from tests_extend.harness.cases import EVEN, LLAMA, Case, Parallel
@@ -17,7 +17,7 @@ from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = [
     pytest.mark.parity,
-    pytest.mark.skipif(fallbacks.usable("transformer_engine"), reason="TE is installed"),
+    pytest.mark.skipif(te_specs.usable("transformer_engine"), reason="TE is installed"),
 ]
 DEFAULTS_OF_SCRIPTS = {
     "transformer_impl": "transformer_engine",
@@ -48,7 +48,7 @@ class TestFallbacks(DistributedTest):
         use_parallel()
         lines, handler = [], logging.Handler()
         handler.emit = lambda record: lines.append(record.getMessage())
-        fallbacks.report()
+        te_specs.report()
         logging.getLogger("mindspeed_tp").addHandler(handler)
         case = Case(
             te_spec=True, config={"cross_entropy_fusion_impl": "te", "apply_rope_fusion": True}

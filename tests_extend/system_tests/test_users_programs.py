@@ -25,7 +25,8 @@ from mindspeed_tp.collectives import functions, sequence_length, shared_memory
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layout import Split
 from mindspeed_tp.local_ranks.pool import RankFailure, RankPool
-from mindspeed_tp_patches import choice, stock_megatron
+from mindspeed_tp_patches import stock_megatron
+from mindspeed_tp_patches.policy import choice
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness import hf_models
 from tests_extend.harness.batches import make_batch
@@ -378,7 +379,10 @@ class TestPrograms(DistributedTest):
         os.environ["MINDSPEED_TP_COLLECTIVES"] = "padded"
         model, batch = model_and_batch(UNEVEN.but(config=config))
         with pytest.MonkeyPatch.context() as patch, CollectiveCounter() as counter:
-            for module in ("mindspeed_tp.collectives.sequence", "mindspeed_tp_patches.mappings"):
+            for module in (
+                "mindspeed_tp.collectives.sequence",
+                "mindspeed_tp_patches.shards.mappings",
+            ):
                 patch.delattr(f"{module}.exchange_sizes")
             model(**batch)
         assert counter.take()["gather"] > 5

@@ -14,7 +14,7 @@ from megatron.core.tensor_parallel.utils import VocabUtility
 
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.layers import cross_entropy
-from mindspeed_tp_patches.vocabulary import warn_of_unequal_logits
+from mindspeed_tp_patches.shards.vocabulary import warn_of_unequal_logits
 from tests_extend.commons import assert_close, initialize_model_parallel, use_parallel
 from tests_extend.harness.cases import BF16, EVEN, FP16, Case, Parallel
 from tests_extend.harness.direct import UNEVEN, assert_same_as_one_rank, logits_of, model_and_batch

@@ -69,7 +69,7 @@ _CAUSES = {flag: cause for cause, flags in _REFUSED.items() for flag in flags.sp
 
 @dataclass(frozen=True)
 class Training:
-    """What decides a model's layers beside its sizes, as `validate` in patches/training.py does."""
+    """What decides a model's layers beside its sizes, as `validate` in patches/training/flags.py does."""
 
     #: Why the unaligned layers run at any TP size.
     forced_by: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""What Megatron needs on a device other than CUDA."""

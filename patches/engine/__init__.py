@@ -1,0 +1,1 @@
+"""Declares, finds, applies and takes back patches. It knows no particular one."""

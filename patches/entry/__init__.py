@@ -1,0 +1,1 @@
+"""Where a model is built and called, and where a schedule starts."""

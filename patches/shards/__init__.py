@@ -1,0 +1,1 @@
+"""Uneven shards, with a file for each area of Megatron."""

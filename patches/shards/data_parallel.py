@@ -1,0 +1,66 @@
+"""Gradients of replicated parameters, whose place in DDP's buffers differs between TP ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mindspeed_tp_patches.engine.registry import Original, bind, patch
+from mindspeed_tp_patches.policy import choice
+
+
+@patch(
+    "megatron.core.distributed.finalize_model_grads:_allreduce_non_tensor_model_parallel_grads",
+    reason="It assumes that all TP ranks lay out their gradient buffers alike.",
+)
+def sum_replicated_gradients(original: Original, *args: Any, **kwargs: Any) -> None:
+    arguments = bind(original, *args, **kwargs).arguments
+    group = choice.tp_group(arguments["tp_group"])
+    chunks = [chunk for chunk in arguments["model"] if hasattr(chunk, "param_to_bucket_group")]
+    if group is None or group.size() == 1 or not choice.describe_shards_in(*chunks):
+        return original(*args, **kwargs)
+    gradients = [parameter.main_grad for parameter, _ in _replicated(chunks)]
+    data_group = chunks[0].intra_dp_cp_group
+
+    if chunks[0].ddp_config.use_distributed_optimizer and data_group.size() > 1:
+        # A rank has the reduced gradient only for its slice of each bucket, and one norm can lie
+        # in different slices on different TP ranks. So first every rank gets all of it.
+        for parameter, bucket in _replicated(chunks):
+            _zero_outside_own_slice(parameter.main_grad, bucket.grad_data, data_group)
+        _in_one_call(partial(dist.all_reduce, group=data_group), gradients)
+    original(*args, **kwargs)
+    if chunks[0].dp_cp_group.size() > 2:
+        # The order of a sum of three or more terms depends on the place in the buffer. Left
+        # alone, the last bits would differ, and the replicas drift apart.
+        first = dist.get_global_rank(group, 0)
+        _in_one_call(partial(dist.broadcast, src=first, group=group), gradients)
+
+
+def _replicated(chunks: list[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each trained parameter that all TP ranks hold, in the model's order, with its bucket."""
+    for chunk in chunks:
+        for parameter in chunk.parameters():
+            buckets = chunk.param_to_bucket_group.get(parameter)
+            sharded = getattr(parameter, "tensor_model_parallel", False)
+            if buckets and not sharded and getattr(parameter, "allreduce", True):
+                yield parameter, buckets.param_to_bucket[parameter]
+
+
+def _zero_outside_own_slice(gradient: Tensor, bucket: Tensor, group: dist.ProcessGroup) -> None:
+    size = bucket.numel() // group.size()
+    start = bucket.storage_offset() + group.rank() * size - gradient.storage_offset()
+    gradient.view(-1)[: max(start, 0)] = 0
+    gradient.view(-1)[max(start + size, 0) :] = 0
+
+
+def _in_one_call(collective: Callable[[Tensor], Any], tensors: list[Tensor]) -> None:
+    if tensors:
+        flat = torch.cat([tensor.view(-1) for tensor in tensors])
+        collective(flat)
+        for tensor, piece in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+            tensor.view(-1).copy_(piece)

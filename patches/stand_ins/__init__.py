@@ -1,0 +1,1 @@
+"""What serves where Transformer Engine or Apex is absent."""

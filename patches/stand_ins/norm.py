@@ -1,0 +1,36 @@
+"""Megatron's fall-back to torch's norms, which refuses what Apex and TE can do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mindspeed_tp.backends import current_backend
+from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.ops.norm import FusedRMSNorm, ZeroCenteredLayerNorm, ZeroCenteredRMSNorm
+from mindspeed_tp_patches.engine.registry import Original, bind, patch
+
+_ZERO_CENTERED = {"LayerNorm": ZeroCenteredLayerNorm, "RMSNorm": ZeroCenteredRMSNorm}
+
+
+@patch(
+    "megatron.core.ops.norm.torch_norm:WrappedTorchNorm.__new__",
+    "megatron.core.transformer.torch_norm:WrappedTorchNorm.__new__",
+    reason="It refuses sequence parallelism, zero-centred weights and Apex's kernel options.",
+)
+def build(original: Original, *args: Any, **kwargs: Any) -> Any:
+    call = bind(original, *args, **kwargs)
+    config = call.arguments["config"]
+    if config.layernorm_zero_centered_gamma and config.normalization in _ZERO_CENTERED:
+        norm_class = _ZERO_CENTERED[config.normalization]
+        norm = norm_class(call.arguments["hidden_size"], eps=call.arguments["eps"])
+    else:
+        refused = ("sequence_parallel", "persist_layer_norm", "memory_efficient_layer_norm")
+        call.arguments["config"] = config_with(config, **dict.fromkeys(refused, False))
+        norm = original(*call.args, **call.kwargs)
+        if config.normalization == "RMSNorm" and current_backend().device == "npu":
+            norm = FusedRMSNorm(norm.normalized_shape, norm.eps)
+    if config.sequence_parallel:
+        for parameter in norm.parameters():
+            # Each rank sees some of the tokens; Megatron sums the gradients that carry this mark.
+            parameter.sequence_parallel = True
+    return norm

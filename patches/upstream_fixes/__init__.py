@@ -1,0 +1,1 @@
+"""Stock's own faults, which show on even shards too."""
