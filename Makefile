@@ -26,12 +26,13 @@ test-environment: $(VENV)/.test
 bench: test-environment
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# mypy does not follow setup.py's mapping of patches/ to mindspeed_tp_patches, so it gets a link.
+# The checkers do not follow setup.py's mapping of patches/ to mindspeed_tp_patches, so it is linked.
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p $(VENV)/mypy && ln -sfn "$(CURDIR)/patches" $(VENV)/mypy/mindspeed_tp_patches
 	MYPYPATH=$(VENV)/mypy $(BIN)/mypy -p mindspeed_tp -p mindspeed_tp_patches
+	PYTHONPATH=$(VENV)/mypy $(BIN)/lint-imports --no-cache
 
 docs: $(VENV)/.package
 	$(BIN)/python -m ci.generate_docs

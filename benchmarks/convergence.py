@@ -14,7 +14,7 @@ import numpy
 from matplotlib.figure import Figure
 
 from mindspeed_tp import environment
-from mindspeed_tp.cli.demo.command import Job
+from mindspeed_tp.cli.demo.job import Job
 from mindspeed_tp.cli.text import positive, table
 from mindspeed_tp.layout import ModelShape
 from mindspeed_tp.local_ranks.pool import RankPool

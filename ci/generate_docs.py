@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mindspeed_tp.layout.refusals import REFUSED
-from mindspeed_tp_patches.installation import declared_patches
+from mindspeed_tp_patches.engine.registry import declared_patches
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -28,16 +28,13 @@ def refusals() -> str:
 
 def patches() -> str:
     def row(patch):
-        limits = {"backend": patch.device, "since": patch.since, "before": patch.before}
+        limits = {"on": patch.device, "for": patch.part, **patch.releases._asdict()}
         applies = ", ".join(f"{name} {value}" for name, value in limits.items() if value)
         module, _, name = patch.paths[0].partition(":")
-        return (
-            f"`{name}` in `{module.removeprefix('megatron.')}`",
-            patch.reason,
-            applies or "always",
-        )
+        target = f"`{name}` in `{module.removeprefix('megatron.')}`"
+        return f"`{patch.area.replace('.', '/')}.py`", target, patch.reason, applies or "always"
 
-    return table(("Target", "Why", "Applies"), sorted(map(row, declared_patches())))
+    return table(("File", "Target", "Why", "Applies"), sorted(map(row, declared_patches())))
 
 
 def regenerate(text: str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Extras:
         )
 
     @classmethod
-    def from_flags(cls, flags: Any) -> Extras:
+    def from_flags(cls, flags: argparse.Namespace) -> Extras:
         values = {name: getattr(flags, name, default) for name, default in vars(cls()).items()}
         values["llama3_rope"] = values["llama3_rope"] and tuple(values["llama3_rope"])
         return cls(**values)

@@ -1,4 +1,4 @@
-"""Every change that mindspeed-tp makes to Megatron, one file per Megatron area.
+"""Every change that mindspeed-tp makes to Megatron, in a folder for each kind of patch.
 
 This folder is installed as `mindspeed_tp_patches`. Only `mindspeed_tp.megatron_adaptor` is public.
 """

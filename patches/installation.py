@@ -2,51 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
 import wrapt
-from packaging.version import Version
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends import cpu, current_backend, npu
 from mindspeed_tp.errors import PatchError
 from mindspeed_tp_patches.engine import registry
 from mindspeed_tp_patches.engine.ledger import Ledger
-
-TESTED_VERSIONS = ("0.16.1", "0.19.0", "0.19.2", "0.21.0")
-AREAS = (
-    "guards.agreement",
-    "shards.attention",
-    "shards.checkpoints",
-    "shards.config",
-    "devices.cpu",
-    "shards.cross_attention",
-    "shards.data_parallel",
-    "stand_ins.te_specs",
-    "entry.generation",
-    "shards.latent_attention",
-    "entry.lengths",
-    "shards.linears",
-    "shards.loss",
-    "shards.mappings",
-    "shards.mlp",
-    "entry.models",
-    "shards.moe",
-    "shards.mtp",
-    "stand_ins.norm",
-    "devices.npu",
-    "upstream_fixes.optimizer_state",
-    "entry.pipeline",
-    "shards.recomputation",
-    "guards.unsupported",
-    "shards.router",
-    "training.flags",
-    "training.checkpoints",
-    "shards.vocabulary",
-)
+from mindspeed_tp_patches.engine.versions import TESTED_VERSIONS, megatron_version
 
 # MindSpeed replaces the very functions that are wrapped here.
 _RIVALS = ("mindspeed.megatron_adaptor", "mindspeed_llm.megatron_adaptor")
@@ -74,7 +41,7 @@ def install() -> None:
     elif device == "npu":
         _torch.apply(npu.redirections())
     _wanted = True
-    wrapt.register_post_import_hook(_patch_megatron, "megatron.core")
+    wrapt.register_post_import_hook(_patch_core, "megatron.core")
     wrapt.register_post_import_hook(_patch_training, "megatron.training")
 
 
@@ -94,10 +61,8 @@ def uninstall() -> None:
 
 def keep_only(*areas: str) -> None:
     """Leaves the device's patches, and of the others those of `areas`."""
-    modules = [f"{__package__}.{area}" for area in areas]
-    kept = [patch for patch in _patches_for(None) if patch.wrapper.__module__ in modules]
     _shards.undo()
-    _shards.apply(registry.resolve(kept, megatron_version()))
+    _shards.apply(registry.resolve(each for each in _shard_patches() if each.area in areas))
 
 
 @contextmanager
@@ -107,72 +72,60 @@ def stock_megatron(*areas: str) -> Iterator[None]:
     try:
         yield
     finally:
-        keep_only(*AREAS)
-
-
-def megatron_version() -> Version:
-    # Not the package metadata: that may describe a wheel which a checkout overrides.
-    return Version(importlib.import_module("megatron.core").__version__)
-
-
-def declared_patches() -> list[registry.Patch]:
-    for area in AREAS:
-        try:
-            importlib.import_module(f".{area}", __package__)
-        except ImportError as error:
-            if not str(error.name).startswith("megatron"):
-                raise
-            raise registry.missing_targets(
-                [f"what it needs ({error})"], megatron_version()
-            ) from error
-    return registry.PATCHES
+        keep_only(*(each.area for each in _shard_patches()))
 
 
 def applied_patches() -> list[registry.Patch]:
-    version, devices = megatron_version(), (None, current_backend().device)
     ledgers = {"megatron.core": _shards, "megatron.training": _training}
-    return [
-        each
-        for each in declared_patches()
-        if ledgers[each.package] and each.device in devices and each.fits(version)
-    ]
+    wanted = (each for package in ledgers if ledgers[package] for each in _patches_of(package))
+    return [each for each in wanted if each.releases.hold() and each not in registry.left_out]
 
 
-def _patches_for(device: str | None, package: str = "megatron.core") -> list[registry.Patch]:
-    return [p for p in declared_patches() if (p.device, p.package) == (device, package)]
+def _patches_of(package: str) -> list[registry.Patch]:
+    devices = None, current_backend().device
+    return [p for p in registry.declared_patches() if p.package == package and p.device in devices]
+
+
+def _shard_patches() -> list[registry.Patch]:
+    return [each for each in _patches_of("megatron.core") if each.device is None]
+
+
+@contextmanager
+def _all_or_none() -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        uninstall()
+        raise
 
 
 def _patch_training(training: ModuleType) -> None:
-    if not _wanted or _training:
-        return
-    try:
-        for device in (current_backend().device, None):  # in turn, so that both may wrap a target
-            patches = _patches_for(device, training.__name__)
-            _training.apply(registry.resolve(patches, megatron_version()))
-    except BaseException:
-        uninstall()
-        raise
+    if _wanted and not _training:
+        with _all_or_none():
+            _training.apply(registry.resolve(_patches_of(training.__name__)))
 
 
-def _patch_megatron(core: ModuleType) -> None:
+def _patch_core(core: ModuleType) -> None:
     if not _wanted or _shards:
         return
-    version, device = megatron_version(), current_backend().device
-    try:
-        # All targets are found before any is patched.
-        for_device = registry.resolve(_patches_for(device), version)
-        registry.resolve(_patches_for(None), version)
-    except BaseException:
-        uninstall()
-        raise
-    if device != "cuda":
+    with _all_or_none():
+        patches = _patches_of(core.__name__)
+        registry.resolve(patches)  # All targets are found before any is patched.
         from mindspeed_tp_patches.devices.eager import eager_functions
+        from mindspeed_tp_patches.stand_ins.te_imports import missing_te_names
 
-        for_device += eager_functions()
-    _device.apply(for_device)
-    _shards.apply(registry.resolve(_patches_for(None), version))  # wrapping what is there now
-    if version.public not in TESTED_VERSIONS:
+        _device.apply(registry.resolve(each for each in patches if each.device))
+        _device.apply(missing_te_names())
+        if not current_backend().runs_nvidia_libraries:
+            _device.apply(eager_functions())
+        _shards.apply(registry.resolve(_shard_patches()))  # wrapping what is there now
+    if megatron_version().public not in TESTED_VERSIONS:
         environment.warn_once_per_job(
             f"mindspeed-tp is tested with megatron-core {', '.join(TESTED_VERSIONS)}, not with "
-            f"{version}. `mindspeed-tp demo` checks it against a one-rank run."
+            f"{megatron_version()}. `mindspeed-tp demo` checks it against a one-rank run."
+        )
+    if registry.left_out:
+        environment.warn_once_per_job(
+            "mindspeed-tp goes on without the patches and checks for which this megatron-core "
+            f"lacks {', '.join(registry.left_out.values())}."
         )

@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import mindspeed_tp
 from mindspeed_tp import environment
+from mindspeed_tp.backends.abilities import BACKENDS, Backend
 from mindspeed_tp.errors import DeviceError
 
 _NPU_ADVICE = (
@@ -26,22 +26,6 @@ except RuntimeError as error:  # torch loads an installed torch_npu by itself.
         f"torch_npu is installed but does not load ({error.__cause__ or error}); {_NPU_ADVICE}. "
         "To run without it, set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
     ) from error
-
-
-@dataclass(frozen=True)
-class Backend:
-    device: str
-    collectives: str
-    #: The pattern of the files in /dev that show such hardware, usable or not.
-    device_files: str | None
-
-
-# Ascend is first, because `transfer_to_npu` makes torch.cuda answer for the NPU.
-BACKENDS = {
-    "npu": Backend("npu", "hccl", "davinci[0-9]*"),
-    "cuda": Backend("cuda", "nccl", "nvidia[0-9]*"),
-    "cpu": Backend("cpu", "gloo", None),
-}
 
 
 @cache

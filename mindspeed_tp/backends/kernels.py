@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from functools import cache
-from typing import Any
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -109,7 +109,7 @@ def _fits_npu_kernel(x: Tensor) -> bool:
 
 
 @cache
-def _torch_npu() -> Any:
+def _torch_npu() -> ModuleType:
     return importlib.import_module("torch_npu")
 
 
@@ -125,7 +125,7 @@ def accumulate_weight_gradient(main_grad: Tensor, gradient: Tensor, input: Tenso
 
 
 @cache
-def apex_kernels() -> Any:
+def apex_kernels() -> ModuleType | None:
     try:
         import fused_weight_gradient_mlp_cuda
     except ImportError:

@@ -1,11 +1,12 @@
 """How a backend says what to change in torch."""
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 
 class Redirection(NamedTuple):
     """Set `owner.name` to `replacement`."""
 
-    owner: Any
+    owner: type | ModuleType
     name: str
-    replacement: Any
+    replacement: object

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import Module
 
 from mindspeed_tp.checkpoint.folders import new_folder
 from mindspeed_tp.extras import Extras
@@ -19,18 +20,20 @@ from mindspeed_tp.hf.mapping import Entry, Mapping
 from mindspeed_tp.hf.model import Pattern, Source
 
 
-def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:
+def gpt_from_hf(source: str | Path, **config_options: Any) -> Module:
     """This rank's part of the model as a Megatron `GPTModel`, on the device and with its weights.
 
-    It needs the adaptor and Megatron's process groups. `config_options` go to `TransformerConfig`.
+    It needs Megatron's process groups, and loads the adaptor if that is still to do.
+    `config_options` go to `TransformerConfig`.
     """
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.transformer import TransformerConfig
 
-    import mindspeed_tp.megatron_adaptor  # noqa: F401
-    from mindspeed_tp.layers.config import ConfigWithExtras
+    from mindspeed_tp.layers import ConfigWithExtras
+    from mindspeed_tp_patches import install
 
+    install()
     architecture = Mapping.of(hub.read_json(hub.config_file(str(source)))).architecture
     defaults = {
         "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
@@ -58,7 +61,7 @@ def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:
     return model
 
 
-def load_hf(model: Any, source: str | Path) -> None:
+def load_hf(model: Module | Sequence[Module], source: str | Path) -> None:
     """Copies weights into a model or its list of chunks. Call it before making the optimizer."""
     shards, weights = _Shards(model), Source(source)
     weights.mapping.check_fits(shards.shapes, "The model")
@@ -72,7 +75,7 @@ def load_hf(model: Any, source: str | Path) -> None:
 
 
 def save_hf(
-    model: Any,
+    model: Module | Sequence[Module],
     out: str | Path,
     *,
     like: str | Path,
@@ -110,7 +113,7 @@ def save_hf(
         raise RuntimeError(f"Rank 0 could not save the model. {message}")
 
 
-def _chunks(model: Any) -> list[Any]:
+def _chunks(model: Module | Sequence[Module]) -> list[Any]:
     return list(model) if isinstance(model, (list, tuple)) else [model]
 
 
@@ -123,7 +126,7 @@ def _from_first_rank(message: Any = None) -> Any:
 class _Shards:
     """A model's parameters as its checkpoint description places them, even or uneven."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Module | Sequence[Module]) -> None:
         from megatron.core.dist_checkpointing import dict_utils, mapping
         from megatron.core.utils import unwrap_model
 

@@ -152,14 +152,16 @@ class _Into(dcp.DefaultLoadPlanner):
 class _OneAtATime(dcp.DefaultSavePlanner):
     """Plans from shapes alone, and asks for each tensor only when it is written."""
 
-    def __init__(self, items: list[dcp.WriteItem], resolve: Callable[[MetadataIndex], Any]) -> None:
+    def __init__(
+        self, items: list[dcp.WriteItem], resolve: Callable[[MetadataIndex], Tensor | io.BytesIO]
+    ) -> None:
         super().__init__()
         self._items, self._resolve = items, resolve
 
     def create_local_plan(self) -> dcp.SavePlan:
         return dcp.SavePlan(self._items, planner_data={})
 
-    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor | io.BytesIO:
         return self._resolve(write_item.index)
 
 
@@ -182,7 +184,7 @@ def write_release(
     ]
     items += [dcp.WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in empty]
 
-    def resolve(index: MetadataIndex) -> Any:
+    def resolve(index: MetadataIndex) -> Tensor | io.BytesIO:
         if entry := entries.get(index):
             return read(entry).to(dtypes[entry]).contiguous().view(_chunk(entry).sizes)
         torch.save([None], nothing := io.BytesIO())

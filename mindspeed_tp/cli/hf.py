@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 import sys
-from typing import Any
 
 
-def register(commands: Any) -> None:
+def register(commands: argparse._SubParsersAction) -> None:
     importer = commands.add_parser(
         "import-hf",
         help="turn a Hugging Face model into a checkpoint for any TP size",

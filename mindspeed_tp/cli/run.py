@@ -8,12 +8,11 @@ import signal
 import site
 import sys
 from pathlib import Path
-from typing import Any
 
 HOOK = "mindspeed_tp_autoload.pth"
 
 
-def register(commands: Any) -> None:
+def register(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "run", help="run a launch command with the adaptor, editing no file", description=__doc__
     )

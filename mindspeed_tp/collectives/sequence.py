@@ -1,24 +1,21 @@
 """How the sequence in flight is split under sequence parallelism.
 
 A rank cannot tell the whole length from its own rows: on 4 ranks, 9 and 10 both give rank 0 three.
-So the model puts the length on record for the span of its forward pass.
+So the model puts the split on record for the span of its forward pass.
 """
 
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.scope import PassVariable
-from mindspeed_tp.collectives.sizes import exchange_sizes, uneven_sequences
+from mindspeed_tp.collectives import forward_pass
+from mindspeed_tp.collectives.forward_pass import SEEN_IN_THIS_PROCESS
+from mindspeed_tp.collectives.sizes import exchange_sizes
 from mindspeed_tp.layout import Split
-
-recorded_sequence: PassVariable[int | Split] = PassVariable("sequence")
-
-_rows_brought: WeakKeyDictionary[ProcessGroup, Split] = WeakKeyDictionary()
 
 
 def sequence_length(length: int) -> AbstractContextManager[None]:
@@ -28,16 +25,26 @@ def sequence_length(length: int) -> AbstractContextManager[None]:
     """
     if length < 1:
         raise ValueError(f"A sequence needs at least one token, but its length is {length}.")
-    return recorded_sequence.set(length)
+    return forward_pass.changed(sequence=None, given_length=length)
 
 
-def split_of_length(length: int, group: ProcessGroup) -> Split:
-    return uneven_sequences.note(Split.of_sequence(length, group.size()), group)
+def on_record(split: Split | None) -> AbstractContextManager[None]:
+    return forward_pass.changed(sequence=split, given_length=None)
 
 
 def recorded_split(group: ProcessGroup) -> Split | None:
-    record = recorded_sequence.get()
-    return split_of_length(record, group) if isinstance(record, int) else record
+    state = forward_pass.current()
+    return split_of_length(state.given_length, group) if state.given_length else state.sequence
+
+
+def split_of_length(length: int, group: ProcessGroup) -> Split:
+    return _noted(Split.of_sequence(length, group.size()), group)
+
+
+def split_of_whole(length: int, group: ProcessGroup) -> Split:
+    """The split that a sequence of `length` rows is to be scattered by."""
+    split = recorded_split(group)
+    return split if split and split.total == length else split_of_length(length, group)
 
 
 def split_of_local(local: Tensor, group: ProcessGroup) -> Split:
@@ -56,40 +63,41 @@ def split_of_local(local: Tensor, group: ProcessGroup) -> Split:
     return split
 
 
-def exchanged_split(local: Tensor, group: ProcessGroup) -> Split:
-    split = _rows_brought[group] = uneven_sequences.note(exchange_sizes(local, 0, group), group)
-    return split
-
-
-def length_is_given() -> bool:
-    """Whether the record comes from `sequence_length`, and so speaks of the very rows in hand."""
-    return isinstance(recorded_sequence.get(), int)
-
-
-def rows_may_differ(group: ProcessGroup) -> bool:
-    record = recorded_split(group)
-    return not record.even if record else group in uneven_sequences
-
-
 def uneven_split_of_local(local: Tensor, group: ProcessGroup) -> Split | None:
     """For stock's code: None, at no cost, unless there is reason to think the rows uneven."""
-    if not rows_may_differ(group):
+    state = forward_pass.current()
+    if record := recorded_split(group):
+        may_differ = not record.even
+    elif state.cuts is not None and not state.cuts:  # They come from outside the model's pass.
+        may_differ = group.size() > 1 and not torch.cuda.is_current_stream_capturing()
+    else:
+        may_differ = group in state.seen.uneven_rows
+    if not may_differ:
         return None
     split = split_of_local(local, group)
     return None if split.even else split
 
 
-def split_of_whole(length: int, group: ProcessGroup) -> Split:
-    """The split that a sequence of `length` rows is to be scattered by."""
-    split = recorded_split(group)
-    if split is None or split.total != length:
-        split = split_of_length(length, group)
+def exchanged_split(local: Tensor, group: ProcessGroup) -> Split:
+    split = _noted(exchange_sizes(local, 0, group), group)
+    forward_pass.current().seen.rows_brought[group] = split
     return split
 
 
 def split_to_return(length: int, group: ProcessGroup) -> Split:
     """As `split_of_whole`, but rows that were just gathered with no record go back as they came."""
-    brought, record = _rows_brought.pop(group, None), recorded_split(group)
+    brought = forward_pass.current().seen.rows_brought.pop(group, None)
+    record = recorded_split(group)
     if brought and brought.total == length and (record is None or record.total != length):
         return brought
     return split_of_whole(length, group)
+
+
+def _noted(split: Split, group: ProcessGroup) -> Split:
+    state = forward_pass.current()
+    if state.cuts is not None:
+        state.cuts.add((group, split))
+    if not split.even:
+        state.seen.uneven_rows.add(group)
+        SEEN_IN_THIS_PROCESS.uneven_rows.add(group)
+    return split

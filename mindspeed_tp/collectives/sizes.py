@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-from weakref import WeakSet
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp.collectives import forward_pass
 from mindspeed_tp.layout import Split
 
 
-class UnevenGroups(WeakSet[ProcessGroup]):
-    """The groups that have carried uneven shards. Only gathers on those need ask for sizes."""
-
-    def note(self, split: Split, group: ProcessGroup) -> Split:
-        if not split.even:
-            self.add(group)
-        return split
-
-
-uneven_sequences = UnevenGroups()
-uneven_features = UnevenGroups()
+def note_features(split: Split, group: ProcessGroup) -> Split:
+    """A gather of features asks for sizes only in a group that has carried uneven ones."""
+    if not split.even:
+        forward_pass.current().seen.uneven_features.add(group)
+        forward_pass.SEEN_IN_THIS_PROCESS.uneven_features.add(group)
+    return split
 
 
 def sizes_on_device(local: Tensor, dim: int, group: ProcessGroup) -> Tensor:
@@ -36,3 +30,10 @@ def sizes_on_device(local: Tensor, dim: int, group: ProcessGroup) -> Tensor:
 def exchange_sizes(local: Tensor, dim: int, group: ProcessGroup) -> Split:
     """Every rank's `local.size(dim)`, at the price of one collective and one host sync."""
     return Split(tuple(sizes_on_device(local, dim, group).tolist()))
+
+
+def sum_on_device(own: Tensor | int, like: Tensor, group: ProcessGroup) -> Tensor:
+    """Of all ranks' counts, as a float32 scalar on the device of `like`."""
+    total = like.new_zeros(1, dtype=torch.float32) + own
+    dist.all_reduce(total, group=group)
+    return total[0]

@@ -6,7 +6,8 @@ import importlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
+from mindspeed_tp.backends import backend_of
 from mindspeed_tp.collectives.shared_memory import arena_of, meet
 from mindspeed_tp.collectives.transfers import Pending, all_to_all, new_rows
 from mindspeed_tp.errors import UnsupportedError
@@ -123,11 +125,11 @@ class HcclUneven(Padded):
         return split.total
 
     @staticmethod
-    def _native(tensor: Tensor, split: Split, group: ProcessGroup) -> Any:
+    def _native(tensor: Tensor, split: Split, group: ProcessGroup) -> ModuleType | None:
         """None where padding serves: for equal shards, and to keep empty ones off the wire."""
         per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or torch.cuda.device_count() or 1
         machines = len({rank // per_machine for rank in dist.get_process_group_ranks(group)})
-        if tensor.device.type != "npu" or machines > 1:
+        if backend_of(tensor).collectives != "hccl" or machines > 1:
             raise UnsupportedError(
                 f"{environment.COLLECTIVES}=hccl_uneven needs NPUs in one machine, but this group "
                 f"is on {tensor.device.type} in {machines}. Unset it."
@@ -230,9 +232,15 @@ STRATEGIES: dict[str, Strategy] = {
 ALL_STRATEGIES = STRATEGIES | {"hccl_uneven": HcclUneven()}
 
 
+#: For each group and type of device. The variable is read when that pair is first used.
+chosen: WeakKeyDictionary[ProcessGroup, dict[str, Strategy]] = WeakKeyDictionary()
+
+
 def strategy_for(group: ProcessGroup, tensor: Tensor) -> Strategy:
-    """Chosen by the group's backend, not by the device: gloo can carry CUDA tensors."""
-    if name := environment.choice(environment.COLLECTIVES, ALL_STRATEGIES):
-        return ALL_STRATEGIES[name]
-    backends = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
-    return STRATEGIES["shared_memory" if f"{tensor.device.type}:gloo" in backends else "padded"]
+    by_device, device = chosen.setdefault(group, {}), tensor.device.type
+    if device not in by_device:
+        # By the group's backend, not by the device: gloo can carry CUDA tensors.
+        usual = "shared_memory" if f"{device}:gloo" in dist.get_backend_config(group) else "padded"
+        name = environment.choice(environment.COLLECTIVES, ALL_STRATEGIES)
+        by_device[device] = ALL_STRATEGIES[name or usual]
+    return by_device[device]

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp.backends import backend_of
+
 
 @dataclass
 class Pending:
     """A collective in flight. `wait` returns its result, which is never a view."""
 
-    works: Sequence[Any]
+    works: Sequence[dist.Work]
     finish: Callable[[], Tensor]
 
     def wait(self) -> Tensor:
@@ -31,7 +32,7 @@ def new_rows(like: Tensor, rows: int) -> Tensor:
 
 def all_to_all(outgoing: Tensor, to: list[int], source: list[int], group: ProcessGroup) -> Pending:
     """Sends `to[r]` rows to rank `r`, and receives `source[r]` from it."""
-    if outgoing.device.type == "npu" and not (sum(to) and sum(source)):
+    if 0 in (sum(to), sum(source)) and not backend_of(outgoing).sends_empty_tensors:
         return all_to_all_never_empty(outgoing, to, source, group)
     incoming = new_rows(outgoing, sum(source))
     work = dist.all_to_all_single(incoming, outgoing.contiguous(), source, to, group, async_op=True)

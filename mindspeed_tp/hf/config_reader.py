@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import re
 import sys
 from pathlib import Path
@@ -39,7 +40,7 @@ _FIELD_IN_CODE = re.compile(r'\bconfig\.(\w+)|attr\([\w.]*config,\s*"(\w+)"|"(\w
 @functools.cache
 def fields_that_transformers_reads(model_type: str) -> frozenset[str]:
     """From its source, since it also reads fields that no config class declares."""
-    package = Path(hub.optional_import("transformers", "hf").__file__).parent
+    package = Path(inspect.getfile(hub.optional_import("transformers", "hf"))).parent
     own_code = package / f"models/{model_type}/modeling_{model_type}.py"
     shared_code = [file for name in _SHARED_CODE.split() for file in package.glob(name)]
     names = {_REDIRECTION}
@@ -96,7 +97,7 @@ class ConfigReader:
     def ignore(self, names: str) -> None:
         self._seen.update(names.split())
 
-    def require(self, name: str, *allowed: Any) -> None:
+    def require(self, name: str, *allowed: object) -> None:
         if self[name] not in allowed:
             raise refusal(name, self[name], " or ".join(map(repr, allowed)))
 
@@ -123,5 +124,5 @@ def positive_number(name: str, value: Any) -> float:
     return value
 
 
-def refusal(name: str, value: Any, supported: str) -> UnsupportedError:
+def refusal(name: str, value: object, supported: str) -> UnsupportedError:
     return UnsupportedError(f"config.json has {name}={value!r}, but only {supported} is supported.")

@@ -6,13 +6,14 @@ import importlib
 import json
 import re
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 #: Of objects and lists in a JSON file. Published configs reach about 5.
 MAX_NESTING = 100
 
 
-def optional_import(module: str, extra: str) -> Any:
+def optional_import(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -73,7 +74,7 @@ def _unambiguous_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
-def _nests_deeper_than(levels: int, value: Any) -> bool:
+def _nests_deeper_than(levels: int, value: object) -> bool:
     if not isinstance(value, (dict, list)):
         return False
     children = value.values() if isinstance(value, dict) else value

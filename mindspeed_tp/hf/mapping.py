@@ -13,7 +13,8 @@ from torch import Tensor
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf.architecture import LAYERS, OUTPUT, WORDS, Architecture
 from mindspeed_tp.hf.config_reader import ConfigReader, refusal
-from mindspeed_tp.hf.families import FAMILIES, Family
+from mindspeed_tp.hf.families import FAMILIES
+from mindspeed_tp.hf.families.family import Family
 from mindspeed_tp.hf.transforms import SAME, Transform
 from mindspeed_tp.layout import ModelShape
 from mindspeed_tp.layout.alternatives import round_up

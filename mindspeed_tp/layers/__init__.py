@@ -1,8 +1,7 @@
 """Tensor-parallel layers whose shards may differ in size."""
 
-# First, because it sets off a waiting adaptor, which in turn imports the modules below.
-import megatron.core  # noqa: F401
-
+# The first import of Megatron sets off a waiting adaptor, which needs all modules but this one.
+from mindspeed_tp.layers.config import ConfigWithExtras as ConfigWithExtras
 from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
 from mindspeed_tp.layers.loss import cross_entropy

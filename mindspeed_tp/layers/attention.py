@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
@@ -19,31 +21,33 @@ from torch import Tensor
 from mindspeed_tp import environment
 from mindspeed_tp.backends.kernels import grouped_attention
 from mindspeed_tp.collectives import context_parallel
-from mindspeed_tp.layers import user_code
 from mindspeed_tp.layers.mask_rules import MaskRules, TERules, checked
 from mindspeed_tp.layers.shard_descriptions import describe_uneven
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layers.unfused_attention import UnfusedAttention
 from mindspeed_tp.layout import HeadLayout, Partition, refusals
+from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.ops import user_code
 from mindspeed_tp.ops.attention import alibi
-from mindspeed_tp.ops.attention.masks import Grid, Mask, Window, read_documents
+from mindspeed_tp.ops.attention.masks import Grid, Mask, Packing, Window, read_documents
 from mindspeed_tp.ops.attention.sinks import with_sinks
-from mindspeed_tp.ops.attention.tiles import blocks_of, rows_of, window_blocks
+from mindspeed_tp.ops.attention.tiles import plain_blocks, rows_of, window_blocks
 
 
 class UnalignedDotProductAttention(UnfusedAttention):
     """Megatron's `DotProductAttention`, for groups that may differ in query heads.
 
-    `rules` makes the meaning of masks from the layer's window.
+    `rules` makes the meaning of masks from the layer's window. `cause` is for refusals.
     """
 
     def __init__(
         self,
-        config: Any,
+        config: TransformerConfig,
         layout: HeadLayout,
         rules: Callable[[Window | None], MaskRules],
+        cause: Cause,
         *,
-        pg_collection: Any,
+        pg_collection: ProcessGroupCollection,
         k_channels: int | None = None,
         v_channels: int | None = None,
         **options: Any,
@@ -60,6 +64,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         )
         super().__init__(virtual, pg_collection=pg_collection, **options)
         self.config, self.layout, self.rules = config, layout, rules(self.window)
+        self.cause = cause
         self.heads, self.all_heads = heads, layout.heads.total
         self.hidden_size_per_partition = len(heads) * (v_channels or layout.head_size)
         checked(self.attn_mask_type)
@@ -94,7 +99,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         return sinks
 
     def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+        self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None
     ) -> dict[str, Any]:
         groups = {"tp_group": self.tp_group, "dp_cp_group": (metadata or {}).get("dp_cp_group")}
         as_if_even = make_sharded_tensors_for_checkpoint(
@@ -124,11 +129,11 @@ class UnalignedDotProductAttention(UnfusedAttention):
         attention_mask: Tensor | None,
         attn_mask_type: AttnMaskType | None = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: Packing | None = None,
     ) -> Tensor:
         """`[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
         if attention_bias is not None:
-            raise self._refusal("attention_bias")
+            raise refusals.refusal("attention_bias", self.cause)
         kind = self.rules.kind(self.own_mask_type(), attn_mask_type, cached=len(key) > len(query))
         if packed_seq_params is None:
             spans: tuple[range, ...] = (range(len(key) - len(query), len(key)),)
@@ -144,17 +149,14 @@ class UnalignedDotProductAttention(UnfusedAttention):
             mask = self.rules.read(attention_mask, kind, grid, query.size(1))
             return self._attend(query, key, value, mask, spans)
         if packed_seq_params.qkv_format != "thd":
-            raise self._refusal("packed_format")
+            raise refusals.refusal("packed_format", self.cause)
         if query.dim() != 3:
             raise ValueError(f"A packed sequence needs a micro-batch of 1, not {query.size(1)}.")
         mask = self.rules.in_documents(attention_mask, kind)
         return self._attend_by_document(query, key, value, packed_seq_params, mask)
 
-    def _refusal(self, key: str) -> Exception:
-        return refusals.refusal(key, f"heads split as {self.layout.heads.sizes}")
-
     def _attend_by_document(
-        self, query: Tensor, key: Tensor, value: Tensor, packing: Any, mask: Mask
+        self, query: Tensor, key: Tensor, value: Tensor, packing: Packing, mask: Mask
     ) -> Tensor:
         """`[tokens, heads, size]` to `[tokens, heads x size]`, with zeros for padding."""
         query, key, value = (tensor[:, None] for tensor in (query, key, value))
@@ -204,7 +206,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         if mask.window:
             blocks = list(window_blocks(mask.window, spans, key))
         else:
-            blocks = blocks_of(mask, spans, len(key))
+            blocks = plain_blocks(mask, spans, len(key))
         counts, keys, masks = map(list, zip(*blocks, strict=True))
         pieces = _cut(query, counts, 0), rows_of(key, keys), rows_of(value, keys), masks
         outputs = list(map(self._attend_block, *pieces))

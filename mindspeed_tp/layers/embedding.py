@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch.nn.functional as F
+from megatron.core import ModelParallelConfig
 from megatron.core.tensor_parallel.layers import VocabParallelEmbedding
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -33,7 +34,7 @@ class UnalignedVocabParallelEmbedding(ShardedLayer, VocabParallelEmbedding):
         embedding_dim: int,
         *,
         init_method: InitMethod,
-        config: Any,
+        config: ModelParallelConfig,
         tp_group: ProcessGroup | None = None,
         partition: Partition | None = None,
         **options: Any,

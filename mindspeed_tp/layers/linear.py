@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from megatron.core import ModelParallelConfig
 from megatron.core.tensor_parallel import layers
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor
@@ -13,15 +14,17 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import functions, sequence
 from mindspeed_tp.collectives.kv_exchange import KVExchange
+from mindspeed_tp.collectives.sizes import note_features
 from mindspeed_tp.layers.sharded import (
     InitMethod,
     ShardedLayer,
     tp_group_or_default,
     unless_patched,
 )
-from mindspeed_tp.layers.user_code import is_users
 from mindspeed_tp.layout import Partition, refusals
+from mindspeed_tp.layout.reasons import Cause
 from mindspeed_tp.ops.products import column_product, row_product
+from mindspeed_tp.ops.user_code import is_users
 
 
 def product_is_patched(forward_impl: Callable[..., Any]) -> bool:
@@ -41,13 +44,28 @@ class _UnalignedLinear(ShardedLayer):
 
     explicit_expert_comm: bool
 
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        resize: Callable[[int], Partition] | None = None,
+        **options: Any,
+    ) -> None:
+        """With `resize`, the split size is a stand-in, from which that makes the true partition."""
+        sizes = {"input_size": input_size, "output_size": output_size}
+        if resize:
+            options["partition"] = resize(sizes[self.split_size])
+            sizes[self.split_size] = options["partition"].split.total
+        super().__init__(*sizes.values(), **options)
+
     def construct(
         self,
         allocate: Callable[..., None],
         input_size: int,
         output_size: int,
         *,
-        config: Any,
+        config: ModelParallelConfig,
         init_method: InitMethod,
         stride: int = 1,
         keep_master_weight_for_test: bool = False,
@@ -81,11 +99,12 @@ class _UnalignedLinear(ShardedLayer):
     def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         """Reached only through Megatron's own `forward`."""
         options["gradient_accumulation_fusion"] &= layers._grad_accum_fusion_available
-        rows = sequence.recorded_sequence.get()
-        if options["sequence_parallel"] and self._peers is not None:
-            rows = sequence.split_of_local(input, self._peers)
-        with sequence.recorded_sequence.set(rows):
-            return super()._forward_impl(input, weight, **options)  # type: ignore[misc]
+        note_features(self.partition.split, self.tp_group)
+        multiply = super()._forward_impl  # type: ignore[misc]
+        if not options["sequence_parallel"] or self._peers is None:
+            return multiply(input, weight, **options)
+        with sequence.on_record(sequence.split_of_local(input, self._peers)):
+            return multiply(input, weight, **options)
 
 
 class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
@@ -107,7 +126,7 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         """Returns the output and, with `skip_bias_add`, the bias that is still to be added."""
         weight = self._checked_weight(weight)
         if (output_dtype or getattr(self, "output_dtype", None)) not in (None, input_.dtype):
-            raise refusals.refusal("logit_dtype", f"shards of {self.partition.split.sizes}")
+            raise refusals.refusal("logit_dtype", Cause.of_shards(self.partition.split))
 
         group, rows = self._peers, None
         if group is not None and self.sequence_parallel:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.dist_checkpointing.mapping import ReplicaId, ShardedTensor, ShardedTensorFactory
 from torch import Tensor
 
 
@@ -22,7 +21,9 @@ class Placement:
     #: Stores each range under a key of its own, as Megatron may do for gate and up.
     suffixes: tuple[str, ...] = ()
 
-    def __call__(self, key: str, shard: Tensor, replica_id: Any, flattened_range: Any) -> list[Any]:
+    def __call__(
+        self, key: str, shard: Tensor, replica_id: ReplicaId, flattened_range: slice | None
+    ) -> list[ShardedTensor]:
         if flattened_range is not None:
             raise ValueError(
                 "Save the optimizer as fully_reshardable: flat ranges need even shards."
@@ -36,7 +37,9 @@ class Placement:
             )
         ]
 
-    def describe(self, key: str, piece: Tensor, start: int, total: int, replica_id: Any) -> Any:
+    def describe(
+        self, key: str, piece: Tensor, start: int, total: int, replica_id: ReplicaId
+    ) -> ShardedTensor:
         shape, offset = list(piece.shape), [0] * piece.dim()
         shape[self.dim], offset[self.dim] = total, start
         # Real axes of size one: 0.16 fails on prepended ones where shards form no regular grid.
@@ -57,7 +60,9 @@ class Placement:
         return torch.cat(unstacked, self.dim) if len(pieces) > 1 else unstacked[0]
 
 
-def describe_uneven(even: Any, ranges: tuple[range, ...], total: int, dim: int) -> Any:
+def describe_uneven(
+    even: ShardedTensor, ranges: tuple[range, ...], total: int, dim: int
+) -> ShardedTensor | ShardedTensorFactory:
     """Corrects the `ShardedTensor` that stock made as if all shards were this one's size."""
     stacked = even.prepend_axis_num
     place = Placement(dim, ranges, total, even.global_shape[:stacked], even.global_offset[:stacked])
@@ -66,3 +71,7 @@ def describe_uneven(even: Any, ranges: tuple[range, ...], total: int, dim: int) 
         return ShardedTensorFactory(even.key, even.data, place, place.merge, even.replica_id)
     uneven = place.describe(even.key, even.data, ranges[0].start, total, even.replica_id)
     return replace(uneven, allow_shape_mismatch=even.allow_shape_mismatch)
+
+
+def is_placed_by_us(described: object) -> bool:
+    return isinstance(getattr(described, "build_fn", None), Placement)

@@ -9,22 +9,26 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, cast
 
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import ModelParallelConfig, tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.sizes import uneven_features
+from mindspeed_tp.collectives.sizes import note_features
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers.shard_descriptions import describe_uneven
-from mindspeed_tp.layers.user_code import is_users
 from mindspeed_tp.layout import Partition, Split, refusals
 from mindspeed_tp.layout.cuts import Use, cuts
-from mindspeed_tp.layout.model import require_one_per_rank
+from mindspeed_tp.layout.limits import require_one_per_rank
+from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.ops.user_code import is_users
 
-_ADAPTOR = "mindspeed_tp.megatron_adaptor"
+# Both the adaptor and `gpt_from_hf` import it, in order to install the patches.
+_ADAPTOR = "mindspeed_tp_patches"
 
-InitMethod = Callable[[Tensor], Any]
+InitMethod = Callable[[Tensor], object]
+Config = TypeVar("Config")
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 
@@ -39,7 +43,7 @@ def tp_group_or_default(group: ProcessGroup | None, is_expert: bool = False) -> 
     return group
 
 
-def config_with(config: Any, **changes: Any) -> Any:
+def config_with(config: Config, **changes: object) -> Config:
     """A private copy of a Megatron config, changed without validation."""
     changed = copy.copy(config)
     vars(changed).update(changes)
@@ -117,16 +121,22 @@ class ShardedLayer:
             raise ValueError(
                 f"Shards {given.split.sizes} are not {features} features on {ranks} ranks."
             )
-        uneven_features.note(given.split, group)
+        note_features(given.split, group)
         return given
 
     @staticmethod
-    def _allocation_config(config: Any, partition: Partition) -> Any:
-        refusals.check_config(config, f"shards of {partition.split.sizes}")
+    def _allocation_config(
+        config: ModelParallelConfig, partition: Partition
+    ) -> ModelParallelConfig:
+        refusals.check_config(config, Cause.of_shards(partition.split))
         return config_with(config, perform_initialization=False, gradient_accumulation_fusion=False)
 
     def _adopt_shard(
-        self, config: Any, partition: Partition, init_method: InitMethod, stride: int = 1
+        self,
+        config: ModelParallelConfig,
+        partition: Partition,
+        init_method: InitMethod,
+        stride: int = 1,
     ) -> Tensor | None:
         """Returns the whole weight, if it was drawn."""
         self.config, self.partition = config, partition
@@ -169,10 +179,16 @@ class ShardedLayer:
                 described[prefix + name] = self.describe_shard(described[prefix + name], name)
         return described
 
-    def describe_shard(self, as_if_even: Any, name: str) -> Any:
-        ranges = self.partition.ranges[self.tp_group.rank()]
+    @property
+    def rows(self) -> tuple[range, ...]:
+        """What this rank holds of each parameter in `sharded_dims`, along that dimension."""
+        return self.partition.ranges[self.tp_group.rank()]
+
+    def describe_shard(
+        self, as_if_even: ShardedTensor, name: str
+    ) -> ShardedTensor | ShardedTensorFactory:
         return describe_uneven(
-            as_if_even, ranges, self.partition.split.total, self.sharded_dims[name]
+            as_if_even, self.rows, self.partition.split.total, self.sharded_dims[name]
         )
 
     def _require_consecutive(self, option: str) -> None:

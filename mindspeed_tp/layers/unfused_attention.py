@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from mindspeed_tp.layers.mask_rules import TERules, is_causal
-from mindspeed_tp.ops.attention.masks import Grid, Mask, Window
+from mindspeed_tp.ops.attention.masks import Grid, Mask, Packing, Window
 
 
 class UnfusedAttention(DotProductAttention):
@@ -19,7 +20,7 @@ class UnfusedAttention(DotProductAttention):
     heads: range
     all_heads: int
 
-    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         softmax = self.scale_mask_softmax
         self.window: Window | None = softmax.window_size and tuple(softmax.window_size)
@@ -79,7 +80,7 @@ class LocalAttentionForTE(UnfusedAttention):
         attention_mask: Tensor | None,
         attn_mask_type: AttnMaskType | None = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: Packing | None = None,
     ) -> Tensor:
         if attention_bias is not None or packed_seq_params is not None:  # Stock says what it lacks.
             return super().forward(

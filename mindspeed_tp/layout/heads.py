@@ -83,7 +83,8 @@ class HeadLayout:
         for share in self.shares[rank]:
             start = share.group * per_group + max(first_head - share.group * size, 0)
             blocks = [(start + kind * size, share.heads) for kind in range(self.blocks_per_head)]
-            blocks += [((share.group + 1) * per_group - 2, 2)] * share.owns_kv
+            if share.owns_kv:
+                blocks.append(((share.group + 1) * per_group - 2, 2))
             for first, count in blocks:
                 rows = range(first * self.head_size, (first + count) * self.head_size)
                 joins = runs and runs[-1].stop == rows.start
@@ -94,3 +95,8 @@ class HeadLayout:
     def projection(self) -> Partition:
         """Columns of the output projection's weight."""
         return Partition.of(self.heads.scaled(self.head_size))
+
+    @cached_property
+    def key_and_value(self) -> Partition:
+        """Rows of cross attention's fused K/V weight, which has a pair for each head."""
+        return Partition.of(self.heads.scaled(2 * self.head_size))

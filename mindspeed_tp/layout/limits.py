@@ -1,4 +1,4 @@
-"""The largest sizes that are taken. They lie far above real models, and keep every answer quick."""
+"""The sizes that are taken. The largest lie far above real models, and keep every answer quick."""
 
 from __future__ import annotations
 
@@ -20,4 +20,22 @@ def require_at_most(limit: int, size: int, name: str) -> None:
         raise UnsupportedError(
             f"{name} is {size:,}, above mindspeed-tp's limit of {limit:,}. "
             "Check it for a typing error, or use a smaller one."
+        )
+
+
+def require_one_per_rank(count: int, what: str, ranks: int) -> None:
+    if count < ranks:
+        raise UnsupportedError(
+            f"Cannot split {count} {what} over {ranks} tensor-parallel ranks: each rank needs at "
+            f"least one. Use a tensor-parallel size of at most {count}, and give the other "
+            "devices to data or pipeline parallelism."
+        )
+
+
+def check_heads(heads: int, groups: int, ranks: int) -> None:
+    require_one_per_rank(heads, "attention heads", ranks)
+    if groups < 1 or heads % groups:
+        raise UnsupportedError(
+            f"{heads} attention heads do not form {groups} equal KV groups. "
+            f"Set num_query_groups to a divisor of {heads}."
         )

@@ -2,12 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from mindspeed_tp import environment
-from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.split import Split
+
+
+class Experts(NamedTuple):
+    width: int
+    #: The size of the experts' own tensor-parallel group.
+    ranks: int
+    shared_width: int | None = None
+    #: Whether no layer has a dense MLP.
+    in_every_layer: bool = False
+
+
+class Latent(NamedTuple):
+    """The output features of multi-latent attention's projections."""
+
+    #: None where the query is not compressed.
+    query_down: int | None
+    key_value_down: int
+    query_per_head: int
+    key_value_per_head: int
+    value_per_head: int
 
 
 @dataclass(frozen=True)
@@ -22,59 +41,83 @@ class ModelShape:
     gated: bool
     vocabulary: int | None = None
     output_gate: bool = False
+    experts: Experts | None = None
+    latent: Latent | None = None
+    #: Whether it has multi-token prediction.
+    mtp: bool = False
 
     def uneven_sizes(self, ranks: int) -> list[str]:
         """The sizes that stock Megatron cannot split over `ranks`, in words."""
-        sizes = {f"{self.heads} heads": self.heads}
+        sizes = [("{} heads", self.heads, ranks)]
         if ranks % self.groups:
-            sizes[f"{self.groups} KV groups"] = self.groups
+            sizes.append(("{} KV groups", self.groups, ranks))
         elif self.heads % ranks == 0:
             # Stock lets ranks share a group if they can cut its QKV rows evenly.
             rows = (self.heads * (1 + self.output_gate) + 2 * self.groups) * self.head_size
-            sizes[f"{rows} QKV rows"] = rows
-        sizes[f"FFN width {self.ffn}"] = self.ffn
-        if self.vocabulary is not None:
-            sizes[f"vocabulary {self.vocabulary}"] = self.vocabulary
-        return [words for words, size in sizes.items() if size % ranks]
+            sizes.append(("{} QKV rows", rows, ranks))
+        if not (self.experts and self.experts.in_every_layer):
+            sizes.append(("FFN width {}", self.ffn, ranks))
+        sizes.append(("vocabulary {}", self.vocabulary or 0, ranks))
+        if self.experts:
+            sizes.append(("expert width {}", self.experts.width, self.experts.ranks))
+            sizes.append(("shared expert width {}", self.experts.shared_width or 0, ranks))
+        if self.mtp:
+            sizes.append(("MTP projection width {}", self.hidden, ranks))
+        return [words.format(size) for words, size, parts in sizes if size % parts]
+
+
+class LatentLayout(NamedTuple):
+    query_down: Split | None
+    key_value_down: Split
+    query: Split
+    key_value: Split
+    projection: Split
 
 
 @dataclass(frozen=True)
 class ModelLayout:
+    """Every split of a model's parameters. A part that the model lacks is None."""
+
     shape: ModelShape
     attention: HeadLayout
     ffn: Split
-    vocabulary: Split | None
-    #: What else does not divide, in words: an expert's width, for example.
-    also_uneven: tuple[str, ...] = ()
+    vocabulary: Split | None = None
+    experts: Split | None = None
+    shared_experts: Split | None = None
+    latent: LatentLayout | None = None
+    mtp_projection: Split | None = None
 
-    def with_requested_vocabulary(self) -> ModelLayout:
-        """For equally wide logits, a rank's first token is its rank times the largest shard."""
-        if self.vocabulary is None or not environment.even_logits():
-            return self
-        total, ranks = self.vocabulary.total, self.vocabulary.ranks
-        share = -(-total // ranks)
-        if share * (ranks - 1) >= total:
-            raise UnsupportedError(
-                f"{environment.EVEN_LOGITS}=1 gives each rank {share} tokens of the vocabulary of "
-                f"{total}, which leaves none for the last of {ranks} ranks. Pad the vocabulary to "
-                f"{share * ranks}, use fewer ranks, or unset the variable."
-            )
-        return replace(self, vocabulary=Split.of_sequence(total, ranks))
+    @property
+    def ranks(self) -> int:
+        return self.ffn.ranks
+
+    def splits(self) -> dict[str, Split]:
+        """Those that the model has parameters for, under the names that checkpoints record."""
+        splits: dict[str, Split | None] = {"heads": self.attention.heads}
+        if self.latent:
+            splits |= {f"latent_{name}": split for name, split in self.latent._asdict().items()}
+        else:
+            splits |= {
+                "qkv": self.attention.qkv.split,
+                "projection": self.attention.projection.split,
+            }
+        if not (self.shape.experts and self.shape.experts.in_every_layer):
+            splits["ffn"] = self.ffn
+        for name in ("vocabulary", "experts", "shared_experts", "mtp_projection"):
+            splits[name] = getattr(self, name)
+        return {name: split for name, split in splits.items() if split}
+
+    def of_mlp(self, width: int, ranks: int) -> Split | None:
+        return _first_of_size(width, ranks, self.ffn, self.experts, self.shared_experts)
+
+    def of_linear(self, features: int, ranks: int) -> Split | None:
+        """For a layer that Megatron builds by its class, and so is known only by its size."""
+        down = (self.latent.query_down, self.latent.key_value_down) if self.latent else ()
+        return _first_of_size(features, ranks, self.vocabulary, self.mtp_projection, *down)
 
 
-def require_one_per_rank(count: int, what: str, ranks: int) -> None:
-    if count < ranks:
-        raise UnsupportedError(
-            f"Cannot split {count} {what} over {ranks} tensor-parallel ranks: each rank needs at "
-            f"least one. Use a tensor-parallel size of at most {count}, and give the other "
-            "devices to data or pipeline parallelism."
-        )
-
-
-def check_heads(heads: int, groups: int, ranks: int) -> None:
-    require_one_per_rank(heads, "attention heads", ranks)
-    if groups < 1 or heads % groups:
-        raise UnsupportedError(
-            f"{heads} attention heads do not form {groups} equal KV groups. "
-            f"Set num_query_groups to a divisor of {heads}."
-        )
+def _first_of_size(total: int, ranks: int, *splits: Split | None) -> Split | None:
+    for split in splits:
+        if split and (split.total, split.ranks) == (total, ranks):
+            return split
+    return None

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from dataclasses import replace
 from functools import cache
 
+from mindspeed_tp import environment
+from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import cost, limits
 from mindspeed_tp.layout.heads import HeadLayout
-from mindspeed_tp.layout.model import ModelLayout, ModelShape, check_heads, require_one_per_rank
+from mindspeed_tp.layout.limits import check_heads, require_one_per_rank
+from mindspeed_tp.layout.model import LatentLayout, ModelLayout, ModelShape
 from mindspeed_tp.layout.split import Split
 
 #: Per-rank checkpoints depend on the layout: raise this whenever `plan` changes an answer.
@@ -18,7 +22,7 @@ _ALIGNMENT_MAY_COST = 0.01
 
 
 @cache
-def plan(shape: ModelShape, ranks: int) -> ModelLayout:
+def plan(shape: ModelShape, ranks: int, even_logits: bool = False) -> ModelLayout:
     """The layout of `shape` on `ranks` ranks. It depends on nothing else."""
     _require_within_limits(shape, ranks)
     check_heads(shape.heads, shape.groups, ranks)
@@ -36,11 +40,55 @@ def plan(shape: ModelShape, ranks: int) -> ModelLayout:
         )
     ]
     ffn = _split_aligned(shape.ffn, held)
-    if shape.vocabulary is None:
-        return ModelLayout(shape, attention, ffn, None)
-    require_one_per_rank(shape.vocabulary, "vocabulary rows", ranks)
-    held = [n + size * cost.ffn_column_cost(shape) for n, size in zip(held, ffn.sizes, strict=True)]
-    return ModelLayout(shape, attention, ffn, _split_aligned(shape.vocabulary, held))
+    vocabulary = None
+    if shape.vocabulary is not None:
+        require_one_per_rank(shape.vocabulary, "vocabulary rows", ranks)
+        held = [
+            n + own * cost.ffn_column_cost(shape) for n, own in zip(held, ffn.sizes, strict=True)
+        ]
+        if even_logits:
+            vocabulary = _split_for_even_logits(shape.vocabulary, ranks)
+        else:
+            vocabulary = _split_aligned(shape.vocabulary, held)
+    return _with_other_parts(ModelLayout(shape, attention, ffn, vocabulary))
+
+
+def _with_other_parts(layout: ModelLayout) -> ModelLayout:
+    """A part that is just as wide as the FFN or the vocabulary is cut in the same way."""
+    shape, ranks, heads = layout.shape, layout.ranks, layout.attention.heads
+
+    def mlp(width: int, parts: int) -> Split:
+        return layout.of_mlp(width, parts) or split_width(width, parts)
+
+    def linear(features: int) -> Split:
+        require_one_per_rank(features, "features", ranks)
+        return layout.of_linear(features, ranks) or Split.balanced(features, ranks)
+
+    if experts := shape.experts:
+        shared = mlp(experts.shared_width, ranks) if experts.shared_width else None
+        layout = replace(layout, experts=mlp(experts.width, experts.ranks), shared_experts=shared)
+    if latent := shape.latent:
+        projections = LatentLayout(
+            query_down=linear(latent.query_down) if latent.query_down else None,
+            key_value_down=linear(latent.key_value_down),
+            query=heads.scaled(latent.query_per_head),
+            key_value=heads.scaled(latent.key_value_per_head),
+            projection=heads.scaled(latent.value_per_head),
+        )
+        layout = replace(layout, latent=projections)
+    return replace(layout, mtp_projection=linear(shape.hidden)) if shape.mtp else layout
+
+
+def _split_for_even_logits(total: int, ranks: int) -> Split:
+    """A rank's first token is then its rank times the largest shard."""
+    share = -(-total // ranks)
+    if share * (ranks - 1) >= total:
+        raise UnsupportedError(
+            f"{environment.EVEN_LOGITS}=1 gives each rank {share} tokens of the vocabulary of "
+            f"{total}, which leaves none for the last of {ranks} ranks. Pad the vocabulary to "
+            f"{share * ranks}, use fewer ranks, or unset the variable."
+        )
+    return Split.of_sequence(total, ranks)
 
 
 def split_width(width: int, ranks: int) -> Split:

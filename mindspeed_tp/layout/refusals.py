@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mindspeed_tp import environment
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout.reasons import Cause, Setting
 
 
 @dataclass(frozen=True)
@@ -204,32 +204,38 @@ REFUSED: dict[str, Refused] = {
 }
 
 
-def refusal(key: str, shards: str, setting: str | None = None) -> UnsupportedError:
-    """The error for using `REFUSED[key]` with the uneven `shards`, which are given in words."""
+def refusal(key: str, cause: Cause, setting: str | None = None) -> UnsupportedError:
+    """The error for using `REFUSED[key]` on a model that has left stock's path for `cause`."""
     refused = REFUSED[key]
     feature = f"{refused.feature} ({setting})" if setting else refused.feature
-    unforce = f"unset {environment.FORCE} and " if environment.forced() else ""
+    otherwise = f", or {cause.way_out()}" if cause.reasons else ""
     return UnsupportedError(
-        f"{feature} is not supported with uneven shards ({shards}). "
-        f"{refused.way_out}, or {unforce}choose a tensor-parallel size that divides every size."
+        f"{feature} is not supported {cause.where()}. {refused.way_out}{otherwise}."
     )
 
 
-def refused_field(config: Any) -> tuple[str, str] | None:
-    """The first refused feature that a Megatron config turns on: its key, and the setting."""
+def refuse_any(key: str, cause: Cause, settings: Mapping[str, bool]) -> None:
+    """Raises for the first of `settings` that is on."""
+    for setting, is_on in settings.items():
+        if is_on:
+            raise refusal(key, cause, setting)
+
+
+def refused_field(config: object) -> Setting | None:
+    """The first refused feature that a Megatron config turns on."""
     for key, refused in REFUSED.items():
         for name, off in refused.fields.items():
             # Fields come and go between Megatron versions; None and 0 mean off in all of them.
             value = getattr(config, name, None)
             if value and value != off:
-                return key, f"{name}={value!r}"
+                return Setting(key, f"{name}={value!r}")
         if refused.condition:
             name, holds = refused.condition
             if (value := getattr(config, name, None)) and holds(config, value):
-                return key, f"{name}={value!r}"
+                return Setting(key, f"{name}={value!r}")
     return None
 
 
-def check_config(config: Any, shards: str) -> None:
+def check_config(config: object, cause: Cause) -> None:
     if found := refused_field(config):
-        raise refusal(found[0], shards, found[1])
+        raise refusal(found.key, cause, found.text)

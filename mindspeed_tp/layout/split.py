@@ -21,9 +21,10 @@ class Split:
 
     @classmethod
     def of_sequence(cls, length: int, ranks: int) -> Split:
-        """Full shares first: 10 on 4 is 3, 3, 3, 1. Balanced where that would idle a rank.
+        """Each rank gets ceil(length / ranks), and the last the rest: 10 on 4 is 3, 3, 3, 1.
 
         Padding for an equal-size collective then sits at the very end, and needs no compacting.
+        Where the last rank would get no row, the split is balanced instead.
         """
         share = -(-length // ranks)
         rest = length - share * (ranks - 1)

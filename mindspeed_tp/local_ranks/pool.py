@@ -128,7 +128,7 @@ def take_device(local_rank: int, local_ranks: int) -> str:
 
 
 def _require_own_npus(ranks: int) -> None:
-    if current_backend().device == "npu":
+    if not current_backend().can_be_shared:
         devices = importlib.import_module("torch_npu").npu.device_count()
         if ranks > devices:
             raise DeviceError(f"{ranks} ranks cannot share {devices} NPUs. Use at most {devices}.")

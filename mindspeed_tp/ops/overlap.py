@@ -1,4 +1,8 @@
-"""Matrix products around a collective, ordered so that it travels while they run."""
+"""Matrix products around a collective, ordered so that it travels while they run.
+
+Each is `activations @ weight`, or `[rows, ..., inner] @ [inner, outer]`. In a backward pass the
+activations are the output's gradient.
+"""
 
 from __future__ import annotations
 
@@ -25,26 +29,30 @@ def start_gather(local: Tensor, group: ProcessGroup | None, rows: Split | None) 
 
 def gather_and_multiply(
     local: Tensor,
-    right: Tensor,
+    weight: Tensor,
     bias: Tensor | None,
     group: ProcessGroup | None,
     rows: Split | None,
     exchange: KVExchange | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The gathered rows, and `rows @ right + bias`. This rank's own rows go first."""
-    gathering, width = start_gather(local, group, rows), right.size(1)
+    """The gathered rows, and `rows @ weight + bias`. This rank's own rows go first.
+
+    gather:    |-- the other ranks' rows --|               |-- K/V to their readers --|
+    products:  |-- own rows --|            |-- their K/V --|-- their other columns ---|
+    """
+    gathering, width = start_gather(local, group, rows), weight.size(1)
     shape = [*local.shape[:-1], width]
     if group is None or rows is None:
         result, remaining = local.new_empty(shape), [slice(None)]
     else:
         result, own = local.new_empty([rows.total, *shape[1:]]), rows.rows(group.rank())
-        _write_product(result[own.start : own.stop], local, right, bias, slice(None))
+        _write_product(result[own.start : own.stop], local, weight, bias, slice(None))
         remaining = _around(own, rows.total)
     whole = gathering.wait()
 
     def write(columns: slice) -> None:
         for part in remaining:
-            _write_product(result[part], whole[part], right, bias, columns)
+            _write_product(result[part], whole[part], weight, bias, columns)
 
     shared = exchange.columns if exchange else range(0)
     if shared:
@@ -57,65 +65,75 @@ def gather_and_multiply(
 
 
 def multiply_and_sum(
-    left: Tensor,
-    right: Tensor,
+    activations: Tensor,
+    weight: Tensor,
     group: ProcessGroup | None,
     rows: Split | None,
     exchange: KVExchange | None = None,
 ) -> Pending:
-    """Starts summing `left @ right` over the group: for all, or each rank for its `rows`.
+    """Starts summing `activations @ weight` over the group: for all, or each rank for its `rows`.
 
-    With `exchange`, `left` is the QKV gradient, which is completed in place on the way.
+    With `exchange`, `activations` is the QKV gradient, completed in place on the way:
+
+    exchange:  |-- K/V gradients come home --|
+    products:  |-- the other columns --------|-- the K/V columns --|
+    sum:                                                           |-- behind the caller's work
     """
-    strategy = None if group is None else strategy_for(group, left)
+    strategy = None if group is None else strategy_for(group, activations)
     if isinstance(strategy, SharedMemory) and group and rows and not exchange:
-        return _multiply_own_rows_last(left, right, strategy, group, rows)
-    shape = [*left.shape[:-1], right.size(1)]
+        return _multiply_own_rows_last(activations, weight, strategy, group, rows)
+    shape = [*activations.shape[:-1], weight.size(1)]
     if strategy and rows:
         shape[0] = strategy.buffer_rows(rows)
-    term = left.new_empty(shape)
-    out = matrix(term if rows is None else term[: rows.total])
+    summand = activations.new_empty(shape)
+    flat = matrix(activations)  # [tokens, inner]
+    out = matrix(summand if rows is None else summand[: rows.total])  # [tokens, outer]
 
     shared = exchange.columns if exchange else range(0)
-    first, *others = _around(shared, len(right))
-    torch.mm(matrix(left)[:, first], right[first], out=out)
+    first, *others = _around(shared, len(weight))
+    torch.mm(flat[:, first], weight[first], out=out)
     for columns in others:
-        out.addmm_(matrix(left)[:, columns], right[columns])
+        out.addmm_(flat[:, columns], weight[columns])
     if exchange:
-        exchange.add_returned_gradient(left)
+        exchange.add_returned_gradient(activations)
     if shared:
-        out.addmm_(matrix(left)[:, shared.start : shared.stop], right[shared.start : shared.stop])
+        out.addmm_(flat[:, shared.start : shared.stop], weight[shared.start : shared.stop])
 
     if strategy and group and rows:
-        return strategy.reduce_scatter(term, rows, group)
-    works = [] if group is None else [dist.all_reduce(term, group=group, async_op=True)]
-    return Pending(works, lambda: term)
+        return strategy.reduce_scatter(summand, rows, group)
+    works = [] if group is None else [dist.all_reduce(summand, group=group, async_op=True)]
+    return Pending(works, lambda: summand)
 
 
 def _multiply_own_rows_last(
-    left: Tensor, right: Tensor, strategy: SharedMemory, group: ProcessGroup, rows: Split
+    activations: Tensor, weight: Tensor, strategy: SharedMemory, group: ProcessGroup, rows: Split
 ) -> Pending:
-    term, own = left.new_empty([*left.shape[:-1], right.size(1)]), rows.rows(group.rank())
+    summand, own = (
+        activations.new_empty([*activations.shape[:-1], weight.size(1)]),
+        rows.rows(group.rank()),
+    )
 
     def write(part: slice) -> None:
-        _write_product(term[part], left[part], right, None, slice(None))
+        _write_product(summand[part], activations[part], weight, None, slice(None))
 
     for part in _around(own, rows.total):
         write(part)
-    return strategy.reduce_scatter(term, rows, group, lambda: write(slice(own.start, own.stop)))
+    return strategy.reduce_scatter(summand, rows, group, lambda: write(slice(own.start, own.stop)))
 
 
 def _around(taken: range, size: int) -> list[slice]:
-    """What is left of `size` positions."""
+    """What remains of `size` positions."""
     if not taken:
         return [slice(None)]
     return [slice(a, b) for a, b in ((0, taken.start), (taken.stop, size)) if a < b]
 
 
 def _write_product(
-    out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, columns: slice
+    out: Tensor, activations: Tensor, weight: Tensor, bias: Tensor | None, columns: slice
 ) -> None:
     if bias is None:
-        torch.mm(matrix(left), right[:, columns], out=matrix(out)[:, columns])
+        torch.mm(matrix(activations), weight[:, columns], out=matrix(out)[:, columns])
     else:
-        torch.addmm(bias[columns], matrix(left), right[:, columns], out=matrix(out)[:, columns])
+        torch.addmm(
+            bias[columns], matrix(activations), weight[:, columns], out=matrix(out)[:, columns]
+        )

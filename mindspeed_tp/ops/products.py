@@ -26,6 +26,7 @@ def column_product(
 ) -> Tensor:
     """`input @ weight.T + bias` for a shard of the output features.
 
+    `[sequence, batch, in] @ [own out, in].T` gives `[sequence, batch, own out]`.
     With `rows`, `input` is this rank's part of the sequence and is gathered first.
     With no `group`, nothing is communicated.
     """
@@ -44,6 +45,7 @@ def row_product(
 ) -> Tensor:
     """`input @ weight.T` for a shard of the input features, summed over `group`.
 
+    `[sequence, batch, own in] @ [out, own in].T` gives `[sequence, batch, out]`.
     With `rows`, the result is this rank's part of the sequence.
     """
     if dtype := _autocast_dtype(input):
@@ -75,7 +77,7 @@ class _ColumnProduct(torch.autograd.Function):
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, tensors: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, tensors: tuple, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved, weight = tensors
         input_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad[:3]
         gradient = gradient.contiguous()
@@ -107,7 +109,7 @@ class _RowProduct(torch.autograd.Function):
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, tensors: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, tensors: tuple, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = tensors
         input_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
         gradient, input_grad = gradient.contiguous(), None
@@ -135,7 +137,7 @@ def _accumulator(weight: Tensor, into_main_grad: bool) -> Tensor | None:
 
 
 def _weight_gradient(gradient: Tensor, input: Tensor, accumulator: Any) -> Tensor | None:
-    gradient, input = matrix(gradient), matrix(input)
+    gradient, input = matrix(gradient), matrix(input)  # [tokens, out] and [tokens, in]
     if accumulator is None:
         return gradient.t() @ input
     accumulate_weight_gradient(accumulator.main_grad, gradient, input)

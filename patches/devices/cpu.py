@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
 from mindspeed_tp.backends.cpu.random import streams
 from mindspeed_tp.backends.redirection import Redirection
+from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.engine.ledger import Ledger
-from mindspeed_tp_patches.engine.registry import Original, bind, patch
 
 RANDOM = "megatron.core.tensor_parallel.random"
 
 
 @patch(f"{RANDOM}:_set_cuda_rng_state", device="cpu", reason="It needs a CUDA generator.")
-def set_rng_state(original: Original, new_state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+def set_rng_state(call: Call, new_state: torch.Tensor) -> None:
     streams.device.set_state(new_state)
 
 
@@ -27,11 +26,11 @@ def set_rng_state(original: Original, new_state: torch.Tensor, *args: Any, **kwa
     reason="Draws inside a fork must come from the forked stream.",
 )
 @contextmanager
-def fork(original: Original, *args: Any, **kwargs: Any) -> Iterator[None]:
+def fork(call: Call, tracker: object) -> Iterator[None]:
     # The original checks that the host stream stands still, so it must find that one in place.
     with (
         streams.drawing_from(device=False),
-        original(*args, **kwargs),
+        call(),
         streams.drawing_from(device=True),
     ):
         yield
@@ -42,9 +41,9 @@ def fork(original: Original, *args: Any, **kwargs: Any) -> Iterator[None]:
     device="cpu",
     reason="Dropout must come from the device stream, which ranks keep in step.",
 )
-def call_module(original: Original, *args: Any, **kwargs: Any) -> Any:
+def call_module(call: Call, module: object) -> object:
     with streams.drawing_from(device=True):
-        return original(*args, **kwargs)
+        return call()
 
 
 @patch(
@@ -53,12 +52,12 @@ def call_module(original: Original, *args: Any, **kwargs: Any) -> Any:
     device="cpu",
     reason="It offloads only parameters that say they are on CUDA, and fails on the others.",
 )
-def offload(original: Original, optimizer: Any, offload_fraction: float) -> Any:
+def offload(call: Call, optimizer: torch.optim.Optimizer, offload_fraction: float) -> object:
     on_device = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     pretence = Ledger()
     pretence.apply([Redirection(torch.Tensor, "is_cuda", property(lambda t: id(t) in on_device))])
     try:
-        return original(optimizer, 1.0)
+        return call(offload_fraction=1.0)
     finally:
         pretence.undo()
 
@@ -66,12 +65,12 @@ def offload(original: Original, optimizer: Any, offload_fraction: float) -> Any:
 @patch(
     "megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",
     device="cpu",
+    part="MoE",
     reason="It turns only CUDA tensors into arrays, and all-to-all needs its sizes as such.",
 )
-def to_host(original: Original, *args: Any, **kwargs: Any) -> Any:
-    value = original(*args, **kwargs)
-    wanted = torch.is_tensor(value) and bind(original, *args, **kwargs).arguments["as_numpy"]
-    return value.numpy() if wanted else value
+def to_host(call: Call, as_numpy: bool) -> object:
+    value = call()
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
 
 
 @patch(
@@ -79,7 +78,5 @@ def to_host(original: Original, *args: Any, **kwargs: Any) -> Any:
     device="cpu",
     reason="It makes a torch.device from a bare index, which needs an accelerator.",
 )
-def build_yarn(original: Original, *args: Any, **kwargs: Any) -> None:
-    call = bind(original, *args, **kwargs)
-    call.arguments["use_cpu_initialization"] = True
-    original(*call.args, **call.kwargs)
+def build_yarn(call: Call, embedding: object, use_cpu_initialization: bool) -> None:
+    call(use_cpu_initialization=True)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from types import FunctionType
-from typing import Any
+from types import FunctionType, ModuleType
 
 from megatron.core import jit
 
@@ -27,7 +26,7 @@ def eager_functions() -> list[Redirection]:
     return redirections
 
 
-def _megatron_modules_and_classes() -> Iterator[Any]:
+def _megatron_modules_and_classes() -> Iterator[type | ModuleType]:
     for name, namespace in module_namespaces():
         if name.startswith("megatron."):
             yield sys.modules[name]

@@ -1,1 +1,6 @@
 """Declares, finds, applies and takes back patches. It knows no particular one."""
+
+from mindspeed_tp_patches.engine.call import Call
+from mindspeed_tp_patches.engine.registry import patch
+
+__all__ = ["Call", "patch"]

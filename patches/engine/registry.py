@@ -5,17 +5,22 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import pkgutil
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from packaging.version import Version
-
 from mindspeed_tp.backends.redirection import Redirection
 from mindspeed_tp.errors import PatchError
+from mindspeed_tp_patches.engine.call import Call, Target
+from mindspeed_tp_patches.engine.versions import ALL, Releases, megatron_version
 
-Original = Callable[..., Any]
 Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
+
+_ROOT = __name__.partition(".")[0]
+#: The folders that hold patches.
+KINDS = ("devices", "entry", "guards", "shards", "stand_ins", "training", "upstream_fixes")
 
 
 @dataclass(frozen=True)
@@ -23,14 +28,26 @@ class Patch:
     #: Where the target lives, as `module:attribute`. The first that exists is taken.
     paths: tuple[str, ...]
     reason: str
-    #: Called in the target's place, with the target as its first argument.
+    #: Runs in the target's place. It gets the `Call`; then, for a method, the instance; then the
+    #: arguments that it names. It gives a default to one that some versions lack.
     wrapper: Callable[..., Any]
-    #: The backend that needs this patch; None for the patches that bring uneven shards.
+    #: The versions that need it. It can go once none of them is supported.
+    releases: Releases = ALL
+    #: The backend that needs it, if only one does.
     device: str | None = None
-    since: str | None = None
-    before: str | None = None
+    #: The kind of model or layer that it serves, if a model can do without that.
+    part: str | None = None
     #: Patches a function for the module that imported it, and not for the others that did.
     only_here: bool = False
+
+    @property
+    def area(self) -> str:
+        """Its file, such as `shards.mlp`."""
+        return self.wrapper.__module__.removeprefix(f"{_ROOT}.")
+
+    @property
+    def kind(self) -> str:
+        return self.area.partition(".")[0]
 
     @property
     def package(self) -> str:
@@ -38,76 +55,111 @@ class Patch:
         in_core = self.paths[0].startswith("megatron.core")
         return "megatron.core" if in_core else "megatron.training"
 
-    def fits(self, version: Version) -> bool:
-        release = Version(version.base_version)
-        return (self.since is None or release >= Version(self.since)) and (
-            self.before is None or release < Version(self.before)
-        )
 
-
-PATCHES: list[Patch] = []
+_declared: list[Patch] = []
+#: The patches that Megatron had no place for, and that stop nobody; each with what is missing.
+left_out: dict[Patch, str] = {}
 
 
 def patch(*paths: str, reason: str, **scope: Any) -> Callable[[Wrapper], Wrapper]:
     """Declares the decorated function a wrapper of a Megatron function. It applies nothing."""
 
     def declare(wrapper: Wrapper) -> Wrapper:
-        PATCHES.append(Patch(paths, reason, wrapper, **scope))
+        _declared.append(Patch(paths, reason, wrapper, **scope))
         return wrapper
 
     return declare
 
 
-_signature = functools.cache(inspect.signature)
+@functools.cache
+def declared_patches() -> list[Patch]:
+    """Those of all files in the folders of `KINDS`."""
+    try:
+        for kind in KINDS:
+            folder = importlib.import_module(f"{_ROOT}.{kind}")
+            for file in pkgutil.iter_modules(folder.__path__, f"{folder.__name__}."):
+                importlib.import_module(file.name)
+    except ImportError as error:
+        if not str(error.name).startswith("megatron"):
+            raise
+        raise _lacks([f"what it needs ({error})"]) from error
+    return _declared
 
 
-def bind(original: Original, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
-    """A call's arguments by name, defaults included: positions move between Megatron versions."""
-    call = _signature(original).bind(*args, **kwargs)
-    call.apply_defaults()
-    return call
+def resolve(patches: Iterable[Patch]) -> list[Redirection]:
+    """What to set for each patch. Raises, naming them all, if Megatron lacks what they need."""
+    redirections, missing = [], []
+    for declared in (each for each in patches if each.releases.hold()):
+        target = _locate(declared)
+        lacking = _lacking_arguments(declared, target) if target else declared.paths[0]
+        if target and not lacking:
+            redirections.append(_redirection(declared, target))
+        elif declared.part or declared.kind == "guards":
+            left_out[declared] = lacking
+        else:
+            missing.append(lacking)
+    if missing:
+        raise _lacks(missing)
+    counts = Counter(f"{each.owner.__name__}.{each.name}" for each in redirections)
+    if twice := [name for name, count in counts.items() if count > 1]:
+        raise PatchError(f"{', '.join(twice)} has more than one patch. Merge them.")
+    return redirections
 
 
-def resolve(patches: Iterable[Patch], version: Version) -> list[Redirection]:
-    """What to set for each patch. Raises, naming them all, if any target is missing."""
-    found = [(each, _locate(each)) for each in patches if each.fits(version)]
-    if missing := [each.paths[0] for each, place in found if place is None]:
-        raise missing_targets(missing, version)
-    return [_redirection(each, *place) for each, place in found if place]
+def require(part: str) -> None:
+    """Before `part` gets uneven shards."""
+    if missing := [lacking for each, lacking in left_out.items() if each.part == part]:
+        raise _lacks(missing, f"cannot split {part} unevenly")
 
 
-def missing_targets(names: list[str], version: Version) -> PatchError:
+def _lacks(names: list[str], outcome: str = "patched nothing") -> PatchError:
     return PatchError(
-        f"mindspeed-tp patched nothing, because megatron-core {version} lacks "
+        f"mindspeed-tp {outcome}, because megatron-core {megatron_version()} lacks "
         f"{', '.join(names)}. Install one of the tested versions listed in mindspeed-tp's README."
     )
 
 
-def _locate(declared: Patch) -> tuple[Any, str] | None:
+def _locate(declared: Patch) -> Target | None:
     for path in declared.paths:
         module, _, attribute = path.partition(":")
-        *classes, name = attribute.split(".")
+        owner, _, name = attribute.rpartition(".")
         try:
-            owner = functools.reduce(getattr, classes, importlib.import_module(module))
-            getattr(owner, name)
+            return Target(pkgutil.resolve_name(f"{module}:{owner}"), name)
         except AttributeError:
             continue
         except ModuleNotFoundError as error:
             if not module.startswith(str(error.name)):
                 raise  # The target is there, but one of its own dependencies is not.
-            continue
-        return owner, name
     return None
 
 
-def _redirection(declared: Patch, owner: Any, name: str) -> Redirection:
-    wrapper, original = declared.wrapper, getattr(owner, name)
-    if declared.only_here:  # The ledger follows only plain functions into other modules.
-        return Redirection(owner, name, functools.partial(wrapper, original))
+def _arguments_read(declared: Patch, target: Target) -> list[tuple[str, object]]:
+    """Each with its default."""
+    parameters = list(inspect.signature(declared.wrapper).parameters.values())
+    return [(each.name, each.default) for each in parameters[2 if target.is_method else 1 :]]
 
-    @functools.wraps(original)
+
+def _lacking_arguments(declared: Patch, target: Target) -> str:
+    read = _arguments_read(declared, target)
+    needed = [name for name, default in read if default is inspect.Parameter.empty]
+    lacking = [name for name in needed if name not in target.names]
+    if not lacking or target.takes_any_keyword:
+        return ""
+    return f"the argument {', '.join(lacking)} of {declared.paths[0]}"
+
+
+def _redirection(declared: Patch, target: Target) -> Redirection:
+    wrapper, read = declared.wrapper, _arguments_read(declared, target)
+    instances = 1 if target.is_method else 0
+
+    @functools.wraps(target.original)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+        call = Call(target, args, kwargs)
+        arguments = [call.argument(name, default) for name, default in read]
+        return wrapper(call, *args[:instances], *arguments)
 
-    static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
-    return Redirection(owner, name, staticmethod(patched) if static else patched)
+    if declared.only_here:  # The ledger follows only plain functions into other modules.
+        return Redirection(target.owner, target.name, functools.partial(patched))
+    return Redirection(
+        target.owner, target.name, staticmethod(patched) if target.is_static else patched
+    )

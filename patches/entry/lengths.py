@@ -1,81 +1,111 @@
-"""Models note the length of each forward pass: layers cannot tell it from their own rows."""
+"""Megatron's own `forward` methods, whose arguments tell the sequence's length for certain."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from megatron.core.inference.contexts import BaseInferenceContext
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn import Module
 
-from mindspeed_tp import environment
-from mindspeed_tp.collectives import sequence
-from mindspeed_tp.collectives.scope import PassVariable, ScopedVariable
-from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layout import Split, refusals
-from mindspeed_tp.ops.attention.masks import masks_read_once
-from mindspeed_tp_patches.engine.registry import Original, bind, patch
-from mindspeed_tp_patches.entry import generation
+from mindspeed_tp.collectives import forward_pass, sequence
+from mindspeed_tp.collectives.forward_pass import Encoder
+from mindspeed_tp.layout import Split
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.entry import passes
 from mindspeed_tp_patches.entry.models import BERT, GPT, T5
-from mindspeed_tp_patches.guards import agreement
-from mindspeed_tp_patches.policy import choice
+from mindspeed_tp_patches.policy import admission, modules
 
 REASON = "Layers cannot tell the sequence's length from their own rows."
-_LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
-_LOCAL = (ColumnParallelLinear, RowParallelLinear)
 
 
-class Encoded(NamedTuple):
-    block: Any
-    split: Split
-
-
-#: The length of every microbatch, while a pipeline schedule with a fixed one runs.
-scheduled_length: ScopedVariable[int] = ScopedVariable("scheduled_length")
-
-#: The other sequence of a model that has two. The one on record is the decoder's.
-encoder_sequence: PassVariable[Encoded] = PassVariable("encoder_sequence")
-
-
-@patch(f"{T5}.forward", reason=REASON)
-@patch(f"{BERT}.forward", reason=REASON)
+@patch(f"{BERT}.forward", reason=REASON, part="BERT")
 @patch(f"{GPT}.forward", reason=REASON)
-def forward(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    arguments = bind(original, model, *args, **kwargs).arguments
-    layout = getattr(model, "unaligned_layout", None)
-    agreement.check_model(model)
-    split, encoded = None, None
-    if model.config.sequence_parallel and (group := _group_of(model)) and group.size() > 1:
-        if "encoder_input_ids" in arguments:
-            split, encoded = _two_splits(model, arguments)
-        else:
-            split = _one_split(model, arguments)
-    shards = layout and choice.describe(layout)
-    for each in (split, encoded and encoded.split):
-        if each and not each.even:
-            shards = check_uneven_sequence(model, each)
-    if shards:
-        generation.check(model, arguments, shards)
-    with sequence.recorded_sequence.set(split), encoder_sequence.set(encoded):
-        return original(model, *args, **kwargs)
+def one_sequence(
+    call: Call,
+    model: LanguageModule,
+    input_ids: Tensor,
+    inference_context: BaseInferenceContext | None,
+    inference_params: BaseInferenceContext | None = None,
+    decoder_input: Tensor | None = None,
+    labels: Tensor | None = None,
+    lm_labels: Tensor | None = None,
+) -> object:
+    with _in_pass_of(model):
+        split, scheduled = None, model.tp_admission.scheduled_length
+        if group := passes.sequence_group(model):
+            rows = decoder_input if model.pre_process else _block_of(model).input_tensor
+            if scheduled and not model.pre_process:
+                split = sequence.split_of_length(scheduled, group)
+            elif rows is None:
+                split = sequence.split_of_length(input_ids.size(1), group)
+            else:
+                split = _split_of_cut_rows(
+                    model, rows, lm_labels if labels is None else labels, group
+                )
+        admission.check_pass(model, split, inference_context or inference_params)
+        with sequence.on_record(split):
+            return call()
 
 
-@patch(
-    "megatron.core.transformer.transformer_block:TransformerBlock.forward",
-    reason="Sizes and masks are read once for all its layers.",
-)
-def block_forward(original: Original, block: Any, *args: Any, **kwargs: Any) -> Any:
-    with ExitStack() as scope:
-        scope.enter_context(masks_read_once())
-        if block.config.sequence_parallel:
-            split = _split_on_record(block)
-            if split is None:
-                rows = bind(original, block, *args, **kwargs).arguments["hidden_states"]
-                split = split_of_rows(block, rows if block.pre_process else block.input_tensor)
-            scope.enter_context(sequence.recorded_sequence.set(split))
-        return original(block, *args, **kwargs)
+@patch(f"{T5}.forward", reason=REASON, part="T5")
+def two_sequences(
+    call: Call,
+    model: LanguageModule,
+    encoder_input_ids: Tensor,
+    decoder_input_ids: Tensor | None,
+    encoder_hidden_states: Tensor | None,
+    inference_context: BaseInferenceContext | None,
+    inference_params: BaseInferenceContext | None = None,
+) -> object:
+    with _in_pass_of(model):
+        context, decoded, encoder = inference_context or inference_params, None, None
+        if group := passes.sequence_group(model):
+            if encoder_hidden_states is None:
+                encoded = sequence.split_of_length(encoder_input_ids.size(1), group)
+            else:
+                encoded = sequence.split_of_local(encoder_hidden_states, group)
+            admission.check_pass(model, encoded, context)
+            encoder = Encoder(_block_of(model), encoded)
+            if decoder_input_ids is not None:
+                decoded = sequence.split_of_length(decoder_input_ids.size(1), group)
+        admission.check_pass(model, decoded, context)
+        with forward_pass.changed(sequence=decoded, given_length=None, encoder=encoder):
+            return call()
+
+
+def _in_pass_of(model: LanguageModule) -> AbstractContextManager[None]:
+    """A call of `forward` itself skips the hook."""
+    if forward_pass.current().model is model:
+        return nullcontext()
+    passes.attach_to_model(model)
+    return forward_pass.within(passes.new_pass(model))
+
+
+def _block_of(model: LanguageModule) -> TransformerBlock:
+    """Its first."""
+    return _unwrapped(getattr(model, "encoder", None) or model.decoder)
+
+
+def _unwrapped(block: Module) -> TransformerBlock:
+    return modules.first_in(block, TransformerBlock) or block
+
+
+def _split_of_cut_rows(
+    model: LanguageModule, rows: Tensor, labels: Tensor | None, group: ProcessGroup
+) -> Split:
+    """A model of stock's layers is spared the exchange if its labels show that the rows divide."""
+    even = Split((len(rows),) * group.size())
+    fit_labels = model.post_process and labels is not None and labels.size(-1) == even.total
+    may_assume = fit_labels or torch.cuda.is_current_stream_capturing()
+    if may_assume and not modules.unaligned_decision(model):
+        return sequence.recorded_split(group) or even
+    return sequence.split_of_local(rows, group)
 
 
 @patch(
@@ -83,96 +113,27 @@ def block_forward(original: Original, block: Any, *args: Any, **kwargs: Any) -> 
     ":RotaryEmbedding.get_rotary_seq_len",
     reason="It multiplies a rank's rows by the number of ranks.",
 )
-def rotary_length(original: Original, *args: Any, **kwargs: Any) -> int:
-    arguments = bind(original, *args, **kwargs).arguments
-    block, config = arguments["transformer"], arguments["transformer_config"]
-    told = ("packed_seq_params", "inference_context", "inference_params")
-    if not config.sequence_parallel or any(arguments.get(name) is not None for name in told):
-        return original(*args, **kwargs)
-    split, rows = _split_on_record(block), arguments["transformer_input"]
-    if split is None and block is not None:  # The model has a forward method of its own.
-        block = choice.inside_wrappers(block, TransformerBlock)
-        split = split_of_rows(block, rows if block.input_tensor is None else block.input_tensor)
-    elif split is None and (group := choice.tp_group(None)):
-        split = sequence.uneven_split_of_local(rows, group)
-    if isinstance(split, Split):
-        split = None if split.even else split.total
-    return original(*args, **kwargs) if split is None else split * config.context_parallel_size
-
-
-def _split_on_record(block: Any) -> Split | int | None:
-    encoded = encoder_sequence.get()
-    if encoded and block is not None and encoded.block in block.modules():
-        return encoded.split
-    return sequence.recorded_sequence.get()
-
-
-def _group_of(model: Any) -> Any:
-    return choice.blocks_of(model).tp_group
-
-
-def _split_of_length(model: Any, length: int) -> Split:
-    return sequence.split_of_length(length, _group_of(model))
-
-
-def _one_split(model: Any, arguments: dict[str, Any]) -> Split | None:
-    group, scheduled = _group_of(model), scheduled_length.get()
-    if not model.pre_process and scheduled:
-        return _split_of_length(model, scheduled)
-    rows = (
-        arguments.get("decoder_input")
-        if model.pre_process
-        else choice.blocks_of(model).input_tensor
-    )
-    if rows is not None:
-        # These come cut. Labels that divide spare a model of stock layers the exchange.
-        labels = arguments.get("labels", arguments.get("lm_labels"))
-        may_differ = labels is None or labels.size(-1) % group.size()
-        if may_differ and not torch.cuda.is_current_stream_capturing():
-            return sequence.split_of_local(rows, group)
-        return split_of_rows(choice.blocks_of(model), rows)
-    length = arguments["input_ids"].size(1)
-    if scheduled and scheduled != length and (length % group.size() or scheduled % group.size()):
-        raise ValueError(
-            f"The pipeline schedule was told seq_length={scheduled}, but this microbatch has "
-            f"{length} tokens. Pass the true length, or set variable_seq_lengths."
-        )
-    return _split_of_length(model, length)
-
-
-def _two_splits(model: Any, arguments: dict[str, Any]) -> tuple[Split | None, Encoded | None]:
-    """The decoder's and the encoder's."""
-    states, ids = arguments["encoder_hidden_states"], arguments["decoder_input_ids"]
-    if states is None:
-        encoded = _split_of_length(model, arguments["encoder_input_ids"].size(1))
-    else:
-        encoded = sequence.split_of_local(states, _group_of(model))
-    decoded = None if ids is None else _split_of_length(model, ids.size(1))
-    return decoded, Encoded(choice.inside_wrappers(model.encoder, TransformerBlock), encoded)
-
-
-def split_of_rows(module: Any, rows: Any) -> Split | None:
-    """For rows that the caller has already split."""
-    if not isinstance(rows, Tensor) or module.tp_group is None:
-        return None
-    if choice.describe_shards_in(module):
-        return sequence.split_of_local(rows, module.tp_group)
-    return sequence.uneven_split_of_local(rows, module.tp_group)
-
-
-def check_uneven_sequence(model: Any, split: Split) -> str:
-    """Raises unless the model can take `split`. Returns that in words."""
-    shards = f"a sequence of {split.total} on {split.ranks} ranks"
-    if getattr(model, "unaligned_layout", None):
-        return shards
-    refusals.check_config(model.config, shards)
-    if getattr(model, "position_embedding_type", None) == "relative":
-        raise refusals.refusal("encoder_options", shards, "relative positions")
-    for name, module in model.named_modules():
-        if name.endswith(_LINEARS) and not any(isinstance(m, _LOCAL) for m in module.modules()):
-            raise UnsupportedError(
-                f"{type(module).__name__} cannot take {shards}. Pad the sequence to a multiple of "
-                f"the tensor-parallel size, or set {environment.FORCE}=1 to build the model from "
-                "the unaligned layers."
-            )
-    return shards
+def rotary_length(
+    call: Call,
+    embedding: Module,
+    inference_context: BaseInferenceContext | None,
+    transformer: Module | None,
+    transformer_input: Tensor,
+    transformer_config: TransformerConfig,
+    packed_seq_params: object,
+    inference_params: BaseInferenceContext | None = None,
+) -> int:
+    told = inference_context, inference_params, packed_seq_params
+    if not transformer_config.sequence_parallel or any(each is not None for each in told):
+        return call()
+    split = None
+    if transformer is not None:
+        block = _unwrapped(transformer)
+        rows = transformer_input if block.input_tensor is None else block.input_tensor
+        split = passes.split_for(block, rows)
+    elif group := modules.tp_group(None):
+        split = sequence.recorded_split(group)
+        split = split or sequence.uneven_split_of_local(transformer_input, group)
+    if split is None or split.even:
+        return call()
+    return split.total * transformer_config.context_parallel_size

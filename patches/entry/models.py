@@ -1,17 +1,23 @@
-"""Whole models choose their layers once, when they are built."""
+"""Whole models get their decision once, when they are built."""
 
 from __future__ import annotations
 
-import inspect
-from typing import Any
+import torch
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
 
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layout import ModelLayout, refusals
-from mindspeed_tp_patches import extras
-from mindspeed_tp_patches.engine.registry import Original, bind, patch
-from mindspeed_tp_patches.policy import choice
-from mindspeed_tp_patches.shards import vocabulary
-from mindspeed_tp_patches.stand_ins import te_specs
+from mindspeed_tp.layout import refusals, wishes
+from mindspeed_tp.layout.decision import Unaligned
+from mindspeed_tp.layout.reasons import Reason
+from mindspeed_tp_patches.engine import Call, patch, registry
+from mindspeed_tp_patches.entry import passes
+from mindspeed_tp_patches.policy import decisions, modules
+from mindspeed_tp_patches.policy.job import job
+from mindspeed_tp_patches.shards import gpt_parts, vocabulary
+from mindspeed_tp_patches.stand_ins import absent, te_specs
+from mindspeed_tp_patches.stand_ins.te_specs import Spec
 
 GPT = "megatron.core.models.gpt.gpt_model:GPTModel"
 BERT = "megatron.core.models.bert.bert_model:BertModel"
@@ -20,67 +26,93 @@ REASON = "The layers are chosen once, for the whole model."
 
 
 @patch(f"{GPT}.__init__", reason=REASON)
-def build_gpt(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
-    call = bind(original, model, *args, **kwargs)
-    config, asked = call.arguments["config"], call.arguments["transformer_layer_spec"]
-    if te_specs.lacks_te(asked) and (config.fp8 or config.fp4):
+def build_gpt(
+    call: Call,
+    model: LanguageModule,
+    config: TransformerConfig,
+    transformer_layer_spec: Spec,
+    mtp_block_spec: Spec | None,
+    logit_dtype: torch.dtype | None = None,
+) -> None:
+    lacks_te = te_specs.lacks_te(transformer_layer_spec)
+    if lacks_te and (config.fp8 or config.fp4):
         raise UnsupportedError("FP8 and FP4 need Transformer Engine. Install it, or turn them off.")
-    preferred = choice.flags.prefer_unaligned
-    if preferred is None:
-        preferred = te_specs.lacks_te(asked)
-    layout = _choose(call, config, asked, preferred)
-    if layout and call.arguments.get("logit_dtype") not in (None, config.params_dtype):
-        raise refusals.refusal("logit_dtype", choice.describe(layout))
-    spec = te_specs.without_te(asked, layout is not None)
-    call.arguments["transformer_layer_spec"] = spec
-    if layout and (mtp := call.arguments["mtp_block_spec"]):
-        call.arguments["mtp_block_spec"] = te_specs.mtp_without_te(mtp)
-    if config.mtp_num_layers:
-        te_specs.mend_te_imports()
-    extras.adjust_config(config)
-    _construct(original, call, layout)
-    extras.add_to(model)
+    preferred = wishes.those_that_hold({wishes.TE_SPEC: lacks_te})
+    if job.wishes:
+        preferred = job.wishes.preferred
+    decision = _decide(call, config, transformer_layer_spec, preferred=preferred)
+    if decision:
+        if logit_dtype not in (None, config.params_dtype):
+            raise refusals.refusal("logit_dtype", decision.cause)
+        mtp_block_spec = mtp_block_spec and te_specs.mtp_without_te(mtp_block_spec)
+    spec = te_specs.without_te(transformer_layer_spec, also_where_present=decision is not None)
+    gpt_parts.adjust_config(config)
+    _construct(call, model, decision, transformer_layer_spec=spec, mtp_block_spec=mtp_block_spec)
+    gpt_parts.add_to(model)
 
 
-@patch(f"{BERT}.__init__", reason=REASON)
-def build_bert(original: Original, *args: Any, **kwargs: Any) -> None:
-    call = bind(original, *args, **kwargs)
-    layout = _choose(call, call.arguments["config"], call.arguments["transformer_layer_spec"])
-    if layout and call.arguments["config"].context_parallel_size > 1:
-        raise refusals.refusal("encoder_options", choice.describe(layout), "context parallelism")
-    _construct(original, call, layout)
+@patch(f"{BERT}.__init__", reason=REASON, part="BERT")
+def build_bert(
+    call: Call, model: LanguageModule, config: TransformerConfig, transformer_layer_spec: Spec
+) -> None:
+    decision = _decide(call, config, transformer_layer_spec)
+    if decision:
+        registry.require("BERT")
+        if config.context_parallel_size > 1:
+            raise refusals.refusal("encoder_options", decision.cause, "context parallelism")
+    _construct(call, model, decision)
 
 
-@patch(f"{T5}.__init__", reason=REASON)
-def build_t5(original: Original, *args: Any, **kwargs: Any) -> None:
-    call = bind(original, *args, **kwargs)
-    config = call.arguments["config"]
-    spec = call.arguments["transformer_decoder_layer_spec"]
-    encoder = _choose(call, call.arguments["encoder_config"], spec)
-    layout = _choose(call, config, spec, preferred=encoder is not None) or encoder
-    refused = {
-        "relative positions": call.arguments["position_embedding_type"] == "relative",
-        "a pipeline": config.pipeline_model_parallel_size > 1,
-        "context parallelism": config.context_parallel_size > 1,
-    }
-    if layout and (setting := next(filter(refused.get, refused), None)):
-        raise refusals.refusal("encoder_options", choice.describe(encoder or layout), setting)
-    _construct(original, call, layout)
+@patch(f"{T5}.__init__", reason=REASON, part="T5")
+def build_t5(
+    call: Call,
+    model: LanguageModule,
+    config: TransformerConfig,
+    encoder_config: TransformerConfig,
+    transformer_decoder_layer_spec: Spec,
+    position_embedding_type: str,
+) -> None:
+    spec = transformer_decoder_layer_spec
+    encoder = _decide(call, encoder_config, spec)
+    decision = _decide(call, config, spec, required=encoder.cause.reasons if encoder else ())
+    if decision:
+        registry.require("T5")
+        refused = {
+            "relative positions": position_embedding_type == "relative",
+            "a pipeline": config.pipeline_model_parallel_size > 1,
+            "context parallelism": config.context_parallel_size > 1,
+        }
+        refusals.refuse_any("encoder_options", decision.cause, refused)
+    _construct(call, model, decision)
 
 
-def _choose(
-    call: inspect.BoundArguments, config: Any, spec: Any, preferred: bool = False
-) -> ModelLayout | None:
-    group = choice.tp_group_of(call.arguments["pg_collection"])
-    needed = choice.lacks_local_attention(config) and te_specs.has_local_attention(spec)
-    return choice.choose_layout(config, group, call.arguments["vocab_size"], preferred, needed)
+def _decide(
+    call: Call,
+    config: TransformerConfig,
+    spec: Spec,
+    required: tuple[Reason, ...] = (),
+    preferred: tuple[Reason, ...] = (),
+) -> Unaligned | None:
+    """None for stock's layers."""
+    groups: ProcessGroupCollection | None = call.argument("pg_collection")
+    if (group := modules.tp_group_of(groups)) is None:
+        return None
+    if te_specs.has_local_attention(spec):
+        lacking = {
+            wishes.LATENT_ATTENTION: config.multi_latent_attention,
+            wishes.CONTEXT_PARALLELISM: config.context_parallel_size > 1,
+        }
+        required += wishes.those_that_hold(lacking)
+    vocabulary = call.argument("vocab_size")
+    return decisions.decision_for(config, group.size(), vocabulary, required, preferred)
 
 
 def _construct(
-    original: Original, call: inspect.BoundArguments, layout: ModelLayout | None
+    call: Call, model: LanguageModule, decision: Unaligned | None, **changes: object
 ) -> None:
-    with choice.under_construction.set(layout):
-        original(*call.args, **call.kwargs)
-    call.args[0].unaligned_layout = layout
-    vocabulary.publish(call.args[0], layout)
-    te_specs.report()
+    vars(model)["tp_decision"] = decision  # first, since the guards know a supported model by it
+    with decisions.constructing(decision):
+        call(**changes)
+    passes.attach_to_model(model)
+    vocabulary.publish(model, decision.layout if decision else None)
+    absent.report()

@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+from collections.abc import Callable
+from functools import cache
 
 import torch
-from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt.gpt_model import GPTModel
-from megatron.core.models.T5.t5_model import T5Model
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from torch.nn import Module
 
+from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import refusals
-from mindspeed_tp_patches import extras
-from mindspeed_tp_patches.engine.registry import Original, bind, patch
-from mindspeed_tp_patches.policy import choice
+from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.policy import decisions, modules
+from mindspeed_tp_patches.policy.job import extras_of
 
 CORE = "megatron.core"
 LANGUAGE = f"{CORE}.models.common.language_module.language_module:LanguageModule"
-_SUPPORTED = (GPTModel, BertModel, T5Model)
 FSDP = f"{CORE}.distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel"
 
 
-def _refuse(key: str, *models: Any, setting: str | None = None) -> None:
-    if shards := choice.describe_shards_in(*(model for model in models if model is not None)):
-        raise refusals.refusal(key, shards, setting)
+def _refuse(key: str, *models: Module | None, setting: str | None = None) -> None:
+    if cause := modules.cause_in(*(model for model in models if model is not None)):
+        raise refusals.refusal(key, cause, setting)
+
+
+def _is_supported(model: Module) -> bool:
+    return "tp_decision" in vars(model)
 
 
 @patch(
@@ -31,61 +39,78 @@ def _refuse(key: str, *models: Any, setting: str | None = None) -> None:
     reason="Refuses other kinds of model.",
 )
 @patch(f"{LANGUAGE}.__init__", reason="Refuses other kinds of model.")
-def other_model(original: Original, model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-    original(model, config, *args, **kwargs)
-    if isinstance(model, LanguageModule) and not isinstance(model, GPTModel):
-        extras.refuse_in(model, config)
-    if isinstance(model, _SUPPORTED):
+def other_model(call: Call, model: MegatronModule, config: TransformerConfig) -> None:
+    call()
+    flags = [word for word in extras_of(config).as_flags() if word.startswith("--")]
+    if flags and isinstance(model, LanguageModule) and not isinstance(model, GPTModel):
+        raise UnsupportedError(
+            f"Only GPTModel has {', '.join(flags)}, and this is a {type(model).__name__}. "
+            "Leave that out."
+        )
+    if _is_supported(model):
         return
-    group = choice.tp_group(getattr(model, "tp_group", None))
-    if layout := choice.choose_layout(config, group):
-        raise refusals.refusal("other_models", choice.describe(layout), type(model).__name__)
+    group = modules.tp_group(getattr(model, "tp_group", None))
+    if group is not None and (decision := decisions.decision_for(config, group.size())):
+        raise refusals.refusal("other_models", decision.cause, type(model).__name__)
     if config.sequence_parallel:
         model.register_forward_pre_hook(_refuse_uneven_ids, with_kwargs=True)
 
 
-def _refuse_uneven_ids(model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-    ranks = model.config.tensor_model_parallel_size
-    for name, ids in bind(type(model).forward, model, *args, **kwargs).arguments.items():
+def _refuse_uneven_ids(model: MegatronModule, args: tuple, kwargs: dict[str, object]) -> None:
+    ranks, names = model.config.tensor_model_parallel_size, _parameters(type(model).forward)
+    for name, ids in (*zip(names[1:], args, strict=False), *kwargs.items()):
         if name.endswith("input_ids") and torch.is_tensor(ids) and ids.size(-1) % ranks:
-            shards = f"a sequence of {ids.size(-1)} on {ranks} ranks"
-            raise refusals.refusal("other_models", shards, type(model).__name__)
+            cause = Cause.of_sequence(ids.size(-1), ranks)
+            raise refusals.refusal("other_models", cause, type(model).__name__)
+
+
+@cache
+def _parameters(function: Callable[..., object]) -> list[str]:
+    return list(inspect.signature(function).parameters)
 
 
 @patch(
     f"{LANGUAGE}.setup_embeddings_and_output_layer",
     reason="Refuses an uneven vocabulary in other kinds of model.",
 )
-def other_vocabulary(original: Original, model: Any) -> None:
-    if not isinstance(model, _SUPPORTED):
+def other_vocabulary(call: Call, model: LanguageModule) -> None:
+    if not _is_supported(model):
         _refuse("other_models", model, setting=type(model).__name__)
-    original(model)
+    call()
 
 
 @patch(
     f"{CORE}.distributed.torch_fully_sharded_data_parallel:TorchFullyShardedDataParallel.__init__",
     reason="Refuses FSDP.",
 )
-@patch(f"{FSDP}.__init__", before="0.21", reason="Refuses FSDP.")
-@patch(FSDP, since="0.21", reason="Refuses FSDP.")
-def fully_sharded(original: Original, *args: Any, **kwargs: Any) -> None:
-    _refuse("fsdp", bind(original, *args, **kwargs).arguments["module"])
-    original(*args, **kwargs)
+@patch(f"{FSDP}.__init__", releases=versions.FSDP_IS_A_CLASS, reason="Refuses FSDP.")
+def fsdp_class(call: Call, wrapper: Module, module: Module) -> None:
+    _refuse("fsdp", module)
+    call()
 
 
-@patch(f"{CORE}.optimizer.muon:get_megatron_muon_optimizer", before="0.17", reason="Refuses Muon.")
+@patch(FSDP, releases=versions.FSDP_IS_A_FUNCTION, reason="Refuses FSDP.")
+def fsdp_function(call: Call, module: Module) -> Module:
+    _refuse("fsdp", module)
+    return call()
+
+
+@patch(
+    f"{CORE}.optimizer.muon:get_megatron_muon_optimizer",
+    releases=versions.MUON_HAS_OWN_BUILDER,
+    reason="Refuses Muon.",
+)
 @patch(f"{CORE}.optimizer:get_megatron_optimizer", reason="Refuses Muon and its kin.")
-def optimizer(original: Original, *args: Any, **kwargs: Any) -> Any:
-    arguments = bind(original, *args, **kwargs).arguments
-    name = arguments["config"].optimizer
-    if name not in ("adam", "sgd") or "muon" in original.__name__:
-        _refuse("other_optimizers", *arguments["model_chunks"], setting=f"optimizer={name!r}")
-    return original(*args, **kwargs)
+def optimizer(call: Call, config: OptimizerConfig, model_chunks: list[Module]) -> object:
+    if config.optimizer not in ("adam", "sgd") or "muon" in call.target.name:
+        _refuse("other_optimizers", *model_chunks, setting=f"optimizer={config.optimizer!r}")
+    return call()
 
 
 @patch(f"{CORE}.resharding.refit:reshard_model_weights", reason="Refuses online resharding.")
-def reshard(original: Original, *args: Any, **kwargs: Any) -> Any:
-    arguments = bind(original, *args, **kwargs).arguments
-    for models in (arguments["src_model"], arguments["target_model"]):
+def reshard(
+    call: Call, src_model: Module | list[Module] | None, target_model: Module | list[Module] | None
+) -> object:
+    for models in (src_model, target_model):
         _refuse("resharding", *(models if isinstance(models, (list, tuple)) else [models]))
-    return original(*args, **kwargs)
+    return call()

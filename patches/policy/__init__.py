@@ -1,1 +1,1 @@
-"""Reads a Megatron config for the decision, and holds the state of a model's pass."""
+"""Asks for the decision on a Megatron config, and applies it. It declares no patch."""

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+from megatron.core.transformer import TransformerConfig
 
-from mindspeed_tp.layout.model import check_heads
-from mindspeed_tp_patches.engine.registry import Original, patch
-from mindspeed_tp_patches.stand_ins import te_specs
+from mindspeed_tp.layout.limits import check_heads
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.stand_ins import absent
 
 
 @patch(
     "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
     reason="It rejects heads and KV groups that do not divide, and kernels that are absent.",
 )
-def validate(original: Original, config: Any) -> None:
-    te_specs.relax_options(config)
+def validate(call: Call, config: TransformerConfig) -> None:
+    absent.relax_options(config)
     ranks, heads = config.tensor_model_parallel_size, config.num_attention_heads
     groups = heads if config.num_query_groups is None else config.num_query_groups
     if heads % ranks == 0 and (groups % ranks == 0 or ranks % groups == 0):
-        return original(config)
+        return call()
     check_heads(heads, groups, ranks)
     if config.kv_channels is None:
         config.kv_channels = config.hidden_size // heads
     # Stock derives nothing else from these two, so multiples pass while its other checks still run.
     config.num_attention_heads, config.num_query_groups = heads * ranks, groups * ranks
     try:
-        original(config)
+        call()
     finally:
         config.num_attention_heads, config.num_query_groups = heads, groups

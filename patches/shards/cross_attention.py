@@ -3,48 +3,59 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any
 
-from megatron.core.transformer.attention import CrossAttention
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import Attention
+from torch import Tensor
 
-from mindspeed_tp.collectives import sequence
+from mindspeed_tp.collectives import forward_pass, sequence
 from mindspeed_tp.layout import Split, refusals
-from mindspeed_tp_patches.engine.registry import Original, bind, patch
-from mindspeed_tp_patches.entry import lengths
-from mindspeed_tp_patches.policy import choice
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.shards.attention_parts import build_by_head
 
 CROSS = "megatron.core.transformer.attention:CrossAttention"
 
 
-@patch(f"{CROSS}.__init__", reason="It gives every rank the same number of heads.")
-def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
-    call = bind(original, module, *args, **kwargs)
-    config, group = call.arguments["config"], choice.tp_group_of(call.arguments["pg_collection"])
-    layout = choice.layout_of_part(config, group)
+@patch(f"{CROSS}.__init__", part="T5", reason="It gives every rank the same number of heads.")
+def build_cross_attention(
+    call: Call,
+    module: Attention,
+    config: TransformerConfig,
+    pg_collection: ProcessGroupCollection | None,
+) -> None:
+    decision = decisions.decision_of_attention(config, modules.tp_group_of(pg_collection))
     # Stock rejects grouped queries here.
-    if layout is None or group is None or config.num_query_groups != config.num_attention_heads:
-        return original(module, *args, **kwargs)
+    if decision is None or config.num_query_groups != config.num_attention_heads:
+        return call()
     if config.window_size or config.context_parallel_size > 1:
-        raise refusals.refusal("cross_attention", choice.describe(layout))
-    linears = dict.fromkeys(("linear_q", "linear_kv", "linear_proj"))
-    build_by_head(original, call, CrossAttention, linears, layout, group)
+        raise refusals.refusal("cross_attention", decision.cause)
+    heads = decision.layout.attention
+    linears = {"linear_q": heads.projection, "linear_kv": heads.key_and_value}
+    build_by_head(call, module, decision, **linears, linear_proj=heads.projection)
 
 
-@patch(f"{CROSS}.get_query_key_value_tensors", reason="Its keys have a length of their own.")
-def project(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
-    call = bind(original, module, *args, **kwargs)
-    states = call.arguments["key_value_states"]
-    if not module.config.sequence_parallel or states is None:
-        return original(module, *args, **kwargs)
-    encoder = lengths.encoder_sequence.get()
-    with sequence.recorded_sequence.set(None):
-        split = encoder.split if encoder else lengths.split_of_rows(module, states)
-    split = split or Split((len(states),) * module.tp_group.size())
-    linear, record = module.linear_kv, sequence.recorded_sequence.set(split)
+@patch(
+    f"{CROSS}.get_query_key_value_tensors", part="T5", reason="Its keys have a length of their own."
+)
+def keys_of_the_encoder(call: Call, module: Attention, key_value_states: Tensor | None) -> object:
+    if not module.config.sequence_parallel or key_value_states is None:
+        return call()
+    linear, record = module.linear_kv, sequence.on_record(_split_of(key_value_states, module))
     with (
         ExitStack() as scope,
         linear.register_forward_pre_hook(lambda *_: scope.enter_context(record), prepend=True),
         linear.register_forward_hook(lambda *_: scope.close()),
     ):
-        return original(module, *args, **kwargs)
+        return call()
+
+
+def _split_of(states: Tensor, module: Attention) -> Split:
+    group = module.tp_group
+    if encoder := forward_pass.current().encoder:
+        return encoder.sequence
+    with sequence.on_record(None):
+        if modules.unaligned_decision(module):
+            return sequence.split_of_local(states, group)
+        return sequence.uneven_split_of_local(states, group) or Split((len(states),) * group.size())

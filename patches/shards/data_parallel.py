@@ -8,22 +8,24 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel
 from torch import Tensor
 
-from mindspeed_tp_patches.engine.registry import Original, bind, patch
-from mindspeed_tp_patches.policy import choice
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.policy import modules
 
 
 @patch(
     "megatron.core.distributed.finalize_model_grads:_allreduce_non_tensor_model_parallel_grads",
     reason="It assumes that all TP ranks lay out their gradient buffers alike.",
 )
-def sum_replicated_gradients(original: Original, *args: Any, **kwargs: Any) -> None:
-    arguments = bind(original, *args, **kwargs).arguments
-    group = choice.tp_group(arguments["tp_group"])
-    chunks = [chunk for chunk in arguments["model"] if hasattr(chunk, "param_to_bucket_group")]
-    if group is None or group.size() == 1 or not choice.describe_shards_in(*chunks):
-        return original(*args, **kwargs)
+def sum_replicated_gradients(
+    call: Call, model: list[DistributedDataParallel], tp_group: dist.ProcessGroup | None
+) -> None:
+    group = modules.tp_group(tp_group)
+    chunks = [chunk for chunk in model if hasattr(chunk, "param_to_bucket_group")]
+    if group is None or group.size() == 1 or not modules.cause_in(*chunks):
+        return call()
     gradients = [parameter.main_grad for parameter, _ in _replicated(chunks)]
     data_group = chunks[0].intra_dp_cp_group
 
@@ -33,7 +35,7 @@ def sum_replicated_gradients(original: Original, *args: Any, **kwargs: Any) -> N
         for parameter, bucket in _replicated(chunks):
             _zero_outside_own_slice(parameter.main_grad, bucket.grad_data, data_group)
         _in_one_call(partial(dist.all_reduce, group=data_group), gradients)
-    original(*args, **kwargs)
+    call()
     if chunks[0].dp_cp_group.size() > 2:
         # The order of a sum of three or more terms depends on the place in the buffer. Left
         # alone, the last bits would differ, and the replicas drift apart.
@@ -41,7 +43,7 @@ def sum_replicated_gradients(original: Original, *args: Any, **kwargs: Any) -> N
         _in_one_call(partial(dist.broadcast, src=first, group=group), gradients)
 
 
-def _replicated(chunks: list[Any]) -> Iterator[tuple[Any, Any]]:
+def _replicated(chunks: list[DistributedDataParallel]) -> Iterator[tuple[Any, Any]]:
     """Each trained parameter that all TP ranks hold, in the model's order, with its bucket."""
     for chunk in chunks:
         for parameter in chunk.parameters():
@@ -58,7 +60,7 @@ def _zero_outside_own_slice(gradient: Tensor, bucket: Tensor, group: dist.Proces
     gradient.view(-1)[max(start + size, 0) :] = 0
 
 
-def _in_one_call(collective: Callable[[Tensor], Any], tensors: list[Tensor]) -> None:
+def _in_one_call(collective: Callable[[Tensor], object], tensors: list[Tensor]) -> None:
     if tensors:
         flat = torch.cat([tensor.view(-1) for tensor in tensors])
         collective(flat)

@@ -3,40 +3,51 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
-from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import Attention
 from torch import Tensor
 
 from mindspeed_tp.collectives import functions, sequence
-from mindspeed_tp_patches.engine.registry import Original, bind, patch
-from mindspeed_tp_patches.policy import choice
+from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
+from mindspeed_tp.layout import Partition
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.policy import decisions, modules, specs
 from mindspeed_tp_patches.shards.attention_parts import build_by_head
-from mindspeed_tp_patches.stand_ins import te_specs
 
 
 @patch(
     "megatron.core.transformer.multi_latent_attention:MLASelfAttention.__init__",
+    part="MLA",
     reason="It gives every rank the same number of heads, and needs TE's core attention.",
 )
-def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
-    call = bind(original, module, *args, **kwargs)
-    config, group = call.arguments["config"], choice.tp_group_of(call.arguments["pg_collection"])
-    layout = choice.layout_of_part(config, group)
-    if layout is None or group is None:
-        return original(module, *args, **kwargs)
-    te_specs.mend_te_imports()
-    compresses_query = config.q_lora_rank is not None
-    query = "linear_q_up_proj" if compresses_query else "linear_q_proj"
-    for name in ("linear_kv_down_proj", *["linear_q_down_proj"] * compresses_query):
-        choice.unaligned_class(call.arguments["submodules"], name, layout)
-    linears = dict.fromkeys((query, "linear_kv_up_proj", "linear_proj"))
-    build_by_head(original, call, MLASelfAttention, linears, layout, group)
-    if group.size() == 1:
+def build_latent_attention(
+    call: Call,
+    module: Attention,
+    config: TransformerConfig,
+    submodules: object,
+    pg_collection: ProcessGroupCollection | None,
+) -> None:
+    decision = decisions.decision_of_attention(config, modules.tp_group_of(pg_collection))
+    if decision is None or (latent := decision.layout.latent) is None:
+        return call()
+    # Stock builds the down-projections by their class, which finds their splits in the layout.
+    specs.unaligned_class(submodules, "linear_kv_down_proj", decision.cause)
+    if latent.query_down:
+        specs.unaligned_class(submodules, "linear_q_down_proj", decision.cause)
+    linears = {
+        "linear_q_up_proj" if latent.query_down else "linear_q_proj": Partition.of(latent.query),
+        "linear_kv_up_proj": Partition.of(latent.key_value),
+        # Stock builds this one twice, first at another size, and draws weights both times.
+        "linear_proj": None,
+    }
+    build_by_head(call, module, decision, **linears)
+    if decision.layout.ranks == 1:
         return
     module.linear_kv_down_proj.register_forward_hook(partial(_whole, config.qk_pos_emb_head_dim))
-    if compresses_query:
+    if latent.query_down:
         module.linear_q_down_proj.register_forward_hook(partial(_whole, 0))
         for parameter in module.q_layernorm.parameters():
             # Megatron would sum these gradients for the norm's name, though each is complete.
@@ -44,7 +55,10 @@ def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _whole(
-    rotary_features: int, linear: Any, inputs: Any, outputs: tuple[Tensor, None]
+    rotary_features: int,
+    linear: UnalignedColumnParallelLinear,
+    inputs: object,
+    outputs: tuple[Tensor, None],
 ) -> tuple[Tensor, None]:
     """All features of this rank's tokens, as TE's replicated down-projections give them.
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from megatron.core import ModelParallelConfig
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
 from mindspeed_tp.collectives import functions, sequence
@@ -19,16 +21,17 @@ from mindspeed_tp.layers.linear import (
 from mindspeed_tp.layers.sharded import ShardedLayer, config_with
 from mindspeed_tp.layout import Partition, Split, refusals
 from mindspeed_tp.layout.cuts import Use, cuts
+from mindspeed_tp.layout.reasons import Cause, Reason
 from mindspeed_tp.ops.products import column_product
-from mindspeed_tp_patches.engine.registry import Original, bind, patch
-from mindspeed_tp_patches.policy import choice
-from mindspeed_tp_patches.stand_ins import te_specs
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.policy import decisions, modules
+from mindspeed_tp_patches.stand_ins import absent
 
 LAYERS = "megatron.core.tensor_parallel.layers"
 DIVIDES = "It needs a size that divides."
 
 # For each stock class: its unaligned subclass, and the argument that holds the size to split.
-_COUNTERPARTS: dict[type, tuple[Any, str]] = {
+_COUNTERPARTS: dict[object, tuple[Any, str]] = {
     layers.ColumnParallelLinear: (UnalignedColumnParallelLinear, "output_size"),
     layers.RowParallelLinear: (UnalignedRowParallelLinear, "input_size"),
     layers.VocabParallelEmbedding: (UnalignedVocabParallelEmbedding, "num_embeddings"),
@@ -38,59 +41,70 @@ _COUNTERPARTS: dict[type, tuple[Any, str]] = {
 @patch(f"{LAYERS}:VocabParallelEmbedding.__init__", reason=DIVIDES)
 @patch(f"{LAYERS}:RowParallelLinear.__init__", reason=DIVIDES)
 @patch(f"{LAYERS}:ColumnParallelLinear.__init__", reason=DIVIDES)
-def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
+def build_layer(
+    call: Call,
+    module: Any,
+    config: ModelParallelConfig,
+    tp_group: ProcessGroup | None,
+    is_expert: bool = False,
+    stride: int = 1,
+) -> None:
     """Turns the instance into the unaligned subclass where that is due."""
+    allocate, args, options = partial(call.original, module), call.args[1:], dict(call.kwargs)
     if "requested_partition" in vars(module):
         partition = vars(module).pop("requested_partition")
-        return module.construct(partial(original, module), *args, partition=partition, **kwargs)
-    if isinstance(module, ShardedLayer):
-        return original(module, *args, **kwargs)
-    stock = next(cls for cls in _COUNTERPARTS if isinstance(module, cls))
+        return module.construct(allocate, *args, partition=partition, **options)
+    group = modules.tp_group(tp_group, is_expert)
+    if isinstance(module, ShardedLayer) or group is None:
+        return call()
+
+    stock = call.target.owner
     unaligned, size_argument = _COUNTERPARTS[stock]
-    arguments = bind(original, module, *args, **kwargs).arguments
-    group = choice.tp_group(arguments["tp_group"], arguments.get("is_expert", False))
-    if group is None:
-        return original(module, *args, **kwargs)
-
-    size, layout = arguments[size_argument], choice.under_construction.get()
-    uneven = (size // arguments.get("stride", 1)) % group.size() != 0
-    if layout and layout.vocabulary and size == layout.vocabulary.total:
-        kwargs["partition"] = Partition.of(layout.vocabulary)
-    elif not uneven and not ((layout or environment.forced()) and type(module) is stock):
+    size, decision = call.argument(size_argument), decisions.under_construction.get()
+    is_vocabulary = decision is not None and size == decision.shape.vocabulary
+    needed = is_vocabulary or (size // stride) % group.size() != 0
+    if not needed and not ((decision or environment.forced()) and type(module) is stock):
         cuts.note(module, Split.balanced(size, group.size()), Use.DIRECT)
-        return _build_stock(original, module, *args, **kwargs)
+        return _build_stock(call, module, config)
     if type(module) is not stock:
-        shards = f"{size} features on {group.size()} ranks"
-        raise refusals.refusal("other_layers", shards, type(module).__name__)
+        own = Cause((Reason(f"{size} features"),), group.size())
+        cause = decision.cause if decision and is_vocabulary else own
+        raise refusals.refusal("other_layers", cause, type(module).__name__)
+    if decision and stride == 1 and (split := decision.layout.of_linear(size, group.size())):
+        options["partition"] = Partition.of(split)
+        if not is_vocabulary:  # The model notes that one.
+            cuts.note(module, split, Use.DIRECT)
     module.__class__ = unaligned
-    unaligned.construct(module, partial(original, module), *args, **kwargs)
+    unaligned.construct(module, allocate, *args, **options)
 
 
-def _build_stock(original: Original, module: Any, *args: Any, config: Any, **kwargs: Any) -> None:
+def _build_stock(
+    call: Call, module: layers.ColumnParallelLinear, config: ModelParallelConfig
+) -> None:
     if not config.gradient_accumulation_fusion or layers._grad_accum_fusion_available:
-        return original(module, *args, config=config, **kwargs)
-    unfused = config_with(config, gradient_accumulation_fusion=False)
-    original(module, *args, config=unfused, **kwargs)
+        return call()
+    call(config=config_with(config, gradient_accumulation_fusion=False))
     module.config = config
-    te_specs.note("gradient_accumulation_fusion=False")
+    absent.note("gradient_accumulation_fusion=False")
 
 
 @patch(
     f"{LAYERS}:ColumnParallelLinear._forward_impl",
     reason="Its gather buffer assumes that all ranks bring the same number of rows.",
 )
-def multiply(original: Original, module: Any, input: Tensor, weight: Tensor, **options: Any) -> Any:
-    group = module.tp_group
+def multiply(
+    call: Call, module: layers.ColumnParallelLinear, input: Tensor, weight: Tensor
+) -> Tensor:
+    group, options = module.tp_group, call.kwargs
     rows = sequence.uneven_split_of_local(input, group) if options["sequence_parallel"] else None
     if rows is None:
-        return original(module, input, weight, **options)
-    shards = f"a sequence split as {rows.sizes}"
-    if product_is_patched(original):
+        return call()
+    if product_is_patched(call.original):
         whole = functions.gather(input, rows, group, sum_gradients=True)
-        return original(module, whole, weight, **options | {"sequence_parallel": False})
+        return call(input=whole, sequence_parallel=False)
     if options.get("output_dtype") not in (None, input.dtype):
-        raise refusals.refusal("logit_dtype", shards)
+        raise refusals.refusal("logit_dtype", Cause.of_sequence(rows.total, rows.ranks))
     if options.get("grad_output_buffer") is not None or options.get("gtp_remat_size", 1) > 1:
-        refusals.check_config(module.config, shards)
+        refusals.check_config(module.config, Cause.of_sequence(rows.total, rows.ranks))
     fusion = options["gradient_accumulation_fusion"]
     return column_product(input, weight, options["bias"], group, rows, fusion)

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import inspect
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
 from megatron.core.models.common.language_module import language_module
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import functions
+from mindspeed_tp.backends import backend_of
+from mindspeed_tp.collectives import forward_pass, functions
 from mindspeed_tp.collectives.sizes import sizes_on_device
 from mindspeed_tp.layers.loss import megatron_cross_entropy, model_cross_entropy
-from mindspeed_tp.layers.user_code import is_users
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.cuts import Cut, cuts
 from mindspeed_tp.ops.logits import are_whole, survey_entry, with_spare_columns
-from mindspeed_tp_patches.engine.registry import Original, bind, patch
-from mindspeed_tp_patches.policy import choice
-from mindspeed_tp_patches.shards.vocabulary import assume_equal_shards
+from mindspeed_tp.ops.user_code import is_users
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.policy import modules
 
 
 @patch(
@@ -30,29 +30,27 @@ from mindspeed_tp_patches.shards.vocabulary import assume_equal_shards
     ":LanguageModule.compute_language_model_loss",
     reason="Its kernels need equally wide shards, and count gathered logits once per rank.",
 )
-def model_loss(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    call = bind(original, model, *args, **kwargs)
-    labels, logits = call.arguments["labels"], call.arguments["logits"]
-    group, cut = choice.tp_group_of(model.pg_collection), getattr(model, "vocabulary_cut", None)
+def model_loss(
+    call: Call, model: LanguageModule, labels: Tensor, logits: Tensor, return_argmax: bool = False
+) -> object:
+    group, cut = modules.tp_group_of(model.pg_collection), getattr(model, "vocabulary_cut", None)
     if group is None or cut is None:
-        return original(model, *args, **kwargs)
-    patched = any(map(is_users, (original, *_kernels_of(model))))
-    if model.unaligned_layout and not patched:
+        return call()
+    patched = any(map(is_users, (call.original, *_kernels_of(model))))
+    if modules.unaligned_decision(model) and not patched:
         loss = model_cross_entropy(logits, labels.t(), group, cut).t().contiguous()
-        return (loss, None) if call.arguments.get("return_argmax") else loss
+        return (loss, None) if return_argmax else loss
     if group.size() == 1:
-        return original(model, *args, **kwargs)
+        return call()
 
     logits, start = _own_shard(logits, labels, group, cut)
-    call.arguments["logits"] = logits
     if patched:  # That code may read the labels. Megatron's functions will move them.
-        return original(*call.args, **call.kwargs)
-    call.arguments["labels"] = _moved(labels, start, logits, group)
-    with assume_equal_shards.set(True):
-        return original(*call.args, **call.kwargs)
+        return call(logits=logits)
+    with forward_pass.changed(targets_are_moved=True):
+        return call(logits=logits, labels=_moved(labels, start, logits, group))
 
 
-def _kernels_of(model: Any) -> list[Any]:
+def _kernels_of(model: LanguageModule) -> list[object]:
     """The functions under Megatron's loss, any of which a user may have replaced."""
     plain = tensor_parallel.vocab_parallel_cross_entropy
     chosen = getattr(model, "vocab_parallel_cross_entropy", plain)
@@ -77,7 +75,7 @@ def _own_shard(
     dist.all_reduce(survey, group=group)
     whole = are_whole(survey, logits, labels, vocabulary)
     usual = width == vocabulary.width(group.rank())
-    if logits.device.type == "cuda" and (usual or torch.cuda.is_current_stream_capturing()):
+    if backend_of(logits).asserts_on_device and (usual or torch.cuda.is_current_stream_capturing()):
         torch._assert_async(~whole, "These logits are gathered. Give the loss this rank's shard.")
     elif whole:
         split = Split.balanced(width, group.size())
@@ -100,20 +98,22 @@ def _moved(target: Tensor, start: Tensor | int, logits: Tensor, group: ProcessGr
     "megatron.core.tensor_parallel.cross_entropy:vocab_parallel_cross_entropy",
     reason="It needs equally wide shards, and smooths labels over one shard only.",
 )
-def function_loss(original: Original, *args: Any, **kwargs: Any) -> Tensor:
-    call = bind(original, *args, **kwargs)
-    logits, target = call.arguments["vocab_parallel_logits"], call.arguments["target"]
-    group = choice.tp_group(call.arguments.get("tp_group"))
-    if group is None or group.size() == 1 or assume_equal_shards.get():
-        return original(*args, **kwargs)
-    if smoothing := call.arguments.get("label_smoothing"):
-        return megatron_cross_entropy(logits, target, group, smoothing)
+def function_loss(
+    call: Call,
+    vocab_parallel_logits: Tensor,
+    target: Tensor,
+    tp_group: ProcessGroup | None = None,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    logits, group = vocab_parallel_logits, modules.tp_group(tp_group)
+    if group is None or group.size() == 1 or forward_pass.current().targets_are_moved:
+        return call()
+    if label_smoothing:
+        return megatron_cross_entropy(logits, target, group, label_smoothing)
     width, last = logits.size(-1), group.size() - 1
     if group.rank() == last and (shards := cuts.without_padding(width, last, group.size())):
         # A soft cap may have lifted them.
         logits = with_spare_columns(logits[..., : shards.sizes[last]], width)
-        call.arguments["vocab_parallel_logits"] = logits
     start = sizes_on_device(logits, -1, group)[: group.rank()].sum()
-    call.arguments["target"] = _moved(target, start, logits, group)
-    with assume_equal_shards.set(True):
-        return original(*call.args, **call.kwargs)
+    with forward_pass.changed(targets_are_moved=True):
+        return call(vocab_parallel_logits=logits, target=_moved(target, start, logits, group))

@@ -2,135 +2,168 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 from torch.distributed import ProcessGroup, get_backend_config
 
-from mindspeed_tp.collectives import functions, sequence
-from mindspeed_tp.collectives.sizes import exchange_sizes, uneven_features
+from mindspeed_tp.collectives import forward_pass, functions, sequence
+from mindspeed_tp.collectives.forward_pass import SEEN_IN_THIS_PROCESS
+from mindspeed_tp.collectives.sizes import exchange_sizes, note_features
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.cuts import cuts
 from mindspeed_tp.ops.logits import with_spare_columns
-from mindspeed_tp_patches.engine.registry import Original, bind, patch
-from mindspeed_tp_patches.policy import choice
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.policy import modules
 
 MAPPINGS = "megatron.core.tensor_parallel.mappings"
-ROWS = "It needs equally many rows on all ranks."
-ON_RECORD = "Here it gathers the rows on record, which needs no size exchange."
+TRANSFORMER = "megatron.core.transformer"
 GATHER_ROWS = "gather_from_sequence_parallel_region"
+GATHER_FEATURES = "gather_from_tensor_model_parallel_region"
+
+ROWS = "It needs equally many rows on all ranks."
 FEATURES = "It needs equally many features on all ranks."
+ON_RECORD = "Here it gathers the rows on record, which needs no size exchange."
 
 
-def _mapping(name: str, reason: str, caller: str | None = None) -> Any:
-    """Declares a patch from a function that returns the result, or None to leave it to stock.
-
-    With `caller`, it serves only the calls from that module of Megatron's transformer.
-    """
-    module = MAPPINGS if caller is None else f"megatron.core.transformer.{caller}"
-
-    def declare(uneven_path: Any) -> Any:
-        @patch(f"{module}:{name}", reason=reason, only_here=caller is not None)
-        def wrapper(original: Original, *args: Any, **kwargs: Any) -> Tensor:
-            arguments = bind(original, *args, **kwargs).arguments
-            group = choice.tp_group(arguments["group"])
-            if group is not None and group.size() > 1:
-                result = uneven_path(arguments["input_"], group, arguments)
-                if result is not None:
-                    return result
-            return original(*args, **kwargs)
-
-        return uneven_path
-
-    return declare
+def peers(group: ProcessGroup | None) -> ProcessGroup | None:
+    """The group of a call, unless there is nobody to exchange with."""
+    group = modules.tp_group(group)
+    return group if group is not None and group.size() > 1 else None
 
 
-@_mapping("scatter_to_sequence_parallel_region", ROWS)
-def scatter_rows(whole: Tensor, group: ProcessGroup, _: dict) -> Tensor | None:
-    split = sequence.split_of_whole(len(whole), group)
-    return None if split.even else functions.scatter(whole, split, group)
+def given_split(sizes: list[int], rows: Tensor, group: ProcessGroup) -> Split | None:
+    """MoE passes its own sizes. NCCL takes them; gloo rejects unequal ones, and HCCL is slow."""
+    nccl = f"{rows.device.type}:nccl" in get_backend_config(group)
+    return None if nccl else Split(tuple(sizes))
 
 
-@_mapping("reduce_scatter_to_sequence_parallel_region", ROWS)
-def reduce_scatter_rows(whole: Tensor, group: ProcessGroup, arguments: dict) -> Tensor | None:
-    if (sizes := arguments["input_split_sizes"]) is not None:
-        split = Split(tuple(sizes))
-        return None if _nccl_serves(whole, group) else functions.reduce_scatter(whole, split, group)
-    split = sequence.split_to_return(len(whole), group)
-    return None if split.even else functions.reduce_scatter(whole, split, group)
+@patch(f"{MAPPINGS}:scatter_to_sequence_parallel_region", reason=ROWS)
+def scatter_rows(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
+    if (group := peers(group)) is None:
+        return call()
+    split = sequence.split_of_whole(len(input_), group)
+    return call() if split.even else functions.scatter(input_, split, group)
 
 
-@_mapping(GATHER_ROWS, ROWS)
-def gather_any_rows(local: Tensor, group: ProcessGroup, arguments: dict) -> Tensor | None:
-    """A hook may gather other rows than the model's, and on some ranks just as many."""
-    told = arguments["output_split_sizes"] is not None or sequence.length_is_given()
-    if told or not sequence.rows_may_differ(group):
-        return gather_rows(local, group, arguments)
-    split, summed = sequence.exchanged_split(local, group), arguments["tensor_parallel_output_grad"]
-    return None if split.even else functions.gather(local, split, group, sum_gradients=summed)
-
-
-@_mapping(GATHER_ROWS, ON_RECORD, "moe.token_dispatcher")
-@_mapping(GATHER_ROWS, ON_RECORD, "moe.shared_experts")
-@_mapping(GATHER_ROWS, ON_RECORD, "multi_latent_attention")
-def gather_rows(local: Tensor, group: ProcessGroup, arguments: dict) -> Tensor | None:
-    if (sizes := arguments["output_split_sizes"]) is not None:
-        split = None if _nccl_serves(local, group) else Split(tuple(sizes))
+@patch(f"{MAPPINGS}:reduce_scatter_to_sequence_parallel_region", reason=ROWS)
+def reduce_scatter_rows(
+    call: Call, input_: Tensor, group: ProcessGroup | None, input_split_sizes: list[int] | None
+) -> Tensor:
+    if (group := peers(group)) is None:
+        return call()
+    if input_split_sizes is not None:
+        split = given_split(input_split_sizes, input_, group)
     else:
-        split = sequence.uneven_split_of_local(local, group)
-    summed = arguments["tensor_parallel_output_grad"]
-    return None if split is None else functions.gather(local, split, group, sum_gradients=summed)
+        split = uneven(sequence.split_to_return(len(input_), group))
+    return call() if split is None else functions.reduce_scatter(input_, split, group)
 
 
-def _nccl_serves(tensor: Tensor, group: ProcessGroup) -> bool:
-    """MoE passes its own sizes, as lists: gloo rejects unequal ones, and HCCL is slow on them."""
-    return f"{tensor.device.type}:nccl" in get_backend_config(group)
-
-
-@_mapping("scatter_to_tensor_model_parallel_region", FEATURES)
-def scatter_features(whole: Tensor, group: ProcessGroup, _: dict) -> Tensor | None:
-    return _cut_features(functions.scatter, whole, group)
-
-
-@_mapping("reduce_scatter_last_dim_to_tensor_parallel_region", FEATURES)
-def reduce_scatter_features(whole: Tensor, group: ProcessGroup, _: dict) -> Tensor | None:
-    return _cut_features(functions.reduce_scatter, whole, group)
-
-
-@_mapping("gather_from_tensor_model_parallel_region", FEATURES)
-def gather_features(local: Tensor, group: ProcessGroup, _: dict) -> Tensor | None:
-    return _gather_features(local, group, sum_gradients=False)
-
-
-@_mapping("all_gather_last_dim_from_tensor_parallel_region", FEATURES)
-def all_gather_features(local: Tensor, group: ProcessGroup, _: dict) -> Tensor | None:
-    return _gather_features(local, group, sum_gradients=True)
+@patch(f"{MAPPINGS}:{GATHER_ROWS}", reason=ROWS)
+def gather_any_rows(
+    call: Call, input_: Tensor, group: ProcessGroup | None, output_split_sizes: list[int] | None
+) -> Tensor:
+    """A hook may gather other rows than the model's, and on some ranks just as many."""
+    if (group := peers(group)) is None:
+        return call()
+    if output_split_sizes is not None or forward_pass.current().given_length:
+        return gather_recorded_rows(call, input_, group, output_split_sizes)
+    record = sequence.recorded_split(group)
+    if record.even if record else group not in SEEN_IN_THIS_PROCESS.uneven_rows:
+        return call()
+    return gather_by(uneven(sequence.exchanged_split(input_, group)), call, input_, group)
 
 
 @patch(
-    "megatron.core.transformer.attention:all_gather_last_dim_from_tensor_parallel_region",
+    f"{TRANSFORMER}.moe.shared_experts:{GATHER_ROWS}", only_here=True, part="MoE", reason=ON_RECORD
+)
+@patch(
+    f"{TRANSFORMER}.multi_latent_attention:{GATHER_ROWS}",
+    only_here=True,
+    part="MLA",
+    reason=ON_RECORD,
+)
+def gather_recorded_rows(
+    call: Call, input_: Tensor, group: ProcessGroup | None, output_split_sizes: list[int] | None
+) -> Tensor:
+    if (group := peers(group)) is None:
+        return call()
+    if output_split_sizes is not None:
+        return gather_by(given_split(output_split_sizes, input_, group), call, input_, group)
+    return gather_by(sequence.uneven_split_of_local(input_, group), call, input_, group)
+
+
+def gather_by(split: Split | None, call: Call, local: Tensor, group: ProcessGroup) -> Tensor:
+    """For a call of Megatron's gather of rows. Without a split, it is left to stock."""
+    if split is None:
+        return call()
+    summed = call.argument("tensor_parallel_output_grad")
+    return functions.gather(local, split, group, sum_gradients=summed)
+
+
+def uneven(split: Split | None) -> Split | None:
+    return None if split is None or split.even else split
+
+
+@patch(f"{MAPPINGS}:scatter_to_tensor_model_parallel_region", reason=FEATURES)
+def scatter_features(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
+    return _cut_features(call, functions.scatter, input_, peers(group))
+
+
+@patch(f"{MAPPINGS}:reduce_scatter_last_dim_to_tensor_parallel_region", reason=FEATURES)
+def reduce_scatter_features(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
+    return _cut_features(call, functions.reduce_scatter, input_, peers(group))
+
+
+@patch(f"{MAPPINGS}:{GATHER_FEATURES}", reason=FEATURES)
+def gather_features(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
+    return _gather_features(call, input_, peers(group), sum_gradients=False)
+
+
+@patch(f"{MAPPINGS}:all_gather_last_dim_from_tensor_parallel_region", reason=FEATURES)
+def all_gather_features(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
+    return _gather_features(call, input_, peers(group), sum_gradients=True)
+
+
+@patch(
+    f"megatron.core.tensor_parallel.layers:{GATHER_FEATURES}",
+    only_here=True,
+    reason="Here it gathers a layer's output, so it need not ask what other models have done.",
+)
+def gather_output(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
+    if peers(group) not in forward_pass.current().seen.uneven_features:
+        return call()
+    return gather_features(call, input_, group)
+
+
+@patch(
+    f"{TRANSFORMER}.attention:all_gather_last_dim_from_tensor_parallel_region",
     only_here=True,
     reason="Here it gathers stock's equal shards, which needs no size exchange.",
 )
-def gather_equal_features(original: Original, *args: Any, **kwargs: Any) -> Tensor:
-    return original(*args, **kwargs)
+def gather_equal_features(call: Call) -> Tensor:
+    return call()
 
 
-def _cut_features(cut_by: functions.Step, whole: Tensor, group: ProcessGroup) -> Tensor | None:
+def _cut_features(
+    call: Call, cut_by: functions.Step, whole: Tensor, group: ProcessGroup | None
+) -> Tensor:
     """As the layers of that size are cut. With a vocabulary's size, they are taken for logits."""
+    if group is None:
+        return call()
     cut = cuts.of_whole(whole.size(-1), group.size())
-    if uneven_features.note(cut.split, group).even:
-        return None
+    if note_features(cut.split, group).even:
+        return call()
     return with_spare_columns(cut_by(whole, cut.split, group, -1), cut.width(group.rank()))
 
 
-def _gather_features(local: Tensor, group: ProcessGroup, sum_gradients: bool) -> Tensor | None:
-    if group not in uneven_features:
-        return None
+def _gather_features(
+    call: Call, local: Tensor, group: ProcessGroup | None, sum_gradients: bool
+) -> Tensor:
+    if group is None or group not in SEEN_IN_THIS_PROCESS.uneven_features:
+        return call()
     split = exchange_sizes(local, -1, group)
     if split.even:
         true_shards = cuts.without_padding(split.largest, split.ranks - 1, split.ranks)
         if true_shards is None:
-            return None
+            return call()
         split, local = true_shards, local[..., : true_shards.sizes[group.rank()]]
     return functions.gather(local, split, group, dim=-1, sum_gradients=sum_gradients)

@@ -2,34 +2,43 @@
 
 from __future__ import annotations
 
-from typing import Any
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from torch.distributed import ProcessGroup
 
 from mindspeed_tp.layout import Partition
 from mindspeed_tp.layout.cuts import Use, cuts
 from mindspeed_tp.layout.planner import split_width
-from mindspeed_tp_patches.engine.registry import Original, bind, patch
-from mindspeed_tp_patches.policy import choice
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.policy import decisions, modules, specs
 
 
 @patch("megatron.core.transformer.mlp:MLP.__init__", reason="Its linears split the width evenly.")
-def build(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
-    call = bind(original, module, *args, **kwargs)
-    config, is_expert = call.arguments["config"], call.arguments["is_expert"]
-    group = choice.tp_group(call.arguments["tp_group"], is_expert)
-    layout = choice.under_construction.get()
-    if layout is None and not is_expert:  # An expert's group is not the model's.
-        layout = choice.choose_layout(config, group)
-    if layout is None or group is None:
-        return original(module, *args, **kwargs)
-    width, split = call.arguments["ffn_hidden_size"] or config.ffn_hidden_size, layout.ffn
-    if (width, group.size()) != (split.total, split.ranks):
-        split = split_width(width, group.size())
-    call.arguments["submodules"] = choice.with_unaligned_linears(
-        call.arguments["submodules"],
-        layout,
-        linear_fc1=Partition.of(split, stride=2 if config.gated_linear_unit else 1),
-        linear_fc2=Partition.of(split),
+def build_mlp(
+    call: Call,
+    module: MLP,
+    config: TransformerConfig,
+    submodules: MLPSubmodules,
+    is_expert: bool,
+    ffn_hidden_size: int | None,
+    tp_group: ProcessGroup | None,
+) -> None:
+    group = modules.tp_group(tp_group, is_expert)
+    if is_expert:  # Its group is not the model's, so it cannot decide by itself.
+        decision = decisions.under_construction.get()
+    else:
+        decision = decisions.decision_of_part(config, group)
+    if decision is None or group is None:
+        return call()
+    width = ffn_hidden_size or config.ffn_hidden_size
+    # T5's encoder, or a user's own MLP, may have a width that the layout does not know.
+    split = decision.layout.of_mlp(width, group.size()) or split_width(width, group.size())
+    linears = specs.with_unaligned_linears(
+        submodules,
+        decision.cause,
+        linear_fc1={"partition": Partition.of(split, stride=2 if config.gated_linear_unit else 1)},
+        linear_fc2={"partition": Partition.of(split)},
     )
-    original(*call.args, **call.kwargs)
-    module.unaligned_layout = layout
+    call(submodules=linears)
+    module.tp_decision = decision
     cuts.note(module, split, Use.INNER)

@@ -2,54 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch.distributed as dist
+from megatron.core.models.gpt.gpt_model import GPTModel
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import functions
-from mindspeed_tp.collectives.scope import ScopedVariable
-from mindspeed_tp.collectives.sizes import sizes_on_device, uneven_features
+from mindspeed_tp.collectives import forward_pass, functions
+from mindspeed_tp.collectives.sizes import sizes_on_device
 from mindspeed_tp.layers.sharded import ShardedLayer
-from mindspeed_tp_patches.engine.registry import Original, patch
-from mindspeed_tp_patches.entry.models import GPT
-from mindspeed_tp_patches.policy import choice
+from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.policy import modules
+from mindspeed_tp_patches.shards import mappings
 
 MTP = "megatron.core.transformer.multi_token_prediction"
 
-_projection: ScopedVariable[Any] = ScopedVariable("projection")
-
-
-@patch(f"{MTP}:MultiTokenPredictionLayer._concat_embeddings", reason="Notes its projection's cut.")
-def project(original: Original, layer: Any, *args: Any, **kwargs: Any) -> Tensor:
-    projection = getattr(layer, "eh_proj", None)
-    with _projection.set(projection and choice.inside_wrappers(projection, ShardedLayer)):
-        return original(layer, *args, **kwargs)
-
 
 @patch(
-    f"{MTP}:gather_from_tensor_model_parallel_region",
+    f"{MTP}:{mappings.GATHER_FEATURES}",
     only_here=True,
+    part="MTP",
     reason="Here it gathers the projection's output, which needs no size exchange.",
 )
-def gather_projected(original: Original, local: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    layer = _projection.get()
-    if isinstance(layer, ShardedLayer) and not layer.partition.split.even:
-        return functions.gather(local, layer.partition.split, layer.tp_group, dim=-1)
-    return original(local, *args, **kwargs)
+def gather_projected(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
+    model = forward_pass.current().model
+    if model is None:
+        return mappings.gather_features(call, input_, group)
+    decision, group = modules.unaligned_decision(model), mappings.peers(group)
+    split = mappings.uneven(decision.layout.mtp_projection if decision else None)
+    return functions.gather(input_, split, group, dim=-1) if split and group else call()
 
 
 @patch(
-    f"{GPT}.sharded_state_dict",
+    "megatron.core.models.gpt.gpt_model:GPTModel.sharded_state_dict",
+    part="MTP",
     reason="It places multi-token prediction's copy of the embedding at an even offset.",
 )
-def embedding_copy(
-    original: Original, model: Any, prefix: str = "", *args: Any, **kwargs: Any
-) -> dict[str, Any]:
-    described = original(model, prefix, *args, **kwargs)
-    layer = model.mtp_process and choice.inside_wrappers(model.embedding, ShardedLayer)
-    if isinstance(layer, ShardedLayer):
+def embedding_copy(call: Call, model: GPTModel, prefix: str) -> dict[str, object]:
+    described = call()
+    if model.mtp_process and (layer := modules.first_in(model.embedding, ShardedLayer)):
         key = f"{prefix}embedding.word_embeddings.weight"
         described[key] = layer.describe_shard(described[key], "weight")
     return described
@@ -57,14 +47,16 @@ def embedding_copy(
 
 @patch(
     f"{MTP}:_vocab_parallel_argmax",
-    since="0.19",
+    releases=versions.MTP_HAS_ARGMAX,
+    part="MTP",
     reason="It starts a rank's vocabulary at rank x its own width.",
 )
-def predictions(original: Original, logits: Tensor, tp_group: ProcessGroup, tp_size: int) -> Tensor:
-    if tp_group not in uneven_features:
-        return original(logits, tp_group, tp_size)
-    widths = sizes_on_device(logits, -1, tp_group)
-    peak, column = logits.max(dim=-1)
+def predictions(call: Call, vocab_parallel_logits: Tensor, tp_group: ProcessGroup) -> Tensor:
+    state = forward_pass.current()
+    if not modules.unaligned_decision(state.model) and tp_group not in state.seen.uneven_features:
+        return call()
+    widths = sizes_on_device(vocab_parallel_logits, -1, tp_group)
+    peak, column = vocab_parallel_logits.max(dim=-1)
     best = peak.clone()
     dist.all_reduce(best, dist.ReduceOp.MAX, tp_group)
     token = (column + widths[: tp_group.rank()].sum()).where(peak == best, widths.sum())

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 from torch.nn import Parameter
 
-from mindspeed_tp.collectives.scope import bind_to_this_pass
-from mindspeed_tp_patches.engine.registry import Original, patch
+from mindspeed_tp.collectives.forward_pass import bind_to_this_pass
+from mindspeed_tp_patches.engine import Call, patch
 
 RANDOM = "megatron.core.tensor_parallel.random"
 REASON = "The recomputed part must see its own microbatch's length."
@@ -18,19 +18,17 @@ REASON = "The recomputed part must see its own microbatch's length."
     f"{RANDOM}:checkpoint",
     reason=f"{REASON} And it loops forever if that part returns a parameter, as an MLP does.",
 )
-def checkpoint(original: Original, function: Any, *args: Any, **kwargs: Any) -> Any:
-    def run(*inputs: Any) -> Any:
+def checkpoint(call: Call, function: Callable[..., object]) -> object:
+    def run(*inputs: object) -> object:
         outputs = function(*inputs)
         if type(outputs) is not tuple:
             return outputs
         # Autograd would make the checkpoint the origin of the parameter itself.
         return tuple(each.clone() if isinstance(each, Parameter) else each for each in outputs)
 
-    return original(bind_to_this_pass(run), *args, **kwargs)
+    return call(function=bind_to_this_pass(run))
 
 
 @patch(f"{RANDOM}:CheckpointWithoutOutput.checkpoint", reason=REASON)
-def checkpoint_without_output(
-    original: Original, self: Any, run_function: Any, *args: Any, **kwargs: Any
-) -> Any:
-    return original(self, bind_to_this_pass(run_function), *args, **kwargs)
+def checkpoint_without_output(call: Call, _: object, run_function: Callable[..., object]) -> object:
+    return call(run_function=bind_to_this_pass(run_function))

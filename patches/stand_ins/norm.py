@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from megatron.core.transformer import TransformerConfig
 
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.ops.norm import FusedRMSNorm, ZeroCenteredLayerNorm, ZeroCenteredRMSNorm
-from mindspeed_tp_patches.engine.registry import Original, bind, patch
+from mindspeed_tp_patches.engine import Call, patch
 
 _ZERO_CENTERED = {"LayerNorm": ZeroCenteredLayerNorm, "RMSNorm": ZeroCenteredRMSNorm}
 
@@ -17,17 +17,13 @@ _ZERO_CENTERED = {"LayerNorm": ZeroCenteredLayerNorm, "RMSNorm": ZeroCenteredRMS
     "megatron.core.transformer.torch_norm:WrappedTorchNorm.__new__",
     reason="It refuses sequence parallelism, zero-centred weights and Apex's kernel options.",
 )
-def build(original: Original, *args: Any, **kwargs: Any) -> Any:
-    call = bind(original, *args, **kwargs)
-    config = call.arguments["config"]
+def build_norm(call: Call, config: TransformerConfig, hidden_size: int, eps: float) -> object:
     if config.layernorm_zero_centered_gamma and config.normalization in _ZERO_CENTERED:
-        norm_class = _ZERO_CENTERED[config.normalization]
-        norm = norm_class(call.arguments["hidden_size"], eps=call.arguments["eps"])
+        norm = _ZERO_CENTERED[config.normalization](hidden_size, eps=eps)
     else:
         refused = ("sequence_parallel", "persist_layer_norm", "memory_efficient_layer_norm")
-        call.arguments["config"] = config_with(config, **dict.fromkeys(refused, False))
-        norm = original(*call.args, **call.kwargs)
-        if config.normalization == "RMSNorm" and current_backend().device == "npu":
+        norm = call(config=config_with(config, **dict.fromkeys(refused, False)))
+        if config.normalization == "RMSNorm" and current_backend().has_own_rms_norm:
             norm = FusedRMSNorm(norm.normalized_shape, norm.eps)
     if config.sequence_parallel:
         for parameter in norm.parameters():

@@ -46,7 +46,10 @@ def _averaging(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def all_reduce(
-        tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+        tensor: Tensor,
+        op: object = dist.ReduceOp.SUM,
+        group: dist.ProcessGroup | None = None,
+        async_op: bool = False,
     ) -> Any:
         if op == dist.ReduceOp.AVG:
             tensor.detach().div_(dist.get_world_size(group))

@@ -68,11 +68,11 @@ class _Streams:
 streams = _Streams()
 
 
-def get_rng_state(device: Any = None) -> Tensor:
+def get_rng_state(device: object = None) -> Tensor:
     return streams.device.get_state()
 
 
-def set_rng_state(new_state: Tensor, device: Any = None) -> None:
+def set_rng_state(new_state: Tensor, device: object = None) -> None:
     streams.device.set_state(new_state)
 
 

@@ -19,7 +19,7 @@ class Event:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._recorded_at = 0.0
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: object = None) -> None:
         self._recorded_at = time.perf_counter()
 
     def elapsed_time(self, end_event: Event) -> float:
@@ -28,7 +28,7 @@ class Event:
     def query(self) -> bool:
         return True
 
-    def wait(self, stream: Any = None) -> None: ...
+    def wait(self, stream: object = None) -> None: ...
 
     def synchronize(self) -> None: ...
 
@@ -53,7 +53,7 @@ class Stream(nullcontext[None]):
 
 
 class _DeviceScope(nullcontext[None]):
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: object) -> None:
         super().__init__()
 
 
@@ -66,7 +66,7 @@ class _Devices:
     def device_count(self) -> int:
         return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
-    def set_device(self, device: Any) -> None:
+    def set_device(self, device: torch.device | str | int) -> None:
         self._index = device if isinstance(device, int) else torch.device(device).index or 0
 
     def current_device(self) -> int:
@@ -86,7 +86,7 @@ def _properties() -> SimpleNamespace:
     )
 
 
-def _answering(owner: Any, names: str, answer: Callable[[], Any]) -> list[Redirection]:
+def _answering(owner: object, names: str, answer: Callable[[], object]) -> list[Redirection]:
     def function(name: str) -> Callable[..., Any]:
         # A new function for each name: torch.compile rejects one object under two torch names.
         def respond(*args: Any, **kwargs: Any) -> Any:

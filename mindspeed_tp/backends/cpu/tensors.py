@@ -75,18 +75,18 @@ def _loader(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _cuda(
     self: Tensor,
-    device: Any = None,
+    device: object = None,
     non_blocking: bool = False,
     memory_format: torch.memory_format = torch.preserve_format,
 ) -> Tensor:
     return self.cpu(memory_format=memory_format)
 
 
-def _pin_memory(self: Tensor, device: Any = None) -> Tensor:
+def _pin_memory(self: Tensor, device: object = None) -> Tensor:
     return self
 
 
-def _record_stream(self: Tensor, stream: Any) -> None:
+def _record_stream(self: Tensor, stream: object) -> None:
     """Nothing to record: all work is done by the time a call returns."""
 
 

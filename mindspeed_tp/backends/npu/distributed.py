@@ -19,7 +19,9 @@ UNREDUCIBLE = (torch.float64, torch.bool, torch.uint8)
 _HOST_REDUCTIONS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "amin", "MAX": "amax"}
 
 
-def all_reduce_unreducible(tensor: Tensor, op: Any, group: ProcessGroup | None) -> None:
+def all_reduce_unreducible(
+    tensor: Tensor, op: dist.ReduceOp.RedOpType, group: ProcessGroup | None
+) -> None:
     """An exact all-reduce, from calls that HCCL has. Megatron's float64 sums are a few numbers."""
     if tensor.dtype != torch.float64:
         wide = tensor.int()
@@ -34,7 +36,7 @@ def all_reduce_unreducible(tensor: Tensor, op: Any, group: ProcessGroup | None) 
     tensor.copy_(_on_host(op)(terms, 0).view(tensor.shape))
 
 
-def _on_host(op: Any) -> Callable[[Tensor, int], Tensor]:
+def _on_host(op: object) -> Callable[[Tensor, int], Tensor]:
     for name, reduce in _HOST_REDUCTIONS.items():
         if op == getattr(ReduceOp, name):
             return getattr(torch, reduce)

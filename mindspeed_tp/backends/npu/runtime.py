@@ -45,18 +45,18 @@ def _keeping_paths(original: Callable[..., Any]) -> Callable[..., Any]:
 def redirections() -> list[Redirection]:
     cuda, npu = torch.cuda, importlib.import_module("torch_npu").npu
 
-    def get_device_capability(device: Any = None) -> tuple[int, int]:
+    def get_device_capability(device: object = None) -> tuple[int, int]:
         """No CUDA kernel is chosen for 0.0. torch_npu's own answer is None, unless it is told."""
         told = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY")
         return (told and npu.get_device_capability()) or (0, 0)
 
-    def get_device_properties(device: Any = None) -> Any:
+    def get_device_properties(device: object = None) -> Any:
         class Properties(wrapt.ObjectProxy):
             major, minor = get_device_capability()
 
         return Properties(npu.get_device_properties(_on_npu(device)))
 
-    def device_memory_used(device: Any = None) -> int:
+    def device_memory_used(device: object = None) -> int:
         free, total = npu.mem_get_info(_on_npu(device))
         return total - free
 

@@ -6,12 +6,13 @@ import argparse
 import importlib
 import os
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
 
+from mindspeed_tp.cli.demo.job import Job
 from mindspeed_tp.cli.text import positive, span, table
 from mindspeed_tp.errors import PatchError, UnsupportedError
 from mindspeed_tp.layout import ModelLayout, ModelShape, Split, cost, limits, plan
+from mindspeed_tp.layout.decision import Unaligned, decide
+from mindspeed_tp.layout.wishes import Wishes
 
 TOLERANCE = 2e-5
 _FLAGS = {
@@ -28,17 +29,7 @@ _FLAGS = {
 }
 
 
-@dataclass(frozen=True)
-class Job:
-    shape: ModelShape
-    layers: int
-    length: int
-    steps: int
-    bf16: bool = False
-    seed: int = 1234
-
-
-def register(commands: Any) -> None:
+def register(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "demo",
         help="train a small uneven model and check it against one rank",
@@ -61,9 +52,9 @@ def run(flags: argparse.Namespace) -> int:
     shape = ModelShape(
         flags.hidden, flags.heads, flags.groups, flags.head_size, flags.ffn, True, flags.vocab
     )
-    layout = plan(shape, flags.tp).with_requested_vocabulary()
+    decision = decide(shape, flags.tp, Wishes().with_environment())
     job = Job(shape, flags.layers, flags.seq, flags.steps)
-    _require_memory(layout, job)
+    _require_memory(job)
 
     from mindspeed_tp.backends import current_backend
 
@@ -74,18 +65,18 @@ def run(flags: argparse.Namespace) -> int:
         f"in {shape.groups} KV groups, FFN {shape.ffn}, vocabulary {shape.vocabulary}, "
         f"sequence {job.length}.\n"
     )
-    if shape.uneven_sizes(flags.tp):
-        print(f"Who holds what\n{_holdings(layout, job.length)}\n", flush=True)
+    if isinstance(decision, Unaligned):
+        print(f"Who holds what\n{_holdings(decision.layout, job.length)}\n", flush=True)
     else:
         print("Its weights divide, so it keeps stock's layers and their even split.\n", flush=True)
     losses = _on_new_ranks(flags.tp, job, stock=False)
     return report(losses, _on_new_ranks(1, job, stock=True), flags.tp)
 
 
-def _require_memory(layout: ModelLayout, job: Job) -> None:
+def _require_memory(job: Job) -> None:
     # In float32: four copies of each parameter for Adam, and the least that one sequence keeps.
     shape = job.shape
-    parameters = sum(cost.matrix_parameters(layout, job.layers, tied=False))
+    parameters = sum(cost.matrix_parameters(plan(shape, 1), job.layers, tied=False))
     activations = job.length * (job.layers * (shape.hidden + shape.ffn) + (shape.vocabulary or 0))
     needed = 4 * (4 * parameters + activations)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -122,7 +113,7 @@ def _train(job: Job, stock: bool) -> list[float]:
 
 
 def _holdings(layout: ModelLayout, length: int) -> str:
-    heads, tokens = layout.attention, Split.of_sequence(length, layout.ffn.ranks)
+    heads, tokens = layout.attention, Split.of_sequence(length, layout.ranks)
     assert layout.vocabulary is not None
     rows = [
         (

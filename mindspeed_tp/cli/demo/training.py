@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,7 +26,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 from tqdm import trange
 
-from mindspeed_tp.cli.demo.command import Job
+from mindspeed_tp.cli.demo.job import Job
 from mindspeed_tp_patches import stock_megatron
 
 BATCH = 4
@@ -128,7 +127,7 @@ def train(job: Job, title: str = "") -> list[float]:
     return losses
 
 
-def _forward_step(batches: Iterator[Tensor], model: Any) -> tuple[Tensor, Any]:
+def _forward_step(batches: Iterator[Tensor], model: torch.nn.Module) -> tuple[Tensor, Callable]:
     text = next(batches).cuda()
     token_losses = model(text[:, :-1], None, None, labels=text[:, 1:])
     return token_losses, lambda losses: (losses.mean(), losses.mean().item())

@@ -16,6 +16,7 @@ from mindspeed_tp import environment
 from mindspeed_tp.backends import kernels
 from mindspeed_tp.cli.demo import command as demo
 from mindspeed_tp.cli.demo import training
+from mindspeed_tp.cli.demo.job import Job
 from mindspeed_tp.cli.doctor.findings import Finding
 from mindspeed_tp.collectives.strategies import ALL_STRATEGIES, STRATEGIES, Strategy, strategy_for
 from mindspeed_tp.collectives.transfers import Pending, all_to_all
@@ -156,7 +157,7 @@ def small_model() -> list[Finding]:
     ranks = dist.get_world_size()
     groups = ranks + 1
     shape = ModelShape(72, 3 * groups, groups, 16, 48 * ranks + 1, True, 128 * ranks + 1)
-    job = demo.Job(shape, layers=2, length=16 * ranks + 1, steps=4)
+    job = Job(shape, layers=2, length=16 * ranks + 1, steps=4)
     losses, expected = map(torch.tensor, training.losses_beside_one_rank(job))
     gap = _worst((losses / expected - 1).abs().max().item())
     detail = f"{shape.heads} heads in {groups} groups at TP {ranks}: {gap:.0e} from one rank's loss"

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from datetime import timedelta
-from typing import Any
 
 from mindspeed_tp import environment
 from mindspeed_tp.cli.doctor import setup
@@ -19,7 +18,7 @@ from mindspeed_tp.layout import limits
 _TIMEOUT = 600
 
 
-def register(commands: Any) -> None:
+def register(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "doctor",
         help="check the installation and the devices",
@@ -59,7 +58,8 @@ def _report(findings: Iterable[Finding]) -> list[str]:
             print(finding, flush=True)
         elif failed:  # The first rank may not have this fault.
             print(f"{finding} (rank {os.environ.get('RANK')})", flush=True)
-        faults += [finding.subject] * failed
+        if failed:
+            faults.append(finding.subject)
     return faults
 
 

@@ -59,7 +59,7 @@ def _device() -> Iterator[Finding]:
     from mindspeed_tp.backends import current_backend
 
     device, collectives = current_backend().device, current_backend().collectives
-    if device == "cpu":
+    if current_backend().is_host:
         yield Finding("device", f"cpu, {os.cpu_count()} cores", "ok")
     else:
         devices = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(0)}"
@@ -73,20 +73,17 @@ def _device() -> Iterator[Finding]:
 
 def _megatron() -> Iterator[Finding]:
     core = importlib.import_module("megatron.core")
-    from mindspeed_tp_patches.installation import (
-        TESTED_VERSIONS,
-        applied_patches,
-        megatron_version,
-    )
+    from mindspeed_tp_patches.engine.versions import TESTED_VERSIONS, megatron_version
+    from mindspeed_tp_patches.installation import applied_patches
 
     where = f"{megatron_version()} in {core.__path__[0]}"
     if megatron_version().public in TESTED_VERSIONS:
         yield Finding("megatron-core", where, "ok")
     else:
         yield Finding("megatron-core", f"{where}; tested: {', '.join(TESTED_VERSIONS)}", "note")
-    areas = Counter(patch.wrapper.__module__.rpartition(".")[2] for patch in applied_patches())
-    listed = ", ".join(f"{area} {count}" for area, count in sorted(areas.items()))
-    yield Finding.of_check("patches", f"{areas.total()} applied: {listed}", bool(areas))
+    kinds = Counter(patch.kind for patch in applied_patches())
+    listed = ", ".join(f"{kind} {count}" for kind, count in sorted(kinds.items()))
+    yield Finding.of_check("patches", f"{kinds.total()} applied: {listed}", bool(kinds))
 
 
 def _kernels() -> Iterator[Finding]:

@@ -5,28 +5,30 @@ from __future__ import annotations
 import argparse
 import json
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from mindspeed_tp.cli.plan import hf_config, megatron_flags, tables
-from mindspeed_tp.cli.plan.megatron_flags import Training
 from mindspeed_tp.cli.plan.model_sizes import ModelSizes
 from mindspeed_tp.cli.text import positive
 from mindspeed_tp.hf import hub
 from mindspeed_tp.layout import ModelLayout, ModelShape, Split, alternatives, cost, limits, plan
+from mindspeed_tp.layout.decision import Unaligned, decide, stock_shape
 from mindspeed_tp.layout.planner import LAYOUT_VERSION
+from mindspeed_tp.layout.wishes import Wishes
 
 #: A report has a row for each rank of each TP size. `--tp 1-199` comes to 19,900.
 MAX_ROWS = 20_000
 
+_NOT_PLANNED = ("experts", "latent", "mtp")
 _TE_IS_INSTALLED = (
     "Transformer Engine is installed. Without it, sizes that divide get the unaligned layers too, "
     "unless --transformer-impl is local; add --unaligned-linear to see those."
 )
 
 
-def register(commands: Any) -> None:
+def register(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "plan",
         allow_abbrev=False,
@@ -75,7 +77,7 @@ def _tp_sizes(text: str) -> range:
 def run(flags: argparse.Namespace) -> int:
     limits.require_at_most(limits.MAX_RANKS, flags.tp[-1], "--tp")
     limits.require_at_most(limits.MAX_WIDTH, flags.seq_length, "--seq-length")
-    model, training = _read_input(flags)
+    model, wishes = _read_input(flags)
     # A range stops at the number of heads. A first size beyond it raises, with the reason.
     sizes = [size for size in flags.tp if size <= model.shape.heads] or [flags.tp[0]]
     if sum(sizes) > MAX_ROWS:
@@ -83,10 +85,14 @@ def run(flags: argparse.Namespace) -> int:
             f"--tp {sizes[0]}-{sizes[-1]} comes to {sum(sizes):,} ranks in all, above the limit "
             f"of {MAX_ROWS:,} for one report. Give a shorter range."
         )
-    plans = [describe(model, training, size, flags.seq_length) for size in sizes]
+    plans = [describe(model, wishes, size, flags.seq_length) for size in sizes]
     assumed = list(model.assumed)
-    if training.relies_on_te and any(entry["layers"] == "stock" for entry in plans):
+    relies_on_te = _has_megatrons_flags(flags) and wishes != megatron_flags.wishes_of(flags, False)
+    if relies_on_te and any(entry["layers"] == "stock" for entry in plans):
         assumed.append(_TE_IS_INSTALLED)
+    sizes_of_model = {
+        name: size for name, size in asdict(model.shape).items() if name not in _NOT_PLANNED
+    }
     totals = {
         "layers": model.layers,
         "tied": model.tied,
@@ -94,7 +100,7 @@ def run(flags: argparse.Namespace) -> int:
         "replicated_parameters": model.replicated,
     }
     report = {
-        "model": asdict(model.shape) | totals,
+        "model": sizes_of_model | totals,
         "assumed": assumed,
         "sequence_length": flags.seq_length,
         "layout_version": LAYOUT_VERSION,
@@ -116,44 +122,48 @@ def _is_config(file: Path, flags: argparse.Namespace) -> bool:
     return bool(from_config) and file.exists() and file.samefile(hub.config_file(flags.model))
 
 
-def _read_input(flags: argparse.Namespace) -> tuple[ModelSizes, Training]:
-    megatrons = megatron_flags.given(flags)
+def _has_megatrons_flags(flags: argparse.Namespace) -> bool:
     # Among other flags, what looks like a MODEL is the value of one of them.
-    if flags.model is None or (megatrons and flags.other_flags):
-        return megatron_flags.model_of(flags), megatron_flags.training_of(flags)
-    if megatrons:
+    return flags.model is None or bool(megatron_flags.given(flags) and flags.other_flags)
+
+
+def _read_input(flags: argparse.Namespace) -> tuple[ModelSizes, Wishes]:
+    wishes = megatron_flags.wishes_of(flags, has_te=True)
+    if _has_megatrons_flags(flags):
+        return megatron_flags.model_of(flags), wishes
+    if megatrons := megatron_flags.given(flags):
         raise ValueError(
             f"Give either {flags.model} or Megatron's flags ({', '.join(megatrons)}), not both."
         )
     if flags.other_flags:
         raise ValueError(f"Unrecognized arguments: {' '.join(flags.other_flags)}")
     # The vocabulary stays as it is, since import-hf fixes it with --padded-vocab-size.
-    training = Training(forced_by=megatron_flags.forced_by_user(flags))
-    return hf_config.from_config(flags.model, flags.text_only), training
+    return hf_config.from_config(flags.model, flags.text_only), replace(
+        wishes, vocabulary_multiple=None
+    )
 
 
-def describe(model: ModelSizes, training: Training, ranks: int, length: int) -> dict[str, Any]:
-    stock_shape = training.on_stock_layers(model.shape, ranks)
-    layout = plan(model.shape, ranks)
-    useful = cost.work(layout, model.layers, length).total
-    reasons = training.why_unaligned(model.shape, ranks)
-    if reasons:
-        layout = layout.with_requested_vocabulary()
+def describe(model: ModelSizes, wishes: Wishes, ranks: int, length: int) -> dict[str, Any]:
+    useful = cost.work(plan(model.shape, ranks), model.layers, length).total
+    decision = decide(model.shape, ranks, wishes)
+    reasons = []
+    if isinstance(decision, Unaligned):
+        layout, reasons = decision.layout, [reason.text for reason in decision.cause.reasons]
         work = cost.work(layout, model.layers, length)
         parameters = cost.matrix_parameters(layout, model.layers, model.tied)
         holdings = [_unaligned_holdings(layout, rank) for rank in range(ranks)]
     else:
-        work = cost.even_work(stock_shape, ranks, model.layers, length)
-        parameters = [model.split_parameters(stock_shape) // ranks] * ranks
-        holdings = [_stock_holdings(stock_shape, ranks, rank) for rank in range(ranks)]
+        work = cost.even_work(decision.shape, ranks, model.layers, length)
+        parameters = [model.split_parameters(decision.shape) // ranks] * ranks
+        holdings = [_stock_holdings(decision.shape, ranks, rank) for rank in range(ranks)]
 
-    padded = alternatives.padded(model.shape if reasons else stock_shape, ranks)
+    padded = alternatives.padded(decision.shape, ranks)
     padded_use = cost.even_work(padded, ranks, model.layers, length).device_use(useful)
     smaller = alternatives.largest_dividing(model.shape, ranks)
     total_work = work.total
     return {
         "tp": ranks,
-        "divides": not stock_shape.uneven_sizes(ranks),
+        "divides": not stock_shape(model.shape, ranks, wishes).uneven_sizes(ranks),
         "layers": "unaligned" if reasons else "stock",
         "unaligned_because": reasons,
         "device_use": work.device_use(useful),

@@ -1,18 +1,18 @@
-"""What Megatron's flags say: the model's sizes, and which layers training would give it."""
+"""What Megatron's flags say: the model's sizes, and what else decides its layers."""
 
 from __future__ import annotations
 
 import argparse
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from mindspeed_tp import environment
 from mindspeed_tp.cli.plan.model_sizes import ModelSizes
 from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import ModelShape, limits
 from mindspeed_tp.layout.alternatives import round_up
+from mindspeed_tp.layout.wishes import Wishes
 
 _REQUIRED = ("--num-layers", "--hidden-size", "--num-attention-heads")
 _SIZES = (
@@ -67,33 +67,6 @@ _ASSUMED = {
 _CAUSES = {flag: cause for cause, flags in _REFUSED.items() for flag in flags.split()}
 
 
-@dataclass(frozen=True)
-class Training:
-    """What decides a model's layers beside its sizes, as `validate` in patches/training/flags.py does."""
-
-    #: Why the unaligned layers run at any TP size.
-    forced_by: tuple[str, ...] = ()
-    #: The tokens that sequence parallelism splits over the TP group, if it is on.
-    split_tokens: int | None = None
-    #: Stock's layers pad the vocabulary to this times the TP size. None if its size is fixed.
-    vocabulary_multiple: int | None = None
-    #: Whether stock's layers run only where Transformer Engine is installed.
-    relies_on_te: bool = False
-
-    def why_unaligned(self, shape: ModelShape, ranks: int) -> list[str]:
-        """Empty where stock's layers run."""
-        reasons = self.on_stock_layers(shape, ranks).uneven_sizes(ranks)
-        if self.split_tokens and self.split_tokens % ranks:
-            reasons.append(f"a sequence of {self.split_tokens}")
-        return [*reasons, *self.forced_by]
-
-    def on_stock_layers(self, shape: ModelShape, ranks: int) -> ModelShape:
-        if self.vocabulary_multiple is None or shape.vocabulary is None:
-            return shape
-        padded = round_up(shape.vocabulary, self.vocabulary_multiple * ranks)
-        return replace(shape, vocabulary=padded)
-
-
 def add_to(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "Megatron's flags, in place of MODEL",
@@ -109,16 +82,16 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, nargs="*", help=argparse.SUPPRESS)
 
 
-def given(flags: Any) -> list[str]:
+def given(flags: argparse.Namespace) -> list[str]:
     known = (*_SIZES, *_SWITCHES, *_NAMES, *_CAUSES, *_ASSUMED)
     return [flag for flag in known if _value(flags, flag) not in (None, False)]
 
 
-def _value(flags: Any, flag: str) -> Any:
+def _value(flags: argparse.Namespace, flag: str) -> Any:
     return getattr(flags, flag.removeprefix("--").replace("-", "_"))
 
 
-def model_of(flags: Any) -> ModelSizes:
+def model_of(flags: argparse.Namespace) -> ModelSizes:
     """With Megatron's defaults, and its vocabulary padding at TP=1."""
     _refuse_uncounted(flags)
     missing = [flag for flag in _REQUIRED if not _value(flags, flag)]
@@ -161,22 +134,22 @@ def model_of(flags: Any) -> ModelSizes:
     )
 
 
-def _multiple(flags: Any) -> int:
+def _multiple(flags: argparse.Namespace) -> int:
     return flags.make_vocab_size_divisible_by or 128
 
 
-def _learned_positions(flags: Any) -> int:
+def _learned_positions(flags: argparse.Namespace) -> int:
     learned = flags.position_embedding_type in (None, "learned_absolute")
     if learned and not flags.use_rotary_position_embeddings:
         return flags.max_position_embeddings or 0
     return 0
 
 
-def _is_on(flags: Any, flag: str) -> bool:
+def _is_on(flags: argparse.Namespace, flag: str) -> bool:
     return _value(flags, flag) not in (None, ["0"])
 
 
-def _refuse_uncounted(flags: Any) -> None:
+def _refuse_uncounted(flags: argparse.Namespace) -> None:
     causes = dict(_CAUSES)
     if re.search("mamba|hybrid", " ".join(flags.spec or ())):
         causes["--spec"] = "recurrent layers"
@@ -188,28 +161,6 @@ def _refuse_uncounted(flags: Any) -> None:
             )
 
 
-def training_of(flags: Any) -> Training:
-    cp_size = flags.context_parallel_size or 1
-    asks_for_te = flags.transformer_impl in (None, "transformer_engine")
-    other_wrapper = flags.use_torch_fsdp2 or flags.use_megatron_fsdp or flags.use_legacy_models
-    can_stand_in = not other_wrapper and flags.optimizer in (None, "adam", "sgd")
-    forcing = {
-        "--alibi": flags.alibi,
-        "--use-flash-attn without TE": flags.use_flash_attn and can_stand_in and not asks_for_te,
-        "context parallelism without TE": cp_size > 1 and can_stand_in and not asks_for_te,
-    }
-    return Training(
-        forced_by=(*forced_by_user(flags), *(reason for reason, holds in forcing.items() if holds)),
-        split_tokens=flags.seq_length // cp_size if flags.sequence_parallel else None,
-        vocabulary_multiple=None if flags.padded_vocab_size else _multiple(flags),
-        relies_on_te=asks_for_te and can_stand_in,
-    )
-
-
-def forced_by_user(flags: Any) -> tuple[str, ...]:
-    """The two ways to ask for the unaligned layers outright. They apply to a MODEL too."""
-    ways = {
-        "--unaligned-linear": flags.unaligned_linear,
-        f"{environment.FORCE}=1": environment.forced(),
-    }
-    return tuple(way for way, used in ways.items() if used)
+def wishes_of(flags: argparse.Namespace, has_te: bool) -> Wishes:
+    multiple = None if flags.padded_vocab_size else _multiple(flags)
+    return replace(Wishes.of_flags(flags, has_te), vocabulary_multiple=multiple).with_environment()

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.scope import PassVariable
+from mindspeed_tp.collectives import forward_pass
 
 T = TypeVar("T")
 
@@ -68,18 +67,9 @@ class Mask:
         return grid.outside(window, device)[None, None]
 
 
-# Holds each source too, so that its address stays taken.
-_masks_read: PassVariable[dict[Hashable, tuple[object, Any]]] = PassVariable("masks")
-
-
-def masks_read_once() -> AbstractContextManager[None]:
-    """Within this block a mask on a device is read once, not with a host sync in each layer."""
-    return _masks_read.set({}) if _masks_read.get() is None else nullcontext()
-
-
 def once(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
     """`read()`, or its last result in this pass if no source has been edited since."""
-    cache = _masks_read.get()
+    cache = forward_pass.current().masks
     # A host tensor costs no sync, and NumPy may have edited it. An inference tensor has no version.
     if cache is None or any(source.is_cpu or source.is_inference() for source in sources):
         return read()
@@ -87,7 +77,7 @@ def once(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
     states = ((each.data_ptr(), each.shape, each.stride(), each._version) for each in sources)
     identity = (*states, how)
     if identity not in cache:
-        cache[identity] = sources, read()
+        cache[identity] = sources, read()  # With the sources, so that their addresses stay taken.
     return cache[identity][1]
 
 
@@ -144,8 +134,16 @@ def band_mask(queries: int, keys: int, first: int, last: int, like: Tensor) -> M
     return once((), (queries, keys, first, last), band)
 
 
-def read_documents(packing: Any, tokens: int) -> list[tuple[int, int]]:
-    """For each document in Megatron's `PackedSeqParams`: its tokens, and the padding after it."""
+class Packing(Protocol):
+    """Megatron's `PackedSeqParams`."""
+
+    qkv_format: str
+    cu_seqlens_q: Tensor
+    cu_seqlens_q_padded: Tensor | None
+
+
+def read_documents(packing: Packing, tokens: int) -> list[tuple[int, int]]:
+    """For each document: its tokens, and the padding after it."""
     ends, padded = packing.cu_seqlens_q, packing.cu_seqlens_q_padded
     slots = ends if padded is None else padded
     return once((ends, slots), tokens, lambda: _documents(ends, slots, tokens))

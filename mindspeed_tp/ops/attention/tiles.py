@@ -19,7 +19,7 @@ class Block(NamedTuple):
     mask: Mask
 
 
-def blocks_of(mask: Mask, spans: tuple[range, ...], keys: int) -> list[Block]:
+def plain_blocks(mask: Mask, spans: tuple[range, ...], keys: int) -> list[Block]:
     """`spans` are the queries' positions among the keys."""
     if not mask.causal:
         return [Block(sum(map(len, spans)), range(keys), mask)]

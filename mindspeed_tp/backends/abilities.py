@@ -1,0 +1,54 @@
+"""What each device can do. Code outside this folder asks that, and not for the device's name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: str
+    collectives: str
+    #: The pattern of the files in /dev that show such hardware, usable or not.
+    device_files: str | None
+    #: Transformer Engine, Apex and Triton.
+    runs_nvidia_libraries: bool = False
+    #: Whether a check can fail on the device, so that it needs no host sync.
+    asserts_on_device: bool = False
+    sends_empty_tensors: bool = True
+    #: Whether several ranks can use one device.
+    can_be_shared: bool = True
+    #: Whether it has an RMSNorm kernel that torch's own norm does not use.
+    has_own_rms_norm: bool = False
+    #: The elements of a temporary that is worked through in chunks. On a CPU they fit the cache.
+    chunk: int = 1 << 26
+
+    @property
+    def is_host(self) -> bool:
+        return self.device == "cpu"
+
+
+# Ascend is first, because `transfer_to_npu` makes torch.cuda answer for the NPU.
+BACKENDS = {
+    "npu": Backend(
+        "npu",
+        "hccl",
+        "davinci[0-9]*",
+        sends_empty_tensors=False,
+        can_be_shared=False,
+        has_own_rms_norm=True,
+    ),
+    "cuda": Backend(
+        "cuda", "nccl", "nvidia[0-9]*", runs_nvidia_libraries=True, asserts_on_device=True
+    ),
+    "cpu": Backend("cpu", "gloo", None, chunk=1 << 17),
+}
+
+
+def backend_of(tensor: Tensor) -> Backend:
+    """A job on an accelerator has host tensors too."""
+    return BACKENDS.get(tensor.device.type, BACKENDS["cpu"])

@@ -1,0 +1,15 @@
+"""What the demo trains."""
+
+from dataclasses import dataclass
+
+from mindspeed_tp.layout import ModelShape
+
+
+@dataclass(frozen=True)
+class Job:
+    shape: ModelShape
+    layers: int
+    length: int
+    steps: int
+    bf16: bool = False
+    seed: int = 1234

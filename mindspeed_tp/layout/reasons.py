@@ -1,0 +1,54 @@
+"""Why a model has left stock's path, in words that a refusal can pass on."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from mindspeed_tp.layout.split import Split
+
+_DIVIDE = "choose a tensor-parallel size that divides every size"
+
+
+class Reason(NamedTuple):
+    """Without a `way_out` of its own, a size that does not divide."""
+
+    text: str
+    way_out: str = _DIVIDE
+
+    @classmethod
+    def of_sequence(cls, length: int) -> Reason:
+        return cls(f"a sequence of {length}")
+
+
+class Setting(NamedTuple):
+    """A refused option: its key in the table of refusals, and how the user turned it on."""
+
+    key: str
+    text: str
+
+
+class Cause(NamedTuple):
+    """All reasons together. Stock's path is open only once each of them is gone."""
+
+    reasons: tuple[Reason, ...]
+    ranks: int
+
+    @classmethod
+    def of_shards(cls, split: Split) -> Cause:
+        """For a layer, which knows only its own. If they are equal, the reason lies elsewhere."""
+        return cls(() if split.even else (Reason(f"shards of {split.sizes}"),), split.ranks)
+
+    @classmethod
+    def of_sequence(cls, length: int, ranks: int) -> Cause:
+        return cls((Reason.of_sequence(length),), ranks)
+
+    def where(self) -> str:
+        if not self.reasons:
+            return "on the unaligned layers"
+        listed = f"{', '.join(reason.text for reason in self.reasons)} on {self.ranks} ranks"
+        if any(reason.way_out == _DIVIDE for reason in self.reasons):
+            return f"with uneven shards ({listed})"
+        return f"on the unaligned layers (chosen for {listed})"
+
+    def way_out(self) -> str:
+        return " and ".join(dict.fromkeys(reason.way_out for reason in self.reasons))

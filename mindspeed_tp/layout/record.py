@@ -1,0 +1,76 @@
+"""The layout in a checkpoint's folder. Files that hold one rank's state fit no other layout."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout.model import ModelLayout
+from mindspeed_tp.layout.planner import LAYOUT_VERSION
+from mindspeed_tp.layout.split import Split
+
+RECORD = "mindspeed_tp_layout.json"
+
+
+def write(folder: Path, layout: ModelLayout, *, weights: bool, optimizer: bool) -> None:
+    """`weights` and `optimizer` say whether each is stored per rank."""
+    record = {
+        "layout_version": LAYOUT_VERSION,
+        "per_rank": {"weights": weights, "optimizer": optimizer},
+        "shards": _uneven(layout.ranks, _main_splits(layout)),
+        "splits": {name: split.sizes for name, split in layout.splits().items()},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f"{RECORD}.partial"
+    partial.write_text(json.dumps(record))
+    partial.rename(folder / RECORD)
+
+
+def require_same(
+    folder: Path, layout: ModelLayout | None, ranks: int, with_optimizer: bool
+) -> None:
+    """Raises if what is to be loaded is stored per rank, and cut otherwise than `layout`."""
+    ours = _uneven(ranks, layout.splits() if layout else {})
+    if not (folder / RECORD).is_file():
+        # Stock's layers wrote it. Megatron checks the TP size; even shards follow from that.
+        if any(folder.glob("mp_rank_*")):
+            _require_equal(folder, _uneven(ranks, {}), ours)
+        return
+
+    record = json.loads((folder / RECORD).read_text())
+    if not (record["per_rank"]["weights"] or (record["per_rank"]["optimizer"] and with_optimizer)):
+        return
+    if record["layout_version"] != LAYOUT_VERSION:
+        raise UnsupportedError(
+            f"{folder} is in a per-rank format of layout version {record['layout_version']}, but "
+            f"this mindspeed-tp has version {LAYOUT_VERSION}. Resume with the one that saved it."
+        )
+    if "splits" in record:
+        saved = {name: Split(tuple(sizes)) for name, sizes in record["splits"].items()}
+        _require_equal(folder, _uneven(record["shards"]["tp"], saved), ours)
+    else:  # from 0.1.0
+        _require_equal(folder, record["shards"], _uneven(ranks, _main_splits(layout)))
+
+
+def _main_splits(layout: ModelLayout | None) -> dict[str, Split]:
+    """What the key `shards` holds, in every release."""
+    if layout is None:
+        return {}
+    splits = {"qkv": layout.attention.qkv.split, "ffn": layout.ffn, "vocabulary": layout.vocabulary}
+    return {name: split for name, split in splits.items() if split}
+
+
+def _uneven(ranks: int, splits: Mapping[str, Split]) -> dict[str, object]:
+    """Equal shards are left out, since stock's layers have them too."""
+    return {"tp": ranks, **{name: list(s.sizes) for name, s in splits.items() if not s.even}}
+
+
+def _require_equal(folder: Path, saved: dict[str, object], ours: dict[str, object]) -> None:
+    if saved != ours:
+        raise UnsupportedError(
+            f"{folder} is in a per-rank format, with the layout {saved}, but this run has "
+            f"{ours}. Resume at that layout, and save as torch_dist with a fully_reshardable "
+            "optimizer. If only the optimizer is per rank, --no-load-optim leaves it behind."
+        )

@@ -1,0 +1,67 @@
+"""What has a say in a model's layers, beside its sizes."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import dataclass, replace
+
+from mindspeed_tp import environment
+from mindspeed_tp.layout.reasons import Reason, Setting
+
+FORCED = Reason(f"{environment.FORCE}=1", f"unset {environment.FORCE}")
+UNALIGNED_FLAG = Reason("--unaligned-linear", "leave out --unaligned-linear")
+ALIBI = Reason("ALiBi", "do without ALiBi")
+TE_SPEC = Reason("TE's spec without TE", "use the local spec (`--transformer-impl local`)")
+FLASH_ATTENTION = Reason("--use-flash-attn without TE", "leave out --use-flash-attn")
+LATENT_ATTENTION = Reason("latent attention without TE", "use Transformer Engine's attention")
+CONTEXT_PARALLELISM = Reason("context parallelism without TE", "use Transformer Engine's attention")
+
+
+@dataclass(frozen=True)
+class Wishes:
+    #: Why the model needs the unaligned layers even if its sizes divide.
+    required: tuple[Reason, ...] = ()
+    #: Why it would rather have them, if they can serve.
+    preferred: tuple[Reason, ...] = ()
+    #: An option that is on, and that they refuse.
+    refused: Setting | None = None
+    #: The tokens that sequence parallelism splits, where that is known beforehand.
+    sequence: int | None = None
+    #: Stock's layers pad the vocabulary to this times the TP size. None if its size is fixed.
+    vocabulary_multiple: int | None = None
+    even_logits: bool = False
+    #: Whether stock cuts the output gate where ranks share a KV group.
+    stock_cuts_gates: bool = True
+
+    @classmethod
+    def of_flags(cls, flags: Namespace, has_te: bool) -> Wishes:
+        """From `megatron.training`'s flags, or from those of them that `plan` reads."""
+        given = {name: value for name, value in vars(flags).items() if value}
+        cp_size = given.get("context_parallel_size", 1)
+        asks_for_te = given.get("transformer_impl", "transformer_engine") == "transformer_engine"
+        required = {UNALIGNED_FLAG: "unaligned_linear" in given, ALIBI: "alibi" in given}
+        preferred = {
+            TE_SPEC: asks_for_te,
+            FLASH_ATTENTION: "use_flash_attn" in given,
+            LATENT_ATTENTION: "multi_latent_attention" in given,
+            CONTEXT_PARALLELISM: cp_size > 1,
+        }
+        other_model = given.keys() & {"use_torch_fsdp2", "use_megatron_fsdp", "use_legacy_models"}
+        can_serve = not other_model and given.get("optimizer", "adam") in ("adam", "sgd")
+        return cls(
+            required=those_that_hold(required),
+            preferred=those_that_hold(preferred)
+            if can_serve and not (asks_for_te and has_te)
+            else (),
+            sequence=flags.seq_length // cp_size if "sequence_parallel" in given else None,
+        )
+
+    def with_environment(self) -> Wishes:
+        forced = (FORCED,) if environment.forced() else ()
+        return replace(
+            self, required=(*self.required, *forced), even_logits=environment.even_logits()
+        )
+
+
+def those_that_hold(reasons: dict[Reason, bool]) -> tuple[Reason, ...]:
+    return tuple(reason for reason, holds in reasons.items() if holds)

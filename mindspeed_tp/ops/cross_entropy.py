@@ -1,0 +1,143 @@
+"""Per-token losses over a vocabulary whose shards may differ in width."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp.backends import backend_of
+from mindspeed_tp.collectives.first_order import first_order
+from mindspeed_tp.layout.cuts import Cut
+from mindspeed_tp.ops.logits import are_whole, survey_entry
+
+
+@dataclass(frozen=True)
+class LossOptions:
+    group: ProcessGroup
+    #: How many columns at the end of the last rank's logits are no classes.
+    spare: int
+    class_weight: Tensor | None = None
+    smoothed: bool = False
+    #: The model's shards, if the logits may be whole instead.
+    vocabulary: Cut | None = None
+
+
+def token_losses(
+    logits: Tensor, target: Tensor, options: LossOptions
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Per token, -log p(target) and the weighted sum of -log p(class); and the class count."""
+    if logits.shape[:-1] != target.shape or target.is_floating_point():
+        raise ValueError(
+            f"Logits of shape {tuple(logits.shape)} need class indices of shape "
+            f"{tuple(logits.shape[:-1])}, but the target is {target.dtype} of shape "
+            f"{tuple(target.shape)}. The vocabulary is the last dimension."
+        )
+    matrix = logits.reshape(-1, logits.size(-1))
+    loss, spread, classes = _TokenLosses.apply(matrix, target.reshape(-1).long(), options)
+    return loss.view(target.shape), spread.view(target.shape), classes
+
+
+def _chunks(logits: Tensor) -> list[slice]:
+    """Temporaries are of this size, and not a second copy of the logits."""
+    rows = max(1, backend_of(logits).chunk // logits.size(1))
+    return [slice(start, start + rows) for start in range(0, len(logits), rows)]
+
+
+def _local_class_weight(options: LossOptions, start: Tensor, width: int, classes: Tensor) -> Tensor:
+    weight = options.class_weight
+    if weight is None:
+        return classes.new_ones(width)
+    message = f"weight has {len(weight)} entries; it needs one for each class of all shards"
+    torch._assert_async(
+        (classes if backend_of(classes).asserts_on_device else classes.cpu()) == len(weight),
+        message,
+    )
+    return weight[start + torch.arange(width, device=weight.device)].to(classes.dtype)
+
+
+def _are_ours_alone(logits: Tensor) -> bool:
+    """In a backward pass: whether no other tensor has their memory, and no later pass needs it."""
+    storage = logits.untyped_storage()
+    users = torch._C._storage_Use_Count(storage._cdata)  # `logits` and `storage` are two.
+    again = torch._C._autograd._get_current_graph_task_keep_graph()
+    return users == 2 and logits.is_contiguous() and not again
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, options: LossOptions
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        group, (tokens, width) = options.group, logits.shape
+        if group.rank() == group.size() - 1:
+            width -= options.spare
+        dtype = torch.promote_types(logits.dtype, torch.float32)
+
+        # The survey of the shards rides along with the maxima, so it costs no collective.
+        maxima = torch.cat([logits.amax(1).to(dtype), survey_entry(logits, group).flatten()])
+        dist.all_reduce(maxima, dist.ReduceOp.MAX, group)
+        peak, survey = maxima[:tokens], maxima[tokens:].view(group.size(), -1)
+        whole = logits.new_zeros((), dtype=torch.bool)
+        if options.vocabulary:
+            whole = are_whole(survey, logits, target, options.vocabulary)
+        start = survey[: group.rank(), 0].sum().long() * ~whole
+
+        column = target - start
+        here = (column >= 0) & (column < torch.where(whole, logits.size(1), width))
+        column = (column * here)[:, None]
+        # The last rank has no spare columns if they were cut off, or never added.
+        classes = survey[:, 0].sum() - options.spare * (survey[-1, 0] == logits.size(1))
+        class_weight = _local_class_weight(options, start, width, classes)
+        total_weight = classes if options.class_weight is None else options.class_weight.sum()
+
+        own = logits.new_zeros((3 if options.smoothed else 2, tokens), dtype=dtype)
+        own[0] = (logits.gather(1, column)[:, 0] - peak).masked_fill_(~here, 0)
+        for rows in _chunks(logits):
+            shifted = logits[rows] - peak[rows, None]
+            if options.smoothed:
+                own[2, rows] = (shifted[:, :width] * class_weight).sum(1)
+            own[1, rows] = _without_spare(shifted.exp_(), width, whole).sum(1)
+        sums = own.clone()
+        dist.all_reduce(sums, group=group)
+        sums = torch.where(whole, own, sums)
+
+        log_sum = sums[1].log()
+        loss = log_sum - sums[0]
+        spread = total_weight * log_sum - sums[2] if options.smoothed else torch.zeros_like(peak)
+        # Detached, so that the caller's tensors on the same memory can be told from this one.
+        # It is then `loss` that leads a second derivative to its refusal.
+        ctx.save_for_backward(
+            logits.detach(), peak, sums[1], column, here, whole, class_weight, total_weight, loss
+        )
+        ctx.width, ctx.smoothed = width, options.smoothed
+        ctx.mark_non_differentiable(classes)
+        return loss, spread, classes
+
+    @staticmethod
+    @first_order
+    def backward(
+        ctx: Any, saved: tuple, loss_grad: Tensor, spread_grad: Tensor, _: Tensor
+    ) -> tuple[Tensor, None, None]:
+        logits, peak, exp_sum, column, here, whole, class_weight, total_weight, _ = saved
+        gradient = logits if _are_ours_alone(logits) else torch.empty_like(logits)
+        softmax_scale = ((loss_grad + total_weight * spread_grad) / exp_sum)[:, None]
+        at_target, width = (-loss_grad * here)[:, None], ctx.width
+        for rows in _chunks(logits):
+            chunk = _without_spare((logits[rows] - peak[rows, None]).exp_(), width, whole)
+            chunk.mul_(softmax_scale[rows]).scatter_add_(1, column[rows], at_target[rows])
+            if ctx.smoothed:
+                chunk[:, :width].addr_(spread_grad[rows], class_weight, alpha=-1)
+            gradient[rows] = chunk
+        return gradient, None, None
+
+
+def _without_spare(exponentials: Tensor, width: int, whole: Tensor) -> Tensor:
+    """Zeros the spare columns, which a soft cap may have lifted. Whole logits have none."""
+    if width < exponentials.size(1):
+        exponentials[:, width:].masked_fill_(~whole, 0)
+    return exponentials

@@ -1,0 +1,77 @@
+"""A call of a patched function. Arguments go by name: their positions move between versions."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from mindspeed_tp.ops.user_code import is_users
+
+
+class Target:
+    """A function of Megatron's, and where its arguments lie. That is worked out once."""
+
+    def __init__(self, owner: type | ModuleType, name: str) -> None:
+        self.owner, self.name = owner, name
+        self.original: Callable[..., Any] = getattr(owner, name)
+        self.is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+        parameters = _signature(owner, name).parameters.values()
+        self.positions = {
+            each.name: position
+            for position, each in enumerate(parameters)
+            if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        }
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self.names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters)
+
+    @property
+    def is_method(self) -> bool:
+        return isinstance(self.owner, type) and not self.is_static
+
+
+class Call:
+    """Calling it runs the original, with any arguments that are named changed."""
+
+    def __init__(self, target: Target, args: tuple, kwargs: dict[str, Any]) -> None:
+        self.target, self.original, self.args, self.kwargs = target, target.original, args, kwargs
+
+    def __call__(self, **changes: Any) -> Any:
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for name, value in changes.items():
+            position = self.target.positions.get(name, len(args))
+            if position < len(args):
+                args[position] = value
+            else:
+                kwargs[name] = value
+        return self.original(*args, **kwargs)
+
+    def argument(self, name: str, if_absent: object = inspect.Parameter.empty) -> Any:
+        """`if_absent` serves where this version has no such argument."""
+        position = self.target.positions.get(name, len(self.args))
+        if position < len(self.args):
+            return self.args[position]
+        value = self.kwargs.get(name, self.target.defaults.get(name, if_absent))
+        if value is inspect.Parameter.empty:
+            raise TypeError(f"{self.target.name}() is missing its argument {name!r}")
+        return value
+
+
+def _signature(owner: type | ModuleType, name: str) -> inspect.Signature:
+    """As Megatron wrote it, and so calls it: a user's earlier patch may take just `*args`."""
+    function = getattr(owner, name)
+    if is_users(inspect.unwrap(function)):
+        for home in getattr(owner, "__mro__", [owner]):
+            module = inspect.getmodule(home)
+            if module and module.__name__.startswith("megatron."):
+                tree: Any = ast.parse(textwrap.dedent(inspect.getsource(home)))
+                for node in tree.body if home is module else tree.body[0].body:
+                    if isinstance(node, ast.FunctionDef) and node.name == name:
+                        scope = dict(vars(module))
+                        exec(f"def stub({ast.unparse(node.args)}): ...", scope)
+                        return inspect.signature(scope["stub"])
+    return inspect.signature(function)

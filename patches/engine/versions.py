@@ -1,0 +1,61 @@
+"""The Megatron versions that are tested, and each way in which their behaviour differs.
+
+A function that has only moved, or gained an argument, is dealt with in its patch's declaration.
+"""
+
+from __future__ import annotations
+
+import importlib
+from functools import cache
+from typing import NamedTuple
+
+from packaging.version import Version
+
+TESTED_VERSIONS = ("0.16.1", "0.19.0", "0.19.2", "0.21.0")
+
+
+def megatron_version() -> Version:
+    # Not the package metadata: that may describe a wheel which a checkout overrides.
+    return Version(importlib.import_module("megatron.core").__version__)
+
+
+class Releases(NamedTuple):
+    since: str | None = None
+    before: str | None = None
+
+    def hold(self) -> bool:
+        """Whether the Megatron in use is one of them."""
+        return _holds(self)
+
+
+@cache
+def _holds(releases: Releases) -> bool:
+    release, (since, before) = Version(megatron_version().base_version), releases
+    return release >= Version(since or "0") and (before is None or release < Version(before))
+
+
+ALL = Releases()
+
+# Attention
+CUTS_GATES_OF_SHARED_GROUPS = Releases(since="0.17")
+WINDOW_REPLACES_MASK = Releases(before="0.20")
+SINKS_ARE_NOT_MARKED_AS_SPLIT = Releases(before="0.20")
+
+# Experts and multi-token prediction
+ROUTER_SCALES_BY_OWN_TOKENS = Releases(before="0.20")
+ROUTER_SCALES_BY_RANKS = Releases(since="0.17")
+ROUTER_COUNTS_AFTER_SUMMING = Releases(before="0.20")
+ROUTER_MASKS_ALONG_EXPERTS = Releases(before="0.20")
+MTP_HAS_ARGMAX = Releases(since="0.19")
+
+# Optimizers and wrappers
+OPTIMIZER_READS_PADDED_OFFSETS = Releases(before="0.20")
+MUON_HAS_OWN_BUILDER = Releases(before="0.17")
+FSDP_IS_A_CLASS = Releases(before="0.21")
+FSDP_IS_A_FUNCTION = Releases(since="0.21")
+
+# megatron.training
+TOKENIZER_IS_IN_TRAINING = Releases(before="0.17")
+TOKENIZER_IS_IN_CORE = Releases(since="0.17")
+HAS_VOCAB_UTILS = Releases(since="0.19")
+COMPILES_LEGACY_KERNELS = Releases(before="0.17")

@@ -1,0 +1,114 @@
+"""Hooks on each model and block enter the pass, so that it holds whatever their `forward` is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.transformer.transformer_block import TransformerBlock
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp.collectives import forward_pass, sequence
+from mindspeed_tp.collectives.forward_pass import SEEN_IN_THIS_PROCESS, ForwardPass
+from mindspeed_tp.layout import Split
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.guards import agreement
+from mindspeed_tp_patches.policy import admission, modules
+
+
+def attach_to_model(model: LanguageModule) -> None:
+    """When it is built. One that is older than the adaptor gets them when it is first used."""
+    if not hasattr(model, "tp_admission"):
+        model.tp_admission = admission.Admission()
+        _attach(model, _enter_model)
+        for block in model.modules():
+            if isinstance(block, TransformerBlock):
+                _attach_to_block(block)
+                block.belongs_to_model = True
+
+
+@patch(
+    "megatron.core.transformer.transformer_block:TransformerBlock.__init__",
+    reason="Sizes and masks are read once for all its layers.",
+)
+def build_block(call: Call, block: TransformerBlock) -> None:
+    call()
+    _attach_to_block(block)
+
+
+def _attach_to_block(block: TransformerBlock) -> None:
+    if not hasattr(block, "has_unaligned_layers"):
+        block.has_unaligned_layers, block.belongs_to_model = bool(modules.cause_in(block)), False
+        _attach(block, _enter_block)
+
+
+def _attach(module: torch.nn.Module, enter: Callable[..., None]) -> None:
+    module.register_forward_pre_hook(enter, with_kwargs=True)
+    module.register_forward_hook(_leave, always_call=True)
+
+
+def new_pass(model: LanguageModule) -> ForwardPass:
+    if not model.tp_admission.ranks_agree:
+        agreement.check_model(model)
+        model.tp_admission.ranks_agree = True
+    return forward_pass.new_for(model)
+
+
+def sequence_group(model: LanguageModule) -> ProcessGroup | None:
+    """The ranks that split its sequence, if any do."""
+    group = modules.tp_group_of(model.pg_collection) if model.config.sequence_parallel else None
+    return group if group is not None and group.size() > 1 else None
+
+
+# A compiled graph cannot hold the state.
+@torch.compiler.disable
+def _enter_model(model: LanguageModule, args: tuple, kwargs: dict[str, Any]) -> None:
+    forward_pass.enter(model, new_pass(model))
+    admission.check_pass(model, None, kwargs.get("inference_context"))
+    scheduled = model.tp_admission.scheduled_length
+    if scheduled and not model.pre_process and (group := sequence_group(model)):
+        sequence.split_of_length(scheduled, group)  # The stage before has made this cut.
+
+
+@torch.compiler.disable
+def _enter_block(block: TransformerBlock, args: tuple, kwargs: dict[str, Any]) -> None:
+    state = forward_pass.current()
+    if block.config.sequence_parallel:
+        rows = kwargs.get("hidden_states", args[0] if args else None)
+        split = split_for(block, rows if block.pre_process else block.input_tensor)
+        if state.model is not None and block.belongs_to_model and state.sequence is None:
+            admission.check_pass(state.model, split, kwargs.get("inference_context"))
+        if split is not None and (not state.given_length or state.encoder):
+            state = state._replace(sequence=split, given_length=None)
+    forward_pass.enter(block, state._replace(masks={}) if state.masks is None else state)
+
+
+_leave = torch.compiler.disable(forward_pass.leave)
+
+
+def split_for(block: TransformerBlock, rows: object) -> Split | None:
+    """Of the rows that go into `block`. None where stock's layers may take them as even.
+
+    Megatron's own `forward` has put it on record. Under another one, it is the cut that this pass
+    has made, if that is its only one. Otherwise the ranks exchange their sizes.
+    """
+    state, group = forward_pass.current(), block.tp_group
+    if state.encoder and state.encoder.block is block:
+        return state.encoder.sequence
+    if group is None or group.size() == 1:
+        return None
+    if record := sequence.recorded_split(group):
+        return record
+    in_own_pass = state.cuts is not None and getattr(block, "belongs_to_model", False)
+    cuts = [split for owner, split in state.cuts or () if owner is group]
+    if in_own_pass and len(cuts) == 1:
+        return cuts[0]
+    if not isinstance(rows, Tensor):
+        return None
+    called_directly = not in_own_pass and group in SEEN_IN_THIS_PROCESS.uneven_rows
+    if called_directly or getattr(block, "has_unaligned_layers", False):
+        return sequence.exchanged_split(rows, group)
+    return sequence.uneven_split_of_local(rows, group)

@@ -1,0 +1,88 @@
+"""What a model's pass is refused for: it is known only now, or differs from call to call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from megatron.core.inference.contexts import BaseInferenceContext
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+
+from mindspeed_tp import environment
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout import Split, refusals
+from mindspeed_tp.layout.reasons import Cause, Reason
+from mindspeed_tp_patches.policy import decisions, modules
+
+_LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
+_LOCAL = (ColumnParallelLinear, RowParallelLinear)
+
+
+@dataclass
+class Admission:
+    """Kept on a model as `tp_admission`, so that no pass repeats a check that holds for all."""
+
+    ranks_agree: bool = False
+    takes_uneven_sequences: bool = False
+    #: The length of every microbatch, while a pipeline schedule with a fixed one runs this model.
+    scheduled_length: int | None = None
+
+
+def check_pass(
+    model: LanguageModule, split: Split | None, context: BaseInferenceContext | None
+) -> None:
+    """`split` is the sequence's, if that is known."""
+    uneven = split if split and not split.even else None
+    if split and (scheduled := model.tp_admission.scheduled_length):
+        _require_scheduled_length(split, scheduled)
+    if uneven:
+        check_uneven_sequence(model, uneven)
+    if context is not None:
+        _check_generation(model, uneven, context)
+
+
+def _require_scheduled_length(split: Split, scheduled: int) -> None:
+    if scheduled != split.total and (split.total % split.ranks or scheduled % split.ranks):
+        raise ValueError(
+            f"The pipeline schedule was told seq_length={scheduled}, but this microbatch has "
+            f"{split.total} tokens. Pass the true length, or set variable_seq_lengths."
+        )
+
+
+def check_uneven_sequence(model: LanguageModule, split: Split) -> None:
+    if model.tp_admission.takes_uneven_sequences or modules.unaligned_decision(model):
+        return
+    cause = Cause.of_sequence(split.total, split.ranks)
+    refusals.check_config(model.config, cause)
+    decisions.require_patches_for(decisions.shape_of(model.config, split.ranks))
+    if getattr(model, "position_embedding_type", None) == "relative":
+        raise refusals.refusal("encoder_options", cause, "relative positions")
+    for name, module in model.named_modules():
+        if name.endswith(_LINEARS) and not any(isinstance(m, _LOCAL) for m in module.modules()):
+            raise UnsupportedError(
+                f"{type(module).__name__} cannot take a sequence of {split.total} on {split.ranks} "
+                "ranks. Pad the sequence to a multiple of the tensor-parallel size, or set "
+                f"{environment.FORCE}=1 to build the model from the unaligned layers."
+            )
+    model.tp_admission.takes_uneven_sequences = True
+
+
+def _check_generation(
+    model: LanguageModule, uneven: Split | None, context: BaseInferenceContext
+) -> None:
+    config, decision = model.config, modules.unaligned_decision(model)
+    reasons = decision.cause.reasons if decision else ()
+    if uneven:
+        reasons = (*reasons, Reason.of_sequence(uneven.total))
+    if reasons:
+        refused = {
+            "dynamic batching": not context.is_static_batching(),
+            type(model).__name__: not isinstance(model, GPTModel),
+            "context parallelism": config.context_parallel_size > 1,
+            # The engines size their messages as the length over the TP size.
+            "a sequence-parallel pipeline": (
+                config.sequence_parallel and config.pipeline_model_parallel_size > 1
+            ),
+        }
+        refusals.refuse_any("inference", Cause(reasons, config.tensor_model_parallel_size), refused)

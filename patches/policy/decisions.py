@@ -1,0 +1,117 @@
+"""The decision for a Megatron config, and for the parts that are built from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+
+from megatron.core.transformer import TransformerConfig
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp.layout import ModelShape, plan, refusals
+from mindspeed_tp.layout.decision import Unaligned, decide
+from mindspeed_tp.layout.model import Experts, Latent
+from mindspeed_tp.layout.reasons import Reason
+from mindspeed_tp.layout.wishes import ALIBI, Wishes
+from mindspeed_tp_patches.engine import registry, versions
+from mindspeed_tp_patches.policy.job import extras_of, job
+
+#: The decision of the model whose constructor is running, if it gets the unaligned layers.
+under_construction: ContextVar[Unaligned | None] = ContextVar("decision", default=None)
+
+
+@contextmanager
+def constructing(decision: Unaligned | None) -> Iterator[None]:
+    token = under_construction.set(decision)
+    try:
+        yield
+    finally:
+        under_construction.reset(token)
+
+
+def decision_for(
+    config: TransformerConfig,
+    ranks: int,
+    vocabulary: int | None = None,
+    required: tuple[Reason, ...] = (),
+    preferred: tuple[Reason, ...] = (),
+) -> Unaligned | None:
+    """None for stock's layers. `required` and `preferred` are what the config does not tell."""
+    of_flags = job.wishes or Wishes()
+    alibi = (ALIBI,) if extras_of(config).alibi else ()
+    wishes = Wishes(
+        required=(*of_flags.required, *alibi, *required),
+        preferred=preferred,
+        refused=refusals.refused_field(config),
+        sequence=of_flags.sequence,
+        stock_cuts_gates=versions.CUTS_GATES_OF_SHARED_GROUPS.hold(),
+    )
+    decision = decide(shape_of(config, ranks, vocabulary), ranks, wishes.with_environment())
+    if not isinstance(decision, Unaligned):
+        return None
+    require_patches_for(decision.shape)
+    return decision
+
+
+def require_patches_for(shape: ModelShape) -> None:
+    for part, is_used in (("MoE", shape.experts), ("MLA", shape.latent), ("MTP", shape.mtp)):
+        if is_used:
+            registry.require(part)
+
+
+def decision_of_part(config: TransformerConfig, group: ProcessGroup | None) -> Unaligned | None:
+    """For attention, an MLP or experts, inside a model or alone."""
+    if group is None:
+        return None
+    return under_construction.get() or decision_for(config, group.size())
+
+
+def decision_of_attention(
+    config: TransformerConfig, group: ProcessGroup | None
+) -> Unaligned | None:
+    """T5's encoder has a config of its own, and so may have other heads than the model."""
+    decision = decision_of_part(config, group)
+    if decision is None:
+        return None
+    ranks = decision.cause.ranks
+    shape = shape_of(config, ranks, decision.shape.vocabulary)
+    return decision if shape == decision.shape else replace(decision, layout=plan(shape, ranks))
+
+
+def shape_of(config: TransformerConfig, ranks: int, vocabulary: int | None = None) -> ModelShape:
+    latent = config.multi_latent_attention
+    return ModelShape(
+        hidden=config.hidden_size,
+        heads=config.num_attention_heads,
+        groups=config.num_attention_heads if latent else config.num_query_groups,
+        head_size=config.kv_channels,
+        ffn=config.ffn_hidden_size,
+        gated=config.gated_linear_unit,
+        vocabulary=vocabulary,
+        output_gate=config.attention_output_gate and not latent,
+        experts=_experts_of(config, ranks) if config.num_moe_experts else None,
+        latent=_latent_of(config) if latent else None,
+        mtp=bool(config.mtp_num_layers),
+    )
+
+
+def _experts_of(config: TransformerConfig, ranks: int) -> Experts:
+    every = config.moe_layer_freq
+    return Experts(
+        width=config.moe_ffn_hidden_size or config.ffn_hidden_size,
+        ranks=config.expert_tensor_parallel_size or ranks,
+        shared_width=config.moe_shared_expert_intermediate_size,
+        in_every_layer=every == 1 if isinstance(every, int) else all(every),
+    )
+
+
+def _latent_of(config: TransformerConfig) -> Latent:
+    return Latent(
+        query_down=config.q_lora_rank,
+        key_value_down=config.kv_lora_rank + config.qk_pos_emb_head_dim,
+        query_per_head=config.qk_head_dim + config.qk_pos_emb_head_dim,
+        key_value_per_head=config.qk_head_dim + config.v_head_dim,
+        value_per_head=config.v_head_dim,
+    )

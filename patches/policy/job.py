@@ -1,0 +1,25 @@
+"""What the flags of `megatron.training` ask of every model in this process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from mindspeed_tp.extras import Extras
+from mindspeed_tp.layout.wishes import Wishes
+
+
+@dataclass
+class Job:
+    #: None where there are no flags.
+    wishes: Wishes | None = None
+    #: Whether the model that the flags describe gets the unaligned layers.
+    unaligned: bool = False
+    vocabulary_multiple: int = 128
+    extras: Extras = field(default_factory=Extras)
+
+
+job = Job()
+
+
+def extras_of(config: object) -> Extras:
+    return getattr(config, "mindspeed_tp_extras", None) or job.extras

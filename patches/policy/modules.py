@@ -1,0 +1,56 @@
+"""Finds things in a model that a user may have wrapped: its group, its parts, its decision."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.utils import get_tensor_model_parallel_group_if_none
+from torch.distributed import ProcessGroup
+from torch.nn import Module
+
+from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp.layout import ModelLayout
+from mindspeed_tp.layout.decision import Unaligned
+from mindspeed_tp.layout.reasons import Cause
+
+T = TypeVar("T")
+
+
+def tp_group(given: ProcessGroup | None, is_expert: bool = False) -> ProcessGroup | None:
+    """None where Megatron runs without process groups; there is nothing to split then."""
+    if given is not None or not torch.distributed.is_initialized():
+        return given
+    return get_tensor_model_parallel_group_if_none(None, is_expert=is_expert)
+
+
+def tp_group_of(pg_collection: ProcessGroupCollection | None) -> ProcessGroup | None:
+    return tp_group(getattr(pg_collection, "tp", None))
+
+
+def first_in(module: Module, kind: type[T]) -> T | None:
+    """`module` itself, or else the first of that kind inside it."""
+    return next((part for part in module.modules() if isinstance(part, kind)), None)
+
+
+def unaligned_decision(module: object) -> Unaligned | None:
+    """The one that is kept on this very model or part, unless it has stock's layers."""
+    return getattr(module, "tp_decision", None)
+
+
+def layout_in(*models: Module) -> ModelLayout | None:
+    for module in (module for model in models for module in model.modules()):
+        if decision := unaligned_decision(module):
+            return decision.layout
+    return None
+
+
+def cause_in(*models: Module) -> Cause | None:
+    """Why the models have unaligned layers, or None if they have only stock's."""
+    for module in (module for model in models for module in model.modules()):
+        if decision := unaligned_decision(module):
+            return decision.cause
+        if isinstance(module, ShardedLayer):
+            return Cause.of_shards(module.partition.split)
+    return None

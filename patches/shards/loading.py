@@ -1,0 +1,95 @@
+"""Loading a distributed checkpoint: it must fit the model, under either name of a norm."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from torch.distributed.checkpoint import TensorStorageMetadata
+
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers.shard_descriptions import is_placed_by_us
+from mindspeed_tp.layout.alternatives import round_up
+from mindspeed_tp.layout.record import RECORD
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.policy import modules
+from mindspeed_tp_patches.policy.job import job
+from mindspeed_tp_patches.stand_ins import norm_keys
+
+
+@patch(
+    "megatron.core.dist_checkpointing.serialization:load",
+    reason="It fills a vocabulary of any other size with zeros, and is vague about damaged files.",
+)
+def load(
+    call: Call, sharded_state_dict: dict, checkpoint_dir: str, validate_access_integrity: bool
+) -> object:
+    folder = Path(str(checkpoint_dir))
+    if not (folder / ".metadata").is_file():
+        return call()
+    from mindspeed_tp.checkpoint.convert import PATTERN_FOLDER
+    from mindspeed_tp.checkpoint.torch_dist import read_metadata
+
+    @cache
+    def stored() -> dict[str, Any]:
+        return read_metadata(folder).state_dict_metadata
+
+    def of_all_ranks(value: object) -> list[Any]:
+        # Without this check of Megatron's, a rank may be loading alone.
+        if not (validate_access_integrity and dist.is_initialized()):
+            return [value]
+        values: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value)
+        return values
+
+    described = list(nested_values(sharded_state_dict))
+    tensors = [each for each in described if isinstance(each, ShardedTensor)]
+    if any(norm_keys.has_either_name(getattr(each, "key", "")) for each in described):
+        with suppress(ValueError):  # Damage is reported below, by all ranks together.
+            for each in tensors:
+                each.key = norm_keys.as_stored(each.key, stored())
+    ours = (folder / RECORD).is_file() or (folder.parent / PATTERN_FOLDER).is_dir()
+    if any(of_all_ranks(ours or any(map(is_placed_by_us, described)))):
+        problem = None
+        try:
+            _require_fit(described, stored(), folder)
+        except (ValueError, UnsupportedError) as error:
+            problem = error
+        if first := next(filter(None, of_all_ranks(problem)), None):
+            raise first
+    return call()
+
+
+def _require_fit(described: list[object], stored: dict[str, Any], folder: Path) -> None:
+    # `dp_reshardable` stores each model-parallel rank's flat buffers.
+    per_rank = any(".gbuf_idx_" in key for key in stored)
+    for shard in (each for each in described if isinstance(each, ShardedTensor)):
+        found = stored.get(shard.key)
+        if per_rank and ".gbuf_idx_" in shard.key:
+            if found is None or tuple(found.size) != shard.global_shape:
+                raise UnsupportedError(
+                    f"The optimizer in {folder} is in a per-rank format, of another layout. Resume "
+                    "at that layout and save it as fully_reshardable, or load the weights alone."
+                )
+        elif found is not None and shard.allow_shape_mismatch:
+            _require_padding_only(shard, found)
+
+
+def _require_padding_only(shard: ShardedTensor, stored: TensorStorageMetadata) -> None:
+    """The larger vocabulary must be the smaller one, padded as Megatron pads for some TP size."""
+    (rows, *rest), (stored_rows, *stored_rest) = shard.global_shape, stored.size
+    group = modules.tp_group(None)
+    ranks = len(stored.chunks) if stored_rows > rows else group.size() if group else 1
+    unit = job.vocabulary_multiple
+    paddings = {round_up(min(rows, stored_rows), n) for n in (1, ranks, unit, unit * ranks)}
+    if rest != stored_rest or max(rows, stored_rows) not in paddings:
+        raise ValueError(
+            f"{shard.key} is {tuple(stored.size)} in the checkpoint and {(rows, *rest)} in the "
+            "model, and padding for another TP size does not explain that. If it is the same "
+            f"model, build it with --padded-vocab-size {stored_rows}."
+        )

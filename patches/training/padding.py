@@ -1,0 +1,35 @@
+"""The vocabulary's padding. On the unaligned layers it is that of one rank."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.policy.job import job
+
+REASON = "Padding to a multiple of the TP size would make the model depend on that size."
+
+
+@patch(
+    "megatron.training.tokenizer.tokenizer:_vocab_size_with_padding",
+    releases=versions.TOKENIZER_IS_IN_TRAINING,
+    reason=REASON,
+)
+@patch(
+    "megatron.core.tokenizers.utils.build_tokenizer:vocab_size_with_padding",
+    releases=versions.TOKENIZER_IS_IN_CORE,
+    reason=REASON,
+)
+@patch(
+    "megatron.training.vocab_utils:calculate_padded_vocab_size",
+    releases=versions.HAS_VOCAB_UTILS,
+    reason=REASON,
+)
+def pad_vocabulary(call: Call, args: Namespace | None = None) -> int:
+    """Some take the flags, and some the sizes."""
+    if not job.unaligned:
+        return call()
+    if args is None:
+        return call(tensor_model_parallel_size=1)
+    return call(args=config_with(args, tensor_model_parallel_size=1))

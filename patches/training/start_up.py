@@ -1,0 +1,65 @@
+"""From the flags to the first step."""
+
+from __future__ import annotations
+
+import importlib
+
+from megatron.core.transformer import TransformerConfig
+
+from mindspeed_tp import environment
+from mindspeed_tp.backends import current_backend
+from mindspeed_tp.backends.cpu.random import streams
+from mindspeed_tp.layout import ModelLayout
+from mindspeed_tp.layout.alternatives import round_up
+from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.policy import modules
+from mindspeed_tp_patches.training.flags import TRAINING, is_gated
+
+KERNELS = "megatron.legacy.fused_kernels:load"
+
+
+@patch(f"{TRAINING}.initialize:initialize_megatron", device="cpu", reason="It asserts on CUDA.")
+def initialize(call: Call, allow_no_cuda: bool) -> object:
+    return call(allow_no_cuda=True)
+
+
+@patch(KERNELS, device="npu", releases=versions.COMPILES_LEGACY_KERNELS, reason="It needs nvcc.")
+@patch(KERNELS, device="cpu", releases=versions.COMPILES_LEGACY_KERNELS, reason="It needs nvcc.")
+def load_kernels(call: Call) -> None:
+    """There are none for this device."""
+
+
+@patch(
+    f"{TRAINING}.initialize:_warmup_jit_function",
+    reason="It halves a rank's FFN width, which may be odd, and draws random numbers.",
+)
+def warm_up(call: Call, config: TransformerConfig | None = None) -> None:
+    sizes = config or importlib.import_module(TRAINING).get_args()
+    width = sizes.ffn_hidden_size
+    if width // sizes.tensor_model_parallel_size % 2 and is_gated(sizes):
+        sizes.ffn_hidden_size = round_up(width, 2 * sizes.tensor_model_parallel_size)
+    try:
+        # On the host its dropout would move the stream that is about to draw the weights.
+        with streams.drawing_from(device=current_backend().is_host):
+            call()
+    finally:
+        sizes.ffn_hidden_size = width
+
+
+@patch(f"{TRAINING}.training:setup_model_and_optimizer", reason="Logs the backend and the layout.")
+def log_layout(call: Call) -> tuple:
+    result = call()
+    backend, layout = current_backend(), modules.layout_in(*result[0])
+    if environment.is_first_rank():
+        layers = _describe(layout) if layout else "stock's layers"
+        print(f"mindspeed-tp: {backend.device} with {backend.collectives}; {layers}", flush=True)
+    return result
+
+
+def _describe(layout: ModelLayout) -> str:
+    owned = tuple(len(layout.attention.owned_groups(rank)) for rank in range(layout.ranks))
+    vocabulary = layout.vocabulary and layout.vocabulary.sizes
+    return (
+        f"unaligned layers, by TP rank: heads {layout.attention.heads.sizes}, K/V {owned}, "
+        f"FFN {layout.ffn.sizes}, vocabulary {vocabulary}"
+    )

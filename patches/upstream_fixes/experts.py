@@ -1,0 +1,75 @@
+"""Stock's mixture of experts."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from mindspeed_tp import environment
+from mindspeed_tp.collectives.sizes import sum_on_device
+from mindspeed_tp_patches.engine import Call, patch, versions
+
+if TYPE_CHECKING:
+    from megatron.core.transformer.moe.experts import SequentialMLP
+    from megatron.core.transformer.moe.router import TopKRouter
+
+ROUTER = "megatron.core.transformer.moe.router:TopKRouter"
+
+
+@patch(
+    "megatron.core.transformer.moe.experts:SequentialMLP.__init__",
+    part="MoE",
+    reason="With another TP size for experts, it reduces some of their gradients in wrong groups.",
+)
+def mark_experts(call: Call, module: SequentialMLP) -> None:
+    call()
+    if module.config.expert_tensor_parallel_size == module.config.tensor_model_parallel_size:
+        return
+    for parameter in module.parameters():
+        parameter.allreduce = False
+        if getattr(parameter, "sequence_parallel", False):  # the bias of a whole expert
+            parameter.sequence_parallel, parameter.tensor_model_parallel = False, True
+
+
+@patch(
+    f"{ROUTER}.attach_and_log_load_balancing_loss",
+    releases=versions.ROUTER_SCALES_BY_OWN_TOKENS,
+    part="MoE",
+    reason="With a per-token loss it scales by one rank's tokens.",
+)
+def scale_by_all_tokens(
+    call: Call, router: TopKRouter, activation: Tensor, valid_token_count: Tensor | int | None
+) -> Tensor:
+    group = router.tp_cp_group
+    if not router.calculate_per_token_loss or group.size() == 1:
+        return call()
+    own = len(activation) if valid_token_count is None else valid_token_count
+    total = sum_on_device(own, activation, group)
+    if versions.ROUTER_SCALES_BY_RANKS.hold():
+        return call(valid_token_count=total / group.size())
+    _warn_of_new_scale(group.size())
+    return call(valid_token_count=total)
+
+
+@cache
+def _warn_of_new_scale(ranks: int) -> None:
+    environment.warn_once_per_job(
+        "mindspeed-tp gives the router's losses the weight that they have on one rank. With a "
+        f"per-token loss, stock Megatron 0.16 would divide it by {ranks}, which is TP x CP."
+    )
+
+
+@patch(
+    f"{ROUTER}._apply_expert_bias",
+    releases=versions.ROUTER_MASKS_ALONG_EXPERTS,
+    part="MoE",
+    reason="It lays a padding mask along the experts instead of the tokens.",
+)
+def count_for_bias(
+    call: Call, router: TopKRouter, routing_map: Tensor, padding_mask: Tensor | None
+) -> None:
+    if padding_mask is not None and router.enable_expert_bias:
+        routing_map = routing_map & ~padding_mask.reshape(-1, 1)  # [tokens, experts]
+    call(routing_map=routing_map, padding_mask=None)
