@@ -1,11 +1,20 @@
+import os
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
 from mindspeed_tp.backends import current_backend
+from tests_extend.harness.outcomes import Outcomes
 from tests_extend.harness.ranks import close_pools
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if file := os.environ.get("OUTCOMES_FILE"):
+        config.pluginmanager.register(Outcomes(Path(file)))
 
 
 def pytest_sessionfinish():

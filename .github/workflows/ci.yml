@@ -40,3 +40,18 @@ jobs:
             3.11
             3.12
       - run: ci/run_cell ${{ matrix.cell }}
+      - uses: actions/upload-artifact@v4
+        with:
+          name: outcomes-${{ matrix.cell }}
+          path: build/outcomes
+
+  every-test-ran:
+    needs: test
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          path: build/outcomes
+          merge-multiple: true
+      - run: ci/check_cells build/outcomes

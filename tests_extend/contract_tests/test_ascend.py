@@ -102,7 +102,7 @@ def test_nccl_groups_become_hccls(tmp_path):
     try:
         group = dist.new_group([0], backend="nccl")
         assert dist.get_backend() == dist.get_backend(group) == "hccl"
-        assert npu.signal_device(None, 1) == torch.device("npu:1")
+        assert npu.signal_device(call=None, local_rank=1) == torch.device("npu:1")
         with fake_tensors():
             assert strategy_for(group, torch.ones(1, device="cuda")) is ALL_STRATEGIES["padded"]
     finally:

@@ -1,6 +1,9 @@
-"""Every field of Megatron's config that `support.REFUSED` does not name, and its class."""
+"""Every field of Megatron's config that `refusals.REFUSED` does not name, and its class."""
 
-#: Set by a test with uneven shards.
+#: The fields to which the running test has given another value than their default.
+set_on_uneven_shards = set()
+
+#: `ci/check_cells` fails unless each of these was in `set_on_uneven_shards` when a test passed.
 TESTED = """
     activation_func add_bias_linear add_qkv_bias apply_query_key_layer_scaling
     apply_residual_connection_post_layernorm apply_rope_fusion attention_dropout
@@ -70,7 +73,7 @@ UNAFFECTED = {
     """,
 }
 
-#: Read only with a refused feature, by its key in `support.REFUSED`.
+#: Read only with a refused feature, by its key in `refusals.REFUSED`.
 REFUSED_WITH = {
     "context_variants": """
         max_seqlen_per_dp_cp_rank min_dynamic_context_parallel_size

@@ -9,7 +9,7 @@ from megatron.core.transformer.multi_token_prediction import SUPPORTED_ATTN_MASK
 
 from mindspeed_tp.collectives.strategies import STRATEGIES
 from mindspeed_tp.layout.refusals import REFUSED
-from mindspeed_tp_patches.stand_ins import te_specs
+from mindspeed_tp_patches.stand_ins import absent
 from tests_extend.harness.cases import FULL_RECOMPUTE, MLA, MOE, Case, Parallel
 from tests_extend.harness.te_attention import UNREADABLE, refuses_mask
 from tests_extend.harness.user_programs import KINDS, Program
@@ -76,7 +76,7 @@ def _as_a_user_runs_it(case, sizes):
     case = case.but(mask_type=chance.choice([*kinds, AttnMaskType.causal]).name)
     # A mask of very few tokens can hide them all, and a square one may be [batch, keys].
     few = min(case.lengths) <= 3 * sizes.get("cp", 1)
-    if few or te_specs.usable("transformer_engine") or chance.random() < 0.3:
+    if few or absent.usable("transformer_engine") or chance.random() < 0.3:
         return case
     case = case.but(te_spec=True, mask=chance.choice(TE_MASKS))
     # A pipeline's first stage would refuse the mask alone, and leave the launcher to end the rest.

@@ -19,8 +19,8 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
-from mindspeed_tp_patches.stand_ins.te_specs import mend_te_imports
-from tests_extend.harness import shards
+from mindspeed_tp.layers.sharded import ShardedLayer
+from tests_extend.harness import config_fields, shards
 from tests_extend.harness.te_attention import ReferenceAttention
 
 _YARN = {
@@ -50,10 +50,13 @@ def make_config(case, tp=1, sequence=False, **changes):
         "sequence_parallel": sequence,
         "transformer_impl": "local",
     }
+    kind = TransformerConfig
     if case.config.get("multi_latent_attention"):
-        settings["num_query_groups"] = case.heads
-        return MLATransformerConfig(**settings | case.config | changes)
-    return TransformerConfig(**settings | case.config | changes)
+        kind, settings["num_query_groups"] = MLATransformerConfig, case.heads
+    settings |= case.config | changes
+    config = kind(**settings)
+    config.set_by_test = {name for name in settings if settings[name] != getattr(kind, name, None)}
+    return config
 
 
 class LatentCoreAttention(DotProductAttention):
@@ -68,6 +71,8 @@ class LatentCoreAttention(DotProductAttention):
 def make_model(case, config, move=True, stock=False, **options):
     make = {"gpt": _gpt, "bert": _bert, "t5": _t5}[case.kind]
     model = make(case, config, stock, {"position_embedding_type": "rope"} | case.model | options)
+    if any(isinstance(m, ShardedLayer) and not m.partition.split.even for m in model.modules()):
+        config_fields.set_on_uneven_shards.update(config.set_by_test)
     return model.cuda() if move else model
 
 
@@ -113,8 +118,6 @@ def _gpt(case, config, stock, options):
     stage = {"vp_stage": options.get("vp_stage")}
     if config.num_moe_experts and config.moe_layer_freq != 1:
         spec = get_gpt_decoder_block_spec(config, te_spec, config.normalization, **stage)
-    if stock:
-        mend_te_imports()
     for layer in getattr(spec, "layer_specs", [spec]):
         _set_attention(layer.submodules.self_attention, case, stock)
     if config.mtp_num_layers:

@@ -7,9 +7,10 @@ import pytest
 import torch.distributed as dist
 
 from mindspeed_tp.backends import current_backend
+from mindspeed_tp.collectives import strategies
 from mindspeed_tp.layout.cuts import cuts
 from mindspeed_tp.local_ranks.pool import RankPool
-from tests_extend.harness import shared_gpu
+from tests_extend.harness import config_fields, shared_gpu
 
 TIMEOUT = 90
 
@@ -25,10 +26,11 @@ def run_on(world_size, function, *args, timeout=TIMEOUT):
     if current_backend().device == "cpu":  # NCCL's and HCCL's watchdogs would time out.
         pool.pause()
     _pools[world_size] = pool
-    for _, reason_to_skip in results:
+    for _, reason_to_skip, fields in results:
+        config_fields.set_on_uneven_shards.update(fields)
         if reason_to_skip:
             pytest.skip(reason_to_skip)
-    return [result for result, _ in results]
+    return [result for result, _, _ in results]
 
 
 @atexit.register
@@ -40,13 +42,15 @@ def close_pools():
 def _job(function, args):
     global inside_rank
     inside_rank, environment = True, dict(os.environ)
+    strategies.chosen.clear()  # Tests set the variable, and share their groups.
     cuts.__init__()  # Megatron's DDP never lets go of the models of earlier tests.
     if current_backend().device == "cuda" and dist.get_backend() == "gloo":
         shared_gpu.stage_transfers()
+    (fields := config_fields.set_on_uneven_shards).clear()
     try:
-        return function(*args), None
+        return function(*args), None, fields
     except pytest.skip.Exception as skip:
-        return None, skip.msg or "skipped"
+        return None, skip.msg or "skipped", ()
     finally:
         os.environ.clear()
         os.environ.update(environment)

@@ -216,6 +216,23 @@ def aimed(case):
     return case.but(program=case.program.aimed_at(model))
 
 
+def _gradients(chunks):
+    """By parameter. The distributed optimizer leaves each rank only a slice of each bucket."""
+    found = {}
+    for chunk in chunks:
+        for buckets in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups):
+            for bucket in buckets.buckets:
+                whole = bucket.grad_data
+                if chunk.ddp_config.use_distributed_optimizer:
+                    group, whole = buckets.intra_distributed_optimizer_instance_group, whole.clone()
+                    own = bucket.grad_data.chunk(group.size())[group.rank()]
+                    dist.all_gather(list(whole.chunk(group.size())), own, group=group)
+                for each in bucket.params:
+                    start = each.main_grad.storage_offset() - bucket.grad_data.storage_offset()
+                    found[each] = whole[start : start + each.numel()].view_as(each)
+    return found
+
+
 def train_on_rank(case, parallel):
     with set_up(case, parallel):
         trainer = Trainer(case, parallel)
@@ -223,11 +240,8 @@ def train_on_rank(case, parallel):
         run = Run([], [], shards.snapshot(trainer.chunks), [], None, unaligned)
         for step in range(case.steps):
             run.losses.append(trainer.backward(step))
-            # The distributed optimizer leaves each rank only a slice of the reduced gradients.
-            if step == 0 and not parallel.ddp.get("use_distributed_optimizer"):
-                run.gradients = shards.snapshot(
-                    trainer.chunks, lambda p: getattr(p, "main_grad", None)
-                )
+            if step == 0:
+                run.gradients = shards.snapshot(trainer.chunks, _gradients(trainer.chunks).get)
             run.gradient_norms.append(trainer.update())
         run.final = trainer.snapshot()
         return run
@@ -268,8 +282,8 @@ def assert_same_training(run, expected, tolerance=2e-5, noise_floor=False):
         )
     for name, allowed in (("initial", 0), ("gradients", tolerance), ("final", tolerance)):
         ours, theirs = getattr(run, name), getattr(expected, name)
-        assert ours.keys() == theirs.keys() or (name, ours) == ("gradients", {})
-        floor = noise_floor * max((each.abs().max() for each in theirs.values()), default=0) / 100
+        assert ours and ours.keys() == theirs.keys(), name
+        floor = noise_floor * max(each.abs().max() for each in theirs.values()) / 100
         for key in ours:
             assert_close(ours[key], theirs[key], allowed, f"{name} {key}", float(floor))
 

@@ -12,7 +12,7 @@ from megatron.core import dist_checkpointing, parallel_state
 
 from mindspeed_tp.checkpoint.torch_dist import read_metadata
 from mindspeed_tp_patches import stock_megatron
-from mindspeed_tp_patches.installation import megatron_version
+from mindspeed_tp_patches.engine.versions import megatron_version
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness import shards
 from tests_extend.harness.cases import LLAMA, MLA, MOE, Case, Parallel

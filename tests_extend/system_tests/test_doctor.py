@@ -10,7 +10,7 @@ from mindspeed_tp.backends import kernels
 from mindspeed_tp.cli import main
 from mindspeed_tp.cli.doctor import checks
 from mindspeed_tp.collectives.strategies import Padded
-from mindspeed_tp_patches.installation import TESTED_VERSIONS
+from mindspeed_tp_patches.engine.versions import TESTED_VERSIONS
 from tests_extend.harness.programs import CLI, ROOT, TORCHRUN, run
 from tests_extend.harness.ranks import run_on
 

@@ -7,7 +7,7 @@ import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.models.gpt.gpt_model import GPTModel
 
-from mindspeed_tp_patches.stand_ins import te_specs
+from mindspeed_tp_patches.stand_ins import absent
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness.batches import make_batch
 from tests_extend.harness.cases import EVEN, LLAMA, Case, Parallel
@@ -17,7 +17,7 @@ from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = [
     pytest.mark.parity,
-    pytest.mark.skipif(te_specs.usable("transformer_engine"), reason="TE is installed"),
+    pytest.mark.skipif(absent.usable("transformer_engine"), reason="TE is installed"),
 ]
 DEFAULTS_OF_SCRIPTS = {
     "transformer_impl": "transformer_engine",
@@ -48,7 +48,7 @@ class TestFallbacks(DistributedTest):
         use_parallel()
         lines, handler = [], logging.Handler()
         handler.emit = lambda record: lines.append(record.getMessage())
-        te_specs.report()
+        absent.report()
         logging.getLogger("mindspeed_tp").addHandler(handler)
         case = Case(
             te_spec=True, config={"cross_entropy_fusion_impl": "te", "apply_rope_fusion": True}
@@ -63,7 +63,7 @@ class TestFallbacks(DistributedTest):
         use_parallel()
         config = make_config(EVEN, 2, sequence=True, log_max_attention_logit=True)
         model = GPTModel(config, get_gpt_decoder_block_spec(config, True), 96, 12).cuda()
-        assert model.unaligned_layout is None
+        assert model.tp_decision is None
         assert model(**make_batch(EVEN, 0, 0)).isfinite().all()
 
     @pytest.mark.parametrize("normalization", ["LayerNorm", "RMSNorm"])

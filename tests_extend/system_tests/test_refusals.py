@@ -16,7 +16,7 @@ from megatron.core.resharding import refit
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout.refusals import REFUSED
-from mindspeed_tp_patches.stand_ins import te_specs
+from mindspeed_tp_patches.stand_ins import absent
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import make_batch
 from tests_extend.harness.cases import BF16, EVEN, MOE, Case
@@ -130,7 +130,7 @@ class TestRefusals(DistributedTest):
 
     def test_fp8_is_not_dropped_with_te(self):
         use_parallel()
-        if te_specs.usable("transformer_engine"):
+        if absent.usable("transformer_engine"):
             pytest.skip("TE is installed")
         with refused("FP8 and FP4 need Transformer Engine"):
             make_model(EVEN.but(te_spec=True), config_with(make_config(EVEN, 2), fp8="hybrid"))

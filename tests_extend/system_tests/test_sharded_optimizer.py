@@ -7,7 +7,7 @@ from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer.module import MegatronModule
 
-from mindspeed_tp_patches.installation import megatron_version
+from mindspeed_tp_patches.engine.versions import megatron_version
 from tests_extend.commons import use_parallel
 from tests_extend.harness import shards
 from tests_extend.harness.batches import make_batch

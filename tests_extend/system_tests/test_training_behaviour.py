@@ -175,7 +175,7 @@ class TestOtherWaysIn(DistributedTest):
         use_parallel()
         moe = {"num_moe_experts": 2, "moe_ffn_hidden_size": 32, "add_bias_linear": False}
         case = EVEN.but(ffn=51, config=moe)
-        assert make_model(case, make_config(case, 2)).unaligned_layout is None
+        assert make_model(case, make_config(case, 2)).tp_decision is None
 
 
 class TestCollectiveCounts(DistributedTest):

@@ -26,7 +26,7 @@ from mindspeed_tp.extras import Extras
 from mindspeed_tp.layout import Split
 from mindspeed_tp.local_ranks.pool import RankFailure, RankPool
 from mindspeed_tp_patches import stock_megatron
-from mindspeed_tp_patches.policy import choice
+from mindspeed_tp_patches.policy.job import job
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness import hf_models
 from tests_extend.harness.batches import make_batch
@@ -363,13 +363,13 @@ class TestPrograms(DistributedTest):
     @pytest.mark.parametrize("flag", ["alibi", "tanh_gelu", "embedding_norm", "scale_embedding"])
     def test_flags_that_only_gpt_has(self, kind, flag):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(choice.flags, "extras", Extras(**{flag: True}))
+            patch.setattr(job, "extras", Extras(**{flag: True}))
             with pytest.raises(UnsupportedError, match=f"GPTModel has --{flag.replace('_', '-')}"):
                 model_and_batch(Case(kind=kind, groups=9))
 
     def test_alibi_reaches_multi_token_prediction(self):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(choice.flags, "extras", Extras(alibi=True))
+            patch.setattr(job, "extras", Extras(alibi=True))
             model, _ = model_and_batch(UNEVEN.but(config={"mtp_num_layers": 1}))
         cores = [each for name, each in model.named_modules() if name.endswith("core_attention")]
         assert [each._alibi_slopes is not None for each in cores] == [True] * 3

@@ -1,15 +1,12 @@
 """A new Megatron version brings new options, and each may assume even shards."""
 
-import re
 from collections import Counter
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 from megatron.core.transformer.transformer_config import MLATransformerConfig
 
 from mindspeed_tp.layout.refusals import REFUSED, refused_field
-from tests_extend.harness import config_fields
 from tests_extend.harness.config_fields import REFUSED_WITH, TESTED, UNAFFECTED
 
 pytestmark = [pytest.mark.parity, pytest.mark.brief]
@@ -20,12 +17,6 @@ def test_every_field_has_one_class():
     classed.update(name for entry in REFUSED.values() for name in entry.fields)
     assert [each.name for each in fields(MLATransformerConfig) if classed[each.name] != 1] == []
     assert REFUSED_WITH.keys() <= REFUSED.keys()
-
-
-def test_a_tested_field_is_named_in_a_test():
-    listing = Path(config_fields.__file__)
-    sources = (file.read_text() for file in listing.parents[1].rglob("*.py") if file != listing)
-    assert set(TESTED.split()) - set(re.findall(r"\w+", " ".join(sources))) == set()
 
 
 def test_no_default_is_refused():

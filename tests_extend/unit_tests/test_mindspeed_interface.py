@@ -34,12 +34,17 @@ def set_up():
     return torch.distributed.get_rank(), options | {"keep_master_weight_for_test": True}
 
 
+def part(sizes, rank):
+    return slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
+
+
 def run_beside_torch(layer, x, rows, columns):
     """Returns this layer's output on its part of `x`, and the whole layer's, in float32."""
     assert not layer.bias.any()
     layer.weight.main_grad = torch.zeros_like(layer.weight)
-    whole = torch.nn.Linear(160, 160).npu()
-    whole.load_state_dict({"weight": layer.master_weight.half(), "bias": torch.zeros(160)})
+    outputs, inputs = layer.master_weight.shape
+    whole = torch.nn.Linear(inputs, outputs).npu()
+    whole.load_state_dict({"weight": layer.master_weight.half(), "bias": torch.zeros(outputs)})
     output, unadded = layer(x[rows, :, columns].npu().requires_grad_())
     assert unadded is None
     return output, whole(x.float().npu()), whole
@@ -49,34 +54,43 @@ def close(actual, expected):
     torch.testing.assert_close(actual.float(), expected, rtol=5e-3, atol=5e-3)
 
 
+EVEN_FEATURES, UNEVEN_FEATURES = [20] * 8, [21] * 3 + [20] * 5
+
+
 class TestUnalignedLinears(DistributedTest):
     world_size = 8
 
-    def test_column(self):
+    @pytest.mark.parametrize(
+        ("features", "rows"), [(EVEN_FEATURES, [8] * 8), (UNEVEN_FEATURES, [9] * 3 + [8] * 5)]
+    )
+    def test_column(self, features, rows):
         rank, options = set_up()
-        layer = UnalignedColumnParallelLinearAdaptor(160, 160, **options).half().npu()
-        x, gradient = torch.rand(64, 180, 160).half(), (torch.rand(64, 180, 160) / 99).half().npu()
-        mine = slice(20 * rank, 20 * rank + 20)
-        output, expected, whole = run_beside_torch(
-            layer, x, slice(8 * rank, 8 * rank + 8), slice(None)
-        )
-        assert output.shape == (64, 180, 20)
+        layer = UnalignedColumnParallelLinearAdaptor(160, sum(features), **options).half().npu()
+        x = torch.rand(sum(rows), 180, 160).half()
+        gradient = (torch.rand(sum(rows), 180, sum(features)) / 99).half().npu()
+        mine = part(features, rank)
+        output, expected, whole = run_beside_torch(layer, x, part(rows, rank), slice(None))
+        assert output.shape == (sum(rows), 180, features[rank])
         output.backward(gradient[..., mine])
         expected.backward(gradient.float())
         close(output, expected[..., mine])
         close(layer.weight.grad, whole.weight.grad[mine])
         close(layer.bias.grad, whole.bias.grad[mine])
 
-    def test_row(self):
+    @pytest.mark.parametrize(
+        ("features", "rows"), [(EVEN_FEATURES, [1] * 8), (UNEVEN_FEATURES, [2] * 3 + [1] * 5)]
+    )
+    def test_row(self, features, rows):
         rank, options = set_up()
         options.update(bias=True, input_is_parallel=True)
-        layer = UnalignedRowParallelLinearAdaptor(160, 160, **options).half().npu()
-        x, gradient = torch.rand(8, 180, 160).half(), torch.rand(8, 180, 160).half().npu()
-        mine = slice(20 * rank, 20 * rank + 20)
+        layer = UnalignedRowParallelLinearAdaptor(sum(features), 160, **options).half().npu()
+        x = torch.rand(sum(rows), 180, sum(features)).half()
+        gradient = torch.rand(sum(rows), 180, 160).half().npu()
+        mine, my_rows = part(features, rank), part(rows, rank)
         output, expected, whole = run_beside_torch(layer, x, slice(None), mine)
-        assert output.shape == (1, 180, 160)
-        output.backward(gradient[rank, None])
+        assert output.shape == (rows[rank], 180, 160)
+        output.backward(gradient[my_rows])
         expected.backward(gradient.float())
-        close(output, expected[rank, None])
+        close(output, expected[my_rows])
         close(layer.weight.grad, whole.weight.grad[:, mine])
-        close(layer.bias.grad, gradient[rank].float().sum(0))
+        close(layer.bias.grad, gradient[my_rows].float().sum((0, 1)))

@@ -1,0 +1,31 @@
+"""Writes down what became of each test in one run, for `ci/check_cells`."""
+
+import json
+
+import pytest
+
+from tests_extend.harness.config_fields import set_on_uneven_shards
+
+
+class Outcomes:
+    def __init__(self, file):
+        self.file, self.tests, self.fields = file, {}, set()
+
+    @pytest.hookimpl(tryfirst=True)  # before `-m` leaves any out
+    def pytest_collection_modifyitems(self, items):
+        self.tests = {item.nodeid: "left out" for item in items}
+
+    def pytest_runtest_logstart(self):
+        set_on_uneven_shards.clear()
+
+    def pytest_runtest_logreport(self, report):
+        if report.skipped and report.keywords.keys() & {"hub", "mounts"}:
+            self.tests[report.nodeid] = "impossible here"
+        elif report.when == "call" or not report.passed:
+            self.tests[report.nodeid] = report.outcome
+        if report.when == "call" and report.passed:
+            self.fields |= set_on_uneven_shards
+
+    def pytest_sessionfinish(self):
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        self.file.write_text(json.dumps({"tests": self.tests, "fields": sorted(self.fields)}))
