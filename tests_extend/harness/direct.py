@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
 from mindspeed_tp_patches import stock_megatron
 from tests_extend.commons import assert_close, use_parallel
@@ -19,6 +20,7 @@ UNEVEN = Case(ffn=61)
 def model_and_batch(case=UNEVEN, **options):
     """On all ranks of the job, with sequence parallelism where there are several."""
     ranks = use_parallel().size()
+    MoEAuxLossAutoScaler.main_loss_backward_scale = None  # An earlier test's schedule has set it.
     model = make_model(case, make_config(case, ranks, ranks > 1), stock=ranks == 1, **options)
     perturb([model])
     return model, make_batch(case, 0, 0)
