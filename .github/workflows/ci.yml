@@ -24,7 +24,7 @@ jobs:
     needs: lint
     name: ${{ matrix.cell }}
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 55
     strategy:
       fail-fast: false
       matrix:

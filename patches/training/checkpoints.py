@@ -6,11 +6,12 @@ import importlib
 from argparse import Namespace
 from pathlib import Path
 
+import torch
 from torch.nn import Module
 
 from mindspeed_tp import environment
 from mindspeed_tp.layout import record
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.policy import modules
 
 CHECKPOINTING = "megatron.training.checkpointing"
@@ -64,7 +65,11 @@ def _latest(root: str | None, iteration: int | None = None) -> Path | None:
     tracker = Path(str(root), "latest_checkpointed_iteration.txt")
     if root is None or not tracker.is_file():
         return None
-    latest = str(iteration or tracker.read_text().strip())
+    latest, second = tracker.read_text().strip(), tracker.with_name("latest_train_state.pt")
+    if versions.PREFERS_SECOND_TRACKER.hold() and second.is_file():
+        state = torch.load(second, "cpu", weights_only=True)
+        latest = "release" if state.get("release") else str(int(state["step"]))
+    latest = str(iteration or latest)
     return tracker.parent / (f"iter_{int(latest):07d}" if latest.isdecimal() else latest)
 
 

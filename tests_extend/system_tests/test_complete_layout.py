@@ -35,7 +35,7 @@ class TestCompleteLayout(DistributedTest):
             MOE | {"moe_shared_expert_intermediate_size": 23, "moe_layer_freq": 2},
             MOE | {"mtp_num_layers": 1},
             MLA,
-            MLA | {"q_lora_rank": None},
+            MLA | {"q_lora_rank": None, "qk_layernorm": False},
         ],
         ids=["shared experts", "experts and mtp", "mla", "mla with a plain query"],
     )

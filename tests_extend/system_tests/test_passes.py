@@ -71,12 +71,14 @@ def test_a_forward_of_the_users(case, how):
 
 @contextmanager
 def calls_of(*functions):
-    """Counts them under whatever name they were imported."""
+    """Counts them under whatever name they were imported, but not Megatron's own calls."""
     watched, counts = {each.__code__ for each in functions}, Counter()
 
     def count(frame, event, _):
         if event == "call" and frame.f_code in watched:
-            counts[frame.f_code.co_name] += 1
+            counts[frame.f_code.co_name] += not frame.f_back.f_globals["__name__"].startswith(
+                "megatron"
+            )
 
     sys.setprofile(count)
     try:

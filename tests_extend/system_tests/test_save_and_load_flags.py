@@ -31,11 +31,16 @@ def third_step_and_validation(output):
     ]
 
 
+def go_back_to_step_2(folder):
+    (folder / "latest_checkpointed_iteration.txt").write_text("2")
+    (folder / "latest_train_state.pt").unlink(missing_ok=True)
+
+
 @pytest.mark.long
 def test_from_eight_ranks_to_seven(tmp_path):
     flags = f"--use-distributed-optimizer --save {tmp_path} --load {tmp_path} --save-interval 2"
     whole = third_step_and_validation(pretrain(flags, tp=8))
-    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
+    go_back_to_step_2(tmp_path)
     assert third_step_and_validation(pretrain(flags, tp=7)) == pytest.approx(whole, rel=2e-5)
 
 
@@ -56,7 +61,7 @@ def test_a_rank_killed_in_a_save_leaves_the_last_checkpoint(tmp_path, monkeypatc
 def test_the_legacy_format_resumes_only_at_its_layout(tmp_path):
     flags = f"--ckpt-format torch --save {tmp_path} --load {tmp_path} --save-interval 2"
     whole = third_step_and_validation(pretrain(flags, tp=2))
-    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
+    go_back_to_step_2(tmp_path)
     assert third_step_and_validation(pretrain(flags, tp=2)) == whole
     assert "is in a per-rank format" in pretrain(flags, tp=1, code=1)
 
