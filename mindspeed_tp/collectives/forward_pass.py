@@ -74,8 +74,9 @@ def current() -> ForwardPass:
 
 def new_for(model: Module) -> ForwardPass:
     """It takes nothing over from a pass around it, not even from one of the same model."""
-    seen = Seen(set(), set(), {})
-    return ForwardPass(model, seen, cuts=set(), masks={}, given_length=current().given_length)
+    around, seen = current(), Seen(set(), set(), {})
+    given_length = around.given_length if around.model is None else None
+    return ForwardPass(model, seen, cuts=set(), masks={}, given_length=given_length)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ class Target:
         self.owner, self.name = owner, name
         self.original: Callable[..., Any] = getattr(owner, name)
         self.is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+        self.is_inherited = name not in vars(owner)
         parameters = _signature(owner, name).parameters.values()
         self.positions = {
             each.name: position

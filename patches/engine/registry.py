@@ -9,7 +9,9 @@ import pkgutil
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
+
+import torch
 
 from mindspeed_tp.backends.redirection import Redirection
 from mindspeed_tp.errors import PatchError
@@ -69,6 +71,11 @@ def patch(*paths: str, reason: str, **scope: Any) -> Callable[[Wrapper], Wrapper
         return wrapper
 
     return declare
+
+
+def never_compiled(wrapper: Wrapper) -> Wrapper:
+    """For one that has collectives or the pass's state: each rank would trace it in its own way."""
+    return cast(Wrapper, torch.compiler.disable(wrapper))
 
 
 @functools.cache

@@ -7,9 +7,10 @@ from megatron.core.inference.contexts import BaseInferenceContext
 from megatron.core.models.gpt.gpt_model import GPTModel
 from torch import Tensor
 
-from mindspeed_tp.collectives import forward_pass, sequence
+from mindspeed_tp.collectives import sequence
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.entry import passes
 from mindspeed_tp_patches.entry.models import GPT
 from mindspeed_tp_patches.policy import modules
 
@@ -21,10 +22,14 @@ def last_token(
     hidden_states: Tensor,
     inference_context: BaseInferenceContext | None,
 ) -> object:
-    split = forward_pass.current().sequence
-    if split is None or (split.even and not modules.unaligned_decision(model)):
+    group = passes.sequence_group(model)
+    if not (group and model.post_process and _wants_last_token_only(model, inference_context)):
         return call()
-    if not (model.post_process and _wants_last_token_only(model, inference_context)):
+    if modules.unaligned_decision(model):
+        split: Split | None = sequence.split_of_local(hidden_states, group)
+    else:
+        split = sequence.uneven_split_of_local(hidden_states, group)
+    if split is None:
         return call()
     holder = max(rank for rank, rows in enumerate(split.sizes) if rows)
     last = Split(tuple(int(rank == holder) for rank in range(split.ranks)))

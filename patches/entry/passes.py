@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
@@ -14,9 +14,12 @@ from torch.distributed import ProcessGroup
 from mindspeed_tp.collectives import forward_pass, sequence
 from mindspeed_tp.collectives.forward_pass import SEEN_IN_THIS_PROCESS, ForwardPass
 from mindspeed_tp.layout import Split
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, never_compiled, patch
 from mindspeed_tp_patches.guards import agreement
 from mindspeed_tp_patches.policy import admission, modules
+
+BLOCK = "megatron.core.transformer.transformer_block:TransformerBlock"
+INTERRUPTED = "After a KeyboardInterrupt, torch skips the hook that ends the pass."
 
 
 def attach_to_model(model: LanguageModule) -> None:
@@ -30,10 +33,7 @@ def attach_to_model(model: LanguageModule) -> None:
                 block.belongs_to_model = True
 
 
-@patch(
-    "megatron.core.transformer.transformer_block:TransformerBlock.__init__",
-    reason="Sizes and masks are read once for all its layers.",
-)
+@patch(f"{BLOCK}.__init__", reason="Sizes and masks are read once for all its layers.")
 def build_block(call: Call, block: TransformerBlock) -> None:
     call()
     _attach_to_block(block)
@@ -63,8 +63,7 @@ def sequence_group(model: LanguageModule) -> ProcessGroup | None:
     return group if group is not None and group.size() > 1 else None
 
 
-# A compiled graph cannot hold the state.
-@torch.compiler.disable
+@never_compiled
 def _enter_model(model: LanguageModule, args: tuple, kwargs: dict[str, Any]) -> None:
     forward_pass.enter(model, new_pass(model))
     admission.check_pass(model, None, kwargs.get("inference_context"))
@@ -73,7 +72,7 @@ def _enter_model(model: LanguageModule, args: tuple, kwargs: dict[str, Any]) -> 
         sequence.split_of_length(scheduled, group)  # The stage before has made this cut.
 
 
-@torch.compiler.disable
+@never_compiled
 def _enter_block(block: TransformerBlock, args: tuple, kwargs: dict[str, Any]) -> None:
     state = forward_pass.current()
     if block.config.sequence_parallel:
@@ -86,14 +85,28 @@ def _enter_block(block: TransformerBlock, args: tuple, kwargs: dict[str, Any]) -
     forward_pass.enter(block, state._replace(masks={}) if state.masks is None else state)
 
 
-_leave = torch.compiler.disable(forward_pass.leave)
+_leave = never_compiled(forward_pass.leave)
+
+
+@patch(f"{BLOCK}.__call__", reason=INTERRUPTED)
+@patch(
+    "megatron.core.models.common.language_module.language_module:LanguageModule.__call__",
+    reason=INTERRUPTED,
+)
+def leave_when_interrupted(call: Call, module: torch.nn.Module) -> object:
+    with forward_pass.within(forward_pass.current()):
+        if not call.target.is_inherited:
+            return call()
+        # A subclass may have another base, whose `__call__` comes next.
+        next_in_line = super(cast(Any, call.target.owner), module)
+        return next_in_line.__call__(*call.args[1:], **call.kwargs)
 
 
 def split_for(block: TransformerBlock, rows: object) -> Split | None:
     """Of the rows that go into `block`. None where stock's layers may take them as even.
 
-    Megatron's own `forward` has put it on record. Under another one, it is the cut that this pass
-    has made, if that is its only one. Otherwise the ranks exchange their sizes.
+    Megatron's own `forward` has put it on record. Another one may have changed the rows since
+    the embedding cut them, so the ranks exchange their sizes, unless a schedule has told them.
     """
     state, group = forward_pass.current(), block.tp_group
     if state.encoder and state.encoder.block is block:
@@ -104,7 +117,7 @@ def split_for(block: TransformerBlock, rows: object) -> Split | None:
         return record
     in_own_pass = state.cuts is not None and getattr(block, "belongs_to_model", False)
     cuts = [split for owner, split in state.cuts or () if owner is group]
-    if in_own_pass and len(cuts) == 1:
+    if in_own_pass and not block.pre_process and len(cuts) == 1:
         return cuts[0]
     if not isinstance(rows, Tensor):
         return None

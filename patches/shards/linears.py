@@ -23,7 +23,7 @@ from mindspeed_tp.layout import Partition, Split, refusals
 from mindspeed_tp.layout.cuts import Use, cuts
 from mindspeed_tp.layout.reasons import Cause, Reason
 from mindspeed_tp.ops.products import column_product
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, never_compiled, patch
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.stand_ins import absent
 
@@ -92,6 +92,7 @@ def _build_stock(
     f"{LAYERS}:ColumnParallelLinear._forward_impl",
     reason="Its gather buffer assumes that all ranks bring the same number of rows.",
 )
+@never_compiled
 def multiply(
     call: Call, module: layers.ColumnParallelLinear, input: Tensor, weight: Tensor
 ) -> Tensor:

@@ -21,7 +21,7 @@ from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.cuts import Cut, cuts
 from mindspeed_tp.ops.logits import are_whole, survey_entry, with_spare_columns
 from mindspeed_tp.ops.user_code import is_users
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, never_compiled, patch
 from mindspeed_tp_patches.policy import modules
 
 
@@ -30,6 +30,7 @@ from mindspeed_tp_patches.policy import modules
     ":LanguageModule.compute_language_model_loss",
     reason="Its kernels need equally wide shards, and count gathered logits once per rank.",
 )
+@never_compiled
 def model_loss(
     call: Call, model: LanguageModule, labels: Tensor, logits: Tensor, return_argmax: bool = False
 ) -> object:
@@ -98,6 +99,7 @@ def _moved(target: Tensor, start: Tensor | int, logits: Tensor, group: ProcessGr
     "megatron.core.tensor_parallel.cross_entropy:vocab_parallel_cross_entropy",
     reason="It needs equally wide shards, and smooths labels over one shard only.",
 )
+@never_compiled
 def function_loss(
     call: Call,
     vocab_parallel_logits: Tensor,

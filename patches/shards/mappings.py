@@ -11,7 +11,7 @@ from mindspeed_tp.collectives.sizes import exchange_sizes, note_features
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.cuts import cuts
 from mindspeed_tp.ops.logits import with_spare_columns
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, never_compiled, patch
 from mindspeed_tp_patches.policy import modules
 
 MAPPINGS = "megatron.core.tensor_parallel.mappings"
@@ -37,6 +37,7 @@ def given_split(sizes: list[int], rows: Tensor, group: ProcessGroup) -> Split | 
 
 
 @patch(f"{MAPPINGS}:scatter_to_sequence_parallel_region", reason=ROWS)
+@never_compiled
 def scatter_rows(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
     if (group := peers(group)) is None:
         return call()
@@ -45,6 +46,7 @@ def scatter_rows(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tens
 
 
 @patch(f"{MAPPINGS}:reduce_scatter_to_sequence_parallel_region", reason=ROWS)
+@never_compiled
 def reduce_scatter_rows(
     call: Call, input_: Tensor, group: ProcessGroup | None, input_split_sizes: list[int] | None
 ) -> Tensor:
@@ -58,6 +60,7 @@ def reduce_scatter_rows(
 
 
 @patch(f"{MAPPINGS}:{GATHER_ROWS}", reason=ROWS)
+@never_compiled
 def gather_any_rows(
     call: Call, input_: Tensor, group: ProcessGroup | None, output_split_sizes: list[int] | None
 ) -> Tensor:
@@ -81,6 +84,7 @@ def gather_any_rows(
     part="MLA",
     reason=ON_RECORD,
 )
+@never_compiled
 def gather_recorded_rows(
     call: Call, input_: Tensor, group: ProcessGroup | None, output_split_sizes: list[int] | None
 ) -> Tensor:
@@ -104,21 +108,25 @@ def uneven(split: Split | None) -> Split | None:
 
 
 @patch(f"{MAPPINGS}:scatter_to_tensor_model_parallel_region", reason=FEATURES)
+@never_compiled
 def scatter_features(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
     return _cut_features(call, functions.scatter, input_, peers(group))
 
 
 @patch(f"{MAPPINGS}:reduce_scatter_last_dim_to_tensor_parallel_region", reason=FEATURES)
+@never_compiled
 def reduce_scatter_features(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
     return _cut_features(call, functions.reduce_scatter, input_, peers(group))
 
 
 @patch(f"{MAPPINGS}:{GATHER_FEATURES}", reason=FEATURES)
+@never_compiled
 def gather_features(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
     return _gather_features(call, input_, peers(group), sum_gradients=False)
 
 
 @patch(f"{MAPPINGS}:all_gather_last_dim_from_tensor_parallel_region", reason=FEATURES)
+@never_compiled
 def all_gather_features(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
     return _gather_features(call, input_, peers(group), sum_gradients=True)
 
@@ -128,6 +136,7 @@ def all_gather_features(call: Call, input_: Tensor, group: ProcessGroup | None) 
     only_here=True,
     reason="Here it gathers a layer's output, so it need not ask what other models have done.",
 )
+@never_compiled
 def gather_output(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
     if peers(group) not in forward_pass.current().seen.uneven_features:
         return call()
@@ -139,6 +148,7 @@ def gather_output(call: Call, input_: Tensor, group: ProcessGroup | None) -> Ten
     only_here=True,
     reason="Here it gathers stock's equal shards, which needs no size exchange.",
 )
+@never_compiled
 def gather_equal_features(call: Call) -> Tensor:
     return call()
 

@@ -7,13 +7,17 @@ import sys
 import types
 import weakref
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.inference import utils
+from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.models.gpt.gpt_model import GPTModel
 
-from mindspeed_tp.collectives import forward_pass, sizes
+from mindspeed_tp.collectives import forward_pass, sequence_length, sizes
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.reasons import Reason
 from tests_extend.commons import assert_close
@@ -69,6 +73,21 @@ def test_a_forward_of_the_users(case, how):
     assert_same_as_one_rank(loss_with_own_forward, case, how)
 
 
+def with_a_row_in_front(case):
+    model, batch = with_own_forward(case, "rebound")
+
+    def prepend(embedding, inputs, rows):
+        return torch.cat([torch.ones_like(rows[:1]), rows]) if dist.get_rank() == 0 else rows
+
+    model.embedding.register_forward_hook(prepend)
+    return model, model(**batch | {"labels": F.pad(batch["labels"], (1, 0))})
+
+
+@both_cases
+def test_a_forward_that_changes_the_rows(case):
+    assert_same_as_one_rank(with_a_row_in_front, case)
+
+
 @contextmanager
 def calls_of(*functions):
     """Counts them under whatever name they were imported, but not Megatron's own calls."""
@@ -90,9 +109,9 @@ def calls_of(*functions):
 class TestPasses(DistributedTest):
     @both_cases
     @pytest.mark.parametrize(
-        ("how", "exchanges"), [("as it is", 0), ("block rebound", 0), ("both rebound", 1)]
+        ("how", "exchanges"), [("as it is", 0), ("block rebound", 0), ("both rebound", 3)]
     )
-    def test_sizes_are_exchanged_at_most_once(self, case, how, exchanges):
+    def test_no_layer_exchanges_sizes(self, case, how, exchanges):
         model, batch = with_own_forward(case.but(layers=4), how)
         with calls_of(sizes.exchange_sizes) as counts:
             model(**batch).sum().backward()
@@ -114,15 +133,48 @@ class TestPasses(DistributedTest):
         assert [torch.equal(each, alone) for each in inside] == [True, True]
 
     @both_cases
-    def test_a_pass_that_fails_leaves_nothing_behind(self, case):
+    @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+    def test_a_pass_that_fails_leaves_nothing_behind(self, case, error):
+        def fail(*_):
+            raise error
+
         model, _ = model_and_batch(case)
         shorter = make_batch(case.but(lengths=(7,)), 0, 0)
         outside, expected = forward_pass.current(), model(**shorter)
-        failing = model.decoder.layers[1].register_forward_hook(lambda *_: 1 / 0)
-        with failing, pytest.raises(ZeroDivisionError):
+        failing = model.decoder.layers[1].register_forward_hook(fail)
+        with failing, pytest.raises(error):
             model(**make_batch(case, 0, 0))
         assert forward_pass.current() is outside
         assert_close(model(**shorter), expected, tolerance=0)
+
+    def test_a_model_inside_another_does_not_take_its_length(self):
+        (actor, batch), (reference, _) = model_and_batch(), with_own_forward(UNEVEN, "rebound")
+        shorter = make_batch(UNEVEN.but(lengths=(9,)), 0, 0)
+
+        def forward(**_):
+            with sequence_length(13):
+                return reference(**shorter)
+
+        actor.forward = forward
+        assert torch.equal(actor(**batch), reference(**shorter))
+
+    @both_cases
+    @torch.no_grad()
+    def test_the_last_tokens_logits_under_a_forward_of_the_users(self, case):
+        model, batch = model_and_batch(case)
+        expected = model.eval()(**batch | {"labels": None}, runtime_gather_output=True)[:, -1:]
+        context = StaticInferenceContext(2, 13)
+        getattr(context, "config", context).materialize_only_last_token_logits = True
+
+        def forward(ids):
+            rows, rope, *_ = model._preprocess(ids, None, inference_context=context)
+            rows = model.decoder(rows, None, rotary_pos_emb=rope, inference_context=context)
+            options = {"inference_context": context, "runtime_gather_output": True}
+            return model._postprocess(rows, ids, None, None, rope, None, None, **options)
+
+        model.forward, mode = forward, getattr(utils, "InferenceMode", None)
+        with mode.active() if mode else nullcontext():
+            assert_close(model(batch["input_ids"]), expected)
 
     def test_nothing_keeps_a_model_or_its_mask(self):
         model, batch = model_and_batch(UNEVEN.but(mask="causal", config=FULL_RECOMPUTE))

@@ -225,8 +225,8 @@ def test_a_hook_that_gathers_other_rows(case, length, rows, through_a_layer):
     assert_same_as_one_rank(first_rows_of_the_ranks, case, rows, through_a_layer)
 
 
-def compiled(part):
-    model, batch = model_and_batch()
+def compiled(part, case=UNEVEN):
+    model, batch = model_and_batch(case)
     if dist.get_world_size() > 1:
         torch.compiler.reset()
         model.get_submodule(part).compile(backend="aot_eager")
@@ -236,6 +236,10 @@ def compiled(part):
 @pytest.mark.parametrize("part", ["decoder.layers.0.mlp", "decoder.layers.0", ""])
 def test_torch_compile(part):
     assert_same_as_one_rank(compiled, part)
+
+
+def test_torch_compile_of_stocks_layers_on_an_uneven_sequence():
+    assert_same_as_one_rank(compiled, "", EVEN.but(layers=1, lengths=(13,)))
 
 
 def gradient_with_a_graph():

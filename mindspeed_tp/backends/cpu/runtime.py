@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -86,7 +86,7 @@ def _properties() -> SimpleNamespace:
     )
 
 
-def _answering(owner: object, names: str, answer: Callable[[], object]) -> list[Redirection]:
+def _answering(owner: ModuleType, names: str, answer: Callable[[], object]) -> list[Redirection]:
     def function(name: str) -> Callable[..., Any]:
         # A new function for each name: torch.compile rejects one object under two torch names.
         def respond(*args: Any, **kwargs: Any) -> Any:
