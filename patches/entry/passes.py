@@ -98,7 +98,7 @@ def leave_when_interrupted(call: Call, module: torch.nn.Module) -> object:
         if not call.target.is_inherited:
             return call()
         # A subclass may have another base, whose `__call__` comes next.
-        next_in_line = super(cast(Any, call.target.owner), module)
+        next_in_line: Any = super(cast(Any, call.target.owner), module)
         return next_in_line.__call__(*call.args[1:], **call.kwargs)
 
 
