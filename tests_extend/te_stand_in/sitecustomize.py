@@ -1,0 +1,64 @@
+"""With this folder on PYTHONPATH, Transformer Engine's real Python package runs on the CPU.
+
+Only its compiled module is replaced, by `transformer_engine_torch` here. A process must import the
+adaptor before it imports Megatron.
+"""
+
+import os
+import sys
+
+import wrapt
+
+os.environ.update(
+    NVTE_PROJECT_BUILDING="1",  # TE then loads no shared library.
+    # These three choose TE's own plain torch code.
+    NVTE_TORCH_COMPILE="0",
+    NVTE_UNFUSED_FP8_UPDATE="1",
+    NVTE_MASKED_SOFTMAX_FUSION="0",
+)
+
+
+def _te_is_asking():
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("transformer_engine")
+
+
+@wrapt.when_imported("mindspeed_tp.backends.abilities")
+def _let_the_cpu_run_te(abilities):
+    vars(abilities.BACKENDS["cpu"])["runs_transformer_engine"] = True
+
+
+@wrapt.when_imported("transformer_engine.common")
+def _show_te_an_h100(common):
+    import torch
+
+    common.load_framework_extension = lambda framework: None
+    properties, wrapper = torch.cuda.get_device_properties, torch.Tensor._make_wrapper_subclass
+
+    def get_device_properties(*device):
+        found = properties(*device)
+        found.major = 9 if _te_is_asking() else found.major
+        return found
+
+    def make_wrapper_subclass(*args, **options):
+        return wrapper(*args, **options | ({"device": "cpu"} if _te_is_asking() else {}))
+
+    torch.cuda.get_device_properties = get_device_properties
+    torch.cuda.get_device_capability = lambda *device: (9, 0)
+    torch.cuda.is_available = lambda: _te_is_asking()
+    torch.Tensor.is_cuda = property(lambda tensor: _te_is_asking())
+    torch.Tensor._make_wrapper_subclass = staticmethod(make_wrapper_subclass)
+
+
+@wrapt.when_imported("transformer_engine.pytorch.distributed")
+def _use_the_cpu_backends_generator(distributed):
+    import torch
+
+    distributed._get_cuda_rng_state = lambda *args, **options: torch.cuda.get_rng_state()
+    distributed._set_cuda_rng_state = lambda state, **options: torch.cuda.set_rng_state(state)
+
+
+@wrapt.when_imported("transformer_engine.pytorch.utils")
+def _make_the_cpu_its_device(utils):
+    import torch
+
+    utils.canonicalize_device = lambda device: torch.device("cpu")
