@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,13 +15,14 @@ from benchmarks import timing
 from benchmarks.memory import memory_meter
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layout import ModelShape, alternatives
 from mindspeed_tp.local_ranks.pool import RankPool
 
 OURS, ONE_RANK = "mindspeed-tp", "one rank, our kernels"
 CROWDED = "one rank, while the other cores do the same"
 
-Code = Literal["adaptor", "forced", "stock", "te", "dtensor"]
+Code = Literal["adaptor", "forced", "stock", "adaptor with te", "stock with te", "dtensor"]
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,9 @@ def ways_around(shape: ModelShape, layers: int, length: int, ranks: int) -> dict
         groups = alternatives.round_up(shape.groups, ranks)
         wider = replace(even, groups=groups, heads=alternatives.round_up(even.heads, groups))
         contenders["padded, DTensor"] = replace(contenders["padded, DTensor"], shape=wider)
-    if current_backend().device == "cuda" and importlib.util.find_spec("transformer_engine"):
-        contenders["padded, stock with TE"] = padded("te", ranks)
+    if has_te():
+        contenders[f"{OURS} with TE"] = replace(contenders[OURS], code="adaptor with te")
+        contenders["padded, stock with TE"] = padded("stock with te", ranks)
     return contenders
 
 
@@ -110,7 +111,7 @@ def prepare(contender: Contender) -> tuple[int, int]:
     from mindspeed_tp_patches.installation import keep_only
 
     os.environ[environment.FORCE] = str(int(contender.code == "forced"))
-    if contender.code in ("stock", "te"):
+    if contender.code.startswith("stock"):
         keep_only("stand_ins.norm")  # Without Apex, stock has no norm for sequence parallelism.
     dtype = torch.float32 if current_backend().device == "cpu" else torch.bfloat16
     torch.manual_seed(0)
@@ -120,7 +121,7 @@ def prepare(contender: Contender) -> tuple[int, int]:
         if contender.code == "dtensor":
             _step = dtensor_model.make_step(*model)
         else:
-            _step = megatron_model.make_step(*model, te=contender.code == "te")
+            _step = megatron_model.make_step(*model, te=contender.code.endswith("with te"))
         _step()
         memory.reset_peak()
         _step()

@@ -23,6 +23,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from mindspeed_tp import environment
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layout import ModelShape
 
 
@@ -80,11 +81,14 @@ def make_step(
         fusions |= {
             "bias_activation_fusion": True,
             "bias_dropout_fusion": True,
-            "apply_rope_fusion": shape.gated and find_spec("transformer_engine") is not None,
+            "apply_rope_fusion": shape.gated and has_te(),
             "masked_softmax_fusion": find_spec("scaled_masked_softmax_cuda") is not None,
         }
     config = make_config(shape, layers, dtype, **fusions)
     model = make_model(config, shape, length, te).cuda()
+    for part in model.modules():  # TE's layers need no Apex for that fusion.
+        if hasattr(part, "fuse_wgrad_accumulation"):
+            part.fuse_wgrad_accumulation = True
     model = Float16Module(config, model) if config.bf16 else model
     ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
     model = DistributedDataParallel(config, ddp, model)

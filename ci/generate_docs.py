@@ -28,7 +28,8 @@ def refusals() -> str:
 
 def patches() -> str:
     def row(patch):
-        limits = {"on": patch.device, "for": patch.part, **patch.releases._asdict()}
+        limits = {"on": patch.device, "for": patch.part, "with": patch.with_te and "TE"}
+        limits |= patch.releases._asdict()
         applies = ", ".join(f"{name} {value}" for name, value in limits.items() if value)
         module, _, name = patch.paths[0].partition(":")
         target = f"`{name}` in `{module.removeprefix('megatron.')}`"

@@ -9,7 +9,7 @@ from types import ModuleType
 import wrapt
 
 from mindspeed_tp import environment
-from mindspeed_tp.backends import cpu, current_backend, npu
+from mindspeed_tp.backends import cpu, current_backend, libraries, npu
 from mindspeed_tp.errors import PatchError
 from mindspeed_tp_patches.engine import registry
 from mindspeed_tp_patches.engine.ledger import Ledger
@@ -83,7 +83,12 @@ def applied_patches() -> list[registry.Patch]:
 
 def _patches_of(package: str) -> list[registry.Patch]:
     devices = None, current_backend().device
-    return [p for p in registry.declared_patches() if p.package == package and p.device in devices]
+    return [
+        each
+        for each in registry.declared_patches()
+        if each.package == package and each.device in devices
+        if not each.with_te or libraries.has_te()
+    ]
 
 
 def _shard_patches() -> list[registry.Patch]:

@@ -15,8 +15,9 @@ class Backend:
     collectives: str
     #: The pattern of the files in /dev that show such hardware, usable or not.
     device_files: str | None
-    #: Transformer Engine, Apex and Triton.
+    #: Apex, Triton and NVIDIA's tools.
     runs_nvidia_libraries: bool = False
+    runs_transformer_engine: bool = False
     #: Whether a check can fail on the device, so that it needs no host sync.
     asserts_on_device: bool = False
     sends_empty_tensors: bool = True
@@ -43,7 +44,12 @@ BACKENDS = {
         has_own_rms_norm=True,
     ),
     "cuda": Backend(
-        "cuda", "nccl", "nvidia[0-9]*", runs_nvidia_libraries=True, asserts_on_device=True
+        "cuda",
+        "nccl",
+        "nvidia[0-9]*",
+        runs_nvidia_libraries=True,
+        runs_transformer_engine=True,
+        asserts_on_device=True,
     ),
     "cpu": Backend("cpu", "gloo", None, chunk=1 << 17),
 }

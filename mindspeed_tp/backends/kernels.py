@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 from types import ModuleType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 _NPU_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -20,6 +23,7 @@ def chosen(device: str) -> dict[str, str]:
         "attention": "npu_fusion_attention" if npu else "scaled_dot_product_attention",
         "RMSNorm": "npu_rms_norm" if npu else "torch's",
         "SwiGLU": "npu_swiglu" if npu else "Megatron's",
+        "experts": {"npu": "npu_grouped_matmul", "cuda": "grouped_mm"}.get(device, "one by one"),
         "weight gradients": "Apex's fused accumulation" if apex else "torch's",
     }
 
@@ -43,7 +47,10 @@ def grouped_attention(
     query, key, value = _with_one_head_size(query, key, value)
     offset = causal and query.size(2) != key.size(2)
     causal = causal and not offset  # torch's flag aligns the first with the first.
-    shared = ratio > 1 and _fused_kernel_shares_kv(query, key, value, allowed, dropout, causal)
+    if ratio > 1 and query.device.type == "cuda":
+        shared = _cuda_kernel_shares_kv(query, key, value, allowed, dropout, causal, offset)
+    else:
+        shared = ratio > 1 and (not query.is_cpu or torch.__version__ >= "2.9")
     if ratio > 1 and not shared:
         key, value = (_one_per_query_head(tensor, ratio) for tensor in (key, value))
     if offset:
@@ -66,7 +73,10 @@ def _with_one_head_size(*tensors: Tensor) -> list[Tensor]:
 def _causal_from_the_end(query: Tensor, key: Tensor) -> Tensor:
     queries, keys = query.size(2), key.size(2)
     if query.device.type == "cuda":  # Its kernels need no matrix for this.
-        return importlib.import_module("torch.nn.attention.bias").causal_lower_right(queries, keys)
+        # torch would take the true sizes as those of a tensor to allocate on the host.
+        bias = importlib.import_module("torch.nn.attention.bias").causal_lower_right(1, 1)
+        bias.seq_len_q, bias.seq_len_kv = queries, keys
+        return bias
     return query.new_ones(1, 1, queries, keys, dtype=torch.bool).tril_(keys - queries)
 
 
@@ -76,13 +86,26 @@ def _as_npu_mask(allowed: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return allowed.expand(batch, -1, query.size(2), key.size(2))
 
 
-def _fused_kernel_shares_kv(
-    query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, dropout: float, causal: bool
+def _cuda_kernel_shares_kv(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    allowed: Tensor | None,
+    dropout: float,
+    causal: bool,
+    from_the_end: bool,
 ) -> bool:
-    if query.device.type == "cuda":
-        call = torch.backends.cuda.SDPAParams(query, key, value, allowed, dropout, causal, True)
+    if from_the_end:  # For that mask torch tries flash attention first, and never cuDNN's.
+        call = torch.backends.cuda.SDPAParams(query, key, value, None, dropout, False, True)
         return torch.backends.cuda.can_use_flash_attention(call)
-    return query.device.type != "cpu" or torch.__version__ >= "2.9"
+    # torch's order of kernels depends on the GPU, so it is asked which one it would take.
+    try:
+        choice = torch._fused_sdp_choice(
+            query, key, value, allowed, dropout, causal, enable_gqa=True
+        )
+    except RuntimeError:  # The user has turned off all that could.
+        return False
+    return choice in (SDPBackend.FLASH_ATTENTION.value, SDPBackend.CUDNN_ATTENTION.value)
 
 
 def _one_per_query_head(tensor: Tensor, ratio: int) -> Tensor:
@@ -102,6 +125,43 @@ def swiglu(gate_and_up: Tensor) -> Tensor:
         return _torch_npu().npu_swiglu(gate_and_up.contiguous(), -1)
     gate, up = gate_and_up.chunk(2, dim=-1)
     return F.silu(gate) * up
+
+
+def grouped_product(x: Tensor, matrices: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+    """Each run of `counts` rows of `x` times its own matrix: `[rows, in] @ [in, out]`.
+
+    It is not differentiable.
+    """
+    if _fits_npu_grouped_kernel(x, matrices):
+        ends = _run_ends(counts, x, torch.int64)
+        return _torch_npu().npu_grouped_matmul(
+            [x], list(matrices), group_list=ends, split_item=2, group_type=0
+        )[0]
+    if _fits_cuda_grouped_kernel(x, matrices[0]):
+        by_column = torch.stack([matrix.t() for matrix in matrices]).transpose(1, 2)
+        return torch._grouped_mm(x, by_column, _run_ends(counts, x, torch.int32))
+    output = x.new_empty(len(x), matrices[0].size(1))
+    for rows, matrix, into in zip(x.split(counts), matrices, output.split(counts), strict=True):
+        torch.mm(rows, matrix, out=into)
+    return output
+
+
+def _run_ends(counts: Sequence[int], like: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(list(accumulate(counts)), dtype=dtype).to(like.device, non_blocking=True)
+
+
+def _fits_npu_grouped_kernel(x: Tensor, matrices: Sequence[Tensor]) -> bool:
+    """The limits that `torch_npu` documents for a list of matrices."""
+    is_small = 2 <= len(matrices) <= 128 and max(matrices[0].shape) < 65536
+    return _fits_npu_kernel(x) and x.element_size() == 2 and is_small
+
+
+def _fits_cuda_grouped_kernel(x: Tensor, matrix: Tensor) -> bool:
+    """Elsewhere torch has no such call, or loops over the groups itself."""
+    if x.device.type != "cuda" or x.dtype != torch.bfloat16 or torch.__version__ < "2.9":
+        return False
+    aligned = len(x) > 0 and all(size % 8 == 0 for size in matrix.shape)
+    return aligned and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
 
 
 def _fits_npu_kernel(x: Tensor) -> bool:

@@ -69,10 +69,18 @@ def read_metadata(folder: Path) -> dcp.Metadata:
     return metadata
 
 
+def read_object(folder: Path, metadata: dcp.Metadata, key: str) -> Any:
+    """What Megatron stored as a `ShardedObject`."""
+    place = metadata.storage_data[MetadataIndex(key)]
+    with (folder / place.relative_path).open("rb") as file:
+        file.seek(place.offset)
+        return torch.load(io.BytesIO(file.read(place.length)), "cpu", weights_only=False)[0]
+
+
 class Reader:
     def __init__(self, folder: Path) -> None:
         metadata = read_metadata(folder)
-        self._folder, self._places = folder, metadata.storage_data
+        self._folder, self._metadata = folder, metadata
         self._storage = dcp.FileSystemReader(folder)
         self._storage.set_up_storage_reader(metadata, True)
         tensors = {
@@ -83,7 +91,7 @@ class Reader:
         self._tensors = {key: stored for key, stored in tensors.items() if key.startswith(_MODEL)}
         #: What a script saved beside the model, such as a value head.
         self.other_tensors = sorted(tensors.keys() - self._tensors.keys())
-        shards = {place.relative_path for place in self._places.values()}
+        shards = {place.relative_path for place in metadata.storage_data.values()}
         #: Every file that is read, if it exists.
         self.inputs = [folder / name for name in (".metadata", "common.pt", *shards)]
         self.shapes = {key: tuple(stored.size) for key, stored in self._tensors.items()}
@@ -107,12 +115,9 @@ class Reader:
     def _common_state(self) -> dict[str, Any]:
         if (self._folder / "common.pt").is_file():
             return torch.load(self._folder / "common.pt", "cpu", weights_only=False)
-        for index, place in self._places.items():  # Newer releases keep them among the shards.
-            if index.fqn.startswith("common_state/"):
-                with (self._folder / place.relative_path).open("rb") as file:
-                    file.seek(place.offset)
-                    stored = io.BytesIO(file.read(place.length))
-                return torch.load(stored, "cpu", weights_only=False)[0]
+        for key in self._metadata.state_dict_metadata:  # Newer releases keep them among the shards.
+            if key.startswith("common_state/"):
+                return read_object(self._folder, self._metadata, key)
         return {}
 
     def dtype(self, key: str) -> torch.dtype:

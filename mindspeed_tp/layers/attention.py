@@ -101,17 +101,24 @@ class UnalignedDotProductAttention(UnfusedAttention):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None
     ) -> dict[str, Any]:
+        if self.config.softmax_type != "learnable":
+            return {}
         groups = {"tp_group": self.tp_group, "dp_cp_group": (metadata or {}).get("dp_cp_group")}
-        as_if_even = make_sharded_tensors_for_checkpoint(
+        described = make_sharded_tensors_for_checkpoint(
             self.state_dict(keep_vars=True),
             prefix,
             {"softmax_offset": 0},
             sharded_offsets,
             **groups,
         )
-        return {
-            key: describe_uneven(even, (self.heads,), self.layout.heads.total, 0)
-            for key, even in as_if_even.items()
+        return self.with_true_sinks(described, prefix)
+
+    def with_true_sinks(self, as_if_even: dict[str, Any], prefix: str) -> dict[str, Any]:
+        key = f"{prefix}softmax_offset"
+        if key not in as_if_even:
+            return as_if_even
+        return as_if_even | {
+            key: describe_uneven(as_if_even[key], (self.heads,), self.all_heads, 0)
         }
 
     def use_alibi(self) -> None:
@@ -201,7 +208,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
             query, key = alibi.with_position_bias(query, key, slopes)
         if self._probabilities_are_watched():
             _warn_of_unfused_attention()
-            key, value = self._one_per_query_head(key), self._one_per_query_head(value)
+            key, value = (repeat_groups(tensor, self._group_sizes) for tensor in (key, value))
             return self.attend_unfused(query, key, value, mask, Grid(spans, len(key)))
         if mask.window:
             blocks = list(window_blocks(mask.window, spans, key))
@@ -225,10 +232,6 @@ class UnalignedDotProductAttention(UnfusedAttention):
             or bool(softmax.window_size or softmax.scale)
             or user_code.is_watched(self.attention_dropout, torch.nn.Dropout)
         )
-
-    def _one_per_query_head(self, groups: Tensor) -> Tensor:
-        pairs = zip(groups.split(1, dim=2), self._group_sizes, strict=True)
-        return torch.cat([group.expand(-1, -1, heads, -1) for group, heads in pairs], dim=2)
 
     def _attend_block(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
         if self.softmax_offset is None:
@@ -262,6 +265,14 @@ class UnalignedDotProductAttention(UnfusedAttention):
         if allowed is None or allowed.size(1) == 1:
             return [allowed] * len(self._heads_per_call)
         return list(_cut(self.own_heads(allowed), self._heads_per_call))
+
+
+def repeat_groups(groups: Tensor, copies: list[int]) -> Tensor:
+    """Of `[..., groups, size]`. The backward pass of an index would not be repeatable."""
+    if max(copies) == 1:
+        return groups
+    pairs = zip(groups.split(1, dim=-2), copies, strict=True)
+    return torch.cat([group for group, count in pairs for _ in range(count)], dim=-2)
 
 
 @cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch.nn.functional as F
 from megatron.core import ModelParallelConfig
@@ -21,11 +21,13 @@ from mindspeed_tp.layers.sharded import (
 from mindspeed_tp.layout import Partition
 from mindspeed_tp.ops.indices import require_in_vocabulary
 
+_DIMS = {"weight": 0}
+
 
 class UnalignedVocabParallelEmbedding(ShardedLayer, VocabParallelEmbedding):
     """Megatron's `VocabParallelEmbedding`, with an optional `partition` of the vocabulary."""
 
-    sharded_dims: ClassVar[dict[str, int]] = {"weight": 0}
+    sharded_dims = _DIMS
 
     def construct(
         self,

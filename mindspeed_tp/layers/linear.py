@@ -37,12 +37,13 @@ def product_is_patched(forward_impl: Callable[..., Any]) -> bool:
     return any(map(is_users, (forward_impl, *under, node.forward, node.backward)))
 
 
-class _UnalignedLinear(ShardedLayer):
+COLUMN_DIMS, ROW_DIMS = {"weight": 0, "bias": 0}, {"weight": 1}
+
+
+class ShardedLinear(ShardedLayer):
     """Takes Megatron's arguments, and an optional `partition` of the split features."""
 
     split_size: ClassVar[str]
-
-    explicit_expert_comm: bool
 
     def __init__(
         self,
@@ -67,7 +68,6 @@ class _UnalignedLinear(ShardedLayer):
         *,
         config: ModelParallelConfig,
         init_method: InitMethod,
-        stride: int = 1,
         keep_master_weight_for_test: bool = False,
         tp_group: ProcessGroup | None = None,
         partition: Partition | None = None,
@@ -75,16 +75,24 @@ class _UnalignedLinear(ShardedLayer):
     ) -> None:
         group = tp_group_or_default(tp_group, options.get("is_expert", False))
         sizes = {"input_size": input_size, "output_size": output_size}
+        stride = options.get("stride", 1)
         partition = self._choose_partition(partition, sizes[self.split_size], stride, group)
         virtual_size = partition.split.sizes[group.rank()] * group.size()
         options |= sizes | {self.split_size: virtual_size}
-        options.update(init_method=init_method, stride=stride, tp_group=group)
+        options.update(init_method=init_method, tp_group=group)
         options.update(config=self._allocation_config(config, partition))
         allocate(**options)
         self.input_size, self.output_size = input_size, output_size
+        self.is_expert = options.get("is_expert", False)
         self.gradient_accumulation_fusion = config.gradient_accumulation_fusion
         whole = self._adopt_shard(config, partition, init_method, stride)
         self.master_weight = whole if keep_master_weight_for_test else None
+
+
+class _UnalignedLinear(ShardedLinear):
+    """On our own products."""
+
+    explicit_expert_comm: bool
 
     @property
     def _peers(self) -> ProcessGroup | None:
@@ -110,8 +118,7 @@ class _UnalignedLinear(ShardedLayer):
 class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
     """Megatron's `ColumnParallelLinear`, for output features and sequences of any size."""
 
-    sharded_dims: ClassVar[dict[str, int]] = {"weight": 0, "bias": 0}
-    split_size = "output_size"
+    sharded_dims, split_size = COLUMN_DIMS, "output_size"
 
     @unless_patched
     def forward(
@@ -163,8 +170,7 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
 class UnalignedRowParallelLinear(_UnalignedLinear, RowParallelLinear):
     """Megatron's `RowParallelLinear`, for input features and sequences of any size."""
 
-    sharded_dims: ClassVar[dict[str, int]] = {"weight": 1}
-    split_size = "input_size"
+    sharded_dims, split_size = ROW_DIMS, "input_size"
 
     @unless_patched
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:

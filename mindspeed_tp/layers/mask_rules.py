@@ -136,6 +136,25 @@ class TERules(MaskRules):
         return from_matrix(hidden, plain.window, grid, blind_give_zeros=True)
 
 
+@dataclass(frozen=True)
+class TECrossRules(TERules):
+    """Queries have no key of their own. A pair of masks has the padding of the two sequences."""
+
+    def read(self, masked: Tensor | None, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
+        if isinstance(masked, (tuple, list)):
+            of_queries, of_keys = masked  # each [batch, 1, 1, tokens]
+            masked = once(masked, "pair", lambda: of_queries.mT | of_keys)
+        return super().read(masked, kind, grid, batch)
+
+    def _with_tensor(self, masked: Tensor, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
+        if kind.name not in _TYPES_THAT_NEED_THEIR_MASK:
+            return self.without_tensor(kind)
+        hidden = own_rows(masked, grid)
+        if is_causal(kind):
+            hidden = hidden | grid.outside(CAUSAL, hidden.device)
+        return from_matrix(hidden, None, grid, blind_give_zeros=True)
+
+
 def _at_own_keys(hidden: Tensor, grid: Grid) -> Tensor:
     """`[batch, heads, queries, 1]`: whether each query's own key is hidden from it."""
     whole = hidden.expand(-1, -1, grid.queries, grid.keys)

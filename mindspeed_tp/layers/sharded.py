@@ -6,7 +6,7 @@ import copy
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from megatron.core import ModelParallelConfig, tensor_parallel
@@ -84,7 +84,7 @@ class ShardedLayer:
     """
 
     #: The parameters that are split, and along which dimension.
-    sharded_dims: ClassVar[dict[str, int]]
+    sharded_dims: dict[str, int]
     #: Takes Megatron's constructor, bound to this layer, and then the layer's own arguments.
     construct: Callable[..., None]
 
@@ -101,6 +101,11 @@ class ShardedLayer:
             allocate(*args, **kwargs)
         else:
             self.construct(allocate, *args, partition=partition, **kwargs)
+
+    @property
+    def shard_group(self) -> ProcessGroup:
+        """The ranks that have the other shards."""
+        return self.tp_group
 
     def is_patched(self) -> bool:
         """Whether a user has patched a method of Megatron's class that our `forward` skips."""
@@ -139,38 +144,40 @@ class ShardedLayer:
         stride: int = 1,
     ) -> Tensor | None:
         """Returns the whole weight, if it was drawn."""
+        self._mark_shard(config, partition, stride)
+        return self._initialise(self.weight, getattr(self, "bias", None), init_method)
+
+    def _mark_shard(self, config: ModelParallelConfig, partition: Partition, stride: int) -> None:
         self.config, self.partition = config, partition
         for name, dim in self.sharded_dims.items():
             if (parameter := getattr(self, name)) is not None:
                 parameter.tensor_model_parallel = True
                 parameter.partition_dim, parameter.partition_stride = dim, stride
-        if not config.perform_initialization:
-            return None
-        with torch.no_grad():
-            if (bias := getattr(self, "bias", None)) is not None:
-                bias.zero_()
-            if self.weight is None:
-                return None
-            if config.use_cpu_initialization:
-                return self._draw_whole_weight(init_method)
-            self._draw_shard(init_method)
-            return None
 
-    def _draw_whole_weight(self, init_method: InitMethod) -> Tensor:
-        """The draw that stock makes on one rank, so every TP size starts from the same model."""
-        dim = self.sharded_dims["weight"]
-        shape = list(self.weight.shape)
-        shape[dim] = self.partition.split.total
-        whole = torch.empty(shape, dtype=torch.float32)
-        init_method(whole)
-        self.weight.copy_(take_shard(whole, self.partition, self.tp_group.rank(), dim))
-        return whole
-
-    def _draw_shard(self, init_method: InitMethod) -> None:
+    @torch.no_grad()
+    def _initialise(self, weight: Any, bias: Any, init_method: InitMethod) -> Tensor | None:
+        if not self.config.perform_initialization:
+            return None
+        if bias is not None:
+            bias.zero_()
+        if weight is None:
+            return None
+        if self.config.use_cpu_initialization:
+            return self._draw_whole_weight(weight, init_method)
         expert = getattr(self, "is_expert", False)
         stream = [tensor_parallel.get_expert_parallel_rng_tracker_name()] if expert else []
         with tensor_parallel.get_cuda_rng_tracker().fork(*stream):
-            init_method(self.weight)
+            init_method(weight)
+        return None
+
+    def _draw_whole_weight(self, weight: Any, init_method: InitMethod) -> Tensor:
+        """The draw that stock makes on one rank, so every TP size starts from the same model."""
+        shape, dim = list(weight.shape), weight.partition_dim
+        shape[dim] = self.partition.split.total
+        whole = torch.empty(shape, dtype=torch.float32)
+        init_method(whole)
+        weight.copy_(take_shard(whole, self.partition, self.shard_group.rank(), dim))
+        return whole
 
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
         described = super().sharded_state_dict(prefix, *args, **kwargs)  # type: ignore[misc]
@@ -182,7 +189,7 @@ class ShardedLayer:
     @property
     def rows(self) -> tuple[range, ...]:
         """What this rank holds of each parameter in `sharded_dims`, along that dimension."""
-        return self.partition.ranges[self.tp_group.rank()]
+        return self.partition.ranges[self.shard_group.rank()]
 
     def describe_shard(
         self, as_if_even: ShardedTensor, name: str
@@ -199,5 +206,6 @@ class ShardedLayer:
             )
 
     def __repr__(self) -> str:
-        weight = None if self.weight is None else tuple(self.weight.shape)
-        return f"{type(self).__name__}(weight={weight}, shards={self.partition.split.sizes})"
+        weight = getattr(self, next(iter(self.sharded_dims)))
+        shape = None if weight is None else tuple(weight.shape)
+        return f"{type(self).__name__}(weight={shape}, shards={self.partition.split.sizes})"

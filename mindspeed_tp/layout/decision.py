@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.model import ModelLayout, ModelShape
 from mindspeed_tp.layout.planner import plan
 from mindspeed_tp.layout.reasons import Cause, Reason
 from mindspeed_tp.layout.refusals import refusal
-from mindspeed_tp.layout.wishes import Wishes
+from mindspeed_tp.layout.wishes import FORCED, UNALIGNED_FLAG, Wishes
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,13 @@ class Stock:
 class Unaligned:
     layout: ModelLayout
     cause: Cause
+    #: What FP8 needs each width to be a multiple of.
+    unit: int = 1
+
+    @property
+    def keeps_te(self) -> bool:
+        """Whether Transformer Engine's layers stay, where a spec has them."""
+        return not {FORCED, UNALIGNED_FLAG}.intersection(self.cause.reasons)
 
     @property
     def shape(self) -> ModelShape:
@@ -36,6 +44,8 @@ def decide(shape: ModelShape, ranks: int, wishes: Wishes) -> Stock | Unaligned:
     reasons = [Reason(size) for size in on_stock.uneven_sizes(ranks)]
     if shape.output_gate and shape.groups % ranks and not wishes.stock_cuts_gates:
         reasons.append(Reason(f"gated KV groups {shape.groups}"))
+    if not reasons and wishes.unit > 1:
+        reasons += map(Reason, _stock_widths_off_unit(shape, ranks, wishes.unit))
     if wishes.sequence and wishes.sequence % ranks:
         reasons.append(Reason.of_sequence(wishes.sequence))
     reasons += wishes.required
@@ -44,13 +54,68 @@ def decide(shape: ModelShape, ranks: int, wishes: Wishes) -> Stock | Unaligned:
     if not reasons:
         return Stock(on_stock)
     cause = Cause(tuple(dict.fromkeys(reasons)), ranks)
-    layout = plan(shape, ranks, wishes.even_logits)
     if wishes.refused:
+        plan(shape, ranks, wishes.even_logits)  # A shape that cannot be split comes first.
         raise refusal(wishes.refused.key, cause, wishes.refused.text)
-    return Unaligned(layout, cause)
+    layout = plan_in_units(shape, ranks, wishes.even_logits, wishes.unit)
+    return Unaligned(layout, cause, wishes.unit)
+
+
+def plan_in_units(
+    shape: ModelShape, ranks: int, even_logits: bool = False, unit: int = 1
+) -> ModelLayout:
+    """Raises if some width cannot be a multiple of `unit`."""
+    layout = plan(shape, ranks, even_logits, unit)
+    if misfit := _misfit(layout, unit):
+        raise _fp8_refusal(shape, ranks, unit, misfit)
+    return layout
 
 
 def stock_shape(shape: ModelShape, ranks: int, wishes: Wishes) -> ModelShape:
     if wishes.vocabulary_multiple is None or shape.vocabulary is None:
         return shape
     return replace(shape, vocabulary=round_up(shape.vocabulary, wishes.vocabulary_multiple * ranks))
+
+
+def _stock_widths_off_unit(shape: ModelShape, ranks: int, unit: int) -> list[str]:
+    return [
+        f"equal FP8 shards of {split.total // split.ranks} in {name}"
+        for name, split in plan(shape, ranks).layer_widths().items()
+        if split.total % (unit * split.ranks)
+    ]
+
+
+def _misfit(layout: ModelLayout, unit: int) -> str | None:
+    """The first width that is no multiple of `unit`, in words."""
+    whole = {"the hidden size": layout.shape.hidden}
+    if latent := layout.shape.latent:
+        whole["the compressed query"] = latent.query_down or 0
+        whole["the compressed key and value, with the rotary key,"] = latent.key_value_down
+    for name, width in whole.items():
+        if width % unit:
+            return f"{name} is {width}"
+    for name, split in layout.layer_widths().items():
+        if any(size % unit for size in split.sizes):
+            return f"the best split of {name} on {split.ranks} ranks is {split.sizes}"
+    return None
+
+
+def _fp8_refusal(shape: ModelShape, ranks: int, unit: int, misfit: str) -> UnsupportedError:
+    def fits(size: int) -> bool:
+        experts = shape.experts
+        if experts and experts.ranks == ranks:  # By default they follow the TP size.
+            experts = experts._replace(ranks=size)
+        try:
+            return not _misfit(plan(replace(shape, experts=experts), size, unit=unit), unit)
+        except UnsupportedError:
+            return False
+
+    sides = range(ranks - 1, 0, -1), range(ranks + 1, min(shape.heads, 2 * ranks) + 1)
+    nearest = [str(size) for side in sides if (size := next(filter(fits, side), None))]
+    way_out = "No tensor-parallel size near this one helps: change that width"
+    if nearest:
+        way_out = f"Use a tensor-parallel size of {' or '.join(nearest)}"
+    return UnsupportedError(
+        f"FP8 needs every width in a layer to be a multiple of {unit}, but {misfit}. "
+        f"{way_out}, or turn FP8 off."
+    )

@@ -46,6 +46,17 @@ class ModelShape:
     #: Whether it has multi-token prediction.
     mtp: bool = False
 
+    @property
+    def widths_per_head(self) -> tuple[int, ...]:
+        """The features that a query head has in each of attention's linears."""
+        if latent := self.latent:
+            return latent.query_per_head, latent.key_value_per_head, latent.value_per_head
+        return (self.head_size,)
+
+    @property
+    def qkv_rows(self) -> int:
+        return (self.heads * (1 + self.output_gate) + 2 * self.groups) * self.head_size
+
     def uneven_sizes(self, ranks: int) -> list[str]:
         """The sizes that stock Megatron cannot split over `ranks`, in words."""
         sizes = [("{} heads", self.heads, ranks)]
@@ -53,8 +64,7 @@ class ModelShape:
             sizes.append(("{} KV groups", self.groups, ranks))
         elif self.heads % ranks == 0:
             # Stock lets ranks share a group if they can cut its QKV rows evenly.
-            rows = (self.heads * (1 + self.output_gate) + 2 * self.groups) * self.head_size
-            sizes.append(("{} QKV rows", rows, ranks))
+            sizes.append(("{} QKV rows", self.qkv_rows, ranks))
         if not (self.experts and self.experts.in_every_layer):
             sizes.append(("FFN width {}", self.ffn, ranks))
         sizes.append(("vocabulary {}", self.vocabulary or 0, ranks))
@@ -106,6 +116,11 @@ class ModelLayout:
         for name in ("vocabulary", "experts", "shared_experts", "mtp_projection"):
             splits[name] = getattr(self, name)
         return {name: split for name, split in splits.items() if split}
+
+    def layer_widths(self) -> dict[str, Split]:
+        """The splits of the linears inside the layers, which is where FP8 applies."""
+        others = ("heads", "vocabulary", "latent_query_down", "latent_key_value_down")
+        return {name: split for name, split in self.splits().items() if name not in others}
 
     def of_mlp(self, width: int, ranks: int) -> Split | None:
         return _first_of_size(width, ranks, self.ffn, self.experts, self.shared_experts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from functools import cache
+from math import gcd
 
 from mindspeed_tp import environment
 from mindspeed_tp.errors import UnsupportedError
@@ -22,13 +23,16 @@ _ALIGNMENT_MAY_COST = 0.01
 
 
 @cache
-def plan(shape: ModelShape, ranks: int, even_logits: bool = False) -> ModelLayout:
-    """The layout of `shape` on `ranks` ranks. It depends on nothing else."""
+def plan(shape: ModelShape, ranks: int, even_logits: bool = False, unit: int = 1) -> ModelLayout:
+    """The layout of `shape` on `ranks` ranks. It depends on nothing else.
+
+    The shards of the layers' linears are multiples of `unit` wherever that can be done.
+    """
     _require_within_limits(shape, ranks)
     check_heads(shape.heads, shape.groups, ranks)
     require_one_per_rank(shape.ffn, "FFN columns", ranks)
     attention = HeadLayout(
-        _split_heads(shape, ranks), shape.groups, shape.head_size, shape.output_gate
+        _split_heads(shape, ranks, unit), shape.groups, shape.head_size, shape.output_gate
     )
 
     # Each block ends in a collective, so each is balanced by itself. Only the remainders are
@@ -39,7 +43,7 @@ def plan(shape: ModelShape, ranks: int, even_logits: bool = False) -> ModelLayou
             attention.qkv.split.sizes, attention.projection.split.sizes, strict=True
         )
     ]
-    ffn = _split_aligned(shape.ffn, held)
+    ffn = _split_aligned(shape.ffn, held, unit)
     vocabulary = None
     if shape.vocabulary is not None:
         require_one_per_rank(shape.vocabulary, "vocabulary rows", ranks)
@@ -50,15 +54,15 @@ def plan(shape: ModelShape, ranks: int, even_logits: bool = False) -> ModelLayou
             vocabulary = _split_for_even_logits(shape.vocabulary, ranks)
         else:
             vocabulary = _split_aligned(shape.vocabulary, held)
-    return _with_other_parts(ModelLayout(shape, attention, ffn, vocabulary))
+    return _with_other_parts(ModelLayout(shape, attention, ffn, vocabulary), unit)
 
 
-def _with_other_parts(layout: ModelLayout) -> ModelLayout:
+def _with_other_parts(layout: ModelLayout, unit: int) -> ModelLayout:
     """A part that is just as wide as the FFN or the vocabulary is cut in the same way."""
     shape, ranks, heads = layout.shape, layout.ranks, layout.attention.heads
 
     def mlp(width: int, parts: int) -> Split:
-        return layout.of_mlp(width, parts) or split_width(width, parts)
+        return layout.of_mlp(width, parts) or split_width(width, parts, unit)
 
     def linear(features: int) -> Split:
         require_one_per_rank(features, "features", ranks)
@@ -76,7 +80,10 @@ def _with_other_parts(layout: ModelLayout) -> ModelLayout:
             projection=heads.scaled(latent.value_per_head),
         )
         layout = replace(layout, latent=projections)
-    return replace(layout, mtp_projection=linear(shape.hidden)) if shape.mtp else layout
+    if shape.mtp:
+        projection = linear(shape.hidden) if unit == 1 else split_width(shape.hidden, ranks, unit)
+        layout = replace(layout, mtp_projection=projection)
+    return layout
 
 
 def _split_for_even_logits(total: int, ranks: int) -> Split:
@@ -91,10 +98,10 @@ def _split_for_even_logits(total: int, ranks: int) -> Split:
     return Split.of_sequence(total, ranks)
 
 
-def split_width(width: int, ranks: int) -> Split:
+def split_width(width: int, ranks: int, unit: int = 1) -> Split:
     """For an MLP of another width than the model's own, such as an expert."""
     require_one_per_rank(width, "FFN columns", ranks)
-    return _split_aligned(width, [0] * ranks)
+    return _split_aligned(width, [0] * ranks, unit)
 
 
 def _require_within_limits(shape: ModelShape, ranks: int) -> None:
@@ -110,37 +117,40 @@ def _require_within_limits(shape: ModelShape, ranks: int) -> None:
         limits.require_at_most(limits.MAX_WIDTH, width, name)
 
 
-def _split_heads(shape: ModelShape, ranks: int) -> Split:
+def _split_heads(shape: ModelShape, ranks: int, unit: int) -> Split:
     """The least cost on the slowest rank.
 
     Ties go to the most even costs, then the fewest cut groups, then the smallest first ranks.
     """
-    if shape.groups % ranks == 0:
+    step = unit // gcd(unit, *shape.widths_per_head)  # Heads are dealt out so many at a time.
+    if shape.heads % step or shape.heads < step * ranks:
+        step = 1
+    if shape.groups % ranks == 0 and shape.heads // ranks % step == 0:
         return Split.balanced(shape.heads, ranks)
     per_group, head, kv = shape.heads // shape.groups, cost.head_cost(shape), cost.kv_cost(shape)
     # The cost of the first n heads, with the K/V of the groups that end among them.
-    prefix = [n * head + n // per_group * kv for n in range(shape.heads + 1)]
+    prefix = [n * head + n // per_group * kv for n in range(0, shape.heads + 1, step)]
     limit = _least_limit(prefix, ranks)
     # No rank can start later than if those before it take all that the limit allows.
     latest = _greedy_boundaries(prefix, ranks, limit)
 
-    # From the last rank back. For each head that a rank may start at, the best split from there
+    # From the last rank back. For each step that a rank may start at, the best split from there
     # on: its sum of squared costs, the groups that it cuts, and its sizes.
-    best: dict[int, tuple[int, int, tuple[int, ...]]] = {shape.heads: (0, 0, ())}
+    best: dict[int, tuple[int, int, tuple[int, ...]]] = {len(prefix) - 1: (0, 0, ())}
     for rank in reversed(range(ranks)):
         choices: dict[int, tuple[int, int, int]] = {}
         for stop, (squares, cuts, _) in best.items():
             earliest = max(rank, bisect_left(prefix, prefix[stop] - limit))
             for start in range(earliest, min(stop - 1, latest[rank]) + 1):
                 load = prefix[stop] - prefix[start]
-                choice = squares + load**2, cuts + (stop % per_group > 0), stop
+                choice = squares + load**2, cuts + (stop * step % per_group > 0), stop
                 if start not in choices or choice < choices[start]:
                     choices[start] = choice
         best = {
             start: (squares, cuts, (stop - start, *best[stop][2]))
             for start, (squares, cuts, stop) in choices.items()
         }
-    return Split(best[0][2])
+    return Split(best[0][2]).scaled(step)
 
 
 def _least_limit(prefix: list[int], ranks: int) -> int:
@@ -163,13 +173,15 @@ def _greedy_boundaries(prefix: list[int], ranks: int, limit: int) -> list[int]:
     return boundaries
 
 
-def _split_aligned(total: int, held: list[int]) -> Split:
+def _split_aligned(total: int, held: list[int], least_unit: int = 1) -> Split:
     """In the largest units that cost under 1% of balance. The last rank takes the odd end."""
     ranks = len(held)
-    if total % ranks == 0:
+    if total % least_unit or total < least_unit * ranks:
+        least_unit = 1
+    if total % (least_unit * ranks) == 0:
         return Split.balanced(total, ranks)
     lightest_first = sorted(range(ranks), key=held.__getitem__)
-    for unit in (*_ALIGNMENTS, 1):
+    for unit in (*(n for n in _ALIGNMENTS if n % least_unit == 0), least_unit):
         units, odd_end = divmod(total, unit)
         each, spare = divmod(units, ranks)
         sizes = [each * unit] * ranks

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout import fp8
 from mindspeed_tp.layout.reasons import Cause, Setting
 
 
@@ -30,6 +31,8 @@ def _combination(
 ) -> Refused:
     return Refused(feature, way_out, condition=(name, holds))
 
+
+_FP8_ATTENTION = ("fp8_dot_product_attention", "fp8_multi_head_attention")
 
 REFUSED: dict[str, Refused] = {
     "context_variants": _option(
@@ -105,8 +108,9 @@ REFUSED: dict[str, Refused] = {
     "mup": _option("Maximal update parametrisation", use_mup=False),
     "heterogeneous": _option("A different shape per layer", heterogeneous_block_specs=False),
     "quantisation": _option(
-        "FP8, FP4 or other quantisation",
-        fp8=None,
+        "FP4, FP8 parameters or logits, or other quantisation",
+        fp8_param=False,
+        fp8_output_proj=False,
         fp4=None,
         use_kitchen=False,
         quant_recipe=None,
@@ -148,6 +152,22 @@ REFUSED: dict[str, Refused] = {
     "test_mode": _option("Megatron's test mode", test_mode=False),
     "inference_kernels": _option(
         "An inference kernel", flash_decode=False, use_inference_optimized_layers=False
+    ),
+    "fp8_recipe": _combination(
+        "FP8 with a scale for each block, or with a custom recipe",
+        "Use the recipe delayed or tensorwise",
+        "fp8_recipe",
+        lambda config, _: config.fp8 and not fp8.units_of(config),
+    ),
+    "fp8_attention": _combination(
+        "FP8 inside attention",
+        f"Turn {' and '.join(_FP8_ATTENTION)} off",
+        "fp8",
+        lambda config, _: any(vars(config).get(name) for name in _FP8_ATTENTION),
+    ),
+    "fp8_layers": Refused(
+        "FP8 on layers other than Transformer Engine's",
+        "Use TE's spec with TE installed, and do not force the unaligned layers",
     ),
     "moe_flex": _combination(
         "The flex dispatcher",
@@ -191,8 +211,7 @@ REFUSED: dict[str, Refused] = {
     ),
     "other_layers": Refused(
         "A custom linear, attention or expert layer",
-        "Use GPT's TE spec or a local one (`--transformer-impl local`; for BERT `--spec local`), "
-        "unedited",
+        "Make the spec from Megatron's own classes, the local ones or those for TE",
     ),
     "early_patch": Refused(
         "A patch of SelfAttention.get_query_key_value_tensors from before the adaptor's import",

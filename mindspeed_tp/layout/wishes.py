@@ -30,6 +30,8 @@ class Wishes:
     #: Stock's layers pad the vocabulary to this times the TP size. None if its size is fixed.
     vocabulary_multiple: int | None = None
     even_logits: bool = False
+    #: What FP8 needs each width to be a multiple of.
+    unit: int = 1
     #: Whether stock cuts the output gate where ranks share a KV group.
     stock_cuts_gates: bool = True
 

@@ -9,11 +9,24 @@ from torch import Tensor
 from mindspeed_tp.backends import kernels
 
 
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, zero_centered: bool) -> Tensor:
+    return F.layer_norm(x, weight.shape, weight + 1 if zero_centered else weight, bias, eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float | None, zero_centered: bool) -> Tensor:
+    eps = eps or torch.finfo(x.dtype).eps
+    if not zero_centered:
+        return kernels.rms_norm(x, weight, eps)
+    # Adding the one in half precision would round a small weight away.
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return F.rms_norm(x.to(wide), weight.shape, weight.to(wide) + 1, eps).to(x.dtype)
+
+
 class FusedRMSNorm(torch.nn.RMSNorm):
     returns_residual = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.rms_norm(x, self.weight, self.eps or torch.finfo(x.dtype).eps)
+        return rms_norm(x, self.weight, self.eps, zero_centered=False)
 
 
 class ZeroCenteredLayerNorm(torch.nn.LayerNorm):
@@ -24,7 +37,7 @@ class ZeroCenteredLayerNorm(torch.nn.LayerNorm):
             torch.nn.init.zeros_(parameter)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.layer_norm(input, self.normalized_shape, self.weight + 1, self.bias, self.eps)
+        return layer_norm(input, self.weight, self.bias, self.eps, zero_centered=True)
 
 
 class ZeroCenteredRMSNorm(torch.nn.RMSNorm):
@@ -34,7 +47,4 @@ class ZeroCenteredRMSNorm(torch.nn.RMSNorm):
         torch.nn.init.zeros_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Adding the one in half precision would round a small weight away.
-        wide = torch.promote_types(x.dtype, torch.float32)
-        scale = self.weight.to(wide) + 1
-        return F.rms_norm(x.to(wide), self.normalized_shape, scale, self.eps).to(x.dtype)
+        return rms_norm(x, self.weight, self.eps, zero_centered=True)

@@ -1,4 +1,4 @@
-"""The two tensor-parallel matrix products as autograd nodes."""
+"""The layers' matrix products as autograd nodes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.backends.kernels import accumulate_weight_gradient
+from mindspeed_tp.backends.kernels import accumulate_weight_gradient, grouped_product
 from mindspeed_tp.collectives.first_order import first_order
 from mindspeed_tp.collectives.kv_exchange import KVExchange
 from mindspeed_tp.layout import Split
@@ -51,6 +51,18 @@ def row_product(
     if dtype := _autocast_dtype(input):
         input, weight = input.to(dtype), weight.to(dtype)
     return _RowProduct.apply(input, weight, group, rows, into_main_grad)
+
+
+def expert_product(
+    input: Tensor, weights: list[Tensor], counts: list[int], into_main_grad: bool
+) -> Tensor:
+    """Each expert's run of `counts` tokens times its weight. Nothing is communicated.
+
+    `[tokens, in] @ [out, in].T` gives `[tokens, out]`.
+    """
+    if dtype := _autocast_dtype(input):
+        input, weights = input.to(dtype), [weight.to(dtype) for weight in weights]
+    return _ExpertProduct.apply(input.contiguous(), counts, into_main_grad, *weights)
 
 
 class _ColumnProduct(torch.autograd.Function):
@@ -121,6 +133,32 @@ class _RowProduct(torch.autograd.Function):
             _weight_gradient(gradient, input, ctx.accumulator) if weight_needs_grad else None
         )
         return input_grad, weight_grad, None, None, None
+
+
+class _ExpertProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, counts: list[int], into_main_grad: bool, *weights: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(input if any(ctx.needs_input_grad[3:]) else None, *weights)
+        ctx.counts = counts
+        ctx.accumulators = [_accumulator(weight, into_main_grad) for weight in weights]
+        return grouped_product(input, [weight.t() for weight in weights], counts)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, tensors: tuple, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, *weights = tensors
+        gradient, input_grad = gradient.contiguous(), None
+        if ctx.needs_input_grad[0]:
+            input_grad = grouped_product(gradient, weights, ctx.counts)
+        weight_grads: list[Tensor | None] = [None] * len(weights)
+        if input is not None:
+            runs = zip(gradient.split(ctx.counts), input.split(ctx.counts), strict=True)
+            for expert, run in enumerate(runs):
+                if ctx.needs_input_grad[3 + expert]:
+                    weight_grads[expert] = _weight_gradient(*run, ctx.accumulators[expert])
+        return input_grad, None, None, *weight_grads
 
 
 def _autocast_dtype(input: Tensor) -> torch.dtype | None:

@@ -42,6 +42,10 @@ class Call:
         self.target, self.original, self.args, self.kwargs = target, target.original, args, kwargs
 
     def __call__(self, **changes: Any) -> Any:
+        changed = self.with_changes(**changes) if changes else self
+        return self.original(*changed.args, **changed.kwargs)
+
+    def with_changes(self, **changes: Any) -> Call:
         args, kwargs = list(self.args), dict(self.kwargs)
         for name, value in changes.items():
             position = self.target.positions.get(name, len(args))
@@ -49,7 +53,7 @@ class Call:
                 args[position] = value
             else:
                 kwargs[name] = value
-        return self.original(*args, **kwargs)
+        return Call(self.target, tuple(args), kwargs)
 
     def argument(self, name: str, if_absent: object = inspect.Parameter.empty) -> Any:
         """`if_absent` serves where this version has no such argument."""

@@ -22,7 +22,16 @@ Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
 
 _ROOT = __name__.partition(".")[0]
 #: The folders that hold patches.
-KINDS = ("devices", "entry", "guards", "shards", "stand_ins", "training", "upstream_fixes")
+KINDS = (
+    "devices",
+    "entry",
+    "guards",
+    "migration",
+    "shards",
+    "stand_ins",
+    "training",
+    "upstream_fixes",
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,8 @@ class Patch:
     device: str | None = None
     #: The kind of model or layer that it serves, if a model can do without that.
     part: str | None = None
+    #: Whether its target is real only where Transformer Engine is.
+    with_te: bool = False
     #: Patches a function for the module that imported it, and not for the others that did.
     only_here: bool = False
 

@@ -40,8 +40,11 @@ ALL = Releases()
 CUTS_GATES_OF_SHARED_GROUPS = Releases(since="0.17")
 WINDOW_REPLACES_MASK = Releases(before="0.20")
 SINKS_ARE_NOT_MARKED_AS_SPLIT = Releases(before="0.20")
+MLA_RESOLVES_ITS_NORMS = Releases(since="0.19")
+MLA_ROPE_KERNEL_OVERRUNS = Releases(before="0.21")
 
 # Experts and multi-token prediction
+HAS_LEGACY_GROUPED_EXPERTS = Releases(before="0.17")
 ROUTER_SCALES_BY_OWN_TOKENS = Releases(before="0.20")
 ROUTER_SCALES_BY_RANKS = Releases(since="0.17")
 ROUTER_COUNTS_AFTER_SUMMING = Releases(before="0.20")

@@ -7,12 +7,14 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import refusals, wishes
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp_patches.engine import Call, patch, registry
 from mindspeed_tp_patches.entry import passes
+from mindspeed_tp_patches.migration import names, weights
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.policy.job import job
 from mindspeed_tp_patches.shards import gpt_parts, vocabulary
@@ -31,7 +33,6 @@ def build_gpt(
     model: LanguageModule,
     config: TransformerConfig,
     transformer_layer_spec: Spec,
-    mtp_block_spec: Spec | None,
     logit_dtype: torch.dtype | None = None,
 ) -> None:
     lacks_te = te_specs.lacks_te(transformer_layer_spec)
@@ -41,13 +42,12 @@ def build_gpt(
     if job.wishes:
         preferred = job.wishes.preferred
     decision = _decide(call, config, transformer_layer_spec, preferred=preferred)
-    if decision:
-        if logit_dtype not in (None, config.params_dtype):
-            raise refusals.refusal("logit_dtype", decision.cause)
-        mtp_block_spec = mtp_block_spec and te_specs.mtp_without_te(mtp_block_spec)
-    spec = te_specs.without_te(transformer_layer_spec, also_where_present=decision is not None)
+    if decision and logit_dtype not in (None, config.params_dtype):
+        raise refusals.refusal("logit_dtype", decision.cause)
+    if lacks_te:
+        absent.note("local layers for TE's")
     gpt_parts.adjust_config(config)
-    _construct(call, model, decision, transformer_layer_spec=spec, mtp_block_spec=mtp_block_spec)
+    _construct(call, model, decision)
     gpt_parts.add_to(model)
 
 
@@ -107,12 +107,14 @@ def _decide(
     return decisions.decision_for(config, group.size(), vocabulary, required, preferred)
 
 
-def _construct(
-    call: Call, model: LanguageModule, decision: Unaligned | None, **changes: object
-) -> None:
+def _construct(call: Call, model: LanguageModule, decision: Unaligned | None) -> None:
     vars(model)["tp_decision"] = decision  # first, since the guards know a supported model by it
     with decisions.constructing(decision):
-        call(**changes)
+        call()
+    has_tes_shape = names.has_tes_shape(model)
+    if decision or has_tes_shape:
+        te_specs.add_extra_states(model, has_tes_shape)
+    weights.take_former_names(model, had_them=bool(decision) or not has_te())
     passes.attach_to_model(model)
     vocabulary.publish(model, decision.layout if decision else None)
     absent.report()

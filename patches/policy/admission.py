@@ -7,16 +7,13 @@ from dataclasses import dataclass
 from megatron.core.inference.contexts import BaseInferenceContext
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt.gpt_model import GPTModel
-from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 
-from mindspeed_tp import environment
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp.layout.reasons import Cause, Reason
-from mindspeed_tp_patches.policy import decisions, modules
+from mindspeed_tp_patches.policy import decisions, modules, specs
 
 _LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
-_LOCAL = (ColumnParallelLinear, RowParallelLinear)
 
 
 @dataclass
@@ -59,11 +56,14 @@ def check_uneven_sequence(model: LanguageModule, split: Split) -> None:
     if getattr(model, "position_embedding_type", None) == "relative":
         raise refusals.refusal("encoder_options", cause, "relative positions")
     for name, module in model.named_modules():
-        if name.endswith(_LINEARS) and not any(isinstance(m, _LOCAL) for m in module.modules()):
+        is_foreign = name.endswith(_LINEARS) and not any(
+            isinstance(part, specs.linear_classes()) for part in module.modules()
+        )
+        if is_foreign or specs.skips_its_linears(module):
             raise UnsupportedError(
                 f"{type(module).__name__} cannot take a sequence of {split.total} on {split.ranks} "
-                "ranks. Pad the sequence to a multiple of the tensor-parallel size, or set "
-                f"{environment.FORCE}=1 to build the model from the unaligned layers."
+                "ranks. Pad the sequence to a multiple of the tensor-parallel size, or make the "
+                "spec from Megatron's own linears, the local ones or those for TE."
             )
     model.tp_admission.takes_uneven_sequences = True
 

@@ -10,10 +10,11 @@ from dataclasses import replace
 from megatron.core.transformer import TransformerConfig
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.layout import ModelShape, plan, refusals
-from mindspeed_tp.layout.decision import Unaligned, decide
+from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.layout import ModelShape, fp8, refusals
+from mindspeed_tp.layout.decision import Unaligned, decide, plan_in_units
 from mindspeed_tp.layout.model import Experts, Latent
-from mindspeed_tp.layout.reasons import Reason
+from mindspeed_tp.layout.reasons import Reason, Setting
 from mindspeed_tp.layout.wishes import ALIBI, Wishes
 from mindspeed_tp_patches.engine import registry, versions
 from mindspeed_tp_patches.policy.job import extras_of, job
@@ -41,10 +42,14 @@ def decision_for(
     """None for stock's layers. `required` and `preferred` are what the config does not tell."""
     of_flags = job.wishes or Wishes()
     alibi = (ALIBI,) if extras_of(config).alibi else ()
+    refused, units = refusals.refused_field(config), fp8.units_of(config)
+    if units and not has_te():
+        refused, units = refused or Setting("fp8_layers", f"fp8={config.fp8!r}"), None
     wishes = Wishes(
         required=(*of_flags.required, *alibi, *required),
         preferred=preferred,
-        refused=refusals.refused_field(config),
+        refused=refused,
+        unit=units.width if units else 1,
         sequence=of_flags.sequence,
         stock_cuts_gates=versions.CUTS_GATES_OF_SHARED_GROUPS.hold(),
     )
@@ -77,7 +82,9 @@ def decision_of_attention(
         return None
     ranks = decision.cause.ranks
     shape = shape_of(config, ranks, decision.shape.vocabulary)
-    return decision if shape == decision.shape else replace(decision, layout=plan(shape, ranks))
+    if shape == decision.shape:
+        return decision
+    return replace(decision, layout=plan_in_units(shape, ranks, unit=decision.unit))
 
 
 def shape_of(config: TransformerConfig, ranks: int, vocabulary: int | None = None) -> ModelShape:

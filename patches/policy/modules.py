@@ -10,6 +10,7 @@ from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
+from mindspeed_tp.layers.grouped import ShardedExperts
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layout import ModelLayout
 from mindspeed_tp.layout.decision import Unaligned
@@ -51,6 +52,7 @@ def cause_in(*models: Module) -> Cause | None:
     for module in (module for model in models for module in model.modules()):
         if decision := unaligned_decision(module):
             return decision.cause
-        if isinstance(module, ShardedLayer):
+        # Grouped experts also serve among stock's layers. Elsewhere their owner has a decision.
+        if isinstance(module, ShardedLayer) and not isinstance(module, ShardedExperts):
             return Cause.of_shards(module.partition.split)
     return None

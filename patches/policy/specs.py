@@ -3,37 +3,111 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
+from megatron.core.extensions import transformer_engine as te
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.spec_utils import ModuleSpec
 
+from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.layers.like_te.experts import (
+    ColumnParallelGroupedLinear,
+    RowParallelGroupedLinear,
+)
+from mindspeed_tp.layers.like_te.linear import (
+    LayerNormColumnParallelLinear,
+    UnalignedLayerNormColumnParallelLinear,
+)
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
 from mindspeed_tp.layout import refusals
+from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.reasons import Cause
 
-_UNALIGNED = {
+_FOR_LOCAL_CLASSES: dict[type, type] = {
     ColumnParallelLinear: UnalignedColumnParallelLinear,
+    LayerNormColumnParallelLinear: UnalignedLayerNormColumnParallelLinear,
     RowParallelLinear: UnalignedRowParallelLinear,
-    UnalignedColumnParallelLinear: UnalignedColumnParallelLinear,
-    UnalignedRowParallelLinear: UnalignedRowParallelLinear,
+    ColumnParallelGroupedLinear: ColumnParallelGroupedLinear,
+    RowParallelGroupedLinear: RowParallelGroupedLinear,
 }
 
 
-def with_unaligned_linears(submodules: Any, cause: Cause, **options: dict[str, object]) -> Any:
-    """A copy of a spec's submodules, with each named linear replaced by ours with its options."""
-    specs = {
-        name: ModuleSpec(unaligned_class(submodules, name, cause), params=params)
-        for name, params in options.items()
+@cache
+def _for_te_classes() -> dict[type, tuple[type, type]]:
+    """For each, its subclass and our own layer."""
+    if not has_te():
+        return {}
+    from mindspeed_tp.layers.te import linear
+
+    return {
+        te.TEColumnParallelLinear: (
+            linear.UnalignedTEColumnParallelLinear,
+            UnalignedColumnParallelLinear,
+        ),
+        te.TELayerNormColumnParallelLinear: (
+            linear.UnalignedTELayerNormColumnParallelLinear,
+            UnalignedLayerNormColumnParallelLinear,
+        ),
+        te.TERowParallelLinear: (linear.UnalignedTERowParallelLinear, UnalignedRowParallelLinear),
+        te.TEColumnParallelGroupedLinear: (
+            linear.UnalignedTEColumnParallelGroupedLinear,
+            ColumnParallelGroupedLinear,
+        ),
+        te.TERowParallelGroupedLinear: (
+            linear.UnalignedTERowParallelGroupedLinear,
+            RowParallelGroupedLinear,
+        ),
     }
+
+
+def linear_classes() -> tuple[type, ...]:
+    """Megatron's, which the patches make right on an uneven sequence."""
+    return (*_FOR_LOCAL_CLASSES, *_for_te_classes())
+
+
+def counterpart(stock: type, keeps_te: bool) -> type | None:
+    """The class for uneven shards, which may be `stock` itself."""
+    if pair := _for_te_classes().get(stock):
+        return pair[0] if keeps_te else pair[1]
+    ours = (*_FOR_LOCAL_CLASSES.values(), *(pair[0] for pair in _for_te_classes().values()))
+    return stock if stock in ours else _FOR_LOCAL_CLASSES.get(stock)
+
+
+def with_unaligned_linears(
+    submodules: Any, decision: Unaligned, **options: dict[str, object]
+) -> Any:
+    """A copy of a spec's submodules, with each named linear replaced by ours with its options."""
+    specs = {}
+    for name, params in options.items():
+        of_user = getattr(getattr(submodules, name), "params", {})
+        specs[name] = ModuleSpec(unaligned_class(submodules, name, decision), of_user | params)
     return replace(submodules, **specs)
 
 
-def unaligned_class(submodules: object, name: str, cause: Cause) -> type:
-    asked_for = getattr(submodules, name)
-    if not isinstance(asked_for, type) or asked_for not in _UNALIGNED:
-        raise foreign_layer(name, asked_for, cause)
-    return _UNALIGNED[asked_for]
+def unaligned_class(submodules: object, name: str, decision: Unaligned) -> type:
+    asked_for = class_in(getattr(submodules, name))
+    found = counterpart(asked_for, decision.keeps_te) if isinstance(asked_for, type) else None
+    if found is None:
+        raise foreign_layer(name, asked_for, decision.cause)
+    if decision.unit > 1 and not issubclass(found, tuple(_for_te_classes())):
+        raise refusals.refusal("fp8_layers", decision.cause, f"{name}={found.__name__}")
+    return found
+
+
+def class_in(spec: object) -> Any:
+    return spec.module if isinstance(spec, ModuleSpec) else spec
+
+
+def has_fused_norm(spec: object) -> bool:
+    fused = (LayerNormColumnParallelLinear, UnalignedLayerNormColumnParallelLinear)
+    of_te = (te.TELayerNormColumnParallelLinear,) if has_te() else ()
+    return isinstance(class_in(spec), type) and issubclass(class_in(spec), (*fused, *of_te))
+
+
+def skips_its_linears(mlp: object) -> bool:
+    """TE's fused MLPs take only the weights, and do their own collectives."""
+    return type(mlp).__module__ == te.__name__ and hasattr(mlp, "linear_fc1")
 
 
 def foreign_layer(name: str, layer: object, cause: Cause) -> Exception:

@@ -8,6 +8,7 @@ from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
 from mindspeed_tp.collectives.kv_exchange import KVExchange, separate_gates, unpack_qkv
+from mindspeed_tp.layers.like_te.linear import UnalignedLayerNormColumnParallelLinear
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.ops import user_code
@@ -16,6 +17,7 @@ from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.shards.attention_parts import build_by_head
 
 ATTENTION = "megatron.core.transformer.attention:SelfAttention"
+_OVERLAPPING = (UnalignedColumnParallelLinear, UnalignedLayerNormColumnParallelLinear)
 
 
 @patch(f"{ATTENTION}.__init__", reason="It gives every rank the same number of whole groups.")
@@ -46,7 +48,7 @@ def query_key_value(call: Call, module: SelfAttention, hidden_states: Tensor) ->
     heads, linear = decision.layout.attention, module.linear_qkv
     exchange = KVExchange(heads, module.tp_group) if heads.groups_span_ranks else None
     # K and V may leave during the product only if nothing can change them after it.
-    unseen = user_code.output_is_unseen(linear, UnalignedColumnParallelLinear)
+    unseen = type(linear) in _OVERLAPPING and user_code.output_is_unseen(linear, type(linear))
     overlap = {"kv_exchange": exchange} if unseen and not linear.is_patched() else {}
     fused, _ = linear(hidden_states, **overlap)  # [sequence, batch, this rank's QKV rows]
     query, key, value = unpack_qkv(fused, heads, module.tp_group.rank(), exchange)

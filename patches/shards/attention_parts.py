@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
 from dataclasses import replace
 from functools import partial
 
-from megatron.core.transformer.attention import Attention
+from megatron.core.extensions import transformer_engine as te
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import Attention, CrossAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
-from mindspeed_tp.layers.mask_rules import LocalRules, MaskRules, TERules
+from mindspeed_tp.layers.mask_rules import LocalRules, TECrossRules, TERules
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
 from mindspeed_tp.layout import HeadLayout, Partition
 from mindspeed_tp.layout.cuts import Use, cuts
 from mindspeed_tp.layout.decision import Unaligned
-from mindspeed_tp.layout.reasons import Cause
 from mindspeed_tp_patches.engine import Call, versions
 from mindspeed_tp_patches.policy import decisions, specs
 from mindspeed_tp_patches.policy.job import extras_of
+from mindspeed_tp_patches.stand_ins import absent
 
 
 def build_by_head(
@@ -32,17 +35,15 @@ def build_by_head(
     """
     config, submodules = call.argument("config"), call.argument("submodules")
     heads, cause = decision.layout.attention, decision.cause
-    rules = _mask_rules(submodules.core_attention, cause)
+    core = _core_attention(submodules.core_attention, module, config, decision)
     stock: type[Attention] = call.target.owner  # type: ignore[assignment]
     if type(module).get_query_key_value_tensors is not stock.get_query_key_value_tensors:
         raise specs.foreign_layer("attention", type(module), cause)
 
-    options = {"layout": heads, "rules": rules, "cause": cause}
-    core = ModuleSpec(UnalignedDotProductAttention, params=options)
     resized: dict[str, dict[str, object]] = {
         name: {"resize": partial(_true_partition, given, heads)} for name, given in linears.items()
     }
-    submodules = specs.with_unaligned_linears(submodules, cause, **resized)
+    submodules = specs.with_unaligned_linears(submodules, decision, **resized)
     stand_in = config_with(config, num_attention_heads=cause.ranks, num_query_groups=cause.ranks)
     with decisions.constructing(decision):
         call(config=stand_in, submodules=replace(submodules, core_attention=core))
@@ -52,7 +53,7 @@ def build_by_head(
             part.config = config
     if extras_of(config).alibi:
         module.core_attention.use_alibi()
-    module.tp_decision, rank = decision, module.linear_proj.tp_group.rank()
+    module.tp_decision, rank = decision, module.linear_proj.shard_group.rank()
     cuts.note(module, module.linear_proj.partition.split, Use.INNER)
     module.query_projection_size = module.linear_proj.input_size
     module.kv_projection_size = heads.groups * heads.head_size
@@ -64,9 +65,36 @@ def _true_partition(given: Partition | None, layout: HeadLayout, stand_in_size: 
     return given or Partition.of(layout.heads.scaled(stand_in_size // layout.heads.ranks))
 
 
-def _mask_rules(core_attention: object, cause: Cause) -> Callable[..., MaskRules]:
-    if core_attention is LocalAttentionForTE:
-        return TERules
-    if core_attention is DotProductAttention:
-        return partial(LocalRules, window_replaces_mask=versions.WINDOW_REPLACES_MASK.hold())
-    raise specs.foreign_layer("core_attention", core_attention, cause)
+def _core_attention(
+    spec: object, module: Attention, config: TransformerConfig, decision: Unaligned
+) -> ModuleSpec:
+    asked_for = specs.class_in(spec)
+    kind: type = UnalignedDotProductAttention
+    rules: object = TECrossRules if isinstance(module, CrossAttention) else TERules
+    if asked_for is DotProductAttention:
+        rules = partial(LocalRules, window_replaces_mask=versions.WINDOW_REPLACES_MASK.hold())
+    elif has_te() and asked_for is te.TEDotProductAttention:
+        if decision.keeps_te and (option := _beyond_te(config)):
+            absent.note(f"torch's attention, for {option}")
+        elif decision.keeps_te:
+            from mindspeed_tp.layers.te.attention import UnalignedTEDotProductAttention
+
+            kind = UnalignedTEDotProductAttention
+    elif asked_for is not LocalAttentionForTE:
+        raise specs.foreign_layer("core_attention", asked_for, decision.cause)
+    options = {"layout": decision.layout.attention, "rules": rules, "cause": decision.cause}
+    return ModuleSpec(kind, params=getattr(spec, "params", {}) | options)
+
+
+def _beyond_te(config: TransformerConfig) -> str | None:
+    """An option that TE's attention refuses, or that it has not been compared with."""
+    backend, is_half = config.attention_backend.name, config.params_dtype.itemsize == 2
+    may_vary = os.getenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "1") != "0"
+    options = {
+        "ALiBi": extras_of(config).alibi,
+        "context parallelism": config.context_parallel_size > 1,
+        "deterministic_mode": config.deterministic_mode and may_vary,
+        f"attention_backend={backend}": backend == "local"
+        or (backend in ("flash", "fused") and not is_half),
+    }
+    return next((name for name, is_on in options.items() if is_on), None)

@@ -11,6 +11,7 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from mindspeed_tp.layers.shard_descriptions import is_placed_by_us
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.migration import flat_buffers
 from mindspeed_tp_patches.policy import modules
 
 
@@ -47,7 +48,12 @@ def tied_copy(
     "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.sharded_state_dict",
     reason="Its default format needs even shards, or does not survive a change of TP size.",
 )
-def optimizer_format(call: Call, optimizer: DistributedOptimizer, metadata: dict | None) -> object:
-    if not modules.cause_in(*optimizer.model_chunks):
-        return call()
-    return call(metadata={"distrib_optim_sharding_type": "fully_reshardable"} | (metadata or {}))
+def optimizer_format(
+    call: Call, optimizer: DistributedOptimizer, is_loading: bool, metadata: dict | None
+) -> dict[str, object]:
+    if modules.cause_in(*optimizer.model_chunks):
+        metadata = {"distrib_optim_sharding_type": "fully_reshardable"} | (metadata or {})
+    described = call(metadata=metadata)
+    if is_loading and "param_state_sharding_type" in described:
+        flat_buffers.ask_for_verdict(optimizer, described)
+    return described

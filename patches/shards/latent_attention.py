@@ -1,25 +1,39 @@
-"""Multi-latent attention: up-projections split by head, down-projections by single features."""
+"""Multi-latent attention: up-projections split by head, down-projections by single features.
+
+In TE's spec every rank has the whole down-projections.
+"""
 
 from __future__ import annotations
 
+import pkgutil
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import Attention
 from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn import Module
 
 from mindspeed_tp.collectives import functions, sequence
-from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
+from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layout import Partition
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp.layout.decision import Unaligned
+from mindspeed_tp.layout.model import LatentLayout
+from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.policy import decisions, modules, specs
 from mindspeed_tp_patches.shards.attention_parts import build_by_head
+from mindspeed_tp_patches.stand_ins import absent
+
+MLA = "megatron.core.transformer.multi_latent_attention"
+RESOLVER = "megatron.core.transformer.mla_qk_norm_config:QKNormConfigResolver"
 
 
 @patch(
-    "megatron.core.transformer.multi_latent_attention:MLASelfAttention.__init__",
+    f"{MLA}:MLASelfAttention.__init__",
     part="MLA",
     reason="It gives every rank the same number of heads, and needs TE's core attention.",
 )
@@ -27,47 +41,84 @@ def build_latent_attention(
     call: Call,
     module: Attention,
     config: TransformerConfig,
-    submodules: object,
     pg_collection: ProcessGroupCollection | None,
 ) -> None:
     decision = decisions.decision_of_attention(config, modules.tp_group_of(pg_collection))
-    if decision is None or (latent := decision.layout.latent) is None:
-        return call()
+    if decision and decision.layout.latent:
+        _build_by_head(call, module, decision, decision.layout.latent)
+        heads = decision.layout.attention.heads.sizes
+    else:
+        call()
+        heads = (module.num_attention_heads_per_partition,)
+    # The kernel is tuned over blocks of 1, 2, 4 and more heads, and overruns a last, partial one.
+    overruns = versions.MLA_ROPE_KERNEL_OVERRUNS.hold() and any(n & (n - 1) for n in heads)
+    if overruns and config.apply_rope_fusion:
+        config.apply_rope_fusion = False
+        absent.note(f"apply_rope_fusion=False, whose kernel is wrong for {max(heads)} latent heads")
+    if module.tp_group is not None and module.tp_group.size() > 1:
+        _complete_down_projections(module, config)
+
+
+def _build_by_head(
+    call: Call, module: Attention, decision: Unaligned, latent: LatentLayout
+) -> None:
+    config, submodules = call.argument("config"), call.argument("submodules")
+    if versions.MLA_RESOLVES_ITS_NORMS.hold():  # It may choose other classes than the spec's.
+        chosen = pkgutil.resolve_name(RESOLVER)(config, submodules).resolve()
+        submodules = replace(submodules, **chosen)
     # Stock builds the down-projections by their class, which finds their splits in the layout.
-    specs.unaligned_class(submodules, "linear_kv_down_proj", decision.cause)
-    if latent.query_down:
-        specs.unaligned_class(submodules, "linear_q_down_proj", decision.cause)
+    replicated = pkgutil.resolve_name(f"{MLA}:TELinear")
+    for name in ("linear_kv_down_proj", "linear_q_down_proj")[: 2 if latent.query_down else 1]:
+        if getattr(submodules, name) is not replicated:
+            specs.unaligned_class(submodules, name, decision)
     linears = {
         "linear_q_up_proj" if latent.query_down else "linear_q_proj": Partition.of(latent.query),
         "linear_kv_up_proj": Partition.of(latent.key_value),
         # Stock builds this one twice, first at another size, and draws weights both times.
         "linear_proj": None,
     }
-    build_by_head(call, module, decision, **linears)
-    if decision.layout.ranks == 1:
-        return
-    module.linear_kv_down_proj.register_forward_hook(partial(_whole, config.qk_pos_emb_head_dim))
-    if latent.query_down:
-        module.linear_q_down_proj.register_forward_hook(partial(_whole, 0))
+    build_by_head(call.with_changes(submodules=submodules), module, decision, **linears)
+    if latent.query_down and latent.query.ranks > 1:
         for parameter in module.q_layernorm.parameters():
             # Megatron would sum these gradients for the norm's name, though each is complete.
             parameter.average_gradients_across_tp_domain = not config.sequence_parallel
 
 
-def _whole(
-    rotary_features: int,
-    linear: UnalignedColumnParallelLinear,
-    inputs: object,
-    outputs: tuple[Tensor, None],
-) -> tuple[Tensor, None]:
+@patch(
+    f"{RESOLVER}._is_fused_norm_linear",
+    releases=versions.MLA_RESOLVES_ITS_NORMS,
+    part="MLA",
+    reason="It knows one class only.",
+)
+def is_fused(call: Call, resolver: object, module_spec: object) -> bool:
+    return call() or specs.has_fused_norm(module_spec)
+
+
+def _complete_down_projections(module: Attention, config: TransformerConfig) -> None:
+    group, down = module.tp_group, module.linear_kv_down_proj
+    for linear in (down, getattr(module, "linear_q_down_proj", None)):
+        if isinstance(linear, Module) and isinstance(linear, ShardedLayer):
+            linear.register_forward_hook(_whole)
+    is_whole = len(down.weight) == config.kv_lora_rank + config.qk_pos_emb_head_dim
+    if (is_whole or isinstance(down, ShardedLayer)) and not config.sequence_parallel:
+        down.register_forward_hook(partial(_sum_rotary_gradient, config.qk_pos_emb_head_dim, group))
+
+
+def _whole(linear: Any, inputs: object, outputs: tuple[Tensor, None]) -> tuple[Tensor, None]:
     """All features of this rank's tokens, as TE's replicated down-projections give them.
 
     Megatron's own path for a split one loses the other ranks' gradients of the rotary key.
     """
-    group, whole = linear.tp_group, linear.gather_tensor_parallel_output(outputs[0])
+    group = linear.shard_group
+    whole = functions.gather(outputs[0], linear.partition.split, group, dim=-1)
     if linear.sequence_parallel:
         return functions.scatter(whole, sequence.split_to_return(len(whole), group), group), None
-    if rotary_features:
-        latent, rotary = whole.split([whole.size(-1) - rotary_features, rotary_features], dim=-1)
-        whole = torch.cat([latent, functions.sum_gradients(rotary, group)], dim=-1)
     return whole, None
+
+
+def _sum_rotary_gradient(
+    features: int, group: ProcessGroup, linear: object, inputs: object, outputs: tuple[Tensor, None]
+) -> tuple[Tensor, None]:
+    """Every rank's heads use the rotary key. Without sequence parallelism, nothing sums them."""
+    latent, rotary = outputs[0].split([outputs[0].size(-1) - features, features], dim=-1)
+    return torch.cat([latent, functions.sum_gradients(rotary, group)], dim=-1), None

@@ -1,15 +1,20 @@
-"""Loading a distributed checkpoint: it must fit the model, under either name of a norm."""
+"""Loading a distributed checkpoint: it must fit the model, whichever layers saved it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+from megatron.core.dist_checkpointing.mapping import (
+    LocalNonpersistentObject,
+    ShardedObject,
+    ShardedTensor,
+)
 from torch.distributed.checkpoint import TensorStorageMetadata
 
 from mindspeed_tp.errors import UnsupportedError
@@ -17,6 +22,7 @@ from mindspeed_tp.layers.shard_descriptions import is_placed_by_us
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.record import RECORD
 from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.migration import flat_buffers
 from mindspeed_tp_patches.policy import modules
 from mindspeed_tp_patches.policy.job import job
 from mindspeed_tp_patches.stand_ins import norm_keys
@@ -33,11 +39,12 @@ def load(
     if not (folder / ".metadata").is_file():
         return call()
     from mindspeed_tp.checkpoint.convert import PATTERN_FOLDER
-    from mindspeed_tp.checkpoint.torch_dist import read_metadata
+    from mindspeed_tp.checkpoint.torch_dist import read_metadata, read_object
 
-    @cache
+    metadata = cache(partial(read_metadata, folder))
+
     def stored() -> dict[str, Any]:
-        return read_metadata(folder).state_dict_metadata
+        return metadata().state_dict_metadata
 
     def of_all_ranks(value: object) -> list[Any]:
         # Without this check of Megatron's, a rank may be loading alone.
@@ -47,10 +54,14 @@ def load(
         dist.all_gather_object(values, value)
         return values
 
+    with suppress(ValueError):  # Damage is reported below, by all ranks together.
+        sharded_state_dict = dict_list_map_outplace(partial(_if_stored, stored), sharded_state_dict)
+        read = partial(read_object, folder, metadata())
+        flat_buffers.give_verdicts(sharded_state_dict, stored(), read, (folder / RECORD).is_file())
     described = list(nested_values(sharded_state_dict))
     tensors = [each for each in described if isinstance(each, ShardedTensor)]
     if any(norm_keys.has_either_name(getattr(each, "key", "")) for each in described):
-        with suppress(ValueError):  # Damage is reported below, by all ranks together.
+        with suppress(ValueError):
             for each in tensors:
                 each.key = norm_keys.as_stored(each.key, stored())
     ours = (folder / RECORD).is_file() or (folder.parent / PATTERN_FOLDER).is_dir()
@@ -62,7 +73,15 @@ def load(
             problem = error
         if first := next(filter(None, of_all_ranks(problem)), None):
             raise first
-    return call()
+    return call(sharded_state_dict=sharded_state_dict)
+
+
+def _if_stored(stored: Callable[[], dict[str, Any]], wanted: Any) -> object:
+    """Which modules have an extra state depends on whose they are."""
+    is_extra = isinstance(wanted, ShardedObject) and wanted.key.endswith("_extra_state")
+    return (
+        LocalNonpersistentObject(None) if is_extra and wanted.unique_key not in stored() else wanted
+    )
 
 
 def _require_fit(described: list[object], stored: dict[str, Any], folder: Path) -> None:

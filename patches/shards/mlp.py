@@ -6,8 +6,10 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.layout import Partition
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout import Partition, Split
 from mindspeed_tp.layout.cuts import Use, cuts
+from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.planner import split_width
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, modules, specs
@@ -31,14 +33,28 @@ def build_mlp(
     if decision is None or group is None:
         return call()
     width = ffn_hidden_size or config.ffn_hidden_size
-    # T5's encoder, or a user's own MLP, may have a width that the layout does not know.
-    split = decision.layout.of_mlp(width, group.size()) or split_width(width, group.size())
-    linears = specs.with_unaligned_linears(
-        submodules,
-        decision.cause,
-        linear_fc1={"partition": Partition.of(split, stride=2 if config.gated_linear_unit else 1)},
-        linear_fc2={"partition": Partition.of(split)},
-    )
-    call(submodules=linears)
+    if specs.skips_its_linears(module):
+        raise specs.foreign_layer("mlp", type(module), decision.cause)
+    split = split_of_mlp(width, group.size(), decision)
+    call(submodules=specs.with_unaligned_linears(submodules, decision, **partitions(split, config)))
     module.tp_decision = decision
     cuts.note(module, split, Use.INNER)
+
+
+def split_of_mlp(width: int, ranks: int, decision: Unaligned) -> Split:
+    """T5's encoder, or a user's own MLP, may have a width that the layout does not know."""
+    split = decision.layout.of_mlp(width, ranks) or split_width(width, ranks, decision.unit)
+    if any(size % decision.unit for size in split.sizes):
+        raise UnsupportedError(
+            f"FP8 needs every width in a layer to be a multiple of {decision.unit}, but an MLP's "
+            f"best split is {split.sizes}. Change its width, use fewer ranks, or turn FP8 off."
+        )
+    return split
+
+
+def partitions(split: Split, config: TransformerConfig) -> dict[str, dict[str, object]]:
+    """The options of its two linears."""
+    return {
+        "linear_fc1": {"partition": Partition.of(split, 2 if config.gated_linear_unit else 1)},
+        "linear_fc2": {"partition": Partition.of(split)},
+    }

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe import experts
+from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from mindspeed_tp.collectives import sequence
+from mindspeed_tp.layers.like_te.experts import ColumnParallelGroupedLinear
+from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, modules, specs
+from mindspeed_tp_patches.shards import mlp
+from mindspeed_tp_patches.stand_ins import absent
+from mindspeed_tp_patches.upstream_fixes.experts import mark_experts
 
 LAYER = "megatron.core.transformer.moe.moe_layer:MoELayer"
 
@@ -21,17 +33,58 @@ def build_moe(
     call: Call,
     module: MegatronModule,
     config: TransformerConfig,
+    submodules: Any,
     pg_collection: ProcessGroupCollection | None,
 ) -> None:
-    from megatron.core.transformer.moe.experts import SequentialMLP
-
     decision = decisions.decision_of_part(config, modules.tp_group_of(pg_collection))
+    if decision is None:
+        with decisions.constructing(None):
+            return call()
+    if specs.class_in(submodules.experts) is getattr(experts, "GroupedMLP", None):
+        absent.note("experts one by one")  # That class keeps all experts in one parameter.
+        linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+        submodules = replace(submodules, experts=ModuleSpec(experts.SequentialMLP, {}, linears))
     with decisions.constructing(decision):
-        call()
+        call(submodules=submodules)
+    if not isinstance(module.experts, (experts.SequentialMLP, experts.TEGroupedMLP)):
+        raise specs.foreign_layer("experts", type(module.experts), decision.cause)
+    module.tp_decision = module.token_dispatcher.tp_decision = decision
+    return None
+
+
+@patch(
+    "megatron.core.transformer.moe.experts:TEGroupedMLP.__init__",
+    part="MoE",
+    reason="Its linears split the width evenly.",
+)
+def build_grouped_experts(
+    call: Call,
+    module: MegatronModule,
+    config: TransformerConfig,
+    submodules: Any,
+    pg_collection: ProcessGroupCollection,
+) -> None:
+    decision = decisions.under_construction.get()
+    width, ranks = config.moe_ffn_hidden_size, pg_collection.expt_tp.size()
     if decision:
-        if not isinstance(module.experts, SequentialMLP):
-            raise specs.foreign_layer("experts", type(module.experts), decision.cause)
-        module.tp_decision = module.token_dispatcher.tp_decision = decision
+        split = mlp.split_of_mlp(width, ranks, decision)
+        linears = specs.with_unaligned_linears(
+            submodules, decision, **mlp.partitions(split, config)
+        )
+    elif submodules.linear_fc1 is ColumnParallelGroupedLinear:  # among stock's layers
+        options = mlp.partitions(Split.balanced(width, ranks), config)
+        with_options = {n: ModuleSpec(getattr(submodules, n), options[n]) for n in options}
+        linears = replace(submodules, **with_options)
+    else:
+        call()
+        return mark_experts(module)
+    # It refuses this fusion beside biases, though it adds those itself.
+    call(submodules=linears, config=config_with(config, bias_dropout_fusion=False))
+    module.config = module.linear_fc1.config = module.linear_fc2.config = config
+    for expert in range(module.num_local_experts):  # in the order of sequential experts' draws
+        module.linear_fc1.initialise(expert)
+        module.linear_fc2.initialise(expert)
+    return mark_experts(module)
 
 
 @patch(f"{LAYER}.forward", part="MoE", reason="It fails on a rank that has no token.")

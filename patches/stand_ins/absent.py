@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import importlib.util
 from functools import cache
 
 from mindspeed_tp import environment
-from mindspeed_tp.backends import current_backend
+from mindspeed_tp.backends import libraries
 
-# For each option: the module that it needs, the value that needs it, and the value that does not.
+# For each option: what serves it beside TE, the value that needs that, and the value that does not.
 _OPTIONS = {
-    "apply_rope_fusion": ("transformer_engine", True, False),
-    "cross_entropy_fusion_impl": ("transformer_engine", "te", "native"),
+    "apply_rope_fusion": (None, True, False),
+    "cross_entropy_fusion_impl": (None, "te", "native"),
     "masked_softmax_fusion": ("scaled_masked_softmax_cuda", True, False),
-    "moe_grouped_gemm": ("grouped_gemm", True, False),
-    "moe_permute_fusion": ("transformer_engine", True, False),
-    "moe_router_fusion": ("transformer_engine", True, False),
-    "moe_router_aux_loss_fusion": ("transformer_engine", True, False),
+    "moe_permute_fusion": (None, True, False),
+    "moe_router_fusion": (None, True, False),
+    "moe_router_aux_loss_fusion": (None, True, False),
     "persist_layer_norm": ("apex", True, False),
 }
 
 _changes: dict[str, None] = {}
-
-
-@cache
-def usable(module: str) -> bool:
-    return current_backend().runs_nvidia_libraries and importlib.util.find_spec(module) is not None
 
 
 def note(change: str) -> None:
@@ -43,11 +36,9 @@ _warn = cache(environment.warn_once_per_job)
 
 
 def relax_options(config: object) -> None:
+    if libraries.has_te():
+        return
     for name, (module, needy, plain) in _OPTIONS.items():
-        if (
-            getattr(config, name, None) == needy
-            and not usable("transformer_engine")
-            and not usable(module)
-        ):
+        if getattr(config, name, None) == needy and not (module and libraries.has(module)):
             setattr(config, name, plain)
             note(f"{name}={plain}")

@@ -1,36 +1,47 @@
-"""Without TE, the router, MLA and multi-token prediction use names that are missing or fake."""
+"""Without TE, Megatron's modules use names of TE's that are missing or fake."""
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
 from contextlib import suppress
+from types import ModuleType
 
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.backends.redirection import Redirection
+from mindspeed_tp.layers.like_te.linear import ReplicatedLinear
+from mindspeed_tp_patches.stand_ins.provider import SpecProviderLikeTE
+
+_PROVIDER: dict[str, object] = {"TESpecProvider": SpecProviderLikeTE}
+_STAND_INS: dict[str, dict[str, object]] = {
+    "extensions.transformer_engine_spec_provider": _PROVIDER,
+    "models.gpt.gpt_layer_specs": _PROVIDER | {"TENorm": WrappedTorchNorm, "TEFusedMLP": MLP},
+    "models.gpt.moe_module_specs": _PROVIDER,
+    "tensor_parallel.inference_layers": {},
+    "transformer.moe.moe_utils": {"te_general_gemm": None},
+    "transformer.multi_latent_attention": {"HAVE_TE": False, "TELinear": ReplicatedLinear},
+    "transformer.multi_token_prediction": _PROVIDER,
+}
 
 
 def missing_te_names() -> Iterator[Redirection]:
-    for path in (
-        "transformer.moe.moe_utils",
-        "transformer.multi_latent_attention",
-        "tensor_parallel.inference_layers",
-    ):
+    if has_te():
+        return
+    for path, stand_ins in _STAND_INS.items():
         with suppress(ModuleNotFoundError):
             module = importlib.import_module(f"megatron.core.{path}")
-            for name, value in _mended(path, vars(module)).items():
+            for name, value in (_for_isinstance(module) | stand_ins).items():
                 yield Redirection(module, name, value)
 
 
-def _mended(path: str, names: dict[str, object]) -> dict[str, object]:
-    if path.endswith("moe_utils"):
-        return {} if "te_general_gemm" in names else {"te_general_gemm": None}
-    fakes = [name for name, value in names.items() if not isinstance(value, type)]
-    if path.endswith("inference_layers"):
-        return {name: _empty_class(name) for name in fakes if name.endswith("Linear")}
-    mended: dict[str, object] = {"HAVE_TE": False} if "TELinear" in fakes else {}
-    return mended | {name: _empty_class(name) for name in fakes if name == "QuantizedTensor"}
-
-
-def _empty_class(name: str) -> type:
-    """Nothing is an instance of it."""
-    return type(name, (), {})
+def _for_isinstance(module: ModuleType) -> dict[str, object]:
+    """Classes that nothing is an instance of, in place of fakes that are no classes at all."""
+    ending = "Linear" if module.__name__.endswith("inference_layers") else "QuantizedTensor"
+    return {
+        name: type(name, (), {})
+        for name, value in vars(module).items()
+        if name.endswith(ending) and not isinstance(value, type)
+    }

@@ -6,6 +6,7 @@ import argparse
 import os
 
 from mindspeed_tp.backends import current_backend
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layout import refusals
@@ -47,10 +48,14 @@ def add_flags(call: Call) -> argparse.ArgumentParser:
 )
 def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     _suit_the_device(args)
+    grouped = args.moe_grouped_gemm
+    # For grouped experts, Megatron asks for a GPU's compute capability.
+    args.moe_grouped_gemm &= current_backend().runs_nvidia_libraries
     result = call()
+    args.moe_grouped_gemm = grouped
     config, ranks = _as_config(args), args.tensor_model_parallel_size
     absent.relax_options(config)
-    job.wishes = Wishes.of_flags(args, has_te=absent.usable("transformer_engine"))
+    job.wishes = Wishes.of_flags(args, has_te=has_te())
     job.extras, job.vocabulary_multiple = Extras.from_flags(args), args.make_vocab_size_divisible_by
     vocabulary = getattr(
         args, "padded_vocab_size", None
@@ -79,9 +84,6 @@ def _suit_the_device(args: argparse.Namespace) -> None:
         )
     if not (getattr(args, "use_torch_fsdp2", False) or getattr(args, "use_megatron_fsdp", False)):
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron insists on it.
-    if args.num_experts and args.moe_grouped_gemm:
-        args.moe_grouped_gemm = False  # Megatron would ask for a GPU's compute capability.
-        absent.note("moe_grouped_gemm=False")
 
 
 def _as_config(args: argparse.Namespace) -> argparse.Namespace:

@@ -12,7 +12,7 @@ from mindspeed_tp.collectives.sizes import sum_on_device
 from mindspeed_tp_patches.engine import Call, patch, versions
 
 if TYPE_CHECKING:
-    from megatron.core.transformer.moe.experts import SequentialMLP
+    from megatron.core.transformer import MegatronModule
     from megatron.core.transformer.moe.router import TopKRouter
 
 ROUTER = "megatron.core.transformer.moe.router:TopKRouter"
@@ -23,13 +23,18 @@ ROUTER = "megatron.core.transformer.moe.router:TopKRouter"
     part="MoE",
     reason="With another TP size for experts, it reduces some of their gradients in wrong groups.",
 )
-def mark_experts(call: Call, module: SequentialMLP) -> None:
+def build_sequential_experts(call: Call, module: MegatronModule) -> None:
     call()
+    mark_experts(module)
+
+
+def mark_experts(module: MegatronModule) -> None:
+    """Grouped ones have the same fault."""
     if module.config.expert_tensor_parallel_size == module.config.tensor_model_parallel_size:
         return
     for parameter in module.parameters():
         parameter.allreduce = False
-        if getattr(parameter, "sequence_parallel", False):  # the bias of a whole expert
+        if parameter.dim() == 1 and module.tp_group.size() == 1:  # the bias of a whole expert
             parameter.sequence_parallel, parameter.tensor_model_parallel = False, True
 
 

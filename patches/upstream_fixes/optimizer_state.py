@@ -1,4 +1,4 @@
-"""Saving and loading the distributed optimizer."""
+"""Saving and loading optimizers."""
 
 from __future__ import annotations
 
@@ -6,10 +6,15 @@ from itertools import accumulate
 
 import torch
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from megatron.core.optimizer.optimizer import MegatronOptimizer
 
 from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.migration import flat_buffers, optimizers
 
 OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
+PLAIN = "megatron.core.optimizer.optimizer"
+OTHER_ADAM = "It takes no state of another library's Adam, nor one in the former order."
+_MAIN = "fp32_from_fp16_params"
 TORCH_ADAM = (torch.optim.Adam, torch.optim.AdamW)
 
 
@@ -48,13 +53,60 @@ def empty_state(call: Call, optimizer: DistributedOptimizer) -> object:
 
 @patch(
     f"{OPTIMIZER}.load_state_dict",
-    reason="Without Apex or TE all parameters get one step counter, which each of them advances.",
+    reason="Without Apex or TE all parameters get one step counter, which each of them advances. "
+    + OTHER_ADAM,
 )
-def own_step_counters(call: Call, optimizer: DistributedOptimizer) -> None:
-    call()
-    for state in optimizer.optimizer.state.values():
-        if torch.is_tensor(state.get("step")):
-            state["step"] = state["step"].clone()
+def load_distributed(call: Call, optimizer: DistributedOptimizer, state_dict: dict) -> None:
+    if "optimizer" not in state_dict:  # FSDP's
+        return call()
+    saved = _for_own_adam(optimizer.optimizer, state_dict["optimizer"])
+    state, verdict = state_dict | {"optimizer": saved}, flat_buffers.verdict_in(state_dict)
+    if optimizers.note_order(optimizer, saved["param_groups"], verdict) and "param_state" in state:
+        state["param_state_sharding_type"] = "dp_zero_gather_scatter"  # It was read whole.
+    call(state_dict=state)
+    optimizers.mark(optimizer)
+    for entries in optimizer.optimizer.state.values():
+        if torch.is_tensor(entries.get("step")):
+            entries["step"] = entries["step"].clone()
+    return None
+
+
+@patch(f"{PLAIN}:Float16OptimizerWithFloat16Params.load_state_dict", reason=OTHER_ADAM)
+@patch(f"{PLAIN}:FP32Optimizer.load_state_dict", reason=OTHER_ADAM)
+def load_plain(call: Call, optimizer: MegatronOptimizer, state_dict: dict) -> None:
+    saved, main = state_dict.get("optimizer", state_dict), state_dict.get(_MAIN)
+    if "param_groups" not in saved or optimizer.optimizer is None:
+        return call()
+    saved = _for_own_adam(optimizer.optimizer, saved)
+    if order := optimizers.note_order(
+        optimizer, saved["param_groups"], saved.get(optimizers.VERDICT)
+    ):
+        saved, main = optimizers.reordered(optimizer, order, saved, main)
+    if "optimizer" in state_dict:
+        saved = state_dict | {"optimizer": saved} | ({} if main is None else {_MAIN: main})
+    call(state_dict=saved)
+    return optimizers.mark(optimizer)
+
+
+def _for_own_adam(adam: torch.optim.Optimizer, saved: dict) -> dict:
+    """torch's Adam counts steps for each parameter, and that of TE or Apex for each group."""
+    groups = [dict(group) for group in saved["param_groups"]]
+    saved, is_fused = saved | {"param_groups": groups}, "bias_correction" in adam.defaults
+    was_fused = any("bias_correction" in group for group in groups)
+    if is_fused == was_fused or not (is_fused or isinstance(adam, TORCH_ADAM)):
+        return saved
+    state = dict(saved.get("state", {}))
+    steps = [state.pop("common_step", None), *(each.get("step") for each in state.values())]
+    steps += (group.get("step") for group in groups)
+    step = int(next((each for each in steps if each is not None), 0))
+    for group in groups:
+        group.pop("bias_correction", None)
+        group.update(adam.defaults | group, step=step)
+    for number, entries in state.items():
+        state[number] = {name: value for name, value in entries.items() if name != "step"}
+        if not is_fused:
+            state[number]["step"] = torch.tensor(float(step), device="cpu")
+    return saved | {"state": state} if "state" in saved else saved
 
 
 @patch(

@@ -17,6 +17,7 @@ from mindspeed_tp.collectives.strategies import ALL_STRATEGIES, strategy_for
 from mindspeed_tp.errors import DeviceError
 from mindspeed_tp.layout import Split
 from mindspeed_tp.local_ranks.pool import RankPool
+from mindspeed_tp.ops.products import expert_product
 from mindspeed_tp_patches.devices import npu
 from mindspeed_tp_patches.installation import applied_patches
 from tests_extend.contract_tests.tracing import (
@@ -148,6 +149,18 @@ def test_masks_take_a_shape_that_the_kernel_documents(shape):
         with Trace("npu") as trace:
             kernels.grouped_attention(query.requires_grad_(), query, query, allowed, False, 0, 1)
     assert any(name.startswith("npu_fusion_attention") for name in trace.operators)
+
+
+def test_experts_take_one_grouped_product_each_way():
+    with fake_tensors(), Trace("npu") as trace, torch.autograd.set_multithreading_enabled(False):
+        tokens, *weights = (
+            torch.ones(rows, 72, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+            for rows in (37, 40, 40, 40)
+        )
+        output = expert_product(tokens, weights, [20, 0, 17], into_main_grad=False)
+        output.sum().backward()
+    assert (output.shape, tokens.grad.shape) == ((37, 40), (37, 72))
+    assert (trace.operators["npu_grouped_matmul"], trace.syncs) == (2, 0)
 
 
 def test_the_plain_path_where_a_kernel_does_not_fit():

@@ -1,14 +1,17 @@
 """The layers on fake CUDA tensors. No kernel runs."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
 
 import mindspeed_tp_patches
 from mindspeed_tp.backends import kernels
 from mindspeed_tp.backends.detection import BACKENDS
 from mindspeed_tp_patches import installation
-from tests_extend.contract_tests.tracing import assert_ranks_agree, fake_tensors, trace_step
+from tests_extend.contract_tests.tracing import Trace, assert_ranks_agree, fake_tensors, trace_step
 from tests_extend.harness.cases import BF16, LLAMA, Case
 
 FUSED = LLAMA | BF16 | {"gradient_accumulation_fusion": True}
@@ -62,3 +65,43 @@ def test_attention_gets_what_the_fused_kernels_need(size, value_size, monkeypatc
         output = kernels.grouped_attention(query, key, value, None, True, 0.0, 1.0)
     assert output.shape == (2, 6, 9, value_size)
     assert {(each.size(-1), each.stride(-1)) for each in seen} == {(-size % 8 + size, 1)}
+
+
+@pytest.mark.parametrize(
+    ("choice", "kv_heads"), [("CUDNN_ATTENTION", 2), ("FLASH_ATTENTION", 2), ("MATH", 6)]
+)
+def test_kv_is_shared_if_the_kernel_that_torch_prefers_can(choice, kv_heads, monkeypatch):
+    seen, choose = [], torch._fused_sdp_choice
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda q, k, *_, **__: seen.append(k) or q
+    )
+
+    def answer(*args, **options):
+        choose(*(torch.ones(1, 2, 9, 8) for _ in "qkv"), *args[3:], **options)  # The call binds.
+        return getattr(SDPBackend, choice).value
+
+    monkeypatch.setattr(torch, "_fused_sdp_choice", answer)
+    with fake_tensors():
+        query, key = (torch.ones(2, heads, 9, 8, device="cuda:0") for heads in (6, 2))
+        kernels.grouped_attention(query, key, key, None, True, 0.0, 1.0)
+    assert seen[0].size(1) == kv_heads
+
+
+def test_a_causal_mask_from_the_end_takes_no_memory():
+    query, key = (
+        SimpleNamespace(size=lambda _, n=n: n, device=torch.device("cuda")) for n in (2**15, 2**17)
+    )
+    bias = kernels._causal_from_the_end(query, key)
+    assert (bias.seq_len_q, bias.seq_len_kv) == (2**15, 2**17)
+    assert bias.untyped_storage().nbytes() <= 8
+
+
+def test_experts_take_one_grouped_product_each_way(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    with fake_tensors(), Trace("cuda") as trace:
+        tokens, *weights = (
+            torch.ones(rows, 72, device="cuda:0", dtype=torch.bfloat16) for rows in (37, 40, 40, 40)
+        )
+        output = kernels.grouped_product(tokens, [each.t() for each in weights], [20, 0, 17])
+        assert kernels.grouped_product(output, weights, [20, 0, 17]).shape == tokens.shape
+    assert (trace.operators["_grouped_mm"], trace.operators["mm"], trace.syncs) == (2, 0, 0)

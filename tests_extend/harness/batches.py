@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
+from torch.utils._pytree import tree_map_only
 
 _PER_TOKEN = {"input_ids", "labels", "position_ids", "padding_mask"}
 
@@ -24,14 +25,18 @@ def make_batch(case, step, index):
         )
     if case.kind != "gpt":
         batch = {"bert": _for_bert, "t5": _for_t5}[case.kind](batch, case, generator)
-    return {name: None if value is None else value.cuda() for name, value in batch.items()}
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.cuda(), batch)
 
 
 def _for_bert(batch, case, generator):
     ids = batch["input_ids"]
+    is_real = torch.rand(ids.shape, generator=generator) < 0.8
+    if case.te_spec:  # TE's fused kernels take padding only on the right.
+        is_real[:, 0] = True
+        is_real = is_real.sort(descending=True).values
     return {
         "input_ids": ids,
-        "attention_mask": (torch.rand(ids.shape, generator=generator) < 0.8).long(),
+        "attention_mask": is_real.long(),
         "tokentype_ids": ids % 2,
         "lm_labels": batch["labels"],
     }
@@ -41,14 +46,17 @@ def _for_t5(batch, case, generator):
     length = batch["input_ids"].size(1)
     source = length + 4 if length % 4 == 0 else 2 * length + 1
     padding = torch.arange(source) >= source - torch.arange(case.batch)[:, None, None, None]
+    masks = padding.expand(-1, -1, source, -1), padding.expand(-1, -1, length, -1)
+    if case.te_spec:  # as Megatron's dataset makes them for TE
+        masks = padding, (torch.zeros(case.batch, 1, 1, length, dtype=torch.bool), padding)
     return {
         "encoder_input_ids": torch.randint(
             case.vocabulary, (case.batch, source), generator=generator
         ),
         "decoder_input_ids": batch["input_ids"],
-        "encoder_attn_mask": padding.expand(-1, -1, source, -1),
+        "encoder_attn_mask": masks[0],
         "decoder_attn_mask": batch["attention_mask"],
-        "encoder_decoder_attn_mask": padding.expand(-1, -1, length, -1),
+        "encoder_decoder_attn_mask": masks[1],
         "lm_labels": batch["labels"],
     }
 

@@ -11,7 +11,8 @@ TESTED = """
     calculate_per_token_loss context_parallel_size cross_entropy_fusion_impl
     cross_entropy_loss_fusion deallocate_pipeline_outputs deterministic_mode
     expert_model_parallel_size expert_tensor_parallel_size ffn_hidden_size finalize_model_grads_func
-    fp16 fp32_residual_connection gated_linear_unit grad_scale_func gradient_accumulation_fusion
+    fp16 fp32_residual_connection fp8 fp8_recipe gated_linear_unit grad_scale_func
+    gradient_accumulation_fusion
     hetereogenous_dist_checkpoint hidden_dropout hidden_size init_method init_method_std kv_channels
     kv_lora_rank layernorm_zero_centered_gamma masked_softmax_fusion moe_apply_probs_on_input
     moe_aux_loss_coeff moe_ffn_hidden_size moe_grouped_gemm moe_layer_freq
@@ -62,11 +63,16 @@ UNAFFECTED = {
         disable_bf16_reduced_precision_matmul disable_parameter_transpose_cache enable_autocast
         flash_attention_version memory_efficient_layer_norm moe_permute_fusion
     """,
+    "which layers use FP8, and how its scales follow from values that all ranks share": """
+        first_last_layers_bf16 fp8_amax_compute_algo fp8_amax_history_len fp8_interval fp8_margin
+        fp8_wgrad keep_mtp_in_bf16 mla_proj_use_quantization num_layers_at_end_in_bf16
+        num_layers_at_start_in_bf16 tp_only_amax_red
+    """,
     "the weight of a loss that all TP ranks have whole": """
         mtp_ce_loss_weight mtp_normalize_loss_by_main_tokens
     """,
     "an old name of a tested option, or without effect": """
-        async_tensor_model_parallel_allreduce moe_layer_recompute
+        async_tensor_model_parallel_allreduce moe_layer_recompute moe_use_legacy_grouped_gemm
     """,
     "how the data loader pads": """
         max_seq_length_per_sample pad_packed_seq_alignment
@@ -142,12 +148,14 @@ REFUSED_WITH = {
         moe_pad_experts_for_cuda_graph_inference
     """,
     "quantisation": """
-        first_last_layers_bf16 fp4_param fp4_quantizer_factory fp4_recipe fp4_recipe_attrs
-        fp8_amax_compute_algo fp8_amax_history_len fp8_dot_product_attention fp8_interval fp8_margin
-        fp8_multi_head_attention fp8_output_proj fp8_param fp8_quantizer_factory fp8_recipe
-        fp8_recipe_attrs fp8_wgrad keep_mtp_in_bf16 kitchen_attention_backend
-        mla_proj_use_quantization num_layers_at_end_in_bf16 num_layers_at_start_in_bf16
-        tp_only_amax_red use_kitchen_attention
+        fp4_param fp4_quantizer_factory fp4_recipe fp4_recipe_attrs kitchen_attention_backend
+        use_kitchen_attention
+    """,
+    "fp8_recipe": """
+        fp8_quantizer_factory fp8_recipe_attrs
+    """,
+    "fp8_attention": """
+        fp8_dot_product_attention fp8_multi_head_attention
     """,
     "te_communication": """
         tp_comm_atomic_ag tp_comm_atomic_rs tp_comm_bootstrap_backend tp_comm_bulk_dgrad
@@ -182,9 +190,6 @@ REFUSED_WITH = {
         inference_fuse_tp_communication inference_grouped_gemm_backend
         inference_moe_disable_fused_quant_kernels inference_moe_nvfp4_recipe
         inference_moe_router_backend inference_moe_token_dispatcher_type nccl_all_reduce_for_prefill
-    """,
-    "other_layers": """
-        moe_use_legacy_grouped_gemm
     """,
     "other_optimizers": """
         moe_router_skip_muon

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.multi_token_prediction import SUPPORTED_ATTN_MASK
 
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.collectives.strategies import STRATEGIES
 from mindspeed_tp.layout.refusals import REFUSED
-from mindspeed_tp_patches.stand_ins import absent
 from tests_extend.harness.cases import FULL_RECOMPUTE, MLA, MOE, Case, Parallel
 from tests_extend.harness.te_attention import UNREADABLE, refuses_mask
 from tests_extend.harness.user_programs import KINDS, Program
@@ -62,6 +62,18 @@ def _one_in(draw, count):
     return draw(st.sampled_from([False] * (count - 1) + [True]))
 
 
+def _beside_te(case, parallel):
+    """A shape that divides has stock's attention, and so TE's own limits and meaning of masks."""
+    divides = not any(size % parallel.tp for size in (case.heads, case.vocabulary))
+    if not (has_te() and case.te_spec and divides):
+        return case
+    window = case.config.get("window_size", (0, 0))
+    # Context parallelism needs TE's fused kernels.
+    if parallel.cp > 1 or window[1] or min(case.lengths) == 1:
+        return case.but(te_spec=False, mask=None)
+    return case.but(mask_type="causal", mask=None)
+
+
 def _as_a_user_runs_it(case, sizes):
     """With a program, and for GPT with a spec and a type and form of mask.
 
@@ -71,14 +83,18 @@ def _as_a_user_runs_it(case, sizes):
     if kind := chance.choice([None, *KINDS]):
         case = case.but(program=Program(kind, chance.randrange(10**6)))
     if case.kind != "gpt":
-        return case
+        return case.but(te_spec=True, mask=None) if has_te() and chance.random() < 0.8 else case
     kinds = SUPPORTED_ATTN_MASK if "mtp_num_layers" in case.config else list(AttnMaskType)
     case = case.but(mask_type=chance.choice([*kinds, AttnMaskType.causal]).name)
     # A mask of very few tokens can hide them all, and a square one may be [batch, keys].
     few = min(case.lengths) <= 3 * sizes.get("cp", 1)
-    if few or absent.usable("transformer_engine") or chance.random() < 0.3:
+    if chance.random() < (0.1 if has_te() else 0.3):
         return case
-    case = case.but(te_spec=True, mask=chance.choice(TE_MASKS))
+    case = case.but(te_spec=True, mask=None if few else chance.choice(TE_MASKS))
+    if "num_moe_experts" in case.config:
+        case = case.but(config={"moe_grouped_gemm": chance.random() < 0.7})
+    if has_te() and chance.random() < 0.5:  # These reach TE's own attention.
+        case = case.but(mask_type="causal", mask=chance.choice([None, "causal"]))
     # A pipeline's first stage would refuse the mask alone, and leave the launcher to end the rest.
     return case.but(mask=None) if "pp" in sizes and refuses_mask(case) else case
 
@@ -151,7 +167,7 @@ def jobs(draw):
         },
         **sizes,
     )
-    return _as_a_user_runs_it(case, sizes), parallel
+    return _beside_te(_as_a_user_runs_it(case, sizes), parallel), parallel
 
 
 def allowed_refusals(case, parallel):

@@ -4,7 +4,10 @@ import zlib
 from dataclasses import replace
 
 import torch
-from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
+from megatron.core.models.bert.bert_layer_specs import (
+    bert_layer_local_spec,
+    get_bert_layer_with_transformer_engine_spec,
+)
 from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_decoder_block_spec,
@@ -19,9 +22,10 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.sharded import ShardedLayer
 from tests_extend.harness import config_fields, shards
-from tests_extend.harness.te_attention import ReferenceAttention
+from tests_extend.harness.te_attention import ReferenceAttention, te_is_the_oracle
 
 _YARN = {
     "rotary_scaling_factor": 4.0,
@@ -48,7 +52,7 @@ def make_config(case, tp=1, sequence=False, **changes):
         "use_cpu_initialization": True,
         "tensor_model_parallel_size": tp,
         "sequence_parallel": sequence,
-        "transformer_impl": "local",
+        "transformer_impl": "transformer_engine" if case.te_spec and has_te() else "local",
     }
     kind = TransformerConfig
     if case.config.get("multi_latent_attention"):
@@ -77,9 +81,8 @@ def make_model(case, config, move=True, stock=False, **options):
 
 
 def _bert(case, config, stock, options):
-    return BertModel(
-        config, 2, bert_layer_local_spec, case.vocabulary, max(case.lengths), **options
-    )
+    spec = get_bert_layer_with_transformer_engine_spec() if case.te_spec else bert_layer_local_spec
+    return BertModel(config, 2, spec, case.vocabulary, max(case.lengths), **options)
 
 
 def _t5(case, config, stock, options):
@@ -87,14 +90,18 @@ def _t5(case, config, stock, options):
     encoder = replace(
         config, num_layers=config.pipeline_model_parallel_size, ffn_hidden_size=2 * case.ffn
     )
-    specs = t5_spec.encoder_model_with_local_spec(), t5_spec.decoder_model_with_local_spec()
+    kind = "transformer_engine_default" if case.te_spec else "local"
+    specs = (
+        getattr(t5_spec, f"{side}_model_with_{kind}_spec")() for side in ("encoder", "decoder")
+    )
     return T5Model(config, encoder, *specs, case.vocabulary, 2 * max(case.lengths) + 9, **options)
 
 
 def _set_attention(spec, case, stock):
     kind = case.mask_type
     if stock and case.te_spec:
-        spec.submodules.core_attention = ReferenceAttention
+        if not te_is_the_oracle(case):
+            spec.submodules.core_attention = ReferenceAttention
     elif stock:
         kind = "causal" if "causal" in kind else kind  # It knows no other causal type.
         if case.config.get("multi_latent_attention"):
@@ -111,10 +118,14 @@ def _gpt(case, config, stock, options):
         multi_latent_attention=config.multi_latent_attention,
         normalization=config.normalization,
     )
-    te_spec = case.te_spec and not stock
+    te_spec = case.te_spec and (has_te() or not stock)
     if te_spec:
-        asked = {name: getattr(config, name) for name in ("qk_layernorm", "multi_latent_attention")}
-        spec = get_gpt_layer_with_transformer_engine_spec(config.num_moe_experts, True, **asked)
+        names = "qk_layernorm", "qk_l2_norm", "multi_latent_attention"
+        spec = get_gpt_layer_with_transformer_engine_spec(
+            config.num_moe_experts,
+            case.config.get("moe_grouped_gemm", True),
+            **{name: getattr(config, name) for name in names},
+        )
     stage = {"vp_stage": options.get("vp_stage")}
     if config.num_moe_experts and config.moe_layer_freq != 1:
         spec = get_gpt_decoder_block_spec(config, te_spec, config.normalization, **stage)
@@ -126,7 +137,7 @@ def _gpt(case, config, stock, options):
         vars(config).update({f"yarn_{name}": value for name, value in _YARN.items()})
     model = GPTModel(config, spec, case.vocabulary, max(case.lengths), **options)
     for name, module in model.named_modules():
-        if stock and config.add_bias_linear and "experts" in name and name.endswith("fc2"):
+        if stock and config.add_bias_linear and "local_experts" in name and name.endswith("fc2"):
             # On one rank, stock adds an expert's bias in place to a view, which autograd forbids.
             module.register_forward_hook(lambda _, __, pair: (pair[0].clone(), pair[1]))
     return model
@@ -139,5 +150,6 @@ def perturb(chunks, matrices=False):
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             noise = torch.randn(shards.whole_shape(parameter, dim, partition), generator=generator)
             drawn = parameter.dim() > 1 or name.endswith(("softmax_offset", "router.bias"))
-            parameter.data *= not (drawn and matrices)
+            if drawn and matrices:
+                parameter.data.zero_()
             parameter.data += 0.2 * shards.own_part(noise, dim, partition, name).to(parameter)

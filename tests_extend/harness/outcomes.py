@@ -19,7 +19,7 @@ class Outcomes:
         set_on_uneven_shards.clear()
 
     def pytest_runtest_logreport(self, report):
-        if report.skipped and report.keywords.keys() & {"hub", "mounts"}:
+        if report.skipped and report.keywords.keys() & {"history", "hub", "mounts"}:
             self.tests[report.nodeid] = "impossible here"
         elif report.when == "call" or not report.passed:
             self.tests[report.nodeid] = report.outcome

@@ -10,6 +10,13 @@ from mindspeed_tp.layers.sharded import take_shard
 from mindspeed_tp.layout import Partition, Split
 from tests_extend.harness.user_programs import WRAPPED
 
+_LOCAL_NAMES = {
+    r"self_attention\.linear_qkv\.layer_norm_": "input_layernorm.",
+    r"mlp\.linear_fc1\.layer_norm_": "pre_mlp_layernorm.",
+    r"linear_(q|kv)_up_proj\.layer_norm_": r"\1_layernorm.",
+    r"experts\.(linear_fc.)\.(weight|bias)(\d+)": r"experts.local_experts.\3.\1.\2",
+}
+
 
 def named_shards(chunks):
     """Yields `(name in the one-rank model, parameter, split dimension or None, partition)`."""
@@ -24,17 +31,28 @@ def named_shards(chunks):
                 yield _global_name(model, name), parameter, None, None
                 continue
             dim, stride = parameter.partition_dim, parameter.partition_stride
+            if ".experts." in name and not hasattr(owner, "partition"):  # TE does not mark these.
+                dim = int("linear_fc2" in name)
+                stride = 2 if owner.config.gated_linear_unit and dim == 0 else 1
             even = Partition.of(Split((parameter.size(dim) // stride,) * ranks), stride)
             yield _global_name(model, name), parameter, dim, getattr(owner, "partition", even)
 
 
 def _group_of(name):
-    if "local_experts" in name:
+    if ".experts." in name:
         return parallel_state.get_expert_tensor_parallel_group()
     return parallel_state.get_tensor_model_parallel_group()
 
 
+def local_name(name):
+    """What the local spec calls a parameter of TE's."""
+    for pattern, replacement in _LOCAL_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def _global_name(model, name):
+    name = local_name(name)
     if name == "output_layer.weight" and model.share_embeddings_and_output_weights:
         return "embedding.word_embeddings.weight"
     if expert := re.match(r"(.*)\.experts\.local_experts\.(\d+)", name):

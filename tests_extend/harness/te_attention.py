@@ -4,6 +4,8 @@ import torch
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import is_layer_window_attention
 
+from mindspeed_tp.backends.libraries import has_te
+
 #: The forms of `Case.mask` that do not say which keys are hidden. The last is True for "keep".
 UNREADABLE = ("real tokens", "floats", "keep")
 
@@ -45,6 +47,13 @@ class ReferenceAttention(MegatronModule):
             scores = torch.cat([scores, sinks], dim=-1)
         probabilities = scores.softmax(-1)[..., : len(key)].masked_fill(hidden, 0)
         return torch.einsum("bhqk,kbhd->qbhd", probabilities, value).flatten(2)
+
+
+def te_is_the_oracle(case):
+    """Where TE is there, and all its backends agree on what the case's mask means."""
+    window = case.config.get("window_size")
+    plain = case.mask in (None, "causal") and case.mask_type == "causal"
+    return has_te() and plain and not (window and window[1])
 
 
 def ignores_mask(case):

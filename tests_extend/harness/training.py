@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +22,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp_patches import stock_megatron
 from tests_extend.commons import assert_close, use_parallel
@@ -39,6 +41,8 @@ class Run:
     gradients: dict
     final: dict
     unaligned: bool
+    #: The names of its modules' classes.
+    classes: frozenset = frozenset()
 
 
 def wrap_and_optimize(config, models, ddp_options, optimizer_options):
@@ -117,7 +121,9 @@ class Trainer:
             **sizes,
         )
         models = _stage_models(case, config, parallel)
-        perturb(models, matrices=case.named_weights)
+        # TE draws these from the device's stream, or not at all.
+        by_te = {"num_moe_experts", "multi_latent_attention", "softmax_type"} & case.config.keys()
+        perturb(models, matrices=case.named_weights or bool(by_te and case.te_spec and has_te()))
         for name, parameter in (each for model in models for each in model.named_parameters()):
             parameter.requires_grad = case.frozen is None or case.frozen in name
         for model in models if case.program else ():
@@ -213,7 +219,21 @@ def aimed(case):
     with stock_megatron():
         use_parallel(1)
         model = make_model(case, make_config(case), stock=True)
-    return case.but(program=case.program.aimed_at(model))
+    return case.but(program=case.program.aimed_at(model, partial(_means_the_same, case)))
+
+
+def _means_the_same(case, name, for_whole_class):
+    """Whether code on this module of the oracle finds the same module in the model under test."""
+    if not case.te_spec:
+        return True
+    if "core_attention" in name:
+        return name.endswith("core_attention") and not for_whole_class
+    if has_te():
+        return True
+    # The oracle then has the local spec, whose norms and experts are modules of their own.
+    if for_whole_class:
+        return not re.search("norm|linear|output_layer|eh_proj|mlp|cross_att", name)
+    return not re.search(r"(input|pre_mlp|q|kv)_layernorm|local_experts", name)
 
 
 def _gradients(chunks):
@@ -238,6 +258,7 @@ def train_on_rank(case, parallel):
         trainer = Trainer(case, parallel)
         unaligned = any(isinstance(part, ShardedLayer) for part in trainer.chunks[0].modules())
         run = Run([], [], shards.snapshot(trainer.chunks), [], None, unaligned)
+        run.classes = frozenset(type(part).__name__ for part in trainer.chunks[0].modules())
         for step in range(case.steps):
             run.losses.append(trainer.backward(step))
             if step == 0:

@@ -20,6 +20,7 @@ WRAPPERS = ("wrapper", "checkpoint_wrapper")
 KINDS = (*WRAPPERS, "hook", "global hook", "class patch", "subclass", "rebound forward")
 #: What a wrapper adds to the names of the parameters inside it.
 WRAPPED = "_checkpoint_wrapped_module."
+_STOCK = ("megatron", "torch", "transformer_engine")
 
 
 def scaled(output, module):
@@ -58,18 +59,19 @@ class Program:
     #: The target's class in stock, as `module:name`.
     stock_class: str | None = None
 
-    def aimed_at(self, model):
+    def aimed_at(self, model, suits):
         """With the name and the class of its target in a one-rank model."""
         modules = {
             _in_any_layer(name): module
             for name, module in model.named_modules()
             if not isinstance(module, torch.nn.ModuleList) and (name or self.kind not in WRAPPERS)
+            if suits(name, self.kind in ("global hook", "class patch"))
         }
         name = self.target
         if isinstance(name, int):
             name = list(modules)[name % len(modules)]
         classes = type(modules[name]).__mro__
-        stock = next(each for each in classes if each.__module__.startswith(("megatron", "torch")))
+        stock = next(each for each in classes if each.__module__.startswith(_STOCK))
         return replace(self, target=name, stock_class=f"{stock.__module__}:{stock.__name__}")
 
     @contextmanager

@@ -7,7 +7,8 @@ from contextlib import closing
 import pytest
 
 from benchmarks import counts
-from benchmarks.contenders import Contender, prepare
+from benchmarks.contenders import Contender, prepare, race, ways_around
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layout import ModelShape
 from mindspeed_tp.local_ranks.pool import RankPool
 from tests_extend.harness.programs import ROOT, run
@@ -16,8 +17,8 @@ from tests_extend.harness.programs import ROOT, run
 def test_one_command_writes_json_and_a_plot(tmp_path):
     flags = "--suites models --models SmolLM2-135M --lengths 7 --rounds 2"
     run(sys.executable, "-m", "benchmarks", *flags.split(), "--out", tmp_path, cwd=ROOT)
-    (race,) = json.loads((tmp_path / "results.json").read_text())["models"]
-    assert race["contenders"]["padded, DTensor"]["heads"] == 12
+    (result,) = json.loads((tmp_path / "results.json").read_text())["models"]
+    assert result["contenders"]["padded, DTensor"]["heads"] == 12
     assert (tmp_path / "steps.png").stat().st_size > 0
 
 
@@ -35,3 +36,12 @@ def test_no_tensor_grows_with_the_square_of_the_sequence():
             (peak, resting), _ = pool.run(prepare, Contender("adaptor", shape, 1, length, 2))
         needs.append((peak - resting) / length)
     assert needs[1] == pytest.approx(needs[0], rel=0.2)
+
+
+@pytest.mark.te
+@pytest.mark.skipif(not has_te(), reason="needs Transformer Engine")
+def test_our_te_layers_run_beside_padded_stock_with_te():
+    contenders = ways_around(ModelShape(18, 9, 3, 8, 31, True, 33), 1, 7, 2)
+    with_te = {name: each for name, each in contenders.items() if "TE" in name}
+    results = race(with_te, 2, reference="mindspeed-tp with TE")
+    assert [each["heads"] for each in results.values()] == [9, 12]

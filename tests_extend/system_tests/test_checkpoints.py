@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.checkpoint.torch_dist import read_metadata
 from mindspeed_tp_patches import stock_megatron
 from mindspeed_tp_patches.engine.versions import megatron_version
@@ -37,8 +38,9 @@ FIXTURE_CASE = GATED.but(hidden=5, head_size=2, ffn=7, vocabulary=11, model=TIED
 
 def leg(case, parallel, steps, load=None, save=None, metadata=None, asynchronously=False):
     """Returns the losses and the final parameters."""
+    os.environ.update(parallel.environment)
     # Without Apex or TE, stock cannot load a distributed optimizer at all.
-    kept = ["upstream_fixes.optimizer_state"] if parallel.ddp else []
+    kept = ["upstream_fixes.optimizer_state"] if parallel.ddp and not has_te() else []
     with stock_megatron(*kept) if parallel.stock else nullcontext():
         # A model that is about to load starts from other weights.
         trainer = Trainer(case.but(named_weights=not load), parallel, seed=7)

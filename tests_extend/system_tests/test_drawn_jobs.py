@@ -64,6 +64,7 @@ def check(case, parallel):
 
 
 @pytest.mark.parity
+@pytest.mark.te
 def test_a_job_equals_one_rank_or_is_refused():
     counts = Counter()
 

@@ -1,23 +1,22 @@
 """Scripts written for Transformer Engine and Apex, on a machine with neither."""
 
-import logging
-
 import pytest
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.models.gpt.gpt_model import GPTModel
 
-from mindspeed_tp_patches.stand_ins import absent
+from mindspeed_tp.backends.libraries import has_te
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness.batches import make_batch
 from tests_extend.harness.cases import EVEN, LLAMA, Case, Parallel
+from tests_extend.harness.logs import logged_lines
 from tests_extend.harness.models import make_config, make_model
 from tests_extend.harness.training import assert_same_training, oracle, train
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = [
     pytest.mark.parity,
-    pytest.mark.skipif(absent.usable("transformer_engine"), reason="TE is installed"),
+    pytest.mark.skipif(has_te(), reason="TE is installed"),
 ]
 DEFAULTS_OF_SCRIPTS = {
     "transformer_impl": "transformer_engine",
@@ -46,16 +45,12 @@ def test_stocks_layers_do_without_apex():
 class TestFallbacks(DistributedTest):
     def test_one_line_lists_the_changes(self):
         use_parallel()
-        lines, handler = [], logging.Handler()
-        handler.emit = lambda record: lines.append(record.getMessage())
-        absent.report()
-        logging.getLogger("mindspeed_tp").addHandler(handler)
         case = Case(
             te_spec=True, config={"cross_entropy_fusion_impl": "te", "apply_rope_fusion": True}
         )
-        for _ in range(2):
-            make_model(case, make_config(case, 2))
-        logging.getLogger("mindspeed_tp").removeHandler(handler)
+        with logged_lines() as lines:
+            for _ in range(2):
+                make_model(case, make_config(case, 2))
         assert len(lines) == (torch.distributed.get_rank() == 0)
         assert all("apply_rope_fusion=False" in line and "local layers" in line for line in lines)
 

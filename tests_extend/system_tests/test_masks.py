@@ -8,10 +8,10 @@ from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.transformer.enums import AttnMaskType
 
 from mindspeed_tp import UnsupportedError
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.collectives import forward_pass
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
 from mindspeed_tp.ops.attention import masks
-from mindspeed_tp_patches.stand_ins import absent
 from tests_extend.commons import assert_close
 from tests_extend.harness.cases import EVEN, Parallel
 from tests_extend.harness.causality import assert_causal, is_causal
@@ -26,7 +26,7 @@ from tests_extend.harness.training import (
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity
-without_te = pytest.mark.skipif(absent.usable("transformer_engine"), reason="TE is installed")
+without_te = pytest.mark.skipif(has_te(), reason="TE is installed")
 SP = Parallel(2, sequence=True)
 TE = UNEVEN.but(te_spec=True, steps=1)
 # The unaligned layers refuse this option, so TE's spec falls back to stock's local layers.

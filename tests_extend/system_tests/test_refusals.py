@@ -14,9 +14,9 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.resharding import refit
 
 from mindspeed_tp import UnsupportedError
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout.refusals import REFUSED
-from mindspeed_tp_patches.stand_ins import absent
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import make_batch
 from tests_extend.harness.cases import BF16, EVEN, MOE, Case
@@ -130,7 +130,7 @@ class TestRefusals(DistributedTest):
 
     def test_fp8_is_not_dropped_with_te(self):
         use_parallel()
-        if absent.usable("transformer_engine"):
+        if has_te():
             pytest.skip("TE is installed")
         with refused("FP8 and FP4 need Transformer Engine"):
             make_model(EVEN.but(te_spec=True), config_with(make_config(EVEN, 2), fp8="hybrid"))

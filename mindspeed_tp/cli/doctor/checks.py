@@ -22,6 +22,7 @@ from mindspeed_tp.collectives.strategies import ALL_STRATEGIES, STRATEGIES, Stra
 from mindspeed_tp.collectives.transfers import Pending, all_to_all
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import ModelShape, Split
+from mindspeed_tp.ops.products import expert_product
 
 _TIMED_SHAPE = (2049, 2048)
 _KERNEL_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
@@ -125,6 +126,7 @@ def fused_kernels() -> list[Finding]:
         "attention": (attention, [(2, 6, 37, 32), (2, 2, 37, 32), (2, 2, 37, 32)]),
         "RMSNorm": (partial(kernels.rms_norm, epsilon=1e-5), [(37, 2, 72), (72,)]),
         "SwiGLU": (kernels.swiglu, [(37, 2, 106)]),
+        "experts": (_three_experts, [(37, 72), (40, 72), (40, 72), (40, 72)]),
     }
     findings = []
     for name, (kernel, shapes) in cases.items():
@@ -135,6 +137,10 @@ def fused_kernels() -> list[Finding]:
         passed = all(error <= _KERNEL_TOLERANCE[dtype] for dtype, error in errors.items())
         findings.append(Finding.of_check(name, f"off by {detail}", passed))
     return findings
+
+
+def _three_experts(tokens: Tensor, *weights: Tensor) -> Tensor:
+    return expert_product(tokens / 8, list(weights), [20, 0, 17], into_main_grad=False)
 
 
 def _kernel_error(

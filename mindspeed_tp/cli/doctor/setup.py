@@ -87,7 +87,11 @@ def _megatron() -> Iterator[Finding]:
 
 
 def _kernels() -> Iterator[Finding]:
-    from mindspeed_tp.backends import current_backend, kernels
+    from mindspeed_tp.backends import current_backend, kernels, libraries
 
+    if _installed("transformer_engine") and current_backend().runs_transformer_engine:
+        serves = libraries.has_te()
+        detail = "its layers are kept" if serves else "transformer_engine.pytorch does not import"
+        yield Finding.of_check("TE", detail, serves)
     for job, kernel in kernels.chosen(current_backend().device).items():
         yield Finding(job, kernel)

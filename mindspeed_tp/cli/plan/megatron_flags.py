@@ -10,8 +10,9 @@ from typing import Any
 from mindspeed_tp.cli.plan.model_sizes import ModelSizes
 from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layout import ModelShape, limits
+from mindspeed_tp.layout import ModelShape, fp8, limits
 from mindspeed_tp.layout.alternatives import round_up
+from mindspeed_tp.layout.reasons import Setting
 from mindspeed_tp.layout.wishes import Wishes
 
 _REQUIRED = ("--num-layers", "--hidden-size", "--num-attention-heads")
@@ -78,6 +79,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, action="store_true")
     for flag in _NAMES:
         group.add_argument(flag, metavar="NAME")
+    # These two go with a MODEL as well.
+    parser.add_argument("--fp8-format", dest="fp8", metavar="NAME", help="cut in FP8's units")
+    parser.add_argument("--fp8-recipe", metavar="NAME", help="delayed or tensorwise")
     for flag in (*_CAUSES, *_ASSUMED):
         group.add_argument(flag, nargs="*", help=argparse.SUPPRESS)
 
@@ -163,4 +167,9 @@ def _refuse_uncounted(flags: argparse.Namespace) -> None:
 
 def wishes_of(flags: argparse.Namespace, has_te: bool) -> Wishes:
     multiple = None if flags.padded_vocab_size else _multiple(flags)
-    return replace(Wishes.of_flags(flags, has_te), vocabulary_multiple=multiple).with_environment()
+    wishes = replace(Wishes.of_flags(flags, has_te), vocabulary_multiple=multiple)
+    if units := fp8.units_of(flags):
+        wishes = replace(wishes, unit=units.width)
+    elif flags.fp8:
+        wishes = replace(wishes, refused=Setting("fp8_recipe", f"--fp8-recipe {flags.fp8_recipe}"))
+    return wishes.with_environment()

@@ -1,0 +1,27 @@
+"""Which of the optional libraries can serve on this device."""
+
+from __future__ import annotations
+
+import importlib
+from functools import cache
+
+from mindspeed_tp.backends.detection import current_backend
+
+
+def has_te() -> bool:
+    """Transformer Engine. Its top package imports even where its compiled part does not."""
+    return current_backend().runs_transformer_engine and _imports("transformer_engine.pytorch")
+
+
+def has(module: str) -> bool:
+    """Another of NVIDIA's."""
+    return current_backend().runs_nvidia_libraries and _imports(module)
+
+
+@cache
+def _imports(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except Exception:  # A missing shared library raises ImportError, OSError or RuntimeError.
+        return False
+    return True

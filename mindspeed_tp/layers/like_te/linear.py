@@ -1,0 +1,104 @@
+"""A norm and a column layer in one, and a linear that every rank has whole."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from torch import Tensor
+from torch.nn import Parameter
+
+from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
+from mindspeed_tp.layers.sharded import InitMethod
+from mindspeed_tp.ops import norm
+from mindspeed_tp.ops.products import column_product
+
+
+def new_parameter(config: TransformerConfig, *shape: int) -> Any:
+    """Zeros, where Megatron's layers put theirs."""
+    device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
+    if config.init_model_with_meta_device:
+        device = "meta"
+    return Parameter(torch.zeros(shape, dtype=config.params_dtype, device=device))
+
+
+class _NormFirst:
+    """Mixed into a column layer."""
+
+    config: TransformerConfig
+    weight: Any
+    _parameters: dict[str, Any]
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        config, width = self.config, self.weight.size(1)
+        self.eps, self.normalization = config.layernorm_epsilon, config.normalization
+        self.zero_centered_gamma = config.layernorm_zero_centered_gamma
+        if self.normalization not in ("LayerNorm", "RMSNorm"):
+            raise ValueError(f"normalization is {self.normalization!r}. Use LayerNorm or RMSNorm.")
+        of_linear = dict(self._parameters)
+        self._parameters.clear()  # Per-rank checkpoints go by order, and TE's norm is first.
+        self.layer_norm_weight = new_parameter(config, width)
+        self.layer_norm_weight.data.fill_(not self.zero_centered_gamma)
+        has_bias = self.normalization == "LayerNorm"
+        self.layer_norm_bias = new_parameter(config, width) if has_bias else None
+        for parameter in self._parameters.values():
+            # Each rank sees some of the tokens; Megatron sums the gradients that carry this mark.
+            parameter.sequence_parallel = config.sequence_parallel
+        self._parameters.update(of_linear)
+
+    def forward(self, input_: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self.layer_norm_weight, self.layer_norm_bias
+        if bias is None:
+            x = norm.rms_norm(input_, weight, self.eps, self.zero_centered_gamma)
+        else:
+            x = norm.layer_norm(input_, weight, bias, self.eps, self.zero_centered_gamma)
+        return super().forward(x, *args, **options)  # type: ignore[misc]
+
+
+class LayerNormColumnParallelLinear(_NormFirst, ColumnParallelLinear):
+    """For equal shards."""
+
+
+class UnalignedLayerNormColumnParallelLinear(_NormFirst, UnalignedColumnParallelLinear):
+    """For shards of any size."""
+
+
+class ReplicatedLinear(MegatronModule):
+    """`TELinear` in the mode `duplicated`, as latent attention builds it: with no bias."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        config: TransformerConfig,
+        init_method: InitMethod,
+        parallel_mode: str | None,
+        bias: bool,
+        **_: object,
+    ) -> None:
+        if bias or parallel_mode != "duplicated":
+            raise ValueError("Without TE, TELinear needs parallel_mode='duplicated' and no bias.")
+        super().__init__(config)
+        self.weight, self.bias = new_parameter(config, output_size, input_size), None
+        self.weight.allreduce, self.weight.sequence_parallel = True, config.sequence_parallel
+        if config.perform_initialization and config.use_cpu_initialization:
+            init_method(drawn := torch.empty(self.weight.shape, dtype=torch.float32))
+            self.weight.data.copy_(drawn)
+        elif config.perform_initialization:
+            alike_on_all_ranks = tensor_parallel.random.get_data_parallel_rng_tracker_name()
+            with tensor_parallel.get_cuda_rng_tracker().fork(alike_on_all_ranks):
+                init_method(self.weight)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        fusion = self.config.gradient_accumulation_fusion
+        return column_product(x, self.weight, None, None, None, fusion), None
+
+    def get_extra_state(self) -> None:
+        """TE's layers have one, so its checkpoints need the key."""
+
+    def set_extra_state(self, state: object) -> None: ...

@@ -1,0 +1,143 @@
+"""The distributed optimizer's flat buffers, which keep their size when their contents move."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from torch import Tensor
+from torch.nn import Parameter
+
+from mindspeed_tp.layout.alternatives import round_up
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.migration.names import Shards
+from mindspeed_tp_patches.migration.optimizers import MARK, VERDICT, Order, misfit, order_of
+
+_PARAMETER_ALIGNMENT = 64
+_BY_NAME = ("fully_reshardable", "fully_sharded_model_space")
+
+
+@patch(
+    "megatron.core.optimizer.distrib_optimizer"
+    ":DistributedOptimizer.load_parameter_state_from_dp_zero",
+    reason="Its buffers may be in the former order.",
+)
+def load_whole_buffers(call: Call, optimizer: DistributedOptimizer, state_dict: Any) -> None:
+    order = order_of(optimizer)
+    if not (order and order.is_former) or optimizer.data_parallel_group.rank() > 0:
+        return call()
+    former, state = order.former_parameters(), dict(state_dict)
+    for index, buffer in enumerate(optimizer.buffers):
+        (dtypes,), (saved,) = optimizer.gbuf_ranges[index], state[index].values()
+        state[index] = {dtypes: _moved(saved, buffer, order, former)}
+    return call(state_dict=state)
+
+
+def _moved(
+    saved: dict[str, Any], buffer: Any, order: Order, former: dict[Parameter, Shards | None]
+) -> dict[str, Any]:
+    """One buffer's master weights and moments."""
+    chunk: Any = next(c for c in order.chunks if buffer.params[0] in set(c.parameters()))
+    members = set(buffer.params)
+    sizes = {
+        each: each[: shards.own_rows].numel() if shards else each.numel()
+        for each, shards in former.items()
+        if each in members
+    }
+    sources, size = _places(sizes, chunk.bucket_size)
+    targets, _ = _places({each: each.numel() for each in buffer.params}, chunk.bucket_size)
+    moved: dict[str, Any] = {"numel_unpadded": buffer.numel_unpadded}
+    for name in sorted(saved.keys() - moved.keys()):
+        # A list has the buckets of `dp_reshardable`.
+        flat = torch.cat(saved[name]) if isinstance(saved[name], list) else saved[name]
+        if len(flat) != size:
+            raise misfit(f"a buffer of {len(flat)} values, where {size} are due")
+        moved[name] = torch.zeros(buffer.numel_unpadded, device="cpu")
+        for parameter, source in sources.items():
+            values: Tensor = flat[source]
+            if shards := former[parameter]:
+                values = shards.gather(values.view(shards.own_rows, -1)).flatten()
+            moved[name][targets[parameter]] = values
+    return moved
+
+
+def _places(
+    sizes: dict[Parameter, int], bucket_size: int | None
+) -> tuple[dict[Parameter, slice], int]:
+    """Where Megatron puts these parameters, with its buckets end to end; and the total size."""
+    places, earlier_buckets, filled = {}, 0, 0
+    for parameter, size in reversed(sizes.items()):
+        filled, alone = round_up(filled, _PARAMETER_ALIGNMENT), _has_own_bucket(parameter)
+        if alone:
+            earlier_buckets, filled = earlier_buckets + filled, 0
+        places[parameter] = slice(earlier_buckets + filled, earlier_buckets + filled + size)
+        filled += size
+        if alone or (bucket_size is not None and filled >= bucket_size):
+            earlier_buckets, filled = earlier_buckets + filled, 0
+    return places, earlier_buckets + filled
+
+
+def _has_own_bucket(parameter: Parameter) -> bool:
+    return getattr(parameter, "shared_embedding", False)
+
+
+def ask_for_verdict(optimizer: DistributedOptimizer, described: dict[str, Any]) -> None:
+    """For a description that is made in order to load. Only the checkpoint can tell its order."""
+    if order_of(optimizer) and described["param_state_sharding_type"] not in _BY_NAME:
+        described[VERDICT] = LocalNonpersistentObject(optimizer)
+
+
+def verdict_in(loaded: dict[str, Any]) -> object:
+    return False if loaded.get("param_state_sharding_type") in _BY_NAME else loaded.get(VERDICT)
+
+
+def give_verdicts(
+    described: object, stored: Mapping[str, Any], read: Callable[[str], Any], is_ours: bool
+) -> None:
+    """Answers each `ask_for_verdict` in `described`, whose containers it changes."""
+    if isinstance(described, (dict, list)):
+        for part in described.values() if isinstance(described, dict) else described:
+            give_verdicts(part, stored, read, is_ours)
+    if not isinstance(described, dict) or VERDICT not in described:
+        return
+    optimizer = described[VERDICT].unwrap()
+    if isinstance(optimizer, bool) or described["optimizer"].unique_key not in stored:
+        return
+    groups = read(described["optimizer"].unique_key)["param_groups"]
+    is_former = not any(MARK in group for group in groups) and (
+        is_ours or (optimizer.tp_order.had_former_names and not _is_from_te(stored, read))
+    )
+    described[VERDICT] = LocalNonpersistentObject(is_former)
+    if is_former and described["param_state_sharding_type"] == "dp_reshardable":
+        prefix = described["optimizer"].key.removesuffix("optimizer")
+        described["param_state"] = _whole_buckets(optimizer, prefix, stored)
+
+
+def _is_from_te(stored: Mapping[str, Any], read: Callable[[str], Any]) -> bool:
+    """The local layers store None as their extra state."""
+    key = next((key for key in stored if ".linear_proj._extra_state/" in key), None)
+    return key is not None and read(key) is not None
+
+
+def _whole_buckets(
+    optimizer: DistributedOptimizer, prefix: str, stored: Mapping[str, Any]
+) -> object:
+    """In place of each rank's slices. The first data-parallel rank then hands those out."""
+    if optimizer.data_parallel_group.rank() > 0:
+        return LocalNonpersistentObject(None)
+    pattern = re.compile(re.escape(prefix) + r"gbuf_idx_(\d+)\..*\.bucket_idx_(\d+)\.(\w+)")
+    matches = sorted(filter(None, map(pattern.fullmatch, stored)), key=lambda key: int(key[2]))
+    buffers: dict[int, Any] = {}
+    for key in matches:
+        found = stored[key[0]]
+        bucket = torch.empty(found.size, dtype=found.properties.dtype, device="cpu")
+        replica = optimizer.distributed_optimizer_instance_id, 0, 0
+        entries = buffers.setdefault(int(key[1]), {"buckets": {}})["buckets"]
+        entries.setdefault(key[3], []).append(
+            ShardedTensor.from_rank_offsets(key[0], bucket, replica_id=replica)
+        )
+    return buffers

@@ -1,0 +1,133 @@
+"""Transformer Engine's (TE's) layers: where code names them, and on rows that they cannot take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn import Module
+
+from mindspeed_tp.collectives import sequence
+from mindspeed_tp.collectives.forward_pass import bind_to_this_pass
+from mindspeed_tp.layers.like_te.linear import ReplicatedLinear
+from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp.layout import Partition, Split, fp8, refusals
+from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.ops.slots import Slots, with_rows
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.policy import decisions, modules, specs
+from mindspeed_tp_patches.shards.recomputation import REASON as RECOMPUTED
+
+TE = "megatron.core.extensions.transformer_engine"
+DIVIDES = "It needs a size that divides."
+EQUAL_ROWS = "Its collectives need equally many rows on all ranks, and FP8 a multiple of 8."
+
+
+@patch(f"{TE}:TERowParallelLinear.__init__", with_te=True, reason=DIVIDES)
+@patch(f"{TE}:TELayerNormColumnParallelLinear.__init__", with_te=True, reason=DIVIDES)
+@patch(f"{TE}:TEColumnParallelLinear.__init__", with_te=True, reason=DIVIDES)
+def build_linear(
+    call: Call, module: Any, tp_group: ProcessGroup | None, is_expert: bool, stride: int = 1
+) -> None:
+    """Turns the instance into the unaligned class where that is due."""
+    args, options = call.args[1:], dict(call.kwargs)
+    if "requested_partition" in vars(module):
+        partition = vars(module).pop("requested_partition")
+        allocate = partial(call.original, module)
+        return module.construct(allocate, *args, partition=partition, **options)
+    group, decision = modules.tp_group(tp_group, is_expert), decisions.under_construction.get()
+    if type(module) is not call.target.owner or group is None:
+        return call()
+    unaligned: Any = specs.counterpart(type(module), decision is None or decision.keeps_te)
+    size = call.argument(unaligned.split_size)
+    if decision is None and size // stride % group.size() == 0:
+        return call()
+    if decision and stride == 1 and (split := decision.layout.of_linear(size, group.size())):
+        options["partition"] = Partition.of(split)
+    _become(module, unaligned, args, options)
+
+
+@patch(
+    f"{TE}:TELinear.__init__",
+    with_te=True,
+    reason="On 0.16 it marks a replicated weight as split, and the gradient norm counts each copy.",
+)
+def build_replicated(call: Call, module: Module, parallel_mode: str | None, bias: bool) -> None:
+    if parallel_mode != "duplicated":
+        return call()
+    if type(module) is call.target.owner and not bias and _own_layers_are_forced():
+        return _become(module, ReplicatedLinear, call.args[1:], call.kwargs)
+    call()
+    for parameter in module.parameters():
+        vars(parameter)["tensor_model_parallel"] = False
+    return None
+
+
+def _become(module: object, kind: Any, args: tuple, options: dict[str, Any]) -> None:
+    object.__setattr__(module, "__class__", kind)
+    kind.__init__(module, *args, **options)
+
+
+def _own_layers_are_forced() -> bool:
+    decision = decisions.under_construction.get()
+    return decision is not None and not decision.keeps_te
+
+
+@patch(f"{TE}:TELayerNormColumnParallelLinear.forward", with_te=True, reason=EQUAL_ROWS)
+@patch(f"{TE}:TELinear.forward", with_te=True, reason=EQUAL_ROWS)
+def in_equal_slots(call: Call, linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The padding is zeros, and gets no gradient."""
+    mode = linear.parallel_mode if linear.sequence_parallel else None
+    slots = _slots(linear, mode, x)
+    if slots.are_full:
+        return call()
+    if linear.config.tp_comm_overlap:  # Its buffers are made for one size.
+        refusals.check_config(linear.config, Cause.of_sequence(slots.split.total, linear.tp_size))
+    if mode == "row":
+        output, bias = call(x=slots.spread(x))
+        return output[: slots.split.sizes[linear.tp_group.rank()]], bias
+    output, bias = call(x=slots.pad(x))
+    return slots.compact(output), bias
+
+
+def _slots(linear: Any, mode: str | None, x: Tensor) -> Slots:
+    from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
+
+    split, group = Split((len(x),)), linear.tp_group
+    if mode == "row":
+        split = sequence.split_to_return(len(x), group)
+    elif mode == "column" and isinstance(linear, ShardedLayer):
+        split = sequence.split_of_local(x, group)
+    elif mode == "column":
+        split = sequence.uneven_split_of_local(x, group) or Split((len(x),) * group.size())
+    if not FP8GlobalStateManager.is_fp8_enabled():
+        return Slots(split, split.largest)
+    tokens_per_row = prod(x.shape[1:-1])
+    return Slots(split, fp8.padded_rows(split.largest, tokens_per_row, split.ranks, fp8.PER_TENSOR))
+
+
+@patch(f"{TE}:TENorm.__new__", with_te=True, reason="Its kernels reject a rank with no token.")
+def build_norm(call: Call, config: TransformerConfig, hidden_size: int, eps: float) -> Module:
+    if _own_layers_are_forced():
+        return WrappedTorchNorm(config=config, hidden_size=hidden_size, eps=eps)
+    norm = call()
+    if config.sequence_parallel and not getattr(norm, "returns_residual", False):
+        norm.forward = partial(_norm_of_any_rows, norm)
+    return norm
+
+
+def _norm_of_any_rows(norm: Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if len(x):
+        return type(norm).forward(norm, x, *args, **kwargs)
+    return type(norm).forward(norm, with_rows(x, 1), *args, **kwargs)[:0].clone()
+
+
+@patch(f"{TE}:te_checkpoint", with_te=True, reason=RECOMPUTED)
+def checkpoint(call: Call, forward_func: Callable[..., object]) -> object:
+    return call(forward_func=bind_to_this_pass(forward_func))

@@ -1,0 +1,69 @@
+"""Megatron makes its specs from a provider's classes. Where TE is absent, this one is TE's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.transformer.moe import experts
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+from mindspeed_tp.backends import libraries
+from mindspeed_tp.layers.like_te.experts import (
+    ColumnParallelGroupedLinear,
+    RowParallelGroupedLinear,
+)
+from mindspeed_tp.layers.like_te.linear import LayerNormColumnParallelLinear, ReplicatedLinear
+from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
+from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.stand_ins.absent import note
+
+_GROUPED = {"linear_fc1": ColumnParallelGroupedLinear, "linear_fc2": RowParallelGroupedLinear}
+
+
+class SpecProviderLikeTE(LocalSpecProvider):
+    """A `BackendSpecProvider` for models with TE's parameter names and meaning of masks."""
+
+    #: The specs that name TE's classes themselves still say that they need it.
+    REQUIRES = "transformer_engine"
+
+    def __init__(self, use_te_op_fuser: bool = False, **options: object) -> None:
+        super().__init__(**options)
+
+    def linear(self) -> type:
+        return ReplicatedLinear
+
+    def fuse_layernorm_and_linear(self) -> bool:
+        return True
+
+    def column_parallel_layer_norm_linear(self) -> type:
+        return LayerNormColumnParallelLinear
+
+    def layer_norm(self, *args: object, **options: object) -> type:
+        return WrappedTorchNorm  # It follows the config, as TE's does.
+
+    def core_attention(self) -> type:
+        return LocalAttentionForTE
+
+    def grouped_mlp_modules(self, moe_use_grouped_gemm: bool, *args: Any, **options: Any) -> Any:
+        sequential = super().grouped_mlp_modules(False, *args, **options)
+        if not moe_use_grouped_gemm:
+            return sequential
+        if isinstance(sequential, tuple):
+            return experts.TEGroupedMLP, replace(sequential[1], **_GROUPED)
+        return partial(experts.TEGroupedMLP, submodules=experts.GroupedMLPSubmodules(**_GROUPED))
+
+
+@patch(
+    "megatron.core.models.backends:LocalSpecProvider.grouped_mlp_modules",
+    releases=versions.HAS_LEGACY_GROUPED_EXPERTS,
+    part="MoE",
+    reason="Its grouped experts need a library that may be absent.",
+)
+def local_experts(call: Call, provider: LocalSpecProvider, moe_use_grouped_gemm: bool) -> object:
+    if not moe_use_grouped_gemm or libraries.has("grouped_gemm"):
+        return call()
+    note("experts one by one")
+    return call(moe_use_grouped_gemm=False)
