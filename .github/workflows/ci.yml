@@ -16,7 +16,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - id: matrix
-        run: echo "cells=$(ci/run_cell --list cpu contract)" >> "$GITHUB_OUTPUT"
+        run: echo "cells=$(ci/run_cell --list cpu contract te)" >> "$GITHUB_OUTPUT"
       - run: make lint
       - run: ci/lint_workflows
 
@@ -34,6 +34,8 @@ jobs:
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # Some tests run an earlier release.
       - uses: actions/setup-python@v5
         with:
           python-version: |
