@@ -156,7 +156,9 @@ def _kernel_error(
 
     exact = results([tensor.double() for tensor in inputs])
     pairs = zip(results([tensor.cuda() for tensor in inputs]), exact, strict=True)
-    return torch.stack([(ours - true).norm() / true.norm() for ours, true in pairs]).max().item()
+    # An expert without tokens has a gradient of zero.
+    errors = [(ours - true).norm() / true.norm().clamp(min=1e-30) for ours, true in pairs]
+    return torch.stack(errors).max().item()
 
 
 def small_model() -> list[Finding]:
