@@ -67,9 +67,9 @@ def _beside_te(case, parallel):
     divides = not any(size % parallel.tp for size in (case.heads, case.vocabulary))
     if not (has_te() and case.te_spec and divides):
         return case
-    window = case.config.get("window_size", (0, 0))
+    window = case.config.get("window_size")
     # Context parallelism needs TE's fused kernels.
-    if parallel.cp > 1 or window[1] or min(case.lengths) == 1:
+    if parallel.cp > 1 or (window and (window[1] or case.kind != "gpt")) or min(case.lengths) == 1:
         return case.but(te_spec=False, mask=None)
     return case.but(mask_type="causal", mask=None)
 

@@ -82,6 +82,9 @@ def make_model(case, config, move=True, stock=False, **options):
 
 def _bert(case, config, stock, options):
     spec = get_bert_layer_with_transformer_engine_spec() if case.te_spec else bert_layer_local_spec
+    if stock and case.te_spec and "window_size" in case.config:
+        # With a window, only TE's fused kernels give zeros for a query that is padding.
+        spec.submodules.self_attention.submodules.core_attention = ReferenceAttention
     return BertModel(config, 2, spec, case.vocabulary, max(case.lengths), **options)
 
 

@@ -62,3 +62,11 @@ def _make_the_cpu_its_device(utils):
     import torch
 
     utils.canonicalize_device = lambda device: torch.device("cpu")
+
+
+@wrapt.when_imported("transformer_engine.pytorch.module.grouped_linear")
+def _take_a_bare_index_for_the_cpu(grouped_linear):
+    @wrapt.patch_function_wrapper(grouped_linear.GroupedLinear, "__init__")
+    def build(original, _, args, options):
+        is_index = isinstance(options.get("device"), int)
+        original(*args, **options | ({"device": "cpu"} if is_index else {}))

@@ -83,14 +83,17 @@ def test_delayed_scaling(heads, groups, tp, config):
     assert_as_close_as_stock(case, Parallel(tp, sequence=True))
 
 
+ON_THREE = FP8.but(heads=10, groups=2, ffn=112)
 FEATURES = {
-    "mla": FP8.but(config=LATENT),
-    "mtp": FP8.but(hidden=48, config={"mtp_num_layers": 1}),
-    "sequential experts": FP8.but(config=EXPERTS | {"moe_grouped_gemm": False}),
-    "recomputed microbatches": FP8.but(lengths=(5, 3), config=FULL_RECOMPUTE),
-    "tokens in no unit": FP8.but(lengths=(8,), batch=2),
+    "mla": ON_THREE.but(config=LATENT),
+    "mtp": ON_THREE.but(hidden=64, config={"mtp_num_layers": 1}),
+    "sequential experts": ON_THREE.but(
+        config=EXPERTS | {"moe_ffn_hidden_size": 80, "moe_grouped_gemm": False}
+    ),
+    "recomputed microbatches": ON_THREE.but(lengths=(5, 3), config=FULL_RECOMPUTE),
+    "tokens in no unit": ON_THREE.but(lengths=(8,), batch=2),
     "heads in pairs": FP8.but(heads=14, groups=7, head_size=8),
-    "current scaling": FP8.but(config={"fp8_recipe": "tensorwise"}),
+    "current scaling": ON_THREE.but(config={"fp8_recipe": "tensorwise"}),
 }
 
 
