@@ -66,8 +66,7 @@ def build_optimizer(call: Call, model_chunks: list[Module]) -> MegatronOptimizer
 
 def mark(optimizer: MegatronOptimizer) -> None:
     """Also after each load, which replaces the groups."""
-    order = order_of(optimizer)
-    for group in optimizer.optimizer.param_groups if order and order.had_former_names else ():
+    for group in optimizer.optimizer.param_groups if order_of(optimizer) else ():
         group[MARK] = True
 
 
@@ -96,7 +95,7 @@ def note_order(optimizer: MegatronOptimizer, groups: list[dict], verdict: object
     if isinstance(verdict, bool):
         order.is_former = verdict
     else:
-        order.is_former = not is_marked and any(h.loaded_former_names for h in order.histories)
+        order.is_former = not is_marked and not all(h.loaded_from_te for h in order.histories)
     return order if order.is_former else None
 
 

@@ -90,11 +90,13 @@ def _beyond_te(config: TransformerConfig) -> str | None:
     """An option that TE's attention refuses, or that it has not been compared with."""
     backend, is_half = config.attention_backend.name, config.params_dtype.itemsize == 2
     may_vary = os.getenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "1") != "0"
+    has_sinks = config.softmax_type != "vanilla"
     options = {
         "ALiBi": extras_of(config).alibi,
         "context parallelism": config.context_parallel_size > 1,
         "deterministic_mode": config.deterministic_mode and may_vary,
         f"attention_backend={backend}": backend == "local"
-        or (backend in ("flash", "fused") and not is_half),
+        or (backend in ("flash", "fused") and not is_half)
+        or (backend == "flash" and (has_sinks or config.multi_latent_attention)),
     }
     return next((name for name, is_on in options.items() if is_on), None)

@@ -11,22 +11,27 @@ from mindspeed_tp_patches.engine import Call, patch
 
 RANDOM = "megatron.core.tensor_parallel.random"
 REASON = "The recomputed part must see its own microbatch's length."
+AND_PARAMETERS = f"{REASON} And it fails if that part returns a parameter, as an MLP does."
 
 
-@patch(
-    "megatron.core.activation_policy.recompute.checkpointing:checkpoint",
-    f"{RANDOM}:checkpoint",
-    reason=f"{REASON} And it loops forever if that part returns a parameter, as an MLP does.",
-)
-def checkpoint(call: Call, function: Callable[..., object]) -> object:
-    def run(*inputs: object) -> object:
-        outputs = function(*inputs)
+def recomputable(function: Callable[..., object]) -> Callable[..., object]:
+    def run(*inputs: object, **options: object) -> object:
+        outputs = function(*inputs, **options)
         if type(outputs) is not tuple:
             return outputs
         # Autograd would make the checkpoint the origin of the parameter itself.
         return tuple(each.clone() if isinstance(each, Parameter) else each for each in outputs)
 
-    return call(function=bind_to_this_pass(run))
+    return bind_to_this_pass(run)
+
+
+@patch(
+    "megatron.core.activation_policy.recompute.checkpointing:checkpoint",
+    f"{RANDOM}:checkpoint",
+    reason=AND_PARAMETERS,
+)
+def checkpoint(call: Call, function: Callable[..., object]) -> object:
+    return call(function=recomputable(function))
 
 
 @patch(f"{RANDOM}:CheckpointWithoutOutput.checkpoint", reason=REASON)

@@ -14,7 +14,6 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from mindspeed_tp.collectives import sequence
-from mindspeed_tp.collectives.forward_pass import bind_to_this_pass
 from mindspeed_tp.layers.like_te.linear import ReplicatedLinear
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layout import Partition, Split, fp8, refusals
@@ -22,7 +21,7 @@ from mindspeed_tp.layout.reasons import Cause
 from mindspeed_tp.ops.slots import Slots, with_rows
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, modules, specs
-from mindspeed_tp_patches.shards.recomputation import REASON as RECOMPUTED
+from mindspeed_tp_patches.shards.recomputation import AND_PARAMETERS, recomputable
 
 TE = "megatron.core.extensions.transformer_engine"
 DIVIDES = "It needs a size that divides."
@@ -128,6 +127,6 @@ def _norm_of_any_rows(norm: Module, x: Tensor, *args: Any, **kwargs: Any) -> Ten
     return type(norm).forward(norm, with_rows(x, 1), *args, **kwargs)[:0].clone()
 
 
-@patch(f"{TE}:te_checkpoint", with_te=True, reason=RECOMPUTED)
+@patch(f"{TE}:te_checkpoint", with_te=True, reason=AND_PARAMETERS)
 def checkpoint(call: Call, forward_func: Callable[..., object]) -> object:
-    return call(forward_func=bind_to_this_pass(forward_func))
+    return call(forward_func=recomputable(forward_func))

@@ -52,8 +52,9 @@ MODELS = {
         "moe_token_dispatcher_type": "alltoall",
     },
 }
-#: `torch` has the files of `--ckpt-format torch`; the others are distributed checkpoints.
-PLAIN = ("torch", "torch-bf16", "torch_dist")
+#: `torch` has the files of `--ckpt-format torch`; the others are distributed checkpoints. `mixed`
+#: takes its weights from one of those, and its optimizer from each rank's file.
+PLAIN = ("torch", "torch-bf16", "torch_dist", "mixed")
 SHARDED = ("torch-sharded", "dp_reshardable", "fully_reshardable")
 
 
@@ -121,6 +122,9 @@ class Job:
         else:
             folder = self.folder / ("per_rank" if self.format == "dp_reshardable" else "saved")
             state = dist_checkpointing.load(self.described(self.format, True), str(folder))
+        if self.format == "mixed":
+            own = torch.load(self.own_file("model_optim"), weights_only=False)
+            state["optimizer"] = own["optimizer"]
         self.gpt.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         if self.format == "torch-sharded":

@@ -309,6 +309,14 @@ def assert_same_training(run, expected, tolerance=2e-5, noise_floor=False):
             assert_close(ours[key], theirs[key], allowed, f"{name} {key}", float(floor))
 
 
+def gradient_error(run, expected):
+    ours, theirs = (
+        torch.cat([each.gradients[name].flatten() for name in expected.gradients])
+        for each in (run, expected)
+    )
+    return ((ours - theirs).norm() / theirs.norm()).item()
+
+
 def assert_matches_one_rank(case, parallel):
     run = train(case, parallel)
     assert_same_training(run, oracle(case))

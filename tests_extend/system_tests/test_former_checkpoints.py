@@ -26,7 +26,7 @@ FORMATS = resume_program.PLAIN + resume_program.SHARDED
 JOBS = [
     *(f"latent-experts/{each}" for each in FORMATS),
     *(f"dense/{each}" for each in ("torch", "dp_reshardable")),
-    *(f"dividing/{each}" for each in ("torch", "torch-sharded")),
+    *(f"dividing/{each}" for each in ("torch", "torch-sharded", "mixed")),
 ]
 PATH = os.environ.get("PYTHONPATH", "").split(os.pathsep)
 WITHOUT_TE = [each for each in PATH if "te_stand_in" not in each and "transformer-eng" not in each]

@@ -4,17 +4,9 @@ import pytest
 import torch
 
 from tests_extend.harness.cases import BF16, EVEN, FP16, Parallel
-from tests_extend.harness.training import oracle, train
+from tests_extend.harness.training import gradient_error, oracle, train
 
 pytestmark = pytest.mark.parity
-
-
-def gradient_error(run, expected):
-    ours, theirs = (
-        torch.cat([each.gradients[name].flatten() for name in expected.gradients])
-        for each in (run, expected)
-    )
-    return ((ours - theirs).norm() / theirs.norm()).item()
 
 
 @pytest.mark.parametrize(

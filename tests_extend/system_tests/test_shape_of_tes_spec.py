@@ -65,6 +65,30 @@ class TestNames(DistributedTest):
         experts = layer.mlp.experts
         assert experts.local_experts[2].linear_fc1.weight is experts.linear_fc1.weight2
 
+    def test_the_former_paths_list_freeze_and_replace(self):
+        model, _ = model_and_batch(Case(te_spec=True, layers=1, config=MOE))
+        layer, count = model.decoder.layers[0], len(list(model.parameters()))
+        layer.input_layernorm.requires_grad_(False)
+        layer.mlp.experts.local_experts[2].requires_grad_(False)
+        assert {name for name, each in layer.named_parameters() if not each.requires_grad} == {
+            "self_attention.linear_qkv.layer_norm_weight",
+            "mlp.experts.linear_fc1.weight2",
+            "mlp.experts.linear_fc2.weight2",
+        }
+        listed = dict(layer.mlp.experts.local_experts.named_parameters())
+        assert listed["3.linear_fc2.weight"] is layer.mlp.experts.linear_fc2.weight3
+        layer.input_layernorm.weight = weight = torch.nn.Parameter(torch.ones(37).cuda())
+        assert layer.self_attention.linear_qkv.layer_norm_weight is weight
+        assert sum(len(list(each.parameters(recurse=False))) for each in model.modules()) == count
+
+    def test_an_optimizers_own_state_stays_after_the_local_specs_weights(self):
+        trainer = Trainer(EVEN.but(te_spec=True), Parallel(2))
+        trainer.chunks[0].load_state_dict(model_and_batch(EVEN)[0].state_dict())
+        trainer.backward(0), trainer.update()
+        saved = copy.deepcopy(trainer.optimizer.state_dict())
+        trainer.optimizer.load_state_dict(copy.deepcopy(saved))
+        torch.testing.assert_close(trainer.optimizer.state_dict()["state"], saved["state"])
+
     def test_the_local_spec_refuses_a_per_rank_optimizer_in_tes_order(self):
         trainer = Trainer(Case(te_spec=True), Parallel(2))
         trainer.backward(0), trainer.update()

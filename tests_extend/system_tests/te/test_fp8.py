@@ -3,11 +3,13 @@
 from functools import cache
 
 import pytest
+import torch
 import torch.distributed as dist
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 from megatron.core.models.gpt.gpt_model import GPTModel
 
 from mindspeed_tp import UnsupportedError
+from mindspeed_tp.backends import current_backend
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import make_batch
 from tests_extend.harness.cases import FULL_RECOMPUTE, LLAMA, MLA, MOE, Case, Parallel
@@ -17,7 +19,8 @@ from tests_extend.harness.training import oracle, train
 from tests_extend.system_tests.te import MARKS
 from tests_extend.unit_tests.common import DistributedTest
 
-pytestmark = MARKS
+lacks_fp8 = current_backend().device == "cuda" and torch.cuda.get_device_capability() < (8, 9)
+pytestmark = [*MARKS, pytest.mark.skipif(lacks_fp8, reason="This GPU has no FP8.")]
 # Stock needs a multiple of 16 tokens, so an odd length has a batch of 16.
 FP8 = Case(
     te_spec=True,
@@ -100,6 +103,12 @@ FEATURES = {
 @pytest.mark.parametrize("name", FEATURES)
 def test_features(name):
     assert_as_close_as_stock(FEATURES[name], Parallel(3, sequence=True))
+
+
+def test_a_recomputed_mlp_with_biases_changes_nothing():
+    selective = {"recompute_granularity": "selective", "recompute_modules": ["mlp"]}
+    parallel = Parallel(2, sequence=True)
+    assert error(train(FP8.but(config=selective), parallel), train(FP8, parallel)) <= 2e-5
 
 
 def test_fp8_is_really_on():
