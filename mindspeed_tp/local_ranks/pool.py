@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from multiprocessing.context import ForkServerContext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,15 +37,21 @@ class RankFailure(RuntimeError):
     """Holds the traceback of each rank that failed, and the stack of each that was still busy."""
 
 
+def fork_context() -> ForkServerContext:
+    """On the CPU, its processes start with the adaptor and Megatron imported."""
+    context = multiprocessing.get_context("forkserver")
+    if current_backend().is_host:  # An accelerator's runtime does not survive a fork.
+        context.set_forkserver_preload(["mindspeed_tp.local_ranks.preload"])
+    return context
+
+
 class RankPool:
     """`size` processes of one thread each, with the adaptor, a device and the default group."""
 
     def __init__(self, size: int) -> None:
         _require_own_npus(size)
         device = current_backend().device
-        context = multiprocessing.get_context("forkserver")
-        if device == "cpu":  # An accelerator's runtime does not survive a fork.
-            context.set_forkserver_preload(["mindspeed_tp.local_ranks.preload"])
+        context = fork_context()
         self._folder = tempfile.TemporaryDirectory()
         self._pipes: list[Connection] = []
         self._processes = []

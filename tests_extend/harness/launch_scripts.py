@@ -9,6 +9,8 @@ import re
 
 import pytest
 
+from mindspeed_tp.backends import current_backend
+from tests_extend.harness.forked_ranks import run_forked
 from tests_extend.harness.programs import CLI, ROOT, TORCHRUN, run
 
 CHECKOUT = os.environ.get("MEGATRON_LM_DIR")
@@ -27,15 +29,20 @@ FLAGS = """--num-layers 2 --hidden-size 36 --kv-channels 8 --ffn-hidden-size 53 
     --log-interval 1 --log-throughput --log-params-norm --eval-interval 4 --eval-iters 1"""
 
 
-def pretrain(flags="", tp=1, pp=1, dp=1, code=0, bare=False, without="", **variables):
-    """Returns the output. `bare` takes our entry script, and no flags but the given ones."""
+def pretrain(flags="", tp=1, pp=1, dp=1, code=0, bare=False, without="", torchrun=False):
+    """Returns the output. `bare` takes our entry script, and no flags but the given ones.
+
+    On the CPU the ranks are forked, unless `torchrun` asks for the whole command of a user.
+    """
     script = [ROOT / "examples/pretrain_text.py", "--text-file", ROOT / "examples/train_text.py"]
     if CHECKOUT and not bare:
         script = [f"{CHECKOUT}/pretrain_gpt.py", "--mock-data"]
     sizes = f"--tensor-model-parallel-size {tp} --pipeline-model-parallel-size {pp}"
-    launch = (*CLI, "run", *TORCHRUN, f"--nproc-per-node={tp * pp * dp}", *script)
     usual = "" if bare else FLAGS.replace(without, "")
-    return run(*launch, *f"{usual} {sizes} {flags}".split(), code=code, **variables)
+    command, ranks = [*script, *f"{usual} {sizes} {flags}".split()], tp * pp * dp
+    if torchrun or not current_backend().is_host:
+        return run(*CLI, "run", *TORCHRUN, f"--nproc-per-node={ranks}", *command, code=code)
+    return run_forked(ranks, command, code)
 
 
 def logged(output, name="lm loss"):

@@ -12,13 +12,13 @@ MINDSPEED = "--use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb -
 DOCUMENTS = "--reset-attention-mask --reset-position-ids --eod-mask-loss"
 
 
-@pytest.mark.parametrize("pp", [pytest.param(1, marks=pytest.mark.long), 2])
+@pytest.mark.parametrize("pp", [1, 2])
 def test_losses_equal_those_of_stock_at_tp_1(pp):
     # At one pipeline size, because the initial weights depend on it.
     flags = DOCUMENTS if pp == 1 else ""
     reference = pretrain(f"{flags} --transformer-impl local", pp=pp)
     assert "stock's layers" in reference
-    output = pretrain(f"{flags} {MINDSPEED}", tp=2, pp=pp)
+    output = pretrain(f"{flags} {MINDSPEED}", tp=2, pp=pp, torchrun=pp == 1)
     assert len(logged(output)) >= 5
     assert logged(output) == pytest.approx(logged(reference), rel=2e-5)
     assert output.count("stands in for Transformer Engine") == 1

@@ -50,7 +50,7 @@ def test_a_rank_killed_in_a_save_leaves_the_last_checkpoint(tmp_path, monkeypatc
     flags = f"--save {tmp_path}/run --load {tmp_path}/run --save-interval 2"
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-        killed = third_step_and_validation(pretrain(flags, tp=2, code=1))
+        killed = third_step_and_validation(pretrain(flags, tp=2, code=1, torchrun=True))
     assert (tmp_path / "run/iter_0000004").is_dir()
     resumed = pretrain(flags, tp=2)
     assert "at iteration 2" in resumed
