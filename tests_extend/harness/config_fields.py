@@ -11,9 +11,8 @@ TESTED = """
     calculate_per_token_loss context_parallel_size cross_entropy_fusion_impl
     cross_entropy_loss_fusion deallocate_pipeline_outputs deterministic_mode
     expert_model_parallel_size expert_tensor_parallel_size ffn_hidden_size finalize_model_grads_func
-    fp16 fp32_residual_connection fp8 fp8_recipe gated_linear_unit grad_scale_func
-    gradient_accumulation_fusion
-    hetereogenous_dist_checkpoint hidden_dropout hidden_size init_method init_method_std kv_channels
+    fp16 fp32_residual_connection fp8 fp8_recipe gated_linear_unit gradient_accumulation_fusion
+    hetereogenous_dist_checkpoint hidden_dropout hidden_size init_method_std kv_channels
     kv_lora_rank layernorm_zero_centered_gamma masked_softmax_fusion moe_apply_probs_on_input
     moe_aux_loss_coeff moe_ffn_hidden_size moe_grouped_gemm moe_layer_freq
     moe_router_bias_update_rate moe_router_dtype moe_router_enable_expert_bias moe_router_group_topk
@@ -21,12 +20,12 @@ TESTED = """
     moe_router_score_function moe_router_topk moe_router_topk_scaling_factor moe_shared_expert_gate
     moe_shared_expert_intermediate_size moe_shared_expert_overlap moe_token_dispatcher_type
     moe_z_loss_coeff mtp_detach_heads mtp_loss_scaling_factor mtp_num_layers mtp_use_repeated_layer
-    multi_latent_attention no_rope_freq no_sync_func normalization num_attention_heads num_layers
+    multi_latent_attention no_rope_freq normalization num_attention_heads num_layers
     num_moe_experts num_query_groups original_max_position_embeddings overlap_p2p_comm params_dtype
     perform_initialization persist_layer_norm pipeline_dtype pipeline_model_parallel_size
     q_lora_rank qk_head_dim qk_l2_norm qk_layernorm qk_pos_emb_head_dim recompute_granularity
     recompute_method recompute_modules recompute_num_layers rope_type rotary_interleaved
-    rotary_percent sequence_parallel softmax_scale softmax_type tensor_model_parallel_size
+    sequence_parallel softmax_scale softmax_type tensor_model_parallel_size
     transformer_impl use_cpu_initialization v_head_dim variable_seq_lengths
     virtual_pipeline_model_parallel_size window_attn_skip_freq window_size
 """
@@ -41,8 +40,8 @@ UNAFFECTED = {
         pipeline_model_parallel_layout use_ring_exchange_p2p
     """,
     "a call-back, a log or a timer": """
-        barrier_with_L1_time config_logger_dir grad_sync_func moe_grad_scale_func
-        moe_per_layer_logging mtp_grad_scale_func param_sync_func timers
+        barrier_with_L1_time config_logger_dir grad_scale_func grad_sync_func moe_grad_scale_func
+        moe_per_layer_logging mtp_grad_scale_func no_sync_func param_sync_func timers
     """,
     "TE's way of doing context parallelism; ours is always the all-gather": """
         cp_comm_type hierarchical_context_parallel_sizes
@@ -51,11 +50,11 @@ UNAFFECTED = {
         activation_func_clamp_value activation_func_fp8_input_store activation_func_tanh_clamp_scale
         activation_func_tanh_clamp_scale_linear attention_latent_norm_epsilon beta_fast beta_slow
         glu_linear_offset layernorm_epsilon moe_router_topk_limited_devices mscale mscale_all_dim
-        rotary_base rotary_scaling_factor use_fused_weighted_squared_relu
+        rotary_base rotary_percent rotary_scaling_factor use_fused_weighted_squared_relu
     """,
     "random in each token or weight, as in stock": """
         embedding_init_method embedding_init_method_std inference_rng_tracker
-        inference_sampling_seed moe_input_jitter_eps moe_router_force_biased
+        inference_sampling_seed init_method moe_input_jitter_eps moe_router_force_biased
         moe_router_force_load_balancing output_layer_init_method use_te_rng_tracker
     """,
     "the choice or precision of a kernel inside one rank": """

@@ -59,7 +59,9 @@ def make_config(case, tp=1, sequence=False, **changes):
         kind, settings["num_query_groups"] = MLATransformerConfig, case.heads
     settings |= case.config | changes
     config = kind(**settings)
-    config.set_by_test = {name for name in settings if settings[name] != getattr(kind, name, None)}
+    defaults = {name: getattr(kind, name, None) for name in settings}
+    defaults["multi_latent_attention"] = False  # MLA's own class turns it on.
+    config.set_by_test = {name for name in settings if settings[name] != defaults[name]}
     return config
 
 

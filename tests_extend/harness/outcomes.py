@@ -21,6 +21,8 @@ class Outcomes:
     def pytest_runtest_logreport(self, report):
         if report.skipped and report.keywords.keys() & {"history", "hub", "mounts"}:
             self.tests[report.nodeid] = "impossible here"
+        elif report.skipped and hasattr(report, "wasxfail"):
+            self.tests[report.nodeid] = "passed"  # It failed, as it must.
         elif report.when == "call" or not report.passed:
             self.tests[report.nodeid] = report.outcome
         if report.when == "call" and report.passed:
