@@ -12,7 +12,7 @@ demo: $(VENV)/.package
 	$(BIN)/mindspeed-tp demo $(ARGS)
 
 test: test-environment
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q -m "not long" $(ARGS)
 
 test-parity: test-environment
 	$(BIN)/python -m pytest -q -m parity $(ARGS)

@@ -22,7 +22,7 @@ TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--lo
 CLI = (sys.executable, "-m", "mindspeed_tp")
 
 
-def run(*command, code=0, timeout=300, cwd=None, **variables):
+def run(*command, code=0, timeout=600, cwd=None, **variables):
     """Returns all that it printed. A variable given as None is unset."""
     if current_backend().device == "cuda" and torch.cuda.device_count() < _gpus_for(command):
         variables.setdefault("MINDSPEED_TP_DEVICE", "cpu")

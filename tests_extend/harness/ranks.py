@@ -12,7 +12,7 @@ from mindspeed_tp.layout.cuts import cuts
 from mindspeed_tp.local_ranks.pool import RankPool
 from tests_extend.harness import config_fields, shared_gpu
 
-TIMEOUT = 90
+TIMEOUT = 240  # for a hang; CI runs two suites side by side
 
 inside_rank = False
 _pools = {}

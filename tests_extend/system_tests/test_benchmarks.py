@@ -13,6 +13,8 @@ from mindspeed_tp.layout import ModelShape
 from mindspeed_tp.local_ranks.pool import RankPool
 from tests_extend.harness.programs import ROOT, run
 
+pytestmark = pytest.mark.long
+
 
 def test_one_command_writes_json_and_a_plot(tmp_path):
     flags = "--suites models --models SmolLM2-135M --lengths 7 --rounds 2"

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -13,6 +14,8 @@ from mindspeed_tp.collectives.strategies import Padded
 from mindspeed_tp_patches.engine.versions import TESTED_VERSIONS
 from tests_extend.harness.programs import CLI, ROOT, TORCHRUN, run
 from tests_extend.harness.ranks import run_on
+
+pytestmark = pytest.mark.long
 
 
 def test_under_torchrun():

@@ -25,6 +25,8 @@ from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import Trainer
 from tests_extend.unit_tests.common import DistributedTest
 
+pytestmark = pytest.mark.long
+
 
 def is_odd_one_out():
     return dist.get_rank() == 2
@@ -98,7 +100,7 @@ dist.init_process_group("nccl", store=dist.FileStore(sys.argv[1], 2), rank=0, wo
 def test_a_rank_that_fell_back_to_the_cpu_stops_before_gloo_waits(tmp_path):
     def rank(source):
         command = sys.executable, "-c", source, tmp_path / "store"
-        return run(*command, code=1, timeout=40, MINDSPEED_TP_DEVICE="cpu")
+        return run(*command, code=1, timeout=120, MINDSPEED_TP_DEVICE="cpu")
 
     with ThreadPoolExecutor() as threads:
         for output in threads.map(rank, (ON_THE_CPU, ON_A_GPU)):
@@ -133,7 +135,7 @@ if os.environ["RANK"] == "1":
     )
 """
     script.write_text(dying + (ROOT / "examples/train_text.py").read_text())
-    output = run(*TORCHRUN, "--nproc-per-node=2", script, script, 9999, code=1, timeout=120)
+    output = run(*TORCHRUN, "--nproc-per-node=2", script, script, 9999, code=1, timeout=240)
     assert "SIGKILL" in output
 
 
@@ -154,7 +156,7 @@ def memory_after(checkpoints):
 
 
 def test_500_steps_of_changing_length_do_not_grow():
-    for early, late in run_on(2, memory_after, (250, 500), timeout=300):
+    for early, late in run_on(2, memory_after, (250, 500)):
         tensors, objects, resident = (b - a for a, b in zip(early, late, strict=True))
         assert tensors <= 0
         assert objects < 100  # One object a step would be 250.

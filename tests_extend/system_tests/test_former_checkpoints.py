@@ -1,5 +1,6 @@
 """What was saved under TE's spec resumes with the same Adam moments, with TE or without."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -33,7 +34,8 @@ WITHOUT_TE = [each for each in PATH if "te_stand_in" not in each and "transforme
 
 
 def launch(action, folder, path, jobs=JOBS):
-    program = sys.executable, "-P", resume_program.__file__
+    # As text, or each process that Megatron spawns to save would import the whole program again.
+    program = sys.executable, "-P", "-c", inspect.getsource(resume_program)
     run(*program, action, folder, *jobs, PYTHONPATH=os.pathsep.join(filter(None, map(str, path))))
 
 

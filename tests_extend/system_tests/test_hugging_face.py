@@ -134,6 +134,7 @@ def test_alibi_keeps_far_positions_apart_in_half_precision(dtype):
     ("name", "sizes"),
     [("HuggingFaceTB/SmolLM2-135M-Instruct", (2, 4)), ("openai-community/gpt2", (5,))],
 )
+@pytest.mark.long
 def test_published_models(name, sizes, tmp_path, record_property):
     try:
         original = hf_files.locate(name)

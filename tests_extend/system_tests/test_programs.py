@@ -12,10 +12,11 @@ from mindspeed_tp.cli import main
 from mindspeed_tp.cli.demo import command
 from tests_extend.harness.programs import CLI, ROOT, TORCHRUN, run
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parity
 @pytest.mark.skipif(current_backend().device != "cpu", reason="tests the fall-back to the CPU")
-@pytest.mark.long
 def test_a_cuda_script_runs_unchanged():
     script, losses = ROOT / "examples/train_text.py", {}
     for ranks in (1, 2):

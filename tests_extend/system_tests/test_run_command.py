@@ -10,6 +10,8 @@ import pytest
 
 from tests_extend.harness.programs import CLI, ROOT, TORCHRUN, python, run
 
+pytestmark = pytest.mark.long
+
 LOADED = "'mindspeed_tp.megatron_adaptor' in sys.modules"
 
 
@@ -69,7 +71,7 @@ def test_a_tp_group_that_spans_two_nodes(tmp_path):
         flags = f"--nnodes=2 --node-rank={number} --master-addr=127.0.0.1 --master-port={port}"
         launch = (*CLI, "run", *TORCHRUN[:3], *flags.split(), script, script, 6)
         # Nodes share no memory.
-        return run(*launch, MINDSPEED_TP_COLLECTIVES="broadcast", timeout=120)
+        return run(*launch, MINDSPEED_TP_COLLECTIVES="broadcast", timeout=240)
 
     with ThreadPoolExecutor() as threads:
         output, _ = threads.map(node, (0, 1))

@@ -234,10 +234,12 @@ def compiled(part, case=UNEVEN):
 
 
 @pytest.mark.parametrize("part", ["decoder.layers.0.mlp", "decoder.layers.0", ""])
+@pytest.mark.long
 def test_torch_compile(part):
     assert_same_as_one_rank(compiled, part)
 
 
+@pytest.mark.long
 def test_torch_compile_of_stocks_layers_on_an_uneven_sequence():
     assert_same_as_one_rank(compiled, "", EVEN.but(layers=1, lengths=(13,)))
 

@@ -109,6 +109,7 @@ def test_nothing_is_overwritten_unasked(source, tmp_path, fails):
 
 
 @pytest.mark.parametrize("command", ["import-hf", "export-hf"])
+@pytest.mark.long
 def test_a_disk_that_takes_no_more_keeps_the_old_output(source, tmp_path, command):
     import_hf(source, tmp_path / "a")
     (tmp_path / "out").mkdir()

@@ -7,6 +7,8 @@ import pytest
 from mindspeed_tp.cli import main
 from tests_extend.harness.programs import CLI, run
 
+pytestmark = pytest.mark.long
+
 NEEDED = "get_tensor_model_parallel_group_if_none"
 
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests_extend.harness.programs import ROOT
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize(
     ("code", "seconds", "outcome"),

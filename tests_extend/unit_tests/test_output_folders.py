@@ -100,6 +100,7 @@ def in_own_mounts(script, code=0):
 
 
 @pytest.mark.mounts
+@pytest.mark.long
 def test_a_mount_point_in_a_read_only_folder_is_written_and_overwritten():
     in_own_mounts("""
         mount -t tmpfs none out; mkdir out/disk; mount -t tmpfs none out/disk
@@ -113,6 +114,7 @@ def test_a_mount_point_in_a_read_only_folder_is_written_and_overwritten():
 
 
 @pytest.mark.mounts
+@pytest.mark.long
 def test_a_second_mount_of_the_input_is_not_overwritten():
     output = in_own_mounts('mount --bind source out; "$@" import-hf source out --overwrite', code=2)
     assert "in use" in output

@@ -71,6 +71,7 @@ def test_import_before_megatron_leaves_the_choice_of_megatron_to_the_script():
     assert "mindspeed-tp" not in output
 
 
+@pytest.mark.long
 def test_a_missing_target_is_named_and_nothing_is_patched():
     python(f"""{UNEVEN}
         import torch
@@ -87,6 +88,7 @@ def test_a_missing_target_is_named_and_nothing_is_patched():
     """)
 
 
+@pytest.mark.long
 def test_an_untested_version_gets_one_warning():
     output = python("""
         import megatron.core

@@ -10,6 +10,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from mindspeed_tp.cli import main
 
+pytestmark = pytest.mark.long
+
 COUNTED = """
     apertus arcee bert biogpt bitnet bloom camembert codegen cohere cohere2 cohere_compass_text
     cwm data2vec-text diffllama emu3 ernie ernie4_5 exaone exaone4 falcon gemma gemma2 gemma3_text
