@@ -3,6 +3,7 @@
 Importing torch and Megatron takes a rank longer than the few steps of a test.
 """
 
+import gc
 import os
 import runpy
 import signal
@@ -19,10 +20,10 @@ import torch.distributed as dist
 from mindspeed_tp.local_ranks.pool import fork_context
 
 
-def run_forked(ranks, command, code=0, timeout=300):
+def run_forked(ranks, command, code=0, timeout=300, **variables):
     """Returns all that the ranks printed. Like torchrun's, the code is 1 if any of them fails."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
     variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
     variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
     with tempfile.NamedTemporaryFile("r") as log:
@@ -60,6 +61,7 @@ def _rank(rank, command, variables, log):
     for stream in (sys.stdout, sys.stderr):
         os.dup2(file, stream.fileno())
         stream.reconfigure(line_buffering=True)
+    gc.freeze()
     torch.set_num_threads(1)
     sys.argv = command
     sys.path.insert(0, str(Path(command[0]).parent))

@@ -29,7 +29,9 @@ FLAGS = """--num-layers 2 --hidden-size 36 --kv-channels 8 --ffn-hidden-size 53 
     --log-interval 1 --log-throughput --log-params-norm --eval-interval 4 --eval-iters 1"""
 
 
-def pretrain(flags="", tp=1, pp=1, dp=1, code=0, bare=False, without="", torchrun=False):
+def pretrain(
+    flags="", tp=1, pp=1, dp=1, code=0, bare=False, without="", torchrun=False, **variables
+):
     """Returns the output. `bare` takes our entry script, and no flags but the given ones.
 
     On the CPU the ranks are forked, unless `torchrun` asks for the whole command of a user.
@@ -41,8 +43,10 @@ def pretrain(flags="", tp=1, pp=1, dp=1, code=0, bare=False, without="", torchru
     usual = "" if bare else FLAGS.replace(without, "")
     command, ranks = [*script, *f"{usual} {sizes} {flags}".split()], tp * pp * dp
     if torchrun or not current_backend().is_host:
-        return run(*CLI, "run", *TORCHRUN, f"--nproc-per-node={ranks}", *command, code=code)
-    return run_forked(ranks, command, code)
+        return run(
+            *CLI, "run", *TORCHRUN, f"--nproc-per-node={ranks}", *command, code=code, **variables
+        )
+    return run_forked(ranks, command, code, **variables)
 
 
 def logged(output, name="lm loss"):
