@@ -2,12 +2,15 @@
 
 import logging
 import os
+import sys
 from collections.abc import Collection
 
 DEVICE = "MINDSPEED_TP_DEVICE"
 FORCE = "MINDSPEED_TP_FORCE"
 COLLECTIVES = "MINDSPEED_TP_COLLECTIVES"
 EVEN_LOGITS = "MINDSPEED_TP_EVEN_LOGITS"
+#: Frameworks that take a shard's first token to be its rank times the logits' width.
+_NEED_EVEN_LOGITS = ("mcore_bridge", "megatron.bridge", "mbridge", "verl", "slime", "nemo_rl")
 
 logger = logging.getLogger("mindspeed_tp")
 
@@ -30,7 +33,9 @@ def forced() -> bool:
 
 def even_logits() -> bool:
     """Whether a model's parallel logits are equally wide on all ranks."""
-    return _is_on(EVEN_LOGITS)
+    if os.environ.get(EVEN_LOGITS, "").strip():
+        return _is_on(EVEN_LOGITS)
+    return any(package in sys.modules for package in _NEED_EVEN_LOGITS)
 
 
 def _is_on(variable: str) -> bool:

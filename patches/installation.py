@@ -11,7 +11,7 @@ import wrapt
 from mindspeed_tp import environment
 from mindspeed_tp.backends import cpu, current_backend, libraries, npu
 from mindspeed_tp.errors import PatchError
-from mindspeed_tp_patches.engine import registry
+from mindspeed_tp_patches.engine import frameworks, registry
 from mindspeed_tp_patches.engine.ledger import Ledger
 from mindspeed_tp_patches.engine.versions import TESTED_VERSIONS, megatron_version
 
@@ -55,6 +55,7 @@ def _refuse_rival(module: ModuleType) -> None:
 def uninstall() -> None:
     global _wanted
     _wanted = False
+    frameworks.undo()
     for ledger in (_training, _shards, _device, _torch):
         ledger.undo()
 
@@ -78,7 +79,8 @@ def stock_megatron(*areas: str) -> Iterator[None]:
 def applied_patches() -> list[registry.Patch]:
     ledgers = {"megatron.core": _shards, "megatron.training": _training}
     wanted = (each for package in ledgers if ledgers[package] for each in _patches_of(package))
-    return [each for each in wanted if each.releases.hold() and each not in registry.left_out]
+    applied = [each for each in wanted if each.releases.hold() and each not in registry.left_out]
+    return applied + frameworks.progress.applied
 
 
 def _patches_of(package: str) -> list[registry.Patch]:
@@ -134,3 +136,4 @@ def _patch_core(core: ModuleType) -> None:
             "mindspeed-tp goes on without the patches and checks for which this megatron-core "
             f"lacks {', '.join(registry.left_out.values())}."
         )
+    frameworks.watch([each for package in frameworks.TESTED for each in _patches_of(package)])

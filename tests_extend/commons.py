@@ -17,12 +17,12 @@ def initialize_model_parallel(tp=1, pp=1, **options):
     global _arrangement
     _arrangement = None
     _kept_groups.clear()
-    _forget_groups()
+    forget_groups()
     sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
     parallel_state.initialize_model_parallel(**sizes | options)
 
 
-def _forget_groups():
+def forget_groups():
     dist.barrier()
     with mock.patch.object(dist, "destroy_process_group", lambda group: None):
         parallel_state.destroy_model_parallel()
@@ -48,7 +48,7 @@ def use_parallel(tp=None, pp=1, seed=1234, **options):
         return _kept_groups[key]
 
     if wanted != _arrangement or not parallel_state.is_initialized():
-        _forget_groups()
+        forget_groups()
         sizes = {"tensor_model_parallel_size": wanted[0], "pipeline_model_parallel_size": pp}
         with mock.patch.object(dist, "new_group", kept_group):
             parallel_state.initialize_model_parallel(**sizes | options)

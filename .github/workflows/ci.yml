@@ -16,7 +16,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - id: matrix
-        run: echo "cells=$(ci/run_cell --list cpu contract te)" >> "$GITHUB_OUTPUT"
+        run: echo "cells=$(ci/run_cell --list cpu contract te frameworks)" >> "$GITHUB_OUTPUT"
       - run: make lint
       - run: ci/lint_workflows
 

@@ -82,7 +82,8 @@ class ShardedLinear(ShardedLayer):
         options.update(init_method=init_method, tp_group=group)
         options.update(config=self._allocation_config(config, partition))
         allocate(**options)
-        self.input_size, self.output_size = input_size, output_size
+        if hasattr(self, "input_size"):  # PEFT would prefer it to the `in_features` of TE's.
+            self.input_size, self.output_size = input_size, output_size
         self.is_expert = options.get("is_expert", False)
         self.gradient_accumulation_fusion = config.gradient_accumulation_fusion
         whole = self._adopt_shard(config, partition, init_method, stride)

@@ -14,9 +14,12 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.nn import Module
 
 from mindspeed_tp.collectives.sizes import note_features
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers.holdings import Holding, take_shard
 from mindspeed_tp.layers.shard_descriptions import describe_uneven
 from mindspeed_tp.layout import Partition, Split, refusals
 from mindspeed_tp.layout.cuts import Use, cuts
@@ -48,11 +51,6 @@ def config_with(config: Config, **changes: object) -> Config:
     changed = copy.copy(config)
     vars(changed).update(changes)
     return changed
-
-
-def take_shard(whole: Tensor, partition: Partition, rank: int, dim: int) -> Tensor:
-    pieces = [whole.narrow(dim, rows.start, len(rows)) for rows in partition.ranges[rank]]
-    return torch.cat(pieces, dim)
 
 
 def unless_patched(forward: Forward) -> Forward:
@@ -149,6 +147,8 @@ class ShardedLayer:
 
     def _mark_shard(self, config: ModelParallelConfig, partition: Partition, stride: int) -> None:
         self.config, self.partition = config, partition
+        dims, group = self.sharded_dims.items(), self.shard_group
+        holdings.note(cast(Module, self), {n: Holding(dim, partition, group) for n, dim in dims})
         for name, dim in self.sharded_dims.items():
             if (parameter := getattr(self, name)) is not None:
                 parameter.tensor_model_parallel = True

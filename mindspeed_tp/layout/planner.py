@@ -91,9 +91,9 @@ def _split_for_even_logits(total: int, ranks: int) -> Split:
     share = -(-total // ranks)
     if share * (ranks - 1) >= total:
         raise UnsupportedError(
-            f"{environment.EVEN_LOGITS}=1 gives each rank {share} tokens of the vocabulary of "
-            f"{total}, which leaves none for the last of {ranks} ranks. Pad the vocabulary to "
-            f"{share * ranks}, use fewer ranks, or unset the variable."
+            f"{environment.EVEN_LOGITS}=1, which frameworks imply, gives each rank {share} tokens "
+            f"of the vocabulary of {total}, which leaves none for the last of {ranks} ranks. Pad "
+            f"the vocabulary to {share * ranks}, use fewer ranks, or set the variable to 0."
         )
     return Split.of_sequence(total, ranks)
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.model import ModelLayout
@@ -52,6 +54,25 @@ def require_same(
         _require_equal(folder, _uneven(record["shards"]["tp"], saved), ours)
     else:  # from 0.1.0
         _require_equal(folder, record["shards"], _uneven(ranks, _main_splits(layout)))
+
+
+class OtherCut(NamedTuple):
+    """Per-rank files that differ from the run only in how the vocabulary is cut."""
+
+    layout: ModelLayout
+    has_weights: bool
+
+
+def other_cut(folder: Path, layout: ModelLayout | None) -> OtherCut | None:
+    """Equally wide logits change that cut, and frameworks turn them on by themselves."""
+    if layout is None or layout.vocabulary is None or not (folder / RECORD).is_file():
+        return None
+    record = json.loads((folder / RECORD).read_text())
+    saved, ours = Split(tuple(record["shards"].get("vocabulary", ()))), layout.vocabulary
+    fits = (saved.total, saved.ranks) == (ours.total, ours.ranks)
+    if not any(record["per_rank"].values()) or not fits or saved == ours:
+        return None
+    return OtherCut(replace(layout, vocabulary=saved), record["per_rank"]["weights"])
 
 
 def _main_splits(layout: ModelLayout | None) -> dict[str, Split]:

@@ -101,7 +101,6 @@ REFUSED: dict[str, Refused] = {
         experimental_attention_variant=None,
         is_hybrid_model=False,
     ),
-    "mrope": _option("Multimodal RoPE", mrope_section=None),
     "residual_variants": _option(
         "A widened residual stream", enable_mhc_connections=False, wide_residual=None
     ),
@@ -207,7 +206,29 @@ REFUSED: dict[str, Refused] = {
     "attention_bias": Refused("An attention_bias", "Leave it out"),
     "logit_dtype": Refused("An output_dtype or logit_dtype", "Cast the output instead"),
     "other_models": Refused(
-        "A model other than GPTModel, BertModel or T5Model", "Use one of those"
+        "A model that is not made of Megatron's TransformerBlock",
+        "Use one that is, such as GPTModel",
+    ),
+    "own_models": Refused(
+        "A model other than GPTModel, BertModel or T5Model, with equally wide logits or in a "
+        "sequence-parallel pipeline",
+        "Pad the vocabulary or the sequence, or subclass GPTModel",
+    ),
+    "lora_layers": Refused(
+        "ms-swift's LoRA on layers other than Transformer Engine's",
+        "Do not force the unaligned layers",
+    ),
+    "other_adapters": Refused(
+        "An adapter of Megatron-Bridge other than LoRA, or one for each of several split experts",
+        "Use LoRA, with share_expert_adapters or with an expert_tensor_parallel_size of 1",
+    ),
+    "fused_log_probs": Refused(
+        "verl's fused log-probabilities on a vocabulary that does not divide",
+        "Set use_fused_kernels=False",
+    ),
+    "shard_export": Refused(
+        "Handing a rollout engine each rank's shards, as verl's delta_sharded does",
+        "Send whole weights",
     ),
     "other_layers": Refused(
         "A custom linear, attention or expert layer",

@@ -19,7 +19,8 @@ def is_users(function: object) -> bool:
         if type(function) is not FunctionType:
             return True
         # Not `__module__`, which a wrapper copies from what it wraps.
-        if function.__globals__.get("__name__", "").partition(".")[0] not in _KNOWN_PACKAGES:
+        home = function.__globals__.get("__name__", "")
+        if home.partition(".")[0] not in _KNOWN_PACKAGES or home.startswith("megatron.bridge"):
             return True
         function = getattr(function, "__wrapped__", None)
     return False

@@ -25,6 +25,7 @@ _ROOT = __name__.partition(".")[0]
 KINDS = (
     "devices",
     "entry",
+    "frameworks",
     "guards",
     "migration",
     "shards",
@@ -63,10 +64,14 @@ class Patch:
         return self.area.partition(".")[0]
 
     @property
+    def module(self) -> str:
+        return self.paths[0].partition(":")[0]
+
+    @property
     def package(self) -> str:
-        """`megatron.core` or `megatron.training`, which are patched as each is imported."""
-        in_core = self.paths[0].startswith("megatron.core")
-        return "megatron.core" if in_core else "megatron.training"
+        """Such as `megatron.core`, `megatron.training` or `verl`. Each is patched on its import."""
+        parts = self.module.split(".")
+        return ".".join(parts[: 2 if parts[0] == "megatron" else 1])
 
 
 _declared: list[Patch] = []
@@ -108,11 +113,11 @@ def resolve(patches: Iterable[Patch]) -> list[Redirection]:
     """What to set for each patch. Raises, naming them all, if Megatron lacks what they need."""
     redirections, missing = [], []
     for declared in (each for each in patches if each.releases.hold()):
-        target = _locate(declared)
+        target = locate(declared)
         lacking = _lacking_arguments(declared, target) if target else declared.paths[0]
         if target and not lacking:
             redirections.append(_redirection(declared, target))
-        elif declared.part or declared.kind == "guards":
+        elif declared.part or declared.kind in ("guards", "frameworks"):
             left_out[declared] = lacking
         else:
             missing.append(lacking)
@@ -122,6 +127,10 @@ def resolve(patches: Iterable[Patch]) -> list[Redirection]:
     if twice := [name for name, count in counts.items() if count > 1]:
         raise PatchError(f"{', '.join(twice)} has more than one patch. Merge them.")
     return redirections
+
+
+def is_patched(function: object) -> bool:
+    return getattr(function, "__globals__", None) is globals()
 
 
 def require(part: str) -> None:
@@ -137,7 +146,7 @@ def _lacks(names: list[str], outcome: str = "patched nothing") -> PatchError:
     )
 
 
-def _locate(declared: Patch) -> Target | None:
+def locate(declared: Patch) -> Target | None:
     for path in declared.paths:
         module, _, attribute = path.partition(":")
         owner, _, name = attribute.rpartition(".")

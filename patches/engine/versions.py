@@ -51,6 +51,9 @@ ROUTER_COUNTS_AFTER_SUMMING = Releases(before="0.20")
 ROUTER_MASKS_ALONG_EXPERTS = Releases(before="0.20")
 MTP_HAS_ARGMAX = Releases(since="0.19")
 
+# Other models
+LLAVA_NEEDS_AN_EVEN_SEQUENCE = Releases(before="0.19")
+
 # Optimizers and wrappers
 OPTIMIZER_READS_PADDED_OFFSETS = Releases(before="0.20")
 MUON_HAS_OWN_BUILDER = Releases(before="0.17")

@@ -35,6 +35,8 @@ def build_gpt(
     transformer_layer_spec: Spec,
     logit_dtype: torch.dtype | None = None,
 ) -> None:
+    if vocabulary_size := vars(model).pop("requested_vocabulary", None):  # by a framework's patch
+        call = call.with_changes(vocab_size=vocabulary_size)
     lacks_te = te_specs.lacks_te(transformer_layer_spec)
     if lacks_te and (config.fp8 or config.fp4):
         raise UnsupportedError("FP8 and FP4 need Transformer Engine. Install it, or turn them off.")

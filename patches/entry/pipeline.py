@@ -65,6 +65,8 @@ def _check(models: list[LanguageModule], split: Split) -> None:
             f"but has {split.total}. Pad the sequence, or turn sequence parallelism off."
         )
     if not models:
-        raise refusals.refusal("other_models", Cause.of_sequence(split.total, split.ranks))
+        raise refusals.refusal(
+            "own_models", Cause.of_sequence(split.total, split.ranks), "a pipeline"
+        )
     for model in models:
         admission.check_uneven_sequence(model, split)

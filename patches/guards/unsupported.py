@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlock
 from torch.nn import Module
 
+from mindspeed_tp import environment
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers import holdings
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.reasons import Cause
 from mindspeed_tp_patches.engine import Call, patch, versions
@@ -23,6 +26,8 @@ from mindspeed_tp_patches.policy.job import extras_of
 CORE = "megatron.core"
 LANGUAGE = f"{CORE}.models.common.language_module.language_module:LanguageModule"
 FSDP = f"{CORE}.distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel"
+OTHERS = "Refuses a model that is not made of transformer blocks."
+_WITH_OTHER_BLOCKS = {"MambaModel", "HybridModel"}
 
 
 def _refuse(key: str, *models: Module | None, setting: str | None = None) -> None:
@@ -34,12 +39,10 @@ def _is_supported(model: Module) -> bool:
     return "tp_decision" in vars(model)
 
 
-@patch(
-    f"{CORE}.models.common.vision_module.vision_module:VisionModule.__init__",
-    reason="Refuses other kinds of model.",
-)
-@patch(f"{LANGUAGE}.__init__", reason="Refuses other kinds of model.")
+@patch(f"{CORE}.models.common.vision_module.vision_module:VisionModule.__init__", reason=OTHERS)
+@patch(f"{LANGUAGE}.__init__", reason=OTHERS)
 def other_model(call: Call, model: MegatronModule, config: TransformerConfig) -> None:
+    """Its parts are not built yet. Those of a `TransformerBlock` each decide by themselves."""
     call()
     flags = [word for word in extras_of(config).as_flags() if word.startswith("--")]
     if flags and isinstance(model, LanguageModule) and not isinstance(model, GPTModel):
@@ -50,18 +53,25 @@ def other_model(call: Call, model: MegatronModule, config: TransformerConfig) ->
     if _is_supported(model):
         return
     group = modules.tp_group(getattr(model, "tp_group", None))
-    if group is not None and (decision := decisions.decision_for(config, group.size())):
+    decision = None if group is None else decisions.decision_for(config, group.size())
+    if decision and _WITH_OTHER_BLOCKS.intersection(each.__name__ for each in type(model).__mro__):
         raise refusals.refusal("other_models", decision.cause, type(model).__name__)
-    if config.sequence_parallel:
-        model.register_forward_pre_hook(_refuse_uneven_ids, with_kwargs=True)
+    if decision or config.sequence_parallel:
+        check = partial(_require_block, decision.cause if decision else None)
+        model.register_forward_pre_hook(check, with_kwargs=True)
 
 
-def _refuse_uneven_ids(model: MegatronModule, args: tuple, kwargs: dict[str, object]) -> None:
+def _require_block(
+    cause: Cause | None, model: MegatronModule, args: tuple, kwargs: dict[str, object]
+) -> None:
+    if modules.first_in(model, TransformerBlock):
+        return
     ranks, names = model.config.tensor_model_parallel_size, _parameters(type(model).forward)
     for name, ids in (*zip(names[1:], args, strict=False), *kwargs.items()):
         if name.endswith("input_ids") and torch.is_tensor(ids) and ids.size(-1) % ranks:
-            cause = Cause.of_sequence(ids.size(-1), ranks)
-            raise refusals.refusal("other_models", cause, type(model).__name__)
+            cause = cause or Cause.of_sequence(ids.size(-1), ranks)
+    if cause:
+        raise refusals.refusal("other_models", cause, type(model).__name__)
 
 
 @cache
@@ -69,13 +79,16 @@ def _parameters(function: Callable[..., object]) -> list[str]:
     return list(inspect.signature(function).parameters)
 
 
-@patch(
-    f"{LANGUAGE}.setup_embeddings_and_output_layer",
-    reason="Refuses an uneven vocabulary in other kinds of model.",
-)
+@patch(f"{LANGUAGE}.setup_embeddings_and_output_layer", reason=OTHERS)
 def other_vocabulary(call: Call, model: LanguageModule) -> None:
+    """Constructors end with it."""
     if not _is_supported(model):
-        _refuse("other_models", model, setting=type(model).__name__)
+        if not modules.first_in(model, TransformerBlock):
+            _refuse("other_models", model, setting=type(model).__name__)
+        output = holdings.of_weight(getattr(model, "output_layer", None))
+        if output and not output.partition.split.even and environment.even_logits():
+            cause = Cause.of_shards(output.partition.split)
+            raise refusals.refusal("own_models", cause, f"{environment.EVEN_LOGITS}=1")
     call()
 
 

@@ -28,7 +28,7 @@ _BY_NAME = ("fully_reshardable", "fully_sharded_model_space")
 )
 def load_whole_buffers(call: Call, optimizer: DistributedOptimizer, state_dict: Any) -> None:
     order = order_of(optimizer)
-    if not (order and order.is_former) or optimizer.data_parallel_group.rank() > 0:
+    if not (order and order.differs) or optimizer.data_parallel_group.rank() > 0:
         return call()
     former, state = order.former_parameters(), dict(state_dict)
     for index, buffer in enumerate(optimizer.buffers):
@@ -44,7 +44,7 @@ def _moved(
     chunk: Any = next(c for c in order.chunks if buffer.params[0] in set(c.parameters()))
     members = set(buffer.params)
     sizes = {
-        each: each[: shards.own_rows].numel() if shards else each.numel()
+        each: shards.own_rows * each[0].numel() if shards else each.numel()
         for each, shards in former.items()
         if each in members
     }
@@ -108,11 +108,12 @@ def give_verdicts(
     if isinstance(optimizer, bool) or described["optimizer"].unique_key not in stored:
         return
     groups = read(described["optimizer"].unique_key)["param_groups"]
-    is_former = not any(MARK in group for group in groups) and (
-        is_ours or (optimizer.tp_order.had_former_names and not _is_from_te(stored, read))
+    order, is_marked = optimizer.tp_order, any(MARK in group for group in groups)
+    is_former = bool(order.histories and not is_marked) and (
+        is_ours or (order.had_former_names and not _is_from_te(stored, read))
     )
     described[VERDICT] = LocalNonpersistentObject(is_former)
-    if is_former and described["param_state_sharding_type"] == "dp_reshardable":
+    if (is_former or order.moves) and described["param_state_sharding_type"] == "dp_reshardable":
         prefix = described["optimizer"].key.removesuffix("optimizer")
         described["param_state"] = _whole_buckets(optimizer, prefix, stored)
 

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module, Parameter
 
-from mindspeed_tp.collectives import functions
-from mindspeed_tp.layout import Split
+from mindspeed_tp.layers.holdings import Holding
+from mindspeed_tp.layout import Partition, Split
 from mindspeed_tp_patches.policy import modules
 
 #: In a layer, each norm that TE fuses into the linear after it.
@@ -28,19 +27,21 @@ LINEARS, KINDS = ("linear_fc1", "linear_fc2"), ("weight", "bias")
 
 
 class Shards(NamedTuple):
-    """How the rows of a parameter that is now whole were cut."""
+    """How the rows of a parameter that is now whole, or cut otherwise, were cut."""
 
     split: Split
     group: ProcessGroup
+    #: This rank's rows now, unless it has them all.
+    kept: range | None = None
 
     @property
     def own_rows(self) -> int:
         return self.split.sizes[self.group.rank()]
 
-    @torch.no_grad()
     def gather(self, own: Tensor) -> Tensor:
         """All ranks of the group call it."""
-        return functions.gather(own.cuda().contiguous(), self.split, self.group).to(own.device)
+        whole = Holding(0, Partition.of(self.split), self.group).gather(own)
+        return whole[self.kept.start : self.kept.stop].clone() if self.kept else whole
 
 
 def layers_of(model: Module) -> Iterator[tuple[str, TransformerLayer]]:

@@ -6,7 +6,7 @@ State in today's order has a mark in its parameter groups, or else comes from st
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -37,13 +37,23 @@ class Order:
     histories: list[History]
     #: For the state that was loaded last. A distributed optimizer's buffers may follow later.
     is_former: bool = False
+    #: While state with another cut of the vocabulary is loaded: the parameters that have that cut.
+    moves: dict[Parameter, Shards] = field(default_factory=dict)
+
+    @property
+    def differs(self) -> bool:
+        return self.is_former or bool(self.moves)
 
     @property
     def had_former_names(self) -> bool:
         return any(history.had_former_names for history in self.histories)
 
     def former_parameters(self) -> dict[Parameter, Shards | None]:
-        return {p: cut for c in self.chunks for p, cut in names.former_parameters(c).items()}
+        found: dict[Parameter, Shards | None] = {}
+        for chunk in self.chunks:
+            in_order = dict.fromkeys(chunk.parameters())
+            found |= names.former_parameters(chunk) if self.is_former else in_order
+        return found | self.moves
 
 
 def order_of(optimizer: object) -> Order | None:
@@ -80,9 +90,9 @@ def by_name(call: Call, optim_state_dict: dict) -> None:
 
 
 def note_order(optimizer: MegatronOptimizer, groups: list[dict], verdict: object) -> Order | None:
-    """Before a load. Returns the optimizer's `Order` if the state is in the former one."""
+    """Before a load. Returns the optimizer's `Order` if the state is in another order or cut."""
     order, is_marked = order_of(optimizer), any(MARK in group for group in groups)
-    if order is None:
+    if order is None or not order.histories:
         if is_marked and verdict is not False:
             raise UnsupportedError(
                 "This optimizer state is per rank, and in the order of TE's spec, but the model "
@@ -91,12 +101,11 @@ def note_order(optimizer: MegatronOptimizer, groups: list[dict], verdict: object
             )
         for group in groups:
             group.pop(MARK, None)
-        return None
-    if isinstance(verdict, bool):
+    elif isinstance(verdict, bool):
         order.is_former = verdict
     else:
         order.is_former = not is_marked and not all(h.loaded_from_te for h in order.histories)
-    return order if order.is_former else None
+    return order if order and order.differs else None
 
 
 def reordered(optimizer: Any, order: Order, inner: dict, main: list | None) -> tuple[dict, Any]:

@@ -16,7 +16,7 @@ from mindspeed_tp.layout.decision import Unaligned, decide, plan_in_units
 from mindspeed_tp.layout.model import Experts, Latent
 from mindspeed_tp.layout.reasons import Reason, Setting
 from mindspeed_tp.layout.wishes import ALIBI, Wishes
-from mindspeed_tp_patches.engine import registry, versions
+from mindspeed_tp_patches.engine import frameworks, registry, versions
 from mindspeed_tp_patches.policy.job import extras_of, job
 
 #: The decision of the model whose constructor is running, if it gets the unaligned layers.
@@ -57,6 +57,7 @@ def decision_for(
     if not isinstance(decision, Unaligned):
         return None
     require_patches_for(decision.shape)
+    frameworks.require()
     return decision
 
 

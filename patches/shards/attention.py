@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
 from mindspeed_tp.collectives.kv_exchange import KVExchange, separate_gates, unpack_qkv
+from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.like_te.linear import UnalignedLayerNormColumnParallelLinear
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.ops import user_code
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, modules
-from mindspeed_tp_patches.shards.attention_parts import build_by_head
+from mindspeed_tp_patches.shards.attention_parts import SINKS, build_by_head
 
 ATTENTION = "megatron.core.transformer.attention:SelfAttention"
 _OVERLAPPING = (UnalignedColumnParallelLinear, UnalignedLayerNormColumnParallelLinear)
@@ -29,10 +31,13 @@ def build_attention(
 ) -> None:
     decision = decisions.decision_of_attention(config, modules.tp_group_of(pg_collection))
     if decision is None:
-        return call()
+        call()
+        if torch.is_tensor(sinks := getattr(module.core_attention, SINKS, None)):
+            holdings.note_equal(module.core_attention, {SINKS: 0}, module.tp_group, len(sinks))
+        return None
     heads = decision.layout.attention
     build_by_head(call, module, decision, linear_qkv=heads.qkv, linear_proj=heads.projection)
-    module.linear_qkv_out_dim = module.linear_qkv.output_size
+    module.linear_qkv_out_dim = module.linear_qkv.partition.split.total
 
 
 @patch(

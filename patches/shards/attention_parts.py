@@ -13,17 +13,21 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
+from mindspeed_tp.layers.holdings import Holding
 from mindspeed_tp.layers.mask_rules import LocalRules, TECrossRules, TERules
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
 from mindspeed_tp.layout import HeadLayout, Partition
 from mindspeed_tp.layout.cuts import Use, cuts
 from mindspeed_tp.layout.decision import Unaligned
-from mindspeed_tp_patches.engine import Call, versions
+from mindspeed_tp_patches.engine import Call, registry, versions
 from mindspeed_tp_patches.policy import decisions, specs
 from mindspeed_tp_patches.policy.job import extras_of
 from mindspeed_tp_patches.stand_ins import absent
+
+SINKS = "softmax_offset"
 
 
 def build_by_head(
@@ -37,7 +41,8 @@ def build_by_head(
     heads, cause = decision.layout.attention, decision.cause
     core = _core_attention(submodules.core_attention, module, config, decision)
     stock: type[Attention] = call.target.owner  # type: ignore[assignment]
-    if type(module).get_query_key_value_tensors is not stock.get_query_key_value_tensors:
+    own = type(module).get_query_key_value_tensors
+    if own is not stock.get_query_key_value_tensors and not registry.is_patched(own):
         raise specs.foreign_layer("attention", type(module), cause)
 
     resized: dict[str, dict[str, object]] = {
@@ -54,8 +59,10 @@ def build_by_head(
     if extras_of(config).alibi:
         module.core_attention.use_alibi()
     module.tp_decision, rank = decision, module.linear_proj.shard_group.rank()
+    by_head = Holding(0, Partition.of(heads.heads), module.linear_proj.shard_group)
+    holdings.note(module.core_attention, {SINKS: by_head})
     cuts.note(module, module.linear_proj.partition.split, Use.INNER)
-    module.query_projection_size = module.linear_proj.input_size
+    module.query_projection_size = module.linear_proj.partition.split.total
     module.kv_projection_size = heads.groups * heads.head_size
     module.num_attention_heads_per_partition = heads.heads.sizes[rank]
     module.num_query_groups_per_partition = len(heads.shares[rank])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from megatron.core.transformer import TransformerConfig
 
 from mindspeed_tp.layout.limits import check_heads
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, frameworks, patch
 from mindspeed_tp_patches.stand_ins import absent
 
 
@@ -14,6 +14,7 @@ from mindspeed_tp_patches.stand_ins import absent
     reason="It rejects heads and KV groups that do not divide, and kernels that are absent.",
 )
 def validate(call: Call, config: TransformerConfig) -> None:
+    frameworks.catch_up()
     absent.relax_options(config)
     ranks, heads = config.tensor_model_parallel_size, config.num_attention_heads
     groups = heads if config.num_query_groups is None else config.num_query_groups

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
 from mindspeed_tp.collectives import functions, sequence
+from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
 from mindspeed_tp.layers.linear import (
     UnalignedColumnParallelLinear,
@@ -65,7 +66,10 @@ def build_layer(
     needed = is_vocabulary or (size // stride) % group.size() != 0
     if not needed and not ((decision or environment.forced()) and type(module) is stock):
         cuts.note(module, Split.balanced(size, group.size()), Use.DIRECT)
-        return _build_stock(call, module, config)
+        _build_stock(call, module, config)
+        return holdings.note_equal(
+            module, unaligned.sharded_dims, group, size // group.size(), stride
+        )
     if type(module) is not stock:
         own = Cause((Reason(f"{size} features"),), group.size())
         cause = decision.cause if decision and is_vocabulary else own

@@ -39,7 +39,7 @@ def load(
     if not (folder / ".metadata").is_file():
         return call()
     from mindspeed_tp.checkpoint.convert import PATTERN_FOLDER
-    from mindspeed_tp.checkpoint.torch_dist import read_metadata, read_object
+    from mindspeed_tp.checkpoint.torch_dist import TRACKER, read_metadata, read_object
 
     metadata = cache(partial(read_metadata, folder))
 
@@ -64,7 +64,9 @@ def load(
         with suppress(ValueError):
             for each in tensors:
                 each.key = norm_keys.as_stored(each.key, stored())
-    ours = (folder / RECORD).is_file() or (folder.parent / PATTERN_FOLDER).is_dir()
+    # verl has a folder of the pattern's name too, but no tracker.
+    is_import = (folder.parent / PATTERN_FOLDER).is_dir() and (folder.parent / TRACKER).is_file()
+    ours = (folder / RECORD).is_file() or is_import
     if any(of_all_ranks(ours or any(map(is_placed_by_us, described)))):
         problem = None
         try:

@@ -7,6 +7,7 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers import holdings
 from mindspeed_tp.layout import Partition, Split
 from mindspeed_tp.layout.cuts import Use, cuts
 from mindspeed_tp.layout.decision import Unaligned
@@ -31,7 +32,8 @@ def build_mlp(
     else:
         decision = decisions.decision_of_part(config, group)
     if decision is None or group is None:
-        return call()
+        call()
+        return note_gates(module)
     width = ffn_hidden_size or config.ffn_hidden_size
     if specs.skips_its_linears(module):
         raise specs.foreign_layer("mlp", type(module), decision.cause)
@@ -39,6 +41,11 @@ def build_mlp(
     call(submodules=specs.with_unaligned_linears(submodules, decision, **partitions(split, config)))
     module.tp_decision = decision
     cuts.note(module, split, Use.INNER)
+
+
+def note_gates(module: MLP) -> None:
+    if module.config.gated_linear_unit:
+        holdings.note_gated(module.linear_fc1)
 
 
 def split_of_mlp(width: int, ranks: int, decision: Unaligned) -> Split:

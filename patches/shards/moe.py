@@ -77,6 +77,7 @@ def build_grouped_experts(
         linears = replace(submodules, **with_options)
     else:
         call()
+        mlp.note_gates(module)
         return mark_experts(module)
     # It refuses this fusion beside biases, though it adds those itself.
     call(submodules=linears, config=config_with(config, bias_dropout_fusion=False))

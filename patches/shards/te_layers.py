@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
@@ -14,7 +14,9 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from mindspeed_tp.collectives import sequence
+from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.like_te.linear import ReplicatedLinear
+from mindspeed_tp.layers.linear import COLUMN_DIMS, ROW_DIMS
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layout import Partition, Split, fp8, refusals
 from mindspeed_tp.layout.reasons import Cause
@@ -41,12 +43,16 @@ def build_linear(
         allocate = partial(call.original, module)
         return module.construct(allocate, *args, partition=partition, **options)
     group, decision = modules.tp_group(tp_group, is_expert), decisions.under_construction.get()
-    if type(module) is not call.target.owner or group is None:
+    if isinstance(module, ShardedLayer) or group is None:
         return call()
-    unaligned: Any = specs.counterpart(type(module), decision is None or decision.keeps_te)
+    stock = cast(type, call.target.owner)
+    unaligned: Any = specs.counterpart(stock, decision is None or decision.keeps_te)
     size = call.argument(unaligned.split_size)
-    if decision is None and size // stride % group.size() == 0:
-        return call()
+    if type(module) is not stock or (decision is None and size // stride % group.size() == 0):
+        call()
+        return holdings.note_equal(
+            module, unaligned.sharded_dims, group, size // group.size(), stride
+        )
     if decision and stride == 1 and (split := decision.layout.of_linear(size, group.size())):
         options["partition"] = Partition.of(split)
     _become(module, unaligned, args, options)
@@ -68,6 +74,21 @@ def build_replicated(call: Call, module: Module, parallel_mode: str | None, bias
     return None
 
 
+@patch(
+    f"{TE}:TEGroupedLinear.__init__",
+    with_te=True,
+    part="MoE",
+    reason="Its weights do not say along which dimension they are split.",
+)
+def build_grouped(call: Call, module: Any, num_gemms: int, parallel_mode: str | None) -> None:
+    call()
+    one = {"column": COLUMN_DIMS, "row": ROW_DIMS}.get(parallel_mode or "", {})
+    dims = {f"{name}{expert}": dim for expert in range(num_gemms) for name, dim in one.items()}
+    size = module.out_features if parallel_mode == "column" else module.in_features
+    if module._tp_group is not None:
+        holdings.note_equal(module, dims, module._tp_group, size)
+
+
 def _become(module: object, kind: Any, args: tuple, options: dict[str, Any]) -> None:
     object.__setattr__(module, "__class__", kind)
     kind.__init__(module, *args, **options)
@@ -80,7 +101,7 @@ def _own_layers_are_forced() -> bool:
 
 @patch(f"{TE}:TELayerNormColumnParallelLinear.forward", with_te=True, reason=EQUAL_ROWS)
 @patch(f"{TE}:TELinear.forward", with_te=True, reason=EQUAL_ROWS)
-def in_equal_slots(call: Call, linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
+def in_equal_slots(call: Call, linear: Any, x: Tensor) -> tuple:
     """The padding is zeros, and gets no gradient."""
     mode = linear.parallel_mode if linear.sequence_parallel else None
     slots = _slots(linear, mode, x)
@@ -91,8 +112,14 @@ def in_equal_slots(call: Call, linear: Any, x: Tensor) -> tuple[Tensor, Tensor |
     if mode == "row":
         output, bias = call(x=slots.spread(x))
         return output[: slots.split.sizes[linear.tp_group.rank()]], bias
-    output, bias = call(x=slots.pad(x))
-    return slots.compact(output), bias
+    result = call(x=slots.pad(x))
+    if not getattr(linear, "return_layernorm_output", False):
+        return slots.compact(result[0]), result[1]
+    # LoRA asks for the norm's output, which has its place after the bias, or else before it.
+    output, bias, normed = result if len(result) == 3 else (result[0][0], None, result[0][1])
+    output = slots.compact(output)
+    normed = normed[: len(x)] if len(normed) == slots.size else slots.compact(normed)
+    return (output, bias, normed) if len(result) == 3 else ((output, normed), None)
 
 
 def _slots(linear: Any, mode: str | None, x: Tensor) -> Slots:

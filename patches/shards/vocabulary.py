@@ -35,6 +35,7 @@ def publish(model: LanguageModule, layout: ModelLayout | None) -> None:
     cuts.note(model, *model.vocabulary_cut)
     if model.post_process and padded:
         model.output_layer.register_forward_hook(partial(_pad, split))
+        model.output_layer.has_spare_columns = True
     elif model.post_process and not split.even and _speaks_for_the_job(model, group):
         model.register_forward_hook(partial(_watch_for_logits, split))
 

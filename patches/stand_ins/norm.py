@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from torch.nn import LayerNorm
 
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.layers.sharded import config_with
@@ -30,3 +32,13 @@ def build_norm(call: Call, config: TransformerConfig, hidden_size: int, eps: flo
             # Each rank sees some of the tokens; Megatron sums the gradients that carry this mark.
             parameter.sequence_parallel = True
     return norm
+
+
+@patch(
+    "megatron.core.models.vision.clip_vit_model:CLIPViTModel.__init__",
+    part="CLIP",
+    reason="Without TE it builds torch's LayerNorm with a config, and fails.",
+)
+def build_clip(call: Call, model: object, ln_pre_impl: object, ln_post_impl: object) -> None:
+    norms = {"ln_pre_impl": ln_pre_impl, "ln_post_impl": ln_post_impl}
+    call(**{name: WrappedTorchNorm for name, kind in norms.items() if kind is LayerNorm})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn import Module
 from mindspeed_tp import environment
 from mindspeed_tp.layout import record
 from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.migration import vocabulary
 from mindspeed_tp_patches.policy import modules
 
 CHECKPOINTING = "megatron.training.checkpointing"
@@ -46,15 +48,20 @@ def _write_record(folder: Path, chunks: list[Module], flags: Namespace) -> None:
 
 
 @patch(f"{CHECKPOINTING}:load_checkpoint", reason="Refuses per-rank files of another layout.")
-def load(call: Call, ddp_model: list[Module], load_arg: str = "load") -> object:
+def load(call: Call, ddp_model: list[Module], optimizer: object, load_arg: str = "load") -> object:
     flags = _flags()
     root, starts_afresh = getattr(flags, load_arg), flags.finetune
     if not _latest(root):
         root, starts_afresh = flags.pretrained_checkpoint, True
-    if folder := _latest(root, getattr(flags, "ckpt_step", None)):
-        layout, ranks = modules.layout_in(*ddp_model), flags.tensor_model_parallel_size
-        record.require_same(folder, layout, ranks, not (starts_afresh or flags.no_load_optim))
-    return call()
+    folder = _latest(root, getattr(flags, "ckpt_step", None))
+    if folder is None:
+        return call()
+    layout, ranks = modules.layout_in(*ddp_model), flags.tensor_model_parallel_size
+    other = record.other_cut(folder, layout)
+    with_optimizer = not (starts_afresh or flags.no_load_optim)
+    record.require_same(folder, other.layout if other else layout, ranks, with_optimizer)
+    with vocabulary.cut_anew(ddp_model, optimizer, other) if other else nullcontext():
+        return call()
 
 
 def _optimizer_is_per_rank(flags: Namespace) -> bool:

@@ -1,4 +1,4 @@
-"""Stock's local attention."""
+"""Stock's attention."""
 
 from __future__ import annotations
 
@@ -6,23 +6,26 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from mindspeed_tp.layers.mask_rules import is_causal
 from mindspeed_tp.ops.attention.masks import CAUSAL, Grid
 from mindspeed_tp_patches.engine import Call, patch, versions
 
 CORE_ATTENTION = "megatron.core.transformer.dot_product_attention:DotProductAttention"
+TE_ATTENTION = "megatron.core.extensions.transformer_engine:TEDotProductAttention"
+UNMARKED_SINKS = "Its sinks are not marked as split, so the gradient norm counts one rank's only."
 
 
+@patch(f"{TE_ATTENTION}.__init__", with_te=True, reason=UNMARKED_SINKS)
 @patch(
     f"{CORE_ATTENTION}.__init__",
     releases=versions.SINKS_ARE_NOT_MARKED_AS_SPLIT,
-    reason="Its sinks are not marked as split, so the gradient norm counts one rank's only.",
+    reason=UNMARKED_SINKS,
 )
-def mark_sinks(call: Call, module: DotProductAttention) -> None:
+def mark_sinks(call: Call, module: Module) -> None:
     call()
-    sinks = module.softmax_offset
+    sinks = getattr(module, "softmax_offset", None)
     if isinstance(sinks, Parameter) and not hasattr(sinks, "tensor_model_parallel"):
         tensor_parallel.set_tensor_model_parallel_attributes(sinks, True, 0, 1)
 

@@ -3,8 +3,11 @@
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
+from megatron.core.models.multimodal.llava_model import DEFAULT_IMAGE_TOKEN_INDEX
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch.utils._pytree import tree_map_only
+
+from tests_extend.harness.other_models import PICTURE
 
 _PER_TOKEN = {"input_ids", "labels", "position_ids", "padding_mask"}
 
@@ -23,8 +26,11 @@ def make_batch(case, step, index):
         batch["padding_mask"] = (
             torch.arange(length) >= length - 1 - torch.arange(case.batch)[:, None]
         )
-    if case.kind != "gpt":
-        batch = {"bert": _for_bert, "t5": _for_t5}[case.kind](batch, case, generator)
+    if case.config.get("mrope_section"):
+        batch["position_ids"] = torch.randint(9, (3, case.batch, length), generator=generator)
+    adapt = {"bert": _for_bert, "t5": _for_t5, "clip": _for_clip, "llava": _for_llava}
+    if case.kind in adapt:
+        batch = adapt[case.kind](batch, case, generator)
     return tree_map_only(torch.Tensor, lambda tensor: tensor.cuda(), batch)
 
 
@@ -59,6 +65,19 @@ def _for_t5(batch, case, generator):
         "encoder_decoder_attn_mask": masks[1],
         "lm_labels": batch["labels"],
     }
+
+
+def _for_clip(batch, case, generator):
+    return {
+        "x": torch.randn(case.batch, 3, PICTURE["img_h"], PICTURE["img_w"], generator=generator)
+    }
+
+
+def _for_llava(batch, case, generator):
+    ids = batch["input_ids"].clone()
+    ids[:, 2] = DEFAULT_IMAGE_TOKEN_INDEX
+    images = _for_clip(batch, case, generator)["x"]
+    return batch | {"input_ids": ids, "images": images, "loss_mask": torch.ones(ids.shape)}
 
 
 def own_positions(lengths):
@@ -143,13 +162,17 @@ def _documents_apart(model, batch):
 
 def forward_step(case, batches, model):
     batch, counted = next(batches), ...
-    tokens = batch.get("labels", batch.get("lm_labels")).numel()
+    tokens = batch.get("labels", batch.get("lm_labels", batch.get("x"))).numel()
     if case.documents in ("packed", "padded"):
         batch, counted = _packed(batch, padded=case.documents == "padded")
     if parallel_state.get_context_parallel_world_size() > 1:
         batch, counted = _own_context(batch, counted)
     output = _documents_apart(model, batch) if case.documents == "apart" else model(**batch)
-    if isinstance(output, tuple):  # BERT's second head
+    if case.kind == "clip":
+        output = output.square()
+    elif case.kind == "llava":
+        output = output[0] * output[1]  # its loss mask
+    elif isinstance(output, tuple):  # BERT's second head
         output = output[0] + output[1].square().mean()
 
     def loss_function(token_losses):

@@ -63,7 +63,7 @@ class Case:
     #: Cuts each microbatch into documents: "packed", "padded" (packed with gaps) or "apart".
     documents: str | None = None
     te_spec: bool = False
-    #: "gpt", "bert" or "t5", whose encoder gets a sequence of another length.
+    #: "gpt", "bert", "t5", whose encoder gets another length, or one of `other_models`.
     kind: str = "gpt"
     #: Tells a mixture of experts that the last tokens of each row are padding.
     padding_mask: bool = False

@@ -19,8 +19,9 @@ TESTED = """
     moe_router_load_balancing_type moe_router_num_groups moe_router_pre_softmax
     moe_router_score_function moe_router_topk moe_router_topk_scaling_factor moe_shared_expert_gate
     moe_shared_expert_intermediate_size moe_shared_expert_overlap moe_token_dispatcher_type
-    moe_z_loss_coeff mtp_detach_heads mtp_loss_scaling_factor mtp_num_layers mtp_use_repeated_layer
-    multi_latent_attention no_rope_freq normalization num_attention_heads num_layers
+    moe_z_loss_coeff mrope_section mtp_detach_heads mtp_loss_scaling_factor mtp_num_layers
+    mtp_use_repeated_layer multi_latent_attention no_rope_freq normalization num_attention_heads
+    num_layers
     num_moe_experts num_query_groups original_max_position_embeddings overlap_p2p_comm params_dtype
     perform_initialization persist_layer_norm pipeline_dtype pipeline_model_parallel_size
     q_lora_rank qk_head_dim qk_l2_norm qk_layernorm qk_pos_emb_head_dim recompute_granularity

@@ -24,7 +24,7 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.sharded import ShardedLayer
-from tests_extend.harness import config_fields, shards
+from tests_extend.harness import config_fields, other_models, shards
 from tests_extend.harness.te_attention import ReferenceAttention, te_is_the_oracle
 
 _YARN = {
@@ -75,7 +75,7 @@ class LatentCoreAttention(DotProductAttention):
 
 
 def make_model(case, config, move=True, stock=False, **options):
-    make = {"gpt": _gpt, "bert": _bert, "t5": _t5}[case.kind]
+    make = {"gpt": _gpt, "bert": _bert, "t5": _t5}.get(case.kind) or vars(other_models)[case.kind]
     model = make(case, config, stock, {"position_embedding_type": "rope"} | case.model | options)
     if any(isinstance(m, ShardedLayer) and not m.partition.split.even for m in model.modules()):
         config_fields.set_on_uneven_shards.update(config.set_by_test)

@@ -6,7 +6,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 
-from mindspeed_tp.layers.sharded import take_shard
+from mindspeed_tp.layers.holdings import take_shard
 from mindspeed_tp.layout import Partition, Split
 from tests_extend.harness.user_programs import WRAPPED
 

@@ -203,8 +203,8 @@ class Trainer:
 def set_up(case, parallel):
     """What holds for the whole process while it runs the case."""
     os.environ.update(parallel.environment)
-    # Without Apex, stock has no norm for sequence parallelism, so that one patch stays.
-    kept = ["stand_ins.norm"] if parallel.sequence else []
+    # Without Apex, stock has no norm for sequence parallelism or CLIP, so those patches stay.
+    kept = ["stand_ins.norm"] if parallel.sequence or case.kind in ("clip", "llava") else []
     with (
         stock_megatron(*kept) if parallel.stock else nullcontext(),
         case.program.in_this_process() if case.program else nullcontext(),

@@ -266,6 +266,7 @@ class TestMismatches(DistributedTest):
         for name in ("release", "huggingface"):
             (tmp_path / name).mkdir(exist_ok=True)
         save_weights(case, tmp_path / "release")
+        (tmp_path / "latest_checkpointed_iteration.txt").write_text("release")
         with pytest.raises(ValueError, match="--padded-vocab-size 64"):
             load_weights(case.but(vocabulary=1000), tmp_path / "release")
 

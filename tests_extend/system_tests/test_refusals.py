@@ -1,5 +1,6 @@
 """What has no parity test is refused, on every rank, with the numbers and a way out."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -39,8 +40,9 @@ class OwnLinear(tensor_parallel.ColumnParallelLinear):
     pass
 
 
-class OwnModel(LanguageModule):
-    pass
+class WithoutBlocks(LanguageModule):
+    def forward(self, input_ids):
+        return input_ids
 
 
 def test_fewer_heads_than_ranks():
@@ -144,8 +146,11 @@ class TestRefusals(DistributedTest):
 
     def test_other_models(self):
         use_parallel()
-        with refused("OwnModel"):
-            OwnModel(make_config(Case(), 2))
+        with refused("not made of.*WithoutBlocks"):
+            WithoutBlocks(make_config(Case(), 2))(torch.ones(2, 12))
+        os.environ["MINDSPEED_TP_EVEN_LOGITS"] = "1"
+        with refused("with equally wide logits"):
+            model_of(Case(kind="own"))
 
     def test_wrappers_and_optimizers(self):
         model = model_of(Case())

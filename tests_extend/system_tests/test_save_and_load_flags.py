@@ -1,11 +1,13 @@
 """`--save` and `--load` of `megatron.training`."""
 
+import json
 import re
 
 import pytest
 import torch
 
 from mindspeed_tp.checkpoint import export_hf, import_hf
+from mindspeed_tp.layout.record import RECORD
 from tests_extend.harness.hf_models import assert_same_bits, edit, logits_of, save_tiny
 from tests_extend.harness.launch_scripts import logged, needs_training, pretrain
 
@@ -64,6 +66,27 @@ def test_the_legacy_format_resumes_only_at_its_layout(tmp_path):
     go_back_to_step_2(tmp_path)
     assert third_step_and_validation(pretrain(flags, tp=2)) == whole
     assert "is in a per-rank format" in pretrain(flags, tp=1, code=1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "stored",
+    [
+        "--ckpt-format torch",
+        "--ckpt-format torch --use-distributed-optimizer",
+        "--use-distributed-optimizer --no-dist-ckpt-optim-fully-reshardable",
+    ],
+)
+def test_per_rank_files_resume_under_the_other_cut_of_the_vocabulary(tmp_path, stored):
+    flags = f"{stored} --save {tmp_path} --load {tmp_path} --save-interval 2"
+    flags += " --make-vocab-size-divisible-by 1 --vocab-size 301"
+    whole = third_step_and_validation(pretrain(flags, tp=2))
+    go_back_to_step_2(tmp_path)
+    resumed = pretrain(flags, tp=2, MINDSPEED_TP_EVEN_LOGITS="1")
+    records = [json.loads(file.read_text()) for file in tmp_path.glob(f"iter_*/{RECORD}")]
+    assert records[0]["shards"]["vocabulary"] != records[1]["shards"]["vocabulary"]
+    assert "at iteration 2" in resumed
+    assert third_step_and_validation(resumed) == pytest.approx(whole, rel=2e-5)
 
 
 def one_step_of_an_import(source, tmp_path):

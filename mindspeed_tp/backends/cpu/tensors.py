@@ -65,6 +65,11 @@ def _mover(original: Callable[..., Any]) -> Callable[..., Any]:
     return move
 
 
+def _parser(original: Callable[..., Any]) -> Callable[..., Any]:
+    parse = _mover(lambda _, *args, **kwargs: original(*args, **kwargs))
+    return _stand_in(original, lambda *args, **kwargs: parse(None, *args, **kwargs))
+
+
 def _loader(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -103,6 +108,7 @@ def redirections() -> list[Redirection]:
         *wrap(torch, "load", _loader),
         *wrap(Tensor, _FACTORY_METHODS, _factory),
         *wrap(Tensor, "to", _mover),
+        *wrap(torch._C._nn, "_parse_to", _parser),  # for `TensorDict.to`
         Redirection(Tensor, "type", accepting_cuda_names(Tensor.type, "torch.")),
         *wrap(torch.nn.Module, "to", _mover),
         *wrap(_device.DeviceContext, "__init__", _mover),

@@ -34,7 +34,7 @@ class _GroupedLinear(torch.nn.Module):
         **_: object,
     ) -> None:
         super().__init__()
-        self.config, self.num_gemms, self.groups = config, num_gemms, pg_collection
+        self.config, self.num_gemms, self._pg_collection = config, num_gemms, pg_collection
         self.use_bias, self.skip_bias_add = bias, skip_bias_add
         shape = [output_size, input_size]
         shape[self.expert_dims["weight"]] //= pg_collection.expt_tp.size()
@@ -69,7 +69,7 @@ class _GroupedLinear(torch.nn.Module):
         self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None
     ) -> dict[str, Any]:
         """The experts of all ranks are one more axis of a tensor, or else have a key each."""
-        groups, described = self.groups, dict[str, Any]()
+        groups, described = self._pg_collection, dict[str, Any]()
         for expert in range(self.num_gemms):
             number = groups.ep.rank() * self.num_gemms + expert
             stored_as, offsets = f"{number}.{prefix}", sharded_offsets

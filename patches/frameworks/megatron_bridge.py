@@ -1,0 +1,183 @@
+"""Megatron-Bridge: its mappings between Hugging Face's weights and Megatron's."""
+
+from __future__ import annotations
+
+import pkgutil
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+
+from mindspeed_tp import sharding
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers.holdings import Holding
+from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.layout import refusals
+from mindspeed_tp.layout.alternatives import round_up
+from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.sharding.factors import WholeFactor
+from mindspeed_tp_patches.engine import Call, frameworks, patch
+
+MAPPINGS = "megatron.bridge.models.conversion.param_mapping"
+MAPPING = f"{MAPPINGS}:MegatronParamMapping"
+START = "megatron.bridge.training.initialize"
+CUTS = "It cuts equal shards."
+_VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight", "output_layer.bias")
+#: In place of a cut, for a parameter that the mapping takes to be split, and that is not.
+WHOLE = "whole"
+
+
+@patch(f"{START}:initialize_megatron", device="cpu", reason="It asserts on CUDA.")
+def initialize(call: Call, allow_no_cuda: bool) -> object:
+    return call(allow_no_cuda=True)
+
+
+@patch(f"{START}:_warmup_jit_function", reason="It halves a rank's FFN width, which may be odd.")
+def warm_up(call: Call, model_config: Any) -> None:
+    width = round_up(model_config.ffn_hidden_size, 2 * model_config.tensor_model_parallel_size)
+    call(model_config=config_with(model_config, ffn_hidden_size=width))
+
+
+@patch(f"{MAPPINGS}:AutoMapping._detect_parallelism_type", reason="It goes by the class's name.")
+def kind_of_layer(call: Call, mapping: Any, module: Module) -> str:
+    holding = holdings.of_weight(module)
+    if holding is None or not holding.unaligned:
+        return "replicated" if type(module).__name__ == "ReplicatedLinear" else call()
+    if ".layer_norm_" in mapping.megatron_param:
+        return "replicated"
+    return "row" if holding.dim else "column"
+
+
+def _parameter_of(mapping: Any, module: Module) -> Tensor | None:
+    """If it is an uneven shard. All of a rank's experts have the first one's shape."""
+    name = mapping._normalize_expert_param_name(mapping.megatron_param).rpartition(".")[2]
+    uneven = holdings.needing_care(holdings.of_layer(module).get(name))
+    return getattr(module, name) if uneven else None
+
+
+def _from_first_rank(mapping: Any, whole: Tensor | None, parameter: Tensor) -> Tensor:
+    """Only that rank is sure to have it. All learn its shape, and so all raise if that is wrong."""
+    is_first, shapes = mapping.tp_rank == 0, [None if whole is None else whole.shape]
+    dist.broadcast_object_list(shapes, group_src=0, group=mapping.tp_group)
+    if shapes[0] is None:
+        raise ValueError(f"The first rank has no weights for {mapping.megatron_param}.")
+    placing: dict[str, Any] = {"dtype": parameter.dtype, "device": torch.cuda.current_device()}
+    if is_first and whole is not None:
+        whole = whole.to(**placing).contiguous()
+    else:
+        whole = torch.empty(shapes[0], **placing)
+    dist.broadcast(whole, group_src=0, group=mapping.tp_group)
+    return whole
+
+
+@patch(f"{MAPPINGS}:RowParallelMapping.hf_to_megatron", reason=CUTS)
+@patch(f"{MAPPINGS}:ColumnParallelMapping.hf_to_megatron", reason=CUTS)
+def load(call: Call, mapping: Any, hf_weights: Tensor | None, megatron_module: Module) -> Tensor:
+    parameter = _parameter_of(mapping, megatron_module)
+    if parameter is None or (holding := holdings.of(parameter)) is None:
+        return call()
+    whole, shape = _from_first_rank(mapping, hf_weights, parameter), holding.whole_shape(parameter)
+    if mapping.megatron_param.endswith(_VOCABULARY) and len(whole) < shape[0]:
+        whole = F.pad(whole, (0, 0) * (whole.dim() - 1) + (0, shape[0] - len(whole)))
+    elif holding.dim == 1 and whole.shape != shape and whole.shape[::-1] == shape:
+        whole = whole.t()  # as some models store their experts
+    return sharding.shard(parameter, whole)
+
+
+@patch(f"{MAPPINGS}:GatedMLPMapping.hf_to_megatron", reason=CUTS)
+def load_gated(
+    call: Call, mapping: Any, hf_weights: dict[str, Tensor], megatron_module: Module
+) -> Tensor:
+    parameter = _parameter_of(mapping, megatron_module)
+    if parameter is None:
+        return call()
+    whole = torch.cat([hf_weights["gate"], hf_weights["up"]]) if mapping.tp_rank == 0 else None
+    return sharding.shard(parameter, _from_first_rank(mapping, whole, parameter))
+
+
+@patch(
+    f"{MAPPINGS}:FusedGatedExpertMapping.hf_to_megatron",
+    reason="It takes an expert's width to be a shard's times the TP size.",
+)
+def load_stacked_experts(
+    call: Call, mapping: Any, hf_weights: Tensor, megatron_module: Module
+) -> Tensor:
+    parameter = _parameter_of(mapping, megatron_module)
+    if parameter is None or (holding := holdings.of(parameter)) is None:
+        return call()
+    number = pkgutil.resolve_name(f"{MAPPINGS}:extract_expert_number_from_param")
+    align = pkgutil.resolve_name(f"{MAPPINGS}:_align_expert_weight_to_shape")
+    whole = hf_weights[number(mapping.megatron_param)] if hf_weights.dim() >= 3 else hf_weights
+    rows, columns = holding.whole_shape(parameter)
+    if whole.dim() == 3:  # gate and up
+        whole = torch.cat([align(half, (rows // 2, columns), "gate or up") for half in whole])
+    return sharding.shard(parameter, align(whole, (rows, columns), "gate_up")).to(parameter)
+
+
+@patch(f"{MAPPING}.broadcast_from_pp_rank", reason="Other stages get a shard, but not its rows.")
+def share_the_cut(call: Call, mapping: Any, tensor: Tensor | None, cache_key: str | None) -> object:
+    """Every export starts here, and goes on to `gather`."""
+    result = call()
+    if result is not None:
+        cut = None if tensor is None else (_cut_of(tensor),)
+        if mapping.pp_size > 1:
+            cut = mapping.broadcast_obj_from_pp_rank(cut, cache_key and f"cut of {cache_key}")
+        mapping.tp_cut = cut and cut[0]
+    return result
+
+
+def _cut_of(tensor: Tensor) -> object:
+    owner = holdings.owner_of(tensor)
+    if owner and isinstance(owner[0], WholeFactor):
+        return WHOLE
+    holding = holdings.needing_care(holdings.of(tensor)) if owner else None
+    return holding and (holding.dim, holding.partition)
+
+
+@patch(f"{MAPPING}.gather_from_tp_ranks", reason="It gathers equal shards.")
+def gather(call: Call, mapping: Any, tensor: Tensor) -> list[Tensor]:
+    """The whole tensor is the only shard in the list, so that joining them changes nothing."""
+    cut = getattr(mapping, "tp_cut", None)
+    if cut is None:
+        _require_equal_shards(mapping, tensor.shape)
+        return call()
+    if cut == WHOLE:
+        return [tensor]
+    dim, partition = cut
+    holding = Holding(dim, partition, mapping.tp_group)
+    if tensor.size(holding.dim) != sum(map(len, holding.rows)):
+        raise _unknown_mapping(mapping)
+    return [holding.gather(tensor)]
+
+
+@patch(f"{MAPPING}.scatter_to_tp_ranks", reason="Refuses the other mappings on uneven shards.")
+def scatter(call: Call, mapping: Any, output_shape: torch.Size) -> Tensor:
+    _require_equal_shards(mapping, output_shape)
+    return call()
+
+
+def _require_equal_shards(mapping: Any, shape: torch.Size) -> None:
+    if frameworks.progress.has_unaligned_model and mapping.tp_size > 1:
+        shapes: list[object] = [None] * mapping.tp_size
+        dist.all_gather_object(shapes, tuple(shape), group=mapping.tp_group)
+        if len(set(shapes)) > 1:
+            raise _unknown_mapping(mapping)
+
+
+def _unknown_mapping(mapping: Any) -> UnsupportedError:
+    return UnsupportedError(
+        f"Megatron-Bridge's {type(mapping).__name__} needs equal shards of "
+        f"{mapping.megatron_param} for this, such as for a quantised export. Convert at a TP size "
+        "that divides the model."
+    )
+
+
+@patch(f"{MAPPING}.local_hf_params", reason="It describes a rank's weights as equal shards.")
+def export_shards(call: Call, mapping: Any, megatron_module: Module) -> object:
+    if holding := holdings.needing_care(holdings.of_weight(megatron_module)):
+        raise refusals.refusal("shard_export", Cause.of_shards(holding.partition.split))
+    return call()

@@ -1,0 +1,192 @@
+"""Megatron-Bridge's LoRA, which splits both factors into equal shards, the LoRA rank too.
+
+Here one factor has its base layer's shards, and every rank has the other whole. Checkpoints have
+the same tensors either way.
+"""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.transformer.moe.router import Router
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn import Module
+
+from mindspeed_tp import sharding
+from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers.holdings import Holding
+from mindspeed_tp.layers.shard_descriptions import Placement
+from mindspeed_tp.layout import refusals
+from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.sharding import factors
+from mindspeed_tp.sharding.factors import WholeFactor
+from mindspeed_tp_patches.engine import Call, patch
+
+PEFT = "megatron.bridge.peft"
+ADAPTER = f"{PEFT}.utils:ParallelLinearAdapter"
+EXPORTER = "megatron.bridge.models.conversion.peft_bridge:MegatronPeftBridge"
+OTHERS = "Refuses other adapters on uneven shards."
+
+#: The layer that is being given an adapter.
+_base: ContextVar[Any] = ContextVar("base", default=None)
+
+
+@patch(f"{PEFT}.lora:LoRA.transform", reason="Its adapters are told sizes, but not their layer.")
+def adapt(call: Call, lora: object, module: Module) -> Module:
+    token = _base.set(module)
+    try:
+        return call()
+    finally:
+        _base.reset(token)
+
+
+@patch(f"{PEFT}.adapter_wrapper:AdapterWrapper.__init__", reason=OTHERS)
+def wrap(call: Call, wrapper: Module, to_wrap: Module, adapter: Module) -> None:
+    holding = holdings.needing_care(holdings.of_weight(to_wrap))
+    if holding and not _is_lined_up(adapter):
+        raise _refusal(holding, type(wrapper).__name__)
+    call()
+
+
+@patch(f"{PEFT}.utils:SharedOuterGroupedExpertAdapter.__init__", reason=OTHERS)
+@patch(f"{PEFT}.utils:GroupedExpertLinearAdapter.__init__", reason=OTHERS)
+def build_for_each_expert(call: Call, adapter: Module) -> None:
+    if holding := holdings.needing_care(holdings.of_weight(_base.get())):
+        raise _refusal(holding, type(adapter).__name__)
+    call()
+
+
+def _refusal(holding: Holding, name: str) -> Exception:
+    return refusals.refusal("other_adapters", Cause.of_shards(holding.partition.split), name)
+
+
+def _is_lined_up(adapter: Module) -> bool:
+    return any(isinstance(part, WholeFactor) for part in adapter.children())
+
+
+@patch(f"{ADAPTER}.__init__", reason="It builds the factors from sizes, and so as equal shards.")
+def build_adapter(
+    call: Call,
+    adapter: Any,
+    in_features: int,
+    out_features: int,
+    dim: int,
+    alpha: float | None,
+    column_init_method: str,
+    row_init_method: str,
+) -> None:
+    base = _base.get()
+    holding, group = holdings.of_weight(base), _group_to_line_up_on(base, dim)
+    if group is None:
+        return call()
+    stand_ins = dict.fromkeys(("in_features", "out_features", "dim"), group.size())
+    call(**stand_ins, column_init_method="zero", row_init_method="zero")
+
+    adapter.dim, adapter.alpha = dim, dim if alpha is None else alpha
+    like_base = partial(sharding.linear_like, base, init_method=lambda _: None, shared=True)
+    if holding and holding.dim == 1:
+        in_features, adapter.linear_in = holding.partition.split.total, like_base(output_size=dim)
+    else:
+        adapter.linear_in = WholeFactor(base, in_features, dim, group)
+    if holding and holding.dim == 0:
+        out_features, adapter.linear_out = holding.partition.split.total, like_base(input_size=dim)
+    else:
+        adapter.linear_out = WholeFactor(base, dim, out_features, group)
+    if holding and (holding.dim == 1) == (adapter.dropout_position == "pre"):
+        adapter.dropout = factors.dropout_on_shards(base, adapter.dropout)
+    _draw(adapter, adapter.linear_in, column_init_method, (dim, in_features))
+    _draw(adapter, adapter.linear_out, row_init_method, (out_features, dim))
+
+    # The split factor communicates as its base does, on rows that are only as wide as the rank.
+    adapter.disable_sequence_parallel_comm = True
+    adapter.sequence_parallel_input_regather = adapter.use_a2a = False
+    if getattr(base, "return_layernorm_output_gathered", False):
+        base.return_layernorm_output_gathered = False
+    if adapter._uses_grouped_expert_sharding():
+        adapter._synchronize_shared_expert_parameters()
+        adapter._register_shared_expert_grad_sync_hooks()
+    return None
+
+
+def _group_to_line_up_on(base: Any, dim: int) -> ProcessGroup | None:
+    """None where Megatron-Bridge's own factors are right."""
+    if isinstance(base, Router):  # Its factors would gather the features of different tokens.
+        group, needs_care = base.tp_group, base.config.sequence_parallel
+    elif holding := holdings.of_weight(base):
+        group, needs_care = holding.group, holding.unaligned
+    else:
+        return None
+    return group if group.size() > 1 and (needs_care or dim % group.size()) else None
+
+
+def _draw(adapter: Any, factor: Any, method: str, shape: tuple[int, int]) -> None:
+    """As on one rank."""
+    draw = adapter._get_init_fn(method, fan_in=shape[1], fan_out=shape[0])
+    if adapter.config.use_cpu_initialization:
+        draw(whole := torch.empty(shape, dtype=torch.float32))
+    else:
+        stream = [tensor_parallel.get_expert_parallel_rng_tracker_name()] * adapter.is_expert
+        with tensor_parallel.get_cuda_rng_tracker().fork(*stream):
+            draw(whole := factor.weight.new_empty(shape))
+    factors.take_first_ranks(factor.weight, whole, adapter.tp_group)
+
+
+@patch(f"{ADAPTER}._apply_expert_axis_factory", reason="It places an expert's shard as equal.")
+def keep_for_later(call: Call, adapter: Any, sharded_tensor: ShardedTensor) -> object:
+    return sharded_tensor if holdings.needing_care(holdings.of(sharded_tensor.data)) else call()
+
+
+@patch(f"{ADAPTER}.sharded_state_dict", reason="It stores a shared adapter once for each expert.")
+def describe_adapter(call: Call, adapter: Any, prefix: str, sharded_offsets: tuple) -> dict:
+    described = call()
+    by_expert = not adapter.use_legacy_shared_expert_adapter_checkpoint
+    if not (by_expert and _is_lined_up(adapter) and adapter._uses_grouped_expert_sharding()):
+        return described
+    _, first, experts = adapter._expert_axis_info(sharded_offsets)
+    layers = tuple(count for _, _, count in sharded_offsets)
+    layer = tuple(index for _, index, _ in sharded_offsets)
+    for name in ("linear_in", "linear_out"):
+        if holding := holdings.of_weight(factor := getattr(adapter, name)):
+            total, key = holding.partition.split.total, f"{prefix}{name}.weight"
+            places = [
+                Placement(holding.dim, holding.rows, total, (*layers, experts), (*layer, expert))
+                for expert in range(first, first + adapter.local_experts_per_rank())
+            ]
+            build, merge = partial(_for_each, places), partial(_mean_of, places)
+            replica = described[key].replica_id
+            described[key] = ShardedTensorFactory(key, factor.weight, build, merge, replica)
+    return described
+
+
+def _for_each(places: list[Placement], *arguments: Any) -> list[ShardedTensor]:
+    return [piece for place in places for piece in place(*arguments)]
+
+
+def _mean_of(places: list[Placement], pieces: list[Tensor]) -> Tensor:
+    runs = len(places[0].ranges)
+    copies = [place.merge(pieces[n * runs : (n + 1) * runs]) for n, place in enumerate(places)]
+    return torch.stack(copies).mean(dim=0)
+
+
+@patch(f"{EXPORTER}.materialize_adapter_weights", reason="Notes the order of the gathered rows.")
+def gather_adapter(call: Call, bridge: Any, adapter_tasks: list[Any]) -> object:
+    gathered = call()
+    for task in adapter_tasks:
+        mapping = task.linear_out_task.mapping
+        if task.global_base_prefix.endswith("linear_fc1") and not mapping.is_expert:
+            bridge.has_gate_before_up = getattr(mapping, "tp_cut", None) is not None
+    return gathered
+
+
+@patch(
+    f"{EXPORTER}._split_fused_fc1_linear_out_weight",
+    reason="It takes the gathered rows to be each rank's gate and up in turn.",
+)
+def gate_and_up(call: Call, bridge: object, linear_out_weight: Tensor) -> tuple[Tensor, ...]:
+    return linear_out_weight.chunk(2) if getattr(bridge, "has_gate_before_up", False) else call()

@@ -1,0 +1,248 @@
+"""ms-swift, whose models, weights and LoRA are in its package mcore-bridge."""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import dist_checkpointing
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import Attention
+from torch import Tensor
+from torch.nn import Module
+
+from mindspeed_tp import sharding
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers.holdings import Holding
+from mindspeed_tp.layers.shard_descriptions import describe_uneven
+from mindspeed_tp.layers.sharded import ShardedLayer, config_with
+from mindspeed_tp.layout import refusals
+from mindspeed_tp.layout.alternatives import round_up
+from mindspeed_tp.sharding import factors
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.policy import decisions, modules
+
+MODEL = "mcore_bridge.model.gpt_model:GPTModel"
+BRIDGE = "mcore_bridge.bridge.gpt_bridge:GPTBridge"
+LORA = "mcore_bridge.tuners.lora:LoraParallelLinear"
+GATE_AND_UP = "It stores the gate and up rows of a LoRA factor rank by rank."
+
+
+@patch(f"{MODEL}.__init__", reason="It pads the vocabulary by the TP size, which changes the loss.")
+def build_model(call: Call, model: Module, config: TransformerConfig) -> None:
+    if decisions.decision_for(config, config.tensor_model_parallel_size):
+        vars(model)["requested_vocabulary"] = config.padded_vocab_size
+    call()
+
+
+@patch(f"{MODEL}._init_reranker_cache", reason="It starts a rank's vocabulary at rank x its rows.")
+def find_reranker_tokens(call: Call, model: Any, weight: Tensor) -> None:
+    call()
+    if holding := _uneven(weight):
+        words = (("POSITIVE", "yes"), ("NEGATIVE", "no"))
+        tokens = (os.environ.get(f"GENERATIVE_RERANKER_{n}_TOKEN", word) for n, word in words)
+        ids = [model.tokenizer.convert_tokens_to_ids(token) for token in tokens]
+        (rows,) = holding.rows
+        own = torch.tensor(ids, device=weight.device) - rows.start
+        model._reranker_local_indices = own.clamp(0, len(rows) - 1)
+        model._reranker_mask = (own == model._reranker_local_indices)[:, None]
+
+
+@patch(
+    "mcore_bridge.model.modules.multi_latent_attention"
+    ":MLASelfAttention.get_query_key_value_tensors",
+    reason="It suits uneven heads, but gathers the rotary key even without sequence parallelism.",
+)
+def latent_query_key_value(call: Call, attention: Attention) -> object:
+    decision = modules.unaligned_decision(attention)
+    if decision and decision.cause.ranks > 1 and not attention.config.sequence_parallel:
+        raise UnsupportedError("ms-swift's MLA needs --sequence_parallel true on several ranks.")
+    return call()
+
+
+@patch(
+    "swift.megatron.utils.megatron_lm_utils:warmup_jit_function",
+    reason="It halves a rank's FFN width, which may be odd.",
+)
+def warm_up(call: Call, config: TransformerConfig) -> None:
+    width = round_up(config.ffn_hidden_size, 2 * config.tensor_model_parallel_size)
+    call(config=config_with(config, ffn_hidden_size=width))
+
+
+def _uneven(tensor: Tensor | None) -> Holding | None:
+    return None if tensor is None else holdings.needing_care(holdings.of(tensor))
+
+
+def _listed(tensors: Tensor | list[Tensor] | None) -> list[Any]:
+    return list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
+
+
+def _on_one_rank(call: Call) -> Call:
+    """The same call, of a bridge that neither cuts nor gathers."""
+    bridge = copy.copy(call.args[0])
+    bridge.tp_size = bridge.etp_size = 1
+    return Call(call.target, (bridge, *call.args[1:]), call.kwargs)
+
+
+@patch(f"{BRIDGE}._set_weight", reason="It cuts equal shards.")
+def load_weight(
+    call: Call,
+    bridge: object,
+    mg_param: Tensor | list[Tensor],
+    hf_weight: Tensor,
+    mg_key: str,
+    hf_scale_inv: Tensor | None,
+) -> None:
+    """A list has a parameter for each of the rank's experts, and `hf_weight` has them all."""
+    parameters = _listed(mg_param)
+    holding = _uneven(parameters[0])
+    if holding is None:
+        return call()
+    if hf_scale_inv is not None:
+        raise UnsupportedError(
+            f"{mg_key} is stored in blocks of FP8, which uneven shards would cut through. Convert "
+            "the model to bf16 first."
+        )
+    wholes = hf_weight.reshape(len(parameters), *holding.whole_shape(parameters[0]))
+    shards = [sharding.shard(*pair) for pair in zip(parameters, wholes, strict=True)]
+    return _on_one_rank(call)(hf_weight=torch.cat(shards))
+
+
+@patch(f"{BRIDGE}._get_weight", reason="It gathers equal shards.")
+def export_weight(
+    call: Call, bridge: Any, mg_weight: Tensor | list[Tensor] | None, mg_key: str | None
+) -> object:
+    """It is None on the other stages of a pipeline, which are sent the whole tensor."""
+    parameters = _listed(mg_weight)
+    if _uneven(parameters[0]) is None:
+        return call()
+    return _on_one_rank(call)(mg_weight=[sharding.gather(each) for each in parameters])
+
+
+@patch(
+    "swift.megatron.utils.utils:prepare_adapter",
+    reason="It would pass over the layers that are not Transformer Engine's.",
+)
+def add_adapter(call: Call, model: Module) -> Module:
+    for decision in filter(None, map(modules.unaligned_decision, model.modules())):
+        if not decision.keeps_te:
+            raise refusals.refusal("lora_layers", decision.cause)
+    return call()
+
+
+@patch(f"{LORA}.update_layer", reason="It builds the factors from sizes, and so as equal shards.")
+def build_factors(call: Call, lora: Any, adapter_name: str) -> None:
+    call()
+    if (holding := holdings.of_weight(lora.base_layer)) and holding.unaligned:
+        _line_up(lora, adapter_name)
+        for both in (lora.lora_A, lora.lora_B):
+            factors.reduce_as(lora.base_layer, both[adapter_name])
+        if holding.dim:
+            dropouts = lora.lora_dropout
+            dropouts[adapter_name] = factors.dropout_on_shards(
+                lora.base_layer, dropouts[adapter_name]
+            )
+        lora.set_adapter(lora.active_adapters)
+
+
+def _line_up(lora: Any, name: str) -> None:
+    """Replaces the factor that is split."""
+    holding = holdings.needing_care(holdings.of_weight(lora.base_layer))
+    if holding is None:
+        return
+    split, size = (lora.lora_A, "output_size") if holding.dim else (lora.lora_B, "input_size")
+    if not isinstance(built := split[name], ShardedLayer):
+        options: dict[str, Any] = {size: lora.r[name], "bias": built.use_bias}
+        split[name] = sharding.linear_like(lora.base_layer, init_method=lambda _: None, **options)
+        split[name].to(built.weight.device, built.weight.dtype).load_state_dict(built.state_dict())
+
+
+@patch(f"{LORA}.reset_lora_parameters", reason="It draws a factor by the width of one shard.")
+def draw_factors(call: Call, lora: Any, adapter_name: str, init_lora_weights: object) -> None:
+    holding = holdings.needing_care(holdings.of_weight(lora.base_layer))
+    if holding is None or holding.dim == 0 or init_lora_weights is False:
+        return call()
+    _line_up(lora, adapter_name)
+    weight = lora.lora_A[adapter_name].weight
+    own, whole = weight.data, weight.new_empty(holding.whole_shape(weight))
+    weight.data = whole
+    try:
+        call()
+    finally:
+        weight.data = own
+    return factors.take_first_ranks(weight, whole, holding.group)
+
+
+#: While an adapter is loaded: the TP size whose equal shards lie end to end in the checkpoint, and
+#: whether uneven ones wrote it. Those write the order of one rank.
+_stored_order: ContextVar[tuple[int, bool] | None] = ContextVar("stored_order", default=None)
+
+
+@patch("swift.megatron.utils.megatron_lm_utils:load_mcore_checkpoint", reason=GATE_AND_UP)
+def load_checkpoint(call: Call, args: object, load_arg: str) -> object:
+    if "adapter" not in load_arg or getattr(args, "use_megatron_fsdp", False):
+        return call()
+    token = _stored_order.set(_order_in(Path(getattr(args, load_arg))))
+    try:
+        return call()
+    finally:
+        _stored_order.reset(token)
+
+
+def _order_in(root: Path) -> tuple[int, bool] | None:
+    from mindspeed_tp.checkpoint.torch_dist import TRACKER, read_metadata
+
+    folder = root / f"iter_{int((root / TRACKER).read_text()):07d}"
+    for key, stored in read_metadata(folder).state_dict_metadata.items():
+        if (
+            re.search(r"decoder\.layers\..*\.linear_fc1\.lora_B\..*weight$", key)
+            and ".experts." not in key
+        ):
+            saved = dist_checkpointing.load_common_state_dict(str(folder))["args"]
+            ranks = saved.tensor_model_parallel_size
+            is_ours = len({chunk.offsets[-2] for chunk in getattr(stored, "chunks", ())}) > ranks
+            return (1, True) if is_ours else (ranks, False)
+    return None
+
+
+@patch(f"{LORA}.sharded_state_dict", reason=GATE_AND_UP)
+def describe_factors(call: Call, lora: Any, prefix: str) -> dict[str, Any]:
+    described, order = call(), _stored_order.get()
+    holding = holdings.of_weight(lora.base_layer)
+    if not (order and holding and prefix.endswith("linear_fc1.") and len(holding.rows) == 2):
+        return described
+    stored_ranks, is_ours = order
+    if lora.is_expert or not (is_ours or holding.unaligned):
+        return described
+    total = holding.partition.split.total
+    stored = tuple(run for rows in holding.rows for run in _as_stored(rows, total, stored_ranks))
+    for name, factor in lora.lora_B.items():
+        own = f"{prefix}lora_B.{name}."
+        as_if_even = _as_if_even(factor, own, call)
+        for key in (f"{own}weight", f"{own}bias"):
+            if key in described and as_if_even[key].data.numel():
+                described[key] = describe_uneven(as_if_even[key], stored, total, 0)
+    return described
+
+
+def _as_if_even(factor: Any, prefix: str, call: Call) -> dict[str, Any]:
+    stock = super(ShardedLayer, factor) if isinstance(factor, ShardedLayer) else factor
+    offsets, metadata = call.argument("sharded_offsets"), call.argument("metadata")
+    return stock.sharded_state_dict(prefix, offsets, metadata)  # type: ignore[union-attr]
+
+
+def _as_stored(rows: range, total: int, ranks: int) -> list[range]:
+    """From the order gate, up to the order gate 0, up 0, gate 1, up 1 and so on."""
+    width, runs = total // (2 * ranks), []
+    for piece in range(rows.start // width, (rows.stop - 1) // width + 1):
+        is_up, rank = divmod(piece, ranks)
+        shift = (2 * rank + is_up - piece) * width
+        start, stop = max(rows.start, piece * width), min(rows.stop, (piece + 1) * width)
+        runs.append(range(start + shift, stop + shift))
+    return runs

@@ -1,0 +1,1 @@
+"""The real frameworks, unedited. `ci/run_cell frameworks` installs them and runs these."""

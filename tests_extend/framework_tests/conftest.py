@@ -1,0 +1,35 @@
+from functools import cache
+from multiprocessing import forkserver
+
+import pytest
+
+from mindspeed_tp.hf import hf_files
+from mindspeed_tp.local_ranks.pool import fork_context
+from tests_extend.harness.ranks import close_pools
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_ranks(request):
+    """Each framework patches Megatron for good, so its ranks come from a server of their own."""
+    modules = ["mindspeed_tp.local_ranks.preload", *request.module.IMPORTED_ONCE]
+    fork_context().set_forkserver_preload(modules)
+    forkserver.ensure_running()
+    yield
+    close_pools()
+    forkserver._forkserver._stop()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model, by its kind."""
+    from tests_extend.framework_tests.models import save_model
+
+    return cache(lambda kind: save_model(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    try:
+        return hf_files.locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except (ValueError, OSError) as error:
+        pytest.skip(f"the hub cannot be reached: {error}")

@@ -1,0 +1,120 @@
+"""Tiny random Qwen3 models with a tokenizer. Only the one that is so named divides by 2."""
+
+from collections import deque
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from benchmarks.memory import memory_meter
+from mindspeed_tp.layers.sharded import ShardedLayer
+from tests_extend.commons import assert_close
+
+_SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+VOCABULARY = 256 + len(_SPECIAL)
+_DENSE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 36,
+    "intermediate_size": 53,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 8,
+    "max_position_embeddings": 256,
+    "eos_token_id": VOCABULARY - 1,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 23}
+_EVEN = {"num_attention_heads": 8, "num_key_value_heads": 2, "intermediate_size": 52}
+# Once mbridge has seen a tied Qwen3, it takes every later one in the process to be tied.
+_TIED = _DENSE | {"tie_word_embeddings": True}
+KINDS = {
+    "dense": ("qwen3", _TIED),
+    "moe": ("qwen3_moe", _DENSE | _EXPERTS | {"norm_topk_prob": True}),
+    "deep": ("qwen3", _TIED | {"num_hidden_layers": 24}),
+    "dividing": ("qwen3", _TIED | _EVEN | {"vocab_size": 512}),
+}
+
+
+def save_model(kind, folder):
+    name, sizes = KINDS[kind]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    # The memory meter counts a mapped file whole.
+    model.save_pretrained(folder, max_shard_size="40KB" if kind == "deep" else "1GB")
+    _tokenizer().save_pretrained(folder)
+    return folder
+
+
+def _tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    bytewise = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bytewise.decoder = decoders.ByteLevel()
+    bytewise.add_special_tokens(_SPECIAL)
+    names = {"pad_token": _SPECIAL[0], "eos_token": _SPECIAL[-1]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, **names)
+
+
+def tokens(length=13):
+    return torch.randint(VOCABULARY, (2, length), generator=torch.Generator().manual_seed(0))
+
+
+def load(folder, adapter=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
+    if adapter:
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, adapter)
+    return model.eval()
+
+
+@torch.no_grad()
+def logits_of(folder, adapter=None):
+    return load(folder, adapter)(tokens()).logits
+
+
+@torch.no_grad()
+def megatron_logits(model):
+    """On a rank. None for a stage of a pipeline."""
+    if not (model.pre_process and model.post_process):
+        return None
+    ids = tokens().cuda()
+    positions = torch.arange(ids.size(1)).expand_as(ids).cuda()
+    return model.eval()(ids, positions, None, runtime_gather_output=True).cpu()
+
+
+def weights_in(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def assert_same_weights(ours, theirs, tolerance=0.0):
+    assert ours and ours.keys() == theirs.keys()
+    for name in ours:
+        assert_close(ours[name], theirs[name], tolerance, name)
+
+
+def copies_held(chunks, action):
+    """The peak of memory beyond the deep model, in copies of its largest tensor, the embedding."""
+    with memory_meter() as meter:
+        for parameter in chunks[0].parameters():
+            parameter.detach()  # The meter now counts it, also without a view of it.
+        before = meter.current
+        meter.reset_peak()
+        action()
+        return (meter.peak - before) / (VOCABULARY * _DENSE["hidden_size"] * 4)
+
+
+def assert_little_memory(chunks, load, export):
+    """The whole model is over 30 such copies."""
+    held = copies_held(chunks, load), copies_held(chunks, lambda: deque(export(), maxlen=0))
+    assert 0 < min(held) <= max(held) <= 6, held
+
+
+def has_unaligned_layers(chunks):
+    return any(isinstance(layer, ShardedLayer) for chunk in chunks for layer in chunk.modules())

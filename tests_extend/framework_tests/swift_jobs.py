@@ -1,0 +1,127 @@
+"""What ms-swift's `megatron` command runs on each rank, here on ranks that outlive the job."""
+
+import json
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from tests_extend.commons import forget_groups
+from tests_extend.framework_tests import models
+from tests_extend.harness.ranks import run_on
+
+USUAL = {
+    "template": "chatml",
+    "check_model": False,  # It would ask ModelScope.
+    "torch_dtype": "float32",
+    "fp16": False,
+    "bf16": False,
+    "attention_backend": "auto",
+}
+TRAINING = {
+    "micro_batch_size": 2,
+    "global_batch_size": 4,
+    "train_iters": 3,
+    "lr": 1e-2,
+    "adam_eps": 1e-4,  # else Adam blows up the rounding noise of gradients that are zero
+    "cross_entropy_loss_fusion": False,  # On one rank it rounds float32 gradients to bf16.
+    "logging_steps": 1,
+    "add_version": False,
+    "lora_rank": 3,
+    "lora_dropout": 0,
+    "dataloader_num_workers": 0,
+    "dataloader_pin_memory": False,
+    "load_from_cache_file": False,
+}
+
+
+def write_chats(file):
+    chats = (
+        [
+            {"role": "user", "content": f"Count to {n}."},
+            {"role": "assistant", "content": " ".join(map(str, range(1, n + 1)))},
+        ]
+        for n in range(1, 25)
+    )
+    file.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    return file
+
+
+def as_flags(options):
+    words = []
+    for name, value in options.items():
+        words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def with_model_type(options):
+    """ms-swift knows several types for Qwen3's class."""
+    config = options.get("model") and json.loads((options["model"] / "config.json").read_text())
+    return options | ({"model_type": config["model_type"]} if config else {})
+
+
+def logged(folder):
+    lines = map(json.loads, (folder / "logging.jsonl").read_text().splitlines())
+    return [(line["loss"], line["grad_norm"]) for line in lines if "grad_norm" in line]
+
+
+def sft(folder, tp=1, pp=1, dp=1, **options):
+    """Returns the logits of the model in memory after the last step, and what was logged."""
+    sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
+    sizes |= {"sequence_parallel": tp > 1, "output_dir": folder}
+    flags = as_flags(USUAL | TRAINING | sizes | with_model_type(options))
+    results = run_on(tp * pp * dp, _train, flags, timeout=400)
+    return results[-1], logged(folder)
+
+
+def export(folder, tp, **options):
+    sizes = {"tensor_model_parallel_size": tp, "sequence_parallel": tp > 1, "output_dir": folder}
+    run_on(tp, _export, as_flags(USUAL | sizes | with_model_type(options)), timeout=400)
+    return folder
+
+
+def _forget_groups():
+    from mcore_bridge.bridge import gpt_bridge
+
+    forget_groups()
+    gpt_bridge.EP_PP_GROUP = None  # It keeps that one for the life of the process.
+
+
+def _train(flags):
+    from swift.megatron import megatron_sft_main
+    from swift.megatron.pipelines.train.sft import MegatronSft
+
+    trainers, prepare = [], MegatronSft.prepare_trainer
+
+    def keep(self):
+        trainers.append(prepare(self))
+        return trainers[0]
+
+    _forget_groups()
+    with (
+        mock.patch.object(MegatronSft, "prepare_trainer", keep),
+        mock.patch.object(dist, "destroy_process_group"),
+    ):
+        megatron_sft_main(flags)
+    return models.megatron_logits(trainers[0].unwrapped_models[0])
+
+
+def _export(flags):
+    from swift.megatron import megatron_export_main
+
+    _forget_groups()
+    with mock.patch.object(dist, "destroy_process_group"), torch.no_grad():
+        megatron_export_main(flags)
+
+
+def build(folder):
+    """On each of 2 ranks, as `megatron export` starts."""
+    from swift.megatron.model import get_mcore_model
+    from swift.megatron.pipelines.export.export import MegatronExport
+    from swift.pipelines import prepare_model_template
+
+    _forget_groups()
+    options = {"model": folder, "tensor_model_parallel_size": 2, "to_mcore": True}
+    arguments = MegatronExport(as_flags(USUAL | with_model_type(options))).args
+    _, template = prepare_model_template(arguments, load_model=False)
+    return get_mcore_model(arguments, template.processor.model_info.config)

@@ -1,0 +1,130 @@
+"""Megatron-Bridge on uneven shards, beside `transformers` and itself on one rank."""
+
+import os
+from functools import cache, partial
+
+import pytest
+import torch
+
+from mindspeed_tp import UnsupportedError
+from tests_extend.commons import assert_close
+from tests_extend.framework_tests import bridge_jobs, models
+from tests_extend.harness.ranks import run_on
+
+pytestmark = pytest.mark.megatron_bridge
+IMPORTED_ONCE = ["megatron.bridge.training.finetune", "megatron.bridge.training.gpt_step"]
+
+SPLIT_EXPERTS = {"expert_tensor_parallel_size": 2}
+WHOLE_EXPERTS = {"expert_tensor_parallel_size": 1, "expert_model_parallel_size": 2}
+MODELS = [("dense", {}), ("moe", SPLIT_EXPERTS), ("moe", WHOLE_EXPERTS)]
+IDS = ["dense", "split experts", "whole experts"]
+
+
+@pytest.fixture(scope="module")
+def train(tiny, tmp_path_factory):
+    @cache
+    def train(kind, lora_rank, tp, resume=None, dp=1, **options):
+        output, ranks = tmp_path_factory.mktemp("run"), tp * dp
+        job = tiny(kind), output, options | {"tp": tp}, lora_rank, resume
+        return output, run_on(ranks, bridge_jobs.finetune, *job, timeout=400)[-1]
+
+    return train
+
+
+def assert_same_steps(ours, theirs):
+    assert ours
+    torch.testing.assert_close(ours, theirs, rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "experts"), MODELS, ids=IDS)
+def test_an_untrained_export_is_exact(tiny, tmp_path, kind, experts):
+    job = tiny(kind), tmp_path, {"tp": 2} | experts
+    for logits in run_on(2, bridge_jobs.round_trip, *job, timeout=400):
+        assert_close(logits, models.logits_of(tiny(kind)))
+    models.assert_same_weights(models.weights_in(tmp_path), models.weights_in(tiny(kind)))
+
+
+@pytest.mark.parametrize("lora_rank", [None, 3])
+@pytest.mark.parametrize(("kind", "experts"), MODELS, ids=IDS)
+def test_training_and_export(train, tiny, kind, experts, lora_rank):
+    # The gradients' norm counts Megatron-Bridge's shared adapter once on each expert-parallel rank.
+    alike = {"dp": 2} | experts if lora_rank and experts is WHOLE_EXPERTS else {}
+    _, expected = train(kind, lora_rank, 1, **alike)
+    output, run = train(kind, lora_rank, 2, **experts)
+    assert_same_steps(run.steps, expected.steps)
+    assert_close(run.logits, expected.logits)
+    assert (run.logits - models.logits_of(tiny(kind))).abs().max() > 0.1
+    assert_close(models.logits_of(output / "hf"), run.logits)
+    if lora_rank:
+        assert_close(models.logits_of(tiny(kind), output / "adapter"), run.logits)
+
+
+@pytest.mark.parametrize(("saved_on", "resumed_on"), [(2, 1), (1, 2)])
+@pytest.mark.parametrize(("kind", "lora_rank"), [("dense", None), ("dense", 3), ("moe", 3)])
+def test_resuming_at_another_size(train, kind, lora_rank, saved_on, resumed_on):
+    experts = {2: SPLIT_EXPERTS if kind == "moe" else {}, 1: {}}
+    output, expected = train(kind, lora_rank, saved_on, **experts[saved_on])
+    _, run = train(kind, lora_rank, resumed_on, output, **experts[resumed_on])
+    assert_same_steps(run.steps, expected.steps[2:])
+    assert_close(run.logits, expected.logits)
+
+
+def load_and_export(folder):
+    os.environ["MBRIDGE_STATE_CACHE_SMALL_TENSORS"] = "0"  # It keeps what is read a second time.
+    bridge, chunks = bridge_jobs.load(folder, tp=2)
+    export = partial(bridge.export_hf_weights, chunks, show_progress=False)
+    models.assert_little_memory(chunks, partial(bridge.load_hf_weights, chunks), export)
+
+
+def test_memory_in_loading_and_exporting(tiny):
+    run_on(2, load_and_export, tiny("deep"))
+
+
+def adapt(folder, kind):
+    from megatron.bridge.peft import canonical_lora, dora, lora
+
+    _, chunks = bridge_jobs.load(folder, tp=2)
+    kinds = {"LoRA": lora.LoRA, "DoRA": dora.DoRA, "canonical": canonical_lora.CanonicalLoRA}
+    try:
+        (adapted,) = kinds[kind](dim=4)(chunks)
+    except UnsupportedError as error:
+        return str(error)
+    return models.has_unaligned_layers([adapted])
+
+
+@pytest.mark.parametrize("kind", ["DoRA", "canonical"])
+def test_other_adapters_are_refused_on_uneven_shards(tiny, kind):
+    for message in run_on(2, adapt, tiny("dense"), kind):
+        assert "Use LoRA" in message
+
+
+@pytest.mark.parametrize("kind", ["LoRA", "DoRA"])
+def test_a_model_that_divides_keeps_stocks_layers(tiny, kind):
+    assert run_on(2, adapt, tiny("dividing"), kind) == [False, False]
+
+
+@pytest.mark.hub
+def test_a_published_model(smollm2, tmp_path):
+    for logits in run_on(2, bridge_jobs.round_trip, smollm2, tmp_path, {"tp": 2}, timeout=400):
+        assert_close(logits, models.logits_of(smollm2))
+    models.assert_same_weights(models.weights_in(tmp_path), models.weights_in(smollm2))
+
+
+def with_lora(folder, output, options, **of_lora):
+    job = partial(bridge_jobs.finetune, **of_lora), folder, output, options, 3
+    return run_on(options["tp"], *job, timeout=400)[-1]
+
+
+def test_lora_on_the_router_and_the_output_layer(tiny, tmp_path):
+    targets = {"target_modules": ["router", "output_layer"]}
+    expected = with_lora(tiny("moe"), tmp_path / "one", {"tp": 1}, **targets)
+    run = with_lora(tiny("moe"), tmp_path / "two", {"tp": 2} | SPLIT_EXPERTS, **targets)
+    assert_same_steps(run.steps, expected.steps)
+    assert_close(*(models.logits_of(tmp_path / each / "hf") for each in ("two", "one")))
+
+
+@pytest.mark.parametrize("position", ["pre", "post"])
+def test_dropout_leaves_the_whole_factors_alike(tiny, tmp_path, position):
+    options = {"tp": 2, "sequence_parallel": False}
+    run = with_lora(tiny("dense"), tmp_path, options, dropout=0.3, dropout_position=position)
+    assert_close(models.logits_of(tiny("dense"), tmp_path / "adapter"), run.logits)

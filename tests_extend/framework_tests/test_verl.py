@@ -1,0 +1,123 @@
+"""verl's Megatron engine on uneven shards, beside `transformers`."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+from megatron.core.utils import unwrap_model
+
+from mindspeed_tp import UnsupportedError
+from tests_extend.commons import assert_close, forget_groups
+from tests_extend.framework_tests import models, verl_jobs
+from tests_extend.harness.ranks import run_on
+
+pytestmark = pytest.mark.verl
+IMPORTED_ONCE = ["verl.workers.engine.megatron.transformer_impl", "mbridge"]
+
+BRIDGE = "mbridge"
+TP = {"tensor_model_parallel_size": 2}
+
+
+@cache
+def by_transformers(folder):
+    """Log-probabilities and entropy, and the model after one of verl's steps."""
+    model, log_probs, entropy = models.load(folder), [], []
+    for ids in verl_jobs.sequences(model.config.vocab_size):
+        logits = model(ids[None]).logits[0, :-1] / verl_jobs.TEMPERATURE
+        distribution = torch.distributions.Categorical(logits=logits)
+        log_probs.append(distribution.log_prob(ids[1:]))
+        entropy.append(distribution.entropy())
+    outputs = torch.cat(log_probs), torch.cat(entropy)
+    verl_jobs.loss_of(*outputs).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    torch.optim.Adam(model.parameters(), lr=1e-2, eps=1e-4).step()
+    return outputs, model
+
+
+def check(folder, stepped_folder, ranks, **options):
+    expected, stepped = by_transformers(folder)
+    stepped.save_pretrained(stepped_folder)
+    results = run_on(ranks, verl_jobs.infer_and_step, folder, BRIDGE, options, timeout=400)
+    for outputs in results[-1][0]:
+        for ours, theirs in zip(outputs, expected, strict=True):
+            assert_close(ours, theirs)
+    for _, before, after in results:
+        models.assert_same_weights(before, models.weights_in(folder))
+        models.assert_same_weights(after, models.weights_in(stepped_folder), 2e-5)
+
+
+@pytest.mark.parametrize("remove_padding", [True, False])
+@pytest.mark.parametrize("kind", ["dense", "moe"])
+def test_log_probs_a_step_and_the_rollouts_weights(tiny, tmp_path, kind, remove_padding):
+    check(tiny(kind), tmp_path, 2, use_remove_padding=remove_padding, **TP)
+
+
+def test_whole_experts_on_each_rank(tiny, tmp_path):
+    experts = {"expert_model_parallel_size": 2, "expert_tensor_parallel_size": 1}
+    check(tiny("moe"), tmp_path, 2, **TP | experts)
+
+
+def test_a_pipeline(tiny, tmp_path):
+    check(tiny("dense"), tmp_path, 4, pipeline_model_parallel_size=2, **TP)
+
+
+def test_resuming(tiny, tmp_path):
+    job = tiny("dense"), BRIDGE, tmp_path, TP
+    for unbroken, resumed in run_on(2, verl_jobs.save_and_resume, *job, timeout=400):
+        models.assert_same_weights(resumed, unbroken)
+
+
+def start_with_fused_kernels(folder):
+    forget_groups()
+    with pytest.raises(UnsupportedError, match="use_fused_kernels=False"):
+        verl_jobs.start(folder, BRIDGE, use_fused_kernels=True, **TP)
+
+
+def test_fused_kernels_are_refused_on_an_uneven_vocabulary(tiny):
+    run_on(2, start_with_fused_kernels, tiny("dense"), timeout=400)
+
+
+def load_and_export(folder):
+    forget_groups()
+    engine = verl_jobs.start(folder, BRIDGE, forward_only=True, **TP)
+    load = partial(engine.bridge.load_weights, engine.module, str(folder))
+    models.assert_little_memory(engine.module, load, lambda: engine.get_per_tensor_param()[0])
+
+
+def test_memory_in_loading_and_exporting(tiny):
+    run_on(2, load_and_export, tiny("deep"))
+
+
+def values_of(folder):
+    forget_groups()
+    critic = verl_jobs.start(folder, BRIDGE, critic=True, **TP)
+    head = unwrap_model(critic.module[0]).output_layer
+    with critic.eval_mode():
+        values = critic.infer_batch(verl_jobs.batch(critic, 2))["model_output"]["values"]
+    return torch.cat(values.unbind()).detach(), head.weight.detach(), head.bias
+
+
+def test_a_critic(tiny):
+    body, drawn = models.load(tiny("dense")).model, verl_jobs.sequences(models.VOCABULARY)
+    hidden = torch.cat([body(ids[None]).last_hidden_state[0] for ids in drawn])
+    for values, weight, bias in run_on(2, values_of, tiny("dense")):
+        assert_close(values, torch.nn.functional.linear(hidden, weight, bias)[:, 0])
+
+
+def infer(folder):
+    forget_groups()
+    engine = verl_jobs.start(folder, BRIDGE, forward_only=True, **TP)
+    return verl_jobs.infer(engine, 2), models.has_unaligned_layers(engine.module)
+
+
+def test_a_model_that_divides_keeps_stocks_layers(tiny):
+    for outputs, is_unaligned in run_on(2, infer, tiny("dividing")):
+        assert not is_unaligned
+        assert_close(torch.stack(outputs), torch.stack(by_transformers(tiny("dividing"))[0]))
+
+
+@pytest.mark.hub
+def test_a_published_model(smollm2):
+    for outputs, is_unaligned in run_on(2, infer, smollm2):
+        assert is_unaligned
+        assert_close(torch.stack(outputs), torch.stack(by_transformers(smollm2)[0]))

@@ -1,0 +1,118 @@
+"""Drives verl's Megatron engine on a rank, as verl's workers do."""
+
+import json
+
+import torch
+
+from tests_extend.commons import forget_groups
+
+LENGTHS, TEMPERATURE = (13, 7, 9, 4), 0.7
+
+
+def sequences(vocabulary):
+    generator = torch.Generator().manual_seed(0)
+    drawn = [torch.randint(vocabulary, (n,), generator=generator) for n in LENGTHS]
+    drawn[0][5] = vocabulary - 1  # next to the spare columns
+    return drawn
+
+
+def start(folder, bridge, critic=False, lora=None, **options):
+    from verl.trainer.config import CheckpointConfig
+    from verl.workers.config import HFModelConfig, McoreEngineConfig, McoreOptimizerConfig
+    from verl.workers.engine.megatron import transformer_impl
+
+    rope = json.loads((folder / "config.json").read_text())
+    model = HFModelConfig(
+        path=str(folder),
+        model_type="value_model" if critic else "language_model",
+        lora=lora or {},
+        # mbridge looks for it where transformers 4 kept it.
+        override_config={"rope_theta": rope.get("rope_parameters", rope)["rope_theta"]},
+    )
+    engine = McoreEngineConfig(
+        vanilla_mbridge=bridge == "mbridge",
+        override_transformer_config={"attention_backend": "auto"},
+        **options,
+    )
+    vars(engine)["dtype"] = "fp32"  # Only its config objects, and bf16 would hide a small fault.
+    optimizer = McoreOptimizerConfig(
+        lr=1e-2,
+        lr_decay_style="constant",
+        weight_decay=0.0,
+        total_training_steps=9,
+        override_optimizer_config={"adam_eps": 1e-4},
+    )
+    name = "MegatronEngineWithValueHead" if critic else "MegatronEngineWithLMHead"
+    made = getattr(transformer_impl, name)(model, engine, optimizer, CheckpointConfig())
+    made.initialize()
+    return made
+
+
+def batch(engine, size):
+    from verl.utils import tensordict_utils
+
+    drawn = sequences(engine.model_config.hf_config.vocab_size)
+    tensors = {
+        "input_ids": drawn,
+        "position_ids": [torch.arange(len(ids)) for ids in drawn],
+        "loss_mask": [torch.ones_like(ids) for ids in drawn],
+    }
+    settings = {
+        "temperature": TEMPERATURE,
+        "calculate_entropy": True,
+        "use_dynamic_bsz": False,
+        "micro_batch_size_per_gpu": size,
+    }
+    nested = {k: torch.nested.as_nested_tensor(v, layout=torch.jagged) for k, v in tensors.items()}
+    return tensordict_utils.get_tensordict(nested, settings)
+
+
+def loss_of(log_probs, entropy):
+    return -(log_probs.sum() + 0.1 * entropy.sum()) / sum(LENGTHS)
+
+
+def _loss(model_output, data, dp_group):
+    return loss_of(*_but_the_last(model_output)), {}
+
+
+def _but_the_last(outputs):
+    """A sequence's last token has no next one."""
+    return [torch.cat([row[:-1] for row in outputs[k].unbind()]) for k in ("log_probs", "entropy")]
+
+
+def infer(engine, size):
+    with engine.eval_mode():
+        output = engine.infer_batch(batch(engine, size))
+    return _but_the_last(output["model_output"]) if output else None
+
+
+def step(engine, size=2):
+    with engine.train_mode():
+        engine.train_batch(batch(engine, size), _loss)
+
+
+def for_rollout(engine, **options):
+    return {name: each.cpu().clone() for name, each in engine.get_per_tensor_param(**options)[0]}
+
+
+def infer_and_step(folder, bridge, options):
+    """With a reference model beside the actor, as in one of verl's workers."""
+    forget_groups()
+    actor = start(folder, bridge, **options)
+    reference = start(folder, bridge, forward_only=True, **options)
+    before = for_rollout(actor)
+    inferred = [infer(actor, size) for size in (1, 2)]
+    step(actor)
+    return [*inferred, infer(reference, 2)], before, for_rollout(actor)
+
+
+def save_and_resume(folder, bridge, checkpoint, options):
+    forget_groups()
+    first = start(folder, bridge, **options)
+    step(first)
+    first.save_checkpoint(str(checkpoint), global_step=1)
+    second = start(folder, bridge, **options)
+    second.load_checkpoint(str(checkpoint), del_local_after_load=False)
+    for engine in (first, second):
+        step(engine)
+    return for_rollout(first), for_rollout(second)
