@@ -196,9 +196,9 @@ def load_checkpoint(call: Call, args: object, load_arg: str) -> object:
 
 
 def _order_in(root: Path) -> tuple[int, bool] | None:
-    from mindspeed_tp.checkpoint.torch_dist import TRACKER, read_metadata
+    from mindspeed_tp.checkpoint.torch_dist import iteration_folder, read_metadata
 
-    folder = root / f"iter_{int((root / TRACKER).read_text()):07d}"
+    folder = iteration_folder(root)
     for key, stored in read_metadata(folder).state_dict_metadata.items():
         if (
             re.search(r"decoder\.layers\..*\.linear_fc1\.lora_B\..*weight$", key)

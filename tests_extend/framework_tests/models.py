@@ -10,17 +10,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from benchmarks.memory import memory_meter
 from mindspeed_tp.layers.sharded import ShardedLayer
 from tests_extend.commons import assert_close
+from tests_extend.harness.hf_models import LLAMA_SIZES
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 256 + len(_SPECIAL)
-_DENSE = {
+_DENSE = LLAMA_SIZES | {
     "vocab_size": VOCABULARY,
-    "hidden_size": 36,
-    "intermediate_size": 53,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "head_dim": 8,
     "max_position_embeddings": 256,
     "eos_token_id": VOCABULARY - 1,
 }
@@ -91,6 +86,11 @@ def megatron_logits(model):
 
 def weights_in(folder):
     return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def assert_same_steps(ours, theirs):
+    assert ours
+    torch.testing.assert_close(ours, theirs, rtol=2e-5, atol=0)
 
 
 def assert_same_weights(ours, theirs, tolerance=0.0):

@@ -4,7 +4,6 @@ import os
 from functools import cache, partial
 
 import pytest
-import torch
 
 from mindspeed_tp import UnsupportedError
 from tests_extend.commons import assert_close
@@ -31,11 +30,6 @@ def train(tiny, tmp_path_factory):
     return train
 
 
-def assert_same_steps(ours, theirs):
-    assert ours
-    torch.testing.assert_close(ours, theirs, rtol=2e-5, atol=0)
-
-
 @pytest.mark.parametrize(("kind", "experts"), MODELS, ids=IDS)
 def test_an_untrained_export_is_exact(tiny, tmp_path, kind, experts):
     job = tiny(kind), tmp_path, {"tp": 2} | experts
@@ -51,7 +45,7 @@ def test_training_and_export(train, tiny, kind, experts, lora_rank):
     alike = {"dp": 2} | experts if lora_rank and experts is WHOLE_EXPERTS else {}
     _, expected = train(kind, lora_rank, 1, **alike)
     output, run = train(kind, lora_rank, 2, **experts)
-    assert_same_steps(run.steps, expected.steps)
+    models.assert_same_steps(run.steps, expected.steps)
     assert_close(run.logits, expected.logits)
     assert (run.logits - models.logits_of(tiny(kind))).abs().max() > 0.1
     assert_close(models.logits_of(output / "hf"), run.logits)
@@ -65,7 +59,7 @@ def test_resuming_at_another_size(train, kind, lora_rank, saved_on, resumed_on):
     experts = {2: SPLIT_EXPERTS if kind == "moe" else {}, 1: {}}
     output, expected = train(kind, lora_rank, saved_on, **experts[saved_on])
     _, run = train(kind, lora_rank, resumed_on, output, **experts[resumed_on])
-    assert_same_steps(run.steps, expected.steps[2:])
+    models.assert_same_steps(run.steps, expected.steps[2:])
     assert_close(run.logits, expected.logits)
 
 
@@ -119,7 +113,7 @@ def test_lora_on_the_router_and_the_output_layer(tiny, tmp_path):
     targets = {"target_modules": ["router", "output_layer"]}
     expected = with_lora(tiny("moe"), tmp_path / "one", {"tp": 1}, **targets)
     run = with_lora(tiny("moe"), tmp_path / "two", {"tp": 2} | SPLIT_EXPERTS, **targets)
-    assert_same_steps(run.steps, expected.steps)
+    models.assert_same_steps(run.steps, expected.steps)
     assert_close(*(models.logits_of(tmp_path / each / "hf") for each in ("two", "one")))
 
 

@@ -5,7 +5,6 @@ import sys
 from functools import cache, partial
 
 import pytest
-import torch
 
 from tests_extend.commons import assert_close
 from tests_extend.framework_tests import models
@@ -44,11 +43,6 @@ def train(tiny, tmp_path_factory):
     return train
 
 
-def assert_same_steps(ours, theirs):
-    assert ours
-    torch.testing.assert_close(ours, theirs, rtol=2e-5, atol=0)
-
-
 @pytest.mark.parametrize(
     ("kind", "options", "experts"),
     [
@@ -62,7 +56,7 @@ def assert_same_steps(ours, theirs):
 def test_full_training(train, kind, options, experts):
     _, expected_logits, expected = train(kind, **RESHARDABLE | options)
     folder, logits, steps = train(kind, tp=2, **RESHARDABLE | options | experts)
-    assert_same_steps(steps, expected)
+    models.assert_same_steps(steps, expected)
     assert_close(logits, expected_logits)
     assert_close(models.logits_of(folder / "checkpoint-3"), logits)
 
@@ -72,7 +66,7 @@ def test_full_training(train, kind, options, experts):
 def test_lora(train, tiny, kind, options):
     _, expected_logits, expected = train(kind, **RESHARDABLE | options | LORA)
     folder, logits, steps = train(kind, tp=2, **RESHARDABLE | options | LORA)
-    assert_same_steps(steps, expected)
+    models.assert_same_steps(steps, expected)
     assert_close(logits, expected_logits)
     assert (logits - models.logits_of(tiny(kind))).abs().max() > 0.1
     assert_close(models.logits_of(folder / "checkpoint-3-merged"), logits)
@@ -88,14 +82,14 @@ def test_resuming(train, kind, tuner, saved_on, resumed_on):
     folder, expected_logits, expected = train(kind, **sizes[saved_on], **options)
     start = {"mcore_adapter" if tuner else "mcore_model": folder / "checkpoint-2"}
     _, logits, steps = train(kind, finetune=False, **sizes[resumed_on] | options | start)
-    assert_same_steps(steps, expected[2:])
+    models.assert_same_steps(steps, expected[2:])
     assert_close(logits, expected_logits)
 
 
 def test_a_pipeline(train):
     one, _, expected = train("dense", **RESHARDABLE | PACKED)
     folder, _, steps = train("dense", tp=2, pp=2, **PACKED)
-    assert_same_steps(steps, expected)
+    models.assert_same_steps(steps, expected)
     assert_close(*(models.logits_of(each / "checkpoint-3") for each in (folder, one)))
 
 
@@ -143,5 +137,5 @@ def test_the_example_with_the_real_command(smollm2, tmp_path):
     run(*CLI, "run", *example, PATH=f"{tmp_path}:{os.environ['PATH']}", MASTER_ADDR="127.0.0.1")
 
     logits, expected = sft(tmp_path / "one", dataset=tmp_path / "chats.jsonl", **exact | ADAPTER)
-    assert_same_steps(logged(tmp_path / "run"), expected)
+    models.assert_same_steps(logged(tmp_path / "run"), expected)
     assert_close(models.logits_of(smollm2, tmp_path / "run/checkpoint-3"), logits)

@@ -14,7 +14,6 @@ from tests_extend.harness.ranks import run_on
 pytestmark = pytest.mark.verl
 IMPORTED_ONCE = ["verl.workers.engine.megatron.transformer_impl", "mbridge"]
 
-BRIDGE = "mbridge"
 TP = {"tensor_model_parallel_size": 2}
 
 
@@ -37,7 +36,7 @@ def by_transformers(folder):
 def check(folder, stepped_folder, ranks, **options):
     expected, stepped = by_transformers(folder)
     stepped.save_pretrained(stepped_folder)
-    results = run_on(ranks, verl_jobs.infer_and_step, folder, BRIDGE, options, timeout=400)
+    results = run_on(ranks, verl_jobs.infer_and_step, folder, options, timeout=400)
     for outputs in results[-1][0]:
         for ours, theirs in zip(outputs, expected, strict=True):
             assert_close(ours, theirs)
@@ -62,7 +61,7 @@ def test_a_pipeline(tiny, tmp_path):
 
 
 def test_resuming(tiny, tmp_path):
-    job = tiny("dense"), BRIDGE, tmp_path, TP
+    job = tiny("dense"), tmp_path, TP
     for unbroken, resumed in run_on(2, verl_jobs.save_and_resume, *job, timeout=400):
         models.assert_same_weights(resumed, unbroken)
 
@@ -70,7 +69,7 @@ def test_resuming(tiny, tmp_path):
 def start_with_fused_kernels(folder):
     forget_groups()
     with pytest.raises(UnsupportedError, match="use_fused_kernels=False"):
-        verl_jobs.start(folder, BRIDGE, use_fused_kernels=True, **TP)
+        verl_jobs.start(folder, use_fused_kernels=True, **TP)
 
 
 def test_fused_kernels_are_refused_on_an_uneven_vocabulary(tiny):
@@ -79,7 +78,7 @@ def test_fused_kernels_are_refused_on_an_uneven_vocabulary(tiny):
 
 def load_and_export(folder):
     forget_groups()
-    engine = verl_jobs.start(folder, BRIDGE, forward_only=True, **TP)
+    engine = verl_jobs.start(folder, forward_only=True, **TP)
     load = partial(engine.bridge.load_weights, engine.module, str(folder))
     models.assert_little_memory(engine.module, load, lambda: engine.get_per_tensor_param()[0])
 
@@ -90,7 +89,7 @@ def test_memory_in_loading_and_exporting(tiny):
 
 def values_of(folder):
     forget_groups()
-    critic = verl_jobs.start(folder, BRIDGE, critic=True, **TP)
+    critic = verl_jobs.start(folder, critic=True, **TP)
     head = unwrap_model(critic.module[0]).output_layer
     with critic.eval_mode():
         values = critic.infer_batch(verl_jobs.batch(critic, 2))["model_output"]["values"]
@@ -106,7 +105,7 @@ def test_a_critic(tiny):
 
 def infer(folder):
     forget_groups()
-    engine = verl_jobs.start(folder, BRIDGE, forward_only=True, **TP)
+    engine = verl_jobs.start(folder, forward_only=True, **TP)
     return verl_jobs.infer(engine, 2), models.has_unaligned_layers(engine.module)
 
 

@@ -16,7 +16,7 @@ def sequences(vocabulary):
     return drawn
 
 
-def start(folder, bridge, critic=False, lora=None, **options):
+def start(folder, critic=False, **options):
     from verl.trainer.config import CheckpointConfig
     from verl.workers.config import HFModelConfig, McoreEngineConfig, McoreOptimizerConfig
     from verl.workers.engine.megatron import transformer_impl
@@ -25,12 +25,11 @@ def start(folder, bridge, critic=False, lora=None, **options):
     model = HFModelConfig(
         path=str(folder),
         model_type="value_model" if critic else "language_model",
-        lora=lora or {},
         # mbridge looks for it where transformers 4 kept it.
         override_config={"rope_theta": rope.get("rope_parameters", rope)["rope_theta"]},
     )
     engine = McoreEngineConfig(
-        vanilla_mbridge=bridge == "mbridge",
+        vanilla_mbridge=True,
         override_transformer_config={"attention_backend": "auto"},
         **options,
     )
@@ -91,27 +90,27 @@ def step(engine, size=2):
         engine.train_batch(batch(engine, size), _loss)
 
 
-def for_rollout(engine, **options):
-    return {name: each.cpu().clone() for name, each in engine.get_per_tensor_param(**options)[0]}
+def for_rollout(engine):
+    return {name: each.cpu().clone() for name, each in engine.get_per_tensor_param()[0]}
 
 
-def infer_and_step(folder, bridge, options):
+def infer_and_step(folder, options):
     """With a reference model beside the actor, as in one of verl's workers."""
     forget_groups()
-    actor = start(folder, bridge, **options)
-    reference = start(folder, bridge, forward_only=True, **options)
+    actor = start(folder, **options)
+    reference = start(folder, forward_only=True, **options)
     before = for_rollout(actor)
     inferred = [infer(actor, size) for size in (1, 2)]
     step(actor)
     return [*inferred, infer(reference, 2)], before, for_rollout(actor)
 
 
-def save_and_resume(folder, bridge, checkpoint, options):
+def save_and_resume(folder, checkpoint, options):
     forget_groups()
-    first = start(folder, bridge, **options)
+    first = start(folder, **options)
     step(first)
     first.save_checkpoint(str(checkpoint), global_step=1)
-    second = start(folder, bridge, **options)
+    second = start(folder, **options)
     second.load_checkpoint(str(checkpoint), del_local_after_load=False)
     for engine in (first, second):
         step(engine)

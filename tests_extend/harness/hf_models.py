@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-_LLAMA = {
+LLAMA_SIZES = {
     "hidden_size": 36,
     "intermediate_size": 53,
     "num_hidden_layers": 2,
@@ -20,14 +20,14 @@ _LLAMA = {
 def _llama3(factor, length):
     scaling = {"factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     scaling |= {"rope_type": "llama3", "original_max_position_embeddings": length}
-    return _LLAMA | {"rope_parameters": scaling | {"rope_theta": 500000.0}}
+    return LLAMA_SIZES | {"rope_parameters": scaling | {"rope_theta": 500000.0}}
 
 
 MODELS = {
-    "llama": ("llama", _LLAMA | {"attention_bias": True, "mlp_bias": True}),
+    "llama": ("llama", LLAMA_SIZES | {"attention_bias": True, "mlp_bias": True}),
     "llama that divides": (
         "llama",
-        _LLAMA
+        LLAMA_SIZES
         | {
             "num_attention_heads": 6,
             "num_key_value_heads": 2,
@@ -37,11 +37,11 @@ MODELS = {
     ),
     "llama 3.1": ("llama", _llama3(8.0, 8192) | {"max_position_embeddings": 16384}),
     "llama 3.2": ("llama", _llama3(32.0, 16) | {"tie_word_embeddings": True}),
-    "mistral": ("mistral", _LLAMA | {"sliding_window": 5}),
-    "qwen2": ("qwen2", _LLAMA),
-    "qwen3": ("qwen3", _LLAMA),
-    "gemma": ("gemma", _LLAMA | {"num_key_value_heads": 1}),
-    "glm": ("glm", _LLAMA),
+    "mistral": ("mistral", LLAMA_SIZES | {"sliding_window": 5}),
+    "qwen2": ("qwen2", LLAMA_SIZES),
+    "qwen3": ("qwen3", LLAMA_SIZES),
+    "gemma": ("gemma", LLAMA_SIZES | {"num_key_value_heads": 1}),
+    "glm": ("glm", LLAMA_SIZES),
     "gpt2": ("gpt2", {"n_embd": 40, "n_head": 5, "n_layer": 2, "n_positions": 64}),
     "bloom": ("bloom", {"hidden_size": 42, "n_head": 7, "n_layer": 2}),
 }
