@@ -2,9 +2,10 @@
 #   make test PYTHON=python3.12 VENV=.venv-3.12
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= ci/constraints.txt
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint ci/constraints.txt
-SETUP := pyproject.toml setup.py ci/constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
+SETUP := pyproject.toml setup.py $(CONSTRAINTS)
 
 .PHONY: demo test test-parity fuzz test-environment bench lint docs
 
@@ -38,7 +39,7 @@ docs: $(VENV)/.package
 	$(BIN)/python -m ci.generate_docs
 
 $(VENV)/.package: $(SETUP)
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(VENV_OPTIONS) $(VENV)
 	@echo "Installing torch and Megatron into $(VENV); this can take some minutes."
 	$(INSTALL) --editable ".[cpu]"
 	touch $@

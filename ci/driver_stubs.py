@@ -1,4 +1,6 @@
-"""Builds what the contract tests load in place of drivers: `python -m ci.driver_stubs FOLDER`.
+"""Builds what the contract tests load in place of drivers:
+
+    python -m ci.driver_stubs cann|cuda FOLDER
 
 The real torch_npu then starts, and autograd accepts fake NPU and CUDA tensors. That shows
 signatures, operator schemas and shapes. No kernel runs, and no HCCL or NCCL call.
@@ -6,11 +8,20 @@ signatures, operator schemas and shapes. No kernel runs, and no HCCL or NCCL cal
 
 import importlib.util
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-CANN_LIBRARIES = ("hccl", "ascendcl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel")
+CANN_LIBRARIES = (
+    "hccl",
+    "ascendcl",
+    "acl_op_compiler",
+    "ge_runner",
+    "graph",
+    "acl_tdt_channel",
+    "opapi",
+)
 
 # CANN's other functions report success and do nothing.
 CANN_ANSWERS = {
@@ -18,6 +29,8 @@ CANN_ANSWERS = {
     "aclGetRecentErrMsg": 'const char *{}() {{ return ""; }}',
     "aclGetCompileoptSize": "long {}() {{ return 16; }}",
     "aclrtGetDeviceCount": "int {}(int *count) {{ *count = 1; return 0; }}",
+    "aclnnGroupedMatmulAdd": "long {}() {{ return 0; }}",
+    "aclsysGetCANNVersion": 'int {}(int p, char *v) {{ __builtin_strcpy(v, "8.3.0"); return 0; }}',
     "aclrtGetDevice": "int {}(int *index) {{ *index = 0; return 0; }}",
     "aclrtCreateStreamWithConfig": "int {}(long *id) {{ static long n; *id = ++n; return 0; }}",
 }
@@ -54,20 +67,26 @@ def _compile(source: str, language: str, target: Path, *options: str) -> None:
     subprocess.run(command, input=source, text=True, check=True)
 
 
-def build(folder: Path) -> None:
-    if (_folder_of("torch") / "lib" / "libtorch_cuda.so").exists():
-        sys.exit("torch_npu needs a CPU build of torch. Point PIP_EXTRA_INDEX_URL at one.")
-    folder.mkdir(parents=True, exist_ok=True)
+def build_cann(folder: Path) -> None:
     cann = "\n".join(
         CANN_ANSWERS.get(name, "long {}() {{ return 0; }}").format(name)
         for name in sorted(_cann_functions())
     )
-    for library in CANN_LIBRARIES:
-        _compile(cann, "c", folder / f"lib{library}.so")
+    first, *others = (folder / f"lib{library}.so" for library in CANN_LIBRARIES)
+    _compile(cann, "c", first)
+    for other in others:
+        shutil.copy(first, other)
+
+
+def build_cuda(folder: Path) -> None:
     torch = _folder_of("torch")
     linking = (f"-I{torch}/include", f"-L{torch}/lib", "-lc10", f"-Wl,-rpath,{torch}/lib")
     _compile(CUDA_WITHOUT_STREAMS, "c++", folder / "libfake_cuda.so", "-std=c++20", *linking)
 
 
 if __name__ == "__main__":
-    build(Path(sys.argv[1]))
+    if (_folder_of("torch") / "lib" / "libtorch_cuda.so").exists():
+        sys.exit("torch_npu needs a CPU build of torch. Point PIP_EXTRA_INDEX_URL at one.")
+    driver, target = sys.argv[1], Path(sys.argv[2])
+    target.mkdir(parents=True, exist_ok=True)
+    {"cann": build_cann, "cuda": build_cuda}[driver](target)

@@ -9,6 +9,17 @@ DEVICE = "MINDSPEED_TP_DEVICE"
 FORCE = "MINDSPEED_TP_FORCE"
 COLLECTIVES = "MINDSPEED_TP_COLLECTIVES"
 EVEN_LOGITS = "MINDSPEED_TP_EVEN_LOGITS"
+PLAIN = "MINDSPEED_TP_PLAIN"
+KERNELS = (
+    "packed-attention",
+    "rmsnorm",
+    "swiglu",
+    "rope",
+    "experts",
+    "weight-gradients",
+    "adamw",
+    "gradient-norm",
+)
 #: Frameworks that take a shard's first token to be its rank times the logits' width.
 _NEED_EVEN_LOGITS = ("mcore_bridge", "megatron.bridge", "mbridge", "verl", "slime", "nemo_rl")
 
@@ -36,6 +47,14 @@ def even_logits() -> bool:
     if os.environ.get(EVEN_LOGITS, "").strip():
         return _is_on(EVEN_LOGITS)
     return any(package in sys.modules for package in _NEED_EVEN_LOGITS)
+
+
+def plain_kernels() -> set[str]:
+    """The jobs that are to do without their fused kernel."""
+    names = set(os.environ.get(PLAIN, "").lower().replace(",", " ").split())
+    if unknown := sorted(names.difference(KERNELS)):
+        raise ValueError(f"{PLAIN} names {unknown[0]!r}. Choose among {', '.join(KERNELS)}.")
+    return names
 
 
 def _is_on(variable: str) -> bool:

@@ -13,7 +13,12 @@ from mindspeed_tp.backends import cpu, current_backend, libraries, npu
 from mindspeed_tp.errors import PatchError
 from mindspeed_tp_patches.engine import frameworks, registry
 from mindspeed_tp_patches.engine.ledger import Ledger
-from mindspeed_tp_patches.engine.versions import TESTED_VERSIONS, megatron_version
+from mindspeed_tp_patches.engine.versions import (
+    LACKS_TARGETS_FOR_EXPERTS,
+    TESTED_VERSIONS,
+    megatron_version,
+    require_recent,
+)
 
 # MindSpeed replaces the very functions that are wrapped here.
 _RIVALS = ("mindspeed.megatron_adaptor", "mindspeed_llm.megatron_adaptor")
@@ -35,6 +40,7 @@ def install() -> None:
     # A mistyped value should stop the job now, not at the first model.
     environment.forced()
     environment.even_logits()
+    environment.plain_kernels()
     device = current_backend().device
     if device == "cpu":
         _torch.apply(cpu.redirections())
@@ -116,13 +122,16 @@ def _patch_core(core: ModuleType) -> None:
     if not _wanted or _shards:
         return
     with _all_or_none():
+        require_recent()
         patches = _patches_of(core.__name__)
         registry.resolve(patches)  # All targets are found before any is patched.
         from mindspeed_tp_patches.devices.eager import eager_functions
+        from mindspeed_tp_patches.stand_ins import triton
         from mindspeed_tp_patches.stand_ins.te_imports import missing_te_names
 
         _device.apply(registry.resolve(each for each in patches if each.device))
         _device.apply(missing_te_names())
+        triton.stand_in_if_absent()
         if not current_backend().runs_nvidia_libraries:
             _device.apply(eager_functions())
         _shards.apply(registry.resolve(_shard_patches()))  # wrapping what is there now
@@ -131,7 +140,7 @@ def _patch_core(core: ModuleType) -> None:
             f"mindspeed-tp is tested with megatron-core {', '.join(TESTED_VERSIONS)}, not with "
             f"{megatron_version()}. `mindspeed-tp demo` checks it against a one-rank run."
         )
-    if registry.left_out:
+    if registry.left_out and not LACKS_TARGETS_FOR_EXPERTS.hold():
         environment.warn_once_per_job(
             "mindspeed-tp goes on without the patches and checks for which this megatron-core "
             f"lacks {', '.join(registry.left_out.values())}."

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -19,7 +19,8 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from mindspeed_tp import environment
-from mindspeed_tp.backends.kernels import grouped_attention
+from mindspeed_tp.backends.kernels import packed_attention
+from mindspeed_tp.backends.kernels.attention import grouped_attention
 from mindspeed_tp.collectives import context_parallel
 from mindspeed_tp.layers.mask_rules import MaskRules, TERules, checked
 from mindspeed_tp.layers.shard_descriptions import describe_uneven
@@ -28,7 +29,8 @@ from mindspeed_tp.layers.unfused_attention import UnfusedAttention
 from mindspeed_tp.layout import HeadLayout, Partition, refusals
 from mindspeed_tp.layout.reasons import Cause
 from mindspeed_tp.ops import user_code
-from mindspeed_tp.ops.attention import alibi
+from mindspeed_tp.ops.attention import alibi, documents
+from mindspeed_tp.ops.attention.documents import Document, Spans
 from mindspeed_tp.ops.attention.masks import Grid, Mask, Packing, Window, read_documents
 from mindspeed_tp.ops.attention.sinks import with_sinks
 from mindspeed_tp.ops.attention.tiles import plain_blocks, rows_of, window_blocks
@@ -143,7 +145,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
             raise refusals.refusal("attention_bias", self.cause)
         kind = self.rules.kind(self.own_mask_type(), attn_mask_type, cached=len(key) > len(query))
         if packed_seq_params is None:
-            spans: tuple[range, ...] = (range(len(key) - len(query), len(key)),)
+            spans: Spans = (range(len(key) - len(query), len(key)),)
             if self.cp_group:
                 spans = context_parallel.own_positions(
                     len(query) * self.cp_group.size(), self.cp_group
@@ -154,53 +156,44 @@ class UnalignedDotProductAttention(UnfusedAttention):
                 key, value = whole.split([key.size(-1), value.size(-1)], dim=-1)
             grid = Grid(spans, len(key), self.cp_group)
             mask = self.rules.read(attention_mask, kind, grid, query.size(1))
-            return self._attend(query, key, value, mask, spans)
+            return self._attend(mask, query, key, value, spans)
         if packed_seq_params.qkv_format != "thd":
             raise refusals.refusal("packed_format", self.cause)
         if query.dim() != 3:
             raise ValueError(f"A packed sequence needs a micro-batch of 1, not {query.size(1)}.")
         mask = self.rules.in_documents(attention_mask, kind)
-        return self._attend_by_document(query, key, value, packed_seq_params, mask)
+        return self._attend_packed(query, key, value, packed_seq_params, mask)
 
-    def _attend_by_document(
+    def _attend_packed(
         self, query: Tensor, key: Tensor, value: Tensor, packing: Packing, mask: Mask
     ) -> Tensor:
         """`[tokens, heads, size]` to `[tokens, heads x size]`, with zeros for padding."""
         query, key, value = (tensor[:, None] for tensor in (query, key, value))
         group, widths = self.cp_group, [key.size(-1), value.size(-1)]
         ranks = group.size() if group else 1
-        documents = read_documents(packing, len(query) * ranks)
-        lengths = [tokens + padding for tokens, padding in documents]
-        spans = [
-            context_parallel.own_positions(n, group) if group else (range(n),) for n in lengths
-        ]
-        own = [length // ranks for length in lengths]
+        found, start = [], 0
+        for tokens, padding in read_documents(packing, len(query) * ranks):
+            slot = tokens + padding
+            own = context_parallel.own_positions(slot, group) if group else (range(slot),)
+            spans = documents.within(own, range(tokens))
+            spare = slot // ranks - sum(map(len, spans))
+            found.append(Document(range(start, start + tokens), spans, spare))
+            start += slot
         if group:  # Each document is cut into chunks by itself.
-            by_document = context_parallel.gather_by_rank(key, value, group).split(own, dim=1)
+            rows = [each.queries + each.padding for each in found]
+            by_document = context_parallel.gather_by_rank(key, value, group).split(rows, dim=1)
             key, value = torch.cat(list(map(context_parallel.in_token_order, by_document))).split(
                 widths, -1
             )
-        pieces = query.split(own), key.split(lengths), value.split(lengths)
-        outputs = [
-            self._attend_unpadded(q, k[:tokens], v[:tokens], mask, positions)
-            for q, k, v, positions, (tokens, _) in zip(*pieces, spans, documents, strict=True)
-        ]
-        return torch.cat(outputs)[:, 0]
-
-    def _attend_unpadded(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, spans: tuple[range, ...]
-    ) -> Tensor:
-        """Queries beyond the last key are padding."""
-        spans = tuple(filter(None, (range(span.start, min(span.stop, len(key))) for span in spans)))
-        tokens = sum(map(len, spans))
-        padding = query.new_zeros((len(query) - tokens, 1, query.size(2) * value.size(-1)))
-        if not tokens:
-            return padding
-        output = self._attend(query[:tokens], key, value, mask, spans)
-        return torch.cat([output, padding]) if len(padding) else output
+        output = None
+        if self._alibi_slopes is None and not self._probabilities_are_watched():
+            output = self._attend_together(query, key, value, mask, tuple(found))
+        if output is None:
+            output = documents.one_by_one(query, key, value, found, partial(self._attend, mask))
+        return output[:, 0]
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, spans: tuple[range, ...]
+        self, mask: Mask, query: Tensor, key: Tensor, value: Tensor, spans: Spans
     ) -> Tensor:
         """`spans` are the queries' positions among the keys."""
         if self._alibi_slopes is not None:
@@ -210,6 +203,49 @@ class UnalignedDotProductAttention(UnfusedAttention):
             _warn_of_unfused_attention()
             key, value = (repeat_groups(tensor, self._group_sizes) for tensor in (key, value))
             return self.attend_unfused(query, key, value, mask, Grid(spans, len(key)))
+        batch = query.size(1)
+        # For a window, or a causal mask that is not square, torch's attention needs a matrix.
+        needs_matrix = mask.window or (mask.causal and 1 < len(query) < len(key))
+        if mask.documents or (needs_matrix and self._can_pack(query, value, batch, len(key))):
+            found = documents.of_batch(mask.documents or [[len(key)]] * batch, spans)
+            q, k, v = (each.transpose(0, 1).flatten(0, 1)[:, None] for each in (query, key, value))
+            output = self._attend_together(q, k, v, mask, found)
+            if output is None:
+                output = documents.one_by_one(q, k, v, found, partial(self._attend_in_blocks, mask))
+            return output.view(batch, len(query), -1).transpose(0, 1).contiguous()
+        return self._attend_in_blocks(mask, query, key, value, spans)
+
+    def _can_pack(self, query: Tensor, value: Tensor, sequences: int, tokens: int) -> bool:
+        fits = packed_attention.fits(query, value, self._dropout, sequences, tokens)
+        return fits and self.softmax_offset is None
+
+    def _attend_together(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, found: tuple[Document, ...]
+    ) -> Tensor | None:
+        """`[tokens, 1, heads, size]` to `[tokens, 1, heads x size]`, or None if no kernel fits."""
+        runs = sum(len(each.spans) for each in found)
+        if not self._can_pack(query, value, runs, sum(len(e.keys) * len(e.spans) for e in found)):
+            return None
+        if (rows := documents.packed_rows(found, mask.reach, query, key)) is None:
+            return None
+        queries, keys = rows
+        options = queries.ends, keys.ends, mask.reach, self._dropout, self.softmax_scale
+        with self._own_random_stream():
+            outputs = [
+                packed_attention.packed_attention(q, k, v, *options).flatten(1)
+                for q, k, v in zip(
+                    _cut(queries.of(query[:, 0]), self._heads_per_call),
+                    _cut(keys.of(key[:, 0]), self._groups_per_call),
+                    _cut(keys.of(value[:, 0]), self._groups_per_call),
+                    strict=True,
+                )
+            ]
+        output = torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+        return queries.put_back(output, len(query))[:, None]
+
+    def _attend_in_blocks(
+        self, mask: Mask, query: Tensor, key: Tensor, value: Tensor, spans: Spans
+    ) -> Tensor:
         if mask.window:
             blocks = list(window_blocks(mask.window, spans, key))
         else:
@@ -218,6 +254,15 @@ class UnalignedDotProductAttention(UnfusedAttention):
         pieces = _cut(query, counts, 0), rows_of(key, keys), rows_of(value, keys), masks
         outputs = list(map(self._attend_block, *pieces))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    @property
+    def _dropout(self) -> float:
+        return self.attention_dropout.p if self.attention_dropout.training else 0.0
+
+    def _own_random_stream(self) -> AbstractContextManager:
+        """Under sequence parallelism the transformer block has already forked the generator."""
+        fork = self._dropout > 0 and not self.config.sequence_parallel
+        return tensor_parallel.get_cuda_rng_tracker().fork() if fork else nullcontext()
 
     def _probabilities_are_watched(self) -> bool:
         """The fused kernels would skip a user's code on stock's attention or on its parts."""
@@ -243,12 +288,9 @@ class UnalignedDotProductAttention(UnfusedAttention):
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         if mask.blind is not None and not mask.blind_give_zeros:
             query = query.masked_fill(self.own_heads(mask.blind), 0)
-        dropout = self.attention_dropout.p if self.attention_dropout.training else 0.0
-        # Under sequence parallelism the transformer block has already forked the generator.
-        fork = dropout > 0 and not self.config.sequence_parallel
-        with tensor_parallel.get_cuda_rng_tracker().fork() if fork else nullcontext():
+        with self._own_random_stream():
             outputs = [
-                grouped_attention(q, k, v, allowed, mask.causal, dropout, self.softmax_scale)
+                grouped_attention(q, k, v, allowed, mask.causal, self._dropout, self.softmax_scale)
                 for q, k, v, allowed in zip(
                     _cut(query, self._heads_per_call),
                     _cut(key, self._groups_per_call),

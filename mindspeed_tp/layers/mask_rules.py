@@ -12,6 +12,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.ops.attention.document_mask import DocumentMask
 from mindspeed_tp.ops.attention.masks import CAUSAL, Grid, Mask, Window, from_matrix, once, own_rows
 
 _CAUSAL_TYPES = ("causal", "causal_bottom_right", "padding_causal")
@@ -47,6 +48,9 @@ class MaskRules(ABC):
     def without_tensor(self, kind: AttnMaskType) -> Mask: ...
 
     @abstractmethod
+    def _ignores_tensor(self, kind: AttnMaskType) -> bool: ...
+
+    @abstractmethod
     def _with_tensor(self, masked: Tensor, kind: AttnMaskType, grid: Grid, batch: int) -> Mask: ...
 
     def read(self, masked: Tensor | None, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
@@ -59,8 +63,21 @@ class MaskRules(ABC):
             return replace(self.without_tensor(kind), implied=True)
         if not isinstance(masked, Tensor):
             raise TypeError(f"attention_mask is a {type(masked).__name__}; give a tensor or None.")
+        if isinstance(masked, DocumentMask):
+            if _describes(masked, grid, batch):
+                return self._with_documents(masked, kind)
+            masked = masked.matrix()
         how = self, kind, grid, batch
         return once([masked], how, lambda: self._with_tensor(masked, kind, grid, batch))
+
+    def _with_documents(self, masked: DocumentMask, kind: AttnMaskType) -> Mask:
+        """What `_with_tensor` would make of its matrix."""
+        if self._ignores_tensor(kind):
+            return self.without_tensor(kind)
+        documents = masked.lengths if max(map(len, masked.lengths)) > 1 else None
+        if self.window:
+            return Mask(window=(self.window[0], 0), documents=documents)
+        return Mask(causal=True, documents=documents)
 
     def in_documents(self, masked: Tensor | None, kind: AttnMaskType) -> Mask:
         """For a packed sequence. As in TE, its documents' bounds stand in for the mask."""
@@ -85,8 +102,11 @@ class LocalRules(MaskRules):
     def without_tensor(self, kind: AttnMaskType) -> Mask:
         return Mask(window=self.window) if self.window else Mask(causal=is_causal(kind))
 
+    def _ignores_tensor(self, kind: AttnMaskType) -> bool:
+        return bool(self.window) and self.window_replaces_mask
+
     def _with_tensor(self, masked: Tensor, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
-        if self.window and self.window_replaces_mask:
+        if self._ignores_tensor(kind):
             return self.without_tensor(kind)
         return from_matrix(own_rows(masked, grid), self.window, grid)
 
@@ -105,9 +125,12 @@ class TERules(MaskRules):
             return Mask(window=(self.window[0], 0))
         return Mask(window=self.window) if self.window else Mask(causal=is_causal(kind))
 
+    def _ignores_tensor(self, kind: AttnMaskType) -> bool:
+        return kind is AttnMaskType.no_mask
+
     def _with_tensor(self, masked: Tensor, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
         plain = self.without_tensor(kind)
-        if kind is AttnMaskType.no_mask or masked.numel() == 1:
+        if self._ignores_tensor(kind) or masked.numel() == 1:
             return plain
         square = masked.shape in ((grid.keys, grid.keys), (grid.queries, grid.keys))
         if masked.dtype != torch.bool or (masked.dim() <= 2 and not square):
@@ -146,13 +169,24 @@ class TECrossRules(TERules):
             masked = once(masked, "pair", lambda: of_queries.mT | of_keys)
         return super().read(masked, kind, grid, batch)
 
+    def _ignores_tensor(self, kind: AttnMaskType) -> bool:
+        return kind.name not in _TYPES_THAT_NEED_THEIR_MASK
+
     def _with_tensor(self, masked: Tensor, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
-        if kind.name not in _TYPES_THAT_NEED_THEIR_MASK:
+        if self._ignores_tensor(kind):
             return self.without_tensor(kind)
         hidden = own_rows(masked, grid)
         if is_causal(kind):
             hidden = hidden | grid.outside(CAUSAL, hidden.device)
         return from_matrix(hidden, None, grid, blind_give_zeros=True)
+
+
+def _describes(masked: DocumentMask, grid: Grid, batch: int) -> bool:
+    """Whether its lengths are those of just these samples and keys."""
+    ranks = grid.peers.size() if grid.peers else 1
+    fits = masked.dim() == 4 and (len(masked), masked.size(3)) == (batch, grid.keys)
+    is_own = masked.spans in (grid.spans, (range(grid.keys),)) and grid.queries * ranks == grid.keys
+    return DocumentMask.is_unread(masked) and fits and is_own
 
 
 def _at_own_keys(hidden: Tensor, grid: Grid) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
@@ -22,6 +23,8 @@ class UnfusedAttention(DotProductAttention):
 
     def __init__(self, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
+        groups = kwargs.get("pg_collection")  # Megatron 0.15 does not keep them.
+        self.tp_group = groups.tp if groups else parallel_state.get_tensor_model_parallel_group()
         softmax = self.scale_mask_softmax
         self.window: Window | None = softmax.window_size and tuple(softmax.window_size)
         softmax.window_size = None

@@ -42,6 +42,8 @@ def decide(shape: ModelShape, ranks: int, wishes: Wishes) -> Stock | Unaligned:
     """It depends on nothing else. Raises if the unaligned layers are needed, but cannot serve."""
     on_stock = stock_shape(shape, ranks, wishes)
     reasons = [Reason(size) for size in on_stock.uneven_sizes(ranks)]
+    if shape.groups % ranks and not wishes.stock_shares_groups:
+        reasons.append(Reason(f"{shape.groups} KV groups"))
     if shape.output_gate and shape.groups % ranks and not wishes.stock_cuts_gates:
         reasons.append(Reason(f"gated KV groups {shape.groups}"))
     if not reasons and wishes.unit > 1:

@@ -32,7 +32,8 @@ class Wishes:
     even_logits: bool = False
     #: What FP8 needs each width to be a multiple of.
     unit: int = 1
-    #: Whether stock cuts the output gate where ranks share a KV group.
+    #: Whether stock lets ranks share a KV group, and whether it cuts the output gate then.
+    stock_shares_groups: bool = True
     stock_cuts_gates: bool = True
 
     @classmethod

@@ -62,6 +62,8 @@ def _local_class_weight(options: LossOptions, start: Tensor, width: int, classes
 
 def _are_ours_alone(logits: Tensor) -> bool:
     """In a backward pass: whether no other tensor has their memory, and no later pass needs it."""
+    if not hasattr(torch._C, "_storage_Use_Count"):  # Up to torch 2.7, only CUDA builds can tell.
+        return False
     storage = logits.untyped_storage()
     users = torch._C._storage_Use_Count(storage._cdata)  # `logits` and `storage` are two.
     again = torch._C._autograd._get_current_graph_task_keep_graph()

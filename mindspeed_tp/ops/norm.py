@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindspeed_tp.backends import kernels
+from mindspeed_tp.backends.kernels import pointwise
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, zero_centered: bool) -> Tensor:
@@ -16,7 +16,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, zero_centere
 def rms_norm(x: Tensor, weight: Tensor, eps: float | None, zero_centered: bool) -> Tensor:
     eps = eps or torch.finfo(x.dtype).eps
     if not zero_centered:
-        return kernels.rms_norm(x, weight, eps)
+        return pointwise.rms_norm(x, weight, eps)
     # Adding the one in half precision would round a small weight away.
     wide = torch.promote_types(x.dtype, torch.float32)
     return F.rms_norm(x.to(wide), weight.shape, weight.to(wide) + 1, eps).to(x.dtype)

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.backends.kernels import accumulate_weight_gradient, grouped_product
+from mindspeed_tp.backends.kernels.products import (
+    accumulate_weight_gradient,
+    grouped_product,
+    grouped_weight_gradients,
+)
 from mindspeed_tp.collectives.first_order import first_order
 from mindspeed_tp.collectives.kv_exchange import KVExchange
 from mindspeed_tp.layout import Split
@@ -153,11 +157,17 @@ class _ExpertProduct(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             input_grad = grouped_product(gradient, weights, ctx.counts)
         weight_grads: list[Tensor | None] = [None] * len(weights)
-        if input is not None:
-            runs = zip(gradient.split(ctx.counts), input.split(ctx.counts), strict=True)
-            for expert, run in enumerate(runs):
-                if ctx.needs_input_grad[3 + expert]:
-                    weight_grads[expert] = _weight_gradient(*run, ctx.accumulators[expert])
+        if input is None:
+            return input_grad, None, None, *weight_grads
+        # Its kernel is the one that adds into a gradient, so it follows that option.
+        fused = all(each is not None and each.requires_grad for each in ctx.accumulators)
+        if fused and (sums := grouped_weight_gradients(gradient, input, ctx.counts)) is not None:
+            torch._foreach_add_([each.main_grad for each in ctx.accumulators], sums.unbind())
+            return input_grad, None, None, *map(_after_accumulating, ctx.accumulators)
+        runs = zip(gradient.split(ctx.counts), input.split(ctx.counts), strict=True)
+        for expert, run in enumerate(runs):
+            if ctx.needs_input_grad[3 + expert]:
+                weight_grads[expert] = _weight_gradient(*run, ctx.accumulators[expert])
         return input_grad, None, None, *weight_grads
 
 
@@ -179,6 +189,11 @@ def _weight_gradient(gradient: Tensor, input: Tensor, accumulator: Any) -> Tenso
     if accumulator is None:
         return gradient.t() @ input
     accumulate_weight_gradient(accumulator.main_grad, gradient, input)
+    return _after_accumulating(accumulator)
+
+
+def _after_accumulating(accumulator: Any) -> Tensor | None:
+    """What autograd gets in place of the gradient."""
     if not hasattr(accumulator, "grad_added_to_main_grad"):
         return None
     # Megatron's DDP hook waits for a gradient. It reads it only for a weight with a second use.

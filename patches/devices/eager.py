@@ -13,7 +13,7 @@ from mindspeed_tp_patches.engine.ledger import module_namespaces
 
 
 def eager_functions() -> list[Redirection]:
-    redirections = [Redirection(jit, "jit_fuser", jit.noop_decorator)]
+    redirections = [Redirection(jit, "jit_fuser", lambda function: function)]
     for owner in _megatron_modules_and_classes():
         for name, value in vars(owner).items():
             static = type(value) is staticmethod

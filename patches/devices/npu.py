@@ -5,8 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from mindspeed_tp.backends import kernels
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp.backends.kernels import pointwise
+from mindspeed_tp.backends.kernels.available import chosen, serves
+from mindspeed_tp.backends.kernels.optimizer import FusedAdamW
+from mindspeed_tp.ops.attention.masks import once
+from mindspeed_tp_patches.engine import Call, patch, versions
 
 
 @patch(
@@ -28,7 +31,61 @@ def set_rng_state(call: Call, new_state: Tensor, device: int, graph_safe: bool) 
 def swiglu(call: Call, input: Tensor, bias: Tensor | None) -> Tensor:
     if any(call.argument(name) for name in call.target.names[2:]):  # clamping, FP8 or offloading
         return call()
-    return kernels.swiglu(input if bias is None else input + bias)
+    return pointwise.swiglu(input if bias is None else input + bias)
+
+
+@patch(
+    "megatron.core.models.common.embeddings.rope_utils:_apply_rotary_pos_emb_bshd",
+    device="npu",
+    reason="Ascend has a kernel for it.",
+)
+def rotate(
+    call: Call,
+    t: Tensor,
+    freqs: Tensor,
+    rotary_interleaved: bool,
+    mscale: float,
+    multi_latent_attention: bool | None = None,
+    mla_rotary_interleaved: bool = False,
+    inverse: bool = False,
+    mla_output_remove_interleaving: bool = False,
+) -> Tensor:
+    # The kernel is documented for factors from -1 to 1.
+    is_usual = t.dim() == freqs.dim() == 4 and abs(mscale) <= 1 and not freqs.requires_grad
+    if not (is_usual and serves("rope", t)) or inverse or mla_output_remove_interleaving:
+        return call()
+
+    def factors() -> list[Tensor]:
+        return [(each * mscale).to(t.dtype) for each in (freqs.cos(), freqs.sin())]
+
+    cos, sin = once([freqs], ("rope", mscale, t.dtype), factors)
+    turning, rest = t[..., : freqs.size(-1)], t[..., freqs.size(-1) :]
+    if multi_latent_attention or mla_rotary_interleaved:
+        turning = torch.cat([turning[..., ::2], turning[..., 1::2]], dim=-1)
+    turned = pointwise.rotate(turning, cos, sin, rotary_interleaved)
+    return torch.cat([turned, rest], dim=-1) if rest.size(-1) else turned
+
+
+@patch(
+    "megatron.core.optimizer.optimizer:MegatronOptimizer.__init__",
+    device="npu",
+    reason="Without TE or Apex it gets torch's unfused AdamW.",
+)
+def fuse_adamw(call: Call, wrapper: object, optimizer: object) -> None:
+    if "adamw" in chosen("npu"):
+        FusedAdamW.take_over(optimizer)
+    call()
+
+
+@patch(
+    "megatron.core.dist_checkpointing.strategies.filesystem_async"
+    ":FileSystemWriterAsync.preload_tensors",
+    device="npu",
+    releases=versions.FORKS_TO_SAVE,
+    reason="Its copy lands in pinned memory, which the forked writer may be unable to read.",
+)
+def copy_before_fork(call: Call) -> object:
+    return call(non_blocking=False)
 
 
 @patch(

@@ -142,7 +142,8 @@ def require(part: str) -> None:
 def _lacks(names: list[str], outcome: str = "patched nothing") -> PatchError:
     return PatchError(
         f"mindspeed-tp {outcome}, because megatron-core {megatron_version()} lacks "
-        f"{', '.join(names)}. Install one of the tested versions listed in mindspeed-tp's README."
+        f"{', '.join(names)}. Install another of the versions in mindspeed-tp's README, such as "
+        "0.16.1."
     )
 
 

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-TESTED_VERSIONS = ("0.16.1", "0.19.0", "0.19.2", "0.21.0")
+from mindspeed_tp.errors import PatchError
+
+TESTED_VERSIONS = ("0.15.3", "0.16.1", "0.17.1", "0.18.2", "0.19.0", "0.19.2", "0.20.1", "0.21.0")
 
 
 def megatron_version() -> Version:
@@ -35,8 +37,20 @@ def _holds(releases: Releases) -> bool:
 
 
 ALL = Releases()
+TOO_OLD = Releases(before="0.15")
+
+
+def require_recent() -> None:
+    if TOO_OLD.hold():
+        raise PatchError(
+            f"mindspeed-tp needs megatron-core 0.15 or newer, not {megatron_version()}: run "
+            "`pip install megatron-core==0.16.1`, or in a checkout `git checkout core_v0.16.1`, "
+            "and see docs/migration.md for your checkpoint."
+        )
+
 
 # Attention
+RANKS_CAN_SHARE_A_GROUP = Releases(since="0.16")
 CUTS_GATES_OF_SHARED_GROUPS = Releases(since="0.17")
 WINDOW_REPLACES_MASK = Releases(before="0.20")
 SINKS_ARE_NOT_MARKED_AS_SPLIT = Releases(before="0.20")
@@ -44,6 +58,7 @@ MLA_RESOLVES_ITS_NORMS = Releases(since="0.19")
 MLA_ROPE_KERNEL_OVERRUNS = Releases(before="0.21")
 
 # Experts and multi-token prediction
+LACKS_TARGETS_FOR_EXPERTS = Releases(before="0.16")
 HAS_LEGACY_GROUPED_EXPERTS = Releases(before="0.17")
 ROUTER_SCALES_BY_OWN_TOKENS = Releases(before="0.20")
 ROUTER_SCALES_BY_RANKS = Releases(since="0.17")
@@ -60,9 +75,16 @@ MUON_HAS_OWN_BUILDER = Releases(before="0.17")
 FSDP_IS_A_CLASS = Releases(before="0.21")
 FSDP_IS_A_FUNCTION = Releases(since="0.21")
 
+# Checkpoints and data
+FORKS_TO_SAVE = Releases(before="0.20")
+ROPE_READS_EACH_DOCUMENT = Releases(before="0.20")
+BATCH_IS_SHARED_IN_TRAINING = Releases(before="0.18")
+BATCH_IS_SHARED_IN_CORE = Releases(since="0.18")
+
 # megatron.training
 TOKENIZER_IS_IN_TRAINING = Releases(before="0.17")
 TOKENIZER_IS_IN_CORE = Releases(since="0.17")
+TRAINING_NEEDS_TRITON_FOR_ONE_OPTION = Releases(since="0.16", before="0.17")
 HAS_VOCAB_UTILS = Releases(since="0.19")
 COMPILES_LEGACY_KERNELS = Releases(before="0.17")
 PREFERS_SECOND_TRACKER = Releases(since="0.21")

@@ -96,7 +96,7 @@ def _decide(
     preferred: tuple[Reason, ...] = (),
 ) -> Unaligned | None:
     """None for stock's layers."""
-    groups: ProcessGroupCollection | None = call.argument("pg_collection")
+    groups: ProcessGroupCollection | None = call.argument("pg_collection", None)
     if (group := modules.tp_group_of(groups)) is None:
         return None
     if te_specs.has_local_attention(spec):

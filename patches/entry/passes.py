@@ -108,7 +108,7 @@ def split_for(block: TransformerBlock, rows: object) -> Split | None:
     Megatron's own `forward` has put it on record. Another one may have changed the rows since
     the embedding cut them, so the ranks exchange their sizes, unless a schedule has told them.
     """
-    state, group = forward_pass.current(), block.tp_group
+    state, group = forward_pass.current(), block.pg_collection.tp
     if state.encoder and state.encoder.block is block:
         return state.encoder.sequence
     if group is None or group.size() == 1:

@@ -14,8 +14,9 @@ from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp.layout.reasons import Cause
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.entry import passes
+from mindspeed_tp_patches.entry import middle_stages, passes
 from mindspeed_tp_patches.policy import admission
+from mindspeed_tp_patches.policy.job import job
 
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 REASON = "It expects equally many rows on all ranks, and later stages cannot tell the length."
@@ -27,6 +28,15 @@ def schedule(
     call: Call, model: Module | list[Module], seq_length: int, decoder_seq_length: int | None = None
 ) -> object:
     chunks = model if isinstance(model, list) else [model]
+    if not job.masks_have_documents:
+        return _run(call, chunks, seq_length, decoder_seq_length)
+    with middle_stages.with_documents(call, list(_models_in(chunks))) as call:
+        return _run(call, chunks, seq_length, decoder_seq_length)
+
+
+def _run(
+    call: Call, chunks: list[Module], seq_length: int, decoder_seq_length: int | None
+) -> object:
     config = get_model_config(chunks[0])
     # With variable lengths, stages tell each other their shapes and ranks exchange their sizes.
     if not config.sequence_parallel or config.variable_seq_lengths:

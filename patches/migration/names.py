@@ -92,10 +92,10 @@ def formerly_split(layer: TransformerLayer) -> dict[str, Shards]:
         weight = getattr(_part(attention, name), "weight", None)
         if weight is None or getattr(weight, "tensor_model_parallel", False):
             continue
-        rows, ranks = len(weight), attention.tp_group.size()
+        rows, ranks = len(weight), attention.pg_collection.tp.size()
         split = (decision and decision.layout.of_linear(rows, ranks)) or Split.balanced(rows, ranks)
         if ranks > 1:
-            found[f"self_attention.{name}.weight"] = Shards(split, attention.tp_group)
+            found[f"self_attention.{name}.weight"] = Shards(split, attention.pg_collection.tp)
     return found
 
 

@@ -51,6 +51,7 @@ def decision_for(
         refused=refused,
         unit=units.width if units else 1,
         sequence=of_flags.sequence,
+        stock_shares_groups=versions.RANKS_CAN_SHARE_A_GROUP.hold(),
         stock_cuts_gates=versions.CUTS_GATES_OF_SHARED_GROUPS.hold(),
     )
     decision = decide(shape_of(config, ranks, vocabulary), ranks, wishes.with_environment())
@@ -98,7 +99,7 @@ def shape_of(config: TransformerConfig, ranks: int, vocabulary: int | None = Non
         ffn=config.ffn_hidden_size,
         gated=config.gated_linear_unit,
         vocabulary=vocabulary,
-        output_gate=config.attention_output_gate and not latent,
+        output_gate=getattr(config, "attention_output_gate", False) and not latent,
         experts=_experts_of(config, ranks) if config.num_moe_experts else None,
         latent=_latent_of(config) if latent else None,
         mtp=bool(config.mtp_num_layers),

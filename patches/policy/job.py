@@ -14,7 +14,12 @@ class Job:
     wishes: Wishes | None = None
     #: Whether the model that the flags describe gets the unaligned layers.
     unaligned: bool = False
+    #: Whether the loader's masks are stored as document lengths, and whether they have several.
+    masks_are_lengths: bool = False
+    masks_have_documents: bool = False
     vocabulary_multiple: int = 128
+    #: MindSpeed's flags on the command line, each with its words.
+    of_mindspeed: dict[str, list[str]] = field(default_factory=dict)
     extras: Extras = field(default_factory=Extras)
 
 

@@ -33,7 +33,8 @@ def build_attention(
     if decision is None:
         call()
         if torch.is_tensor(sinks := getattr(module.core_attention, SINKS, None)):
-            holdings.note_equal(module.core_attention, {SINKS: 0}, module.tp_group, len(sinks))
+            group = module.pg_collection.tp
+            holdings.note_equal(module.core_attention, {SINKS: 0}, group, len(sinks))
         return None
     heads = decision.layout.attention
     build_by_head(call, module, decision, linear_qkv=heads.qkv, linear_proj=heads.projection)
@@ -50,16 +51,16 @@ def query_key_value(call: Call, module: SelfAttention, hidden_states: Tensor) ->
         return call()
     if user_code.is_users(call.original):
         raise refusals.refusal("early_patch", decision.cause)
-    heads, linear = decision.layout.attention, module.linear_qkv
-    exchange = KVExchange(heads, module.tp_group) if heads.groups_span_ranks else None
+    heads, linear, group = decision.layout.attention, module.linear_qkv, module.pg_collection.tp
+    exchange = KVExchange(heads, group) if heads.groups_span_ranks else None
     # K and V may leave during the product only if nothing can change them after it.
     unseen = type(linear) in _OVERLAPPING and user_code.output_is_unseen(linear, type(linear))
     overlap = {"kv_exchange": exchange} if unseen and not linear.is_patched() else {}
     fused, _ = linear(hidden_states, **overlap)  # [sequence, batch, this rank's QKV rows]
-    query, key, value = unpack_qkv(fused, heads, module.tp_group.rank(), exchange)
+    query, key, value = unpack_qkv(fused, heads, group.rank(), exchange)
     gates: list[Tensor] = []
     if heads.output_gate:
-        query, *gates = separate_gates(query, heads, module.tp_group.rank())
+        query, *gates = separate_gates(query, heads, group.rank())
     # After the exchange, so that every rank has a gradient for the key norm.
     if module.q_layernorm is not None:
         query = module.q_layernorm(query)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from megatron.core.transformer import TransformerConfig
 
 from mindspeed_tp.layout.limits import check_heads
-from mindspeed_tp_patches.engine import Call, frameworks, patch
+from mindspeed_tp_patches.engine import Call, frameworks, patch, versions
 from mindspeed_tp_patches.stand_ins import absent
 
 
@@ -18,7 +18,8 @@ def validate(call: Call, config: TransformerConfig) -> None:
     absent.relax_options(config)
     ranks, heads = config.tensor_model_parallel_size, config.num_attention_heads
     groups = heads if config.num_query_groups is None else config.num_query_groups
-    if heads % ranks == 0 and (groups % ranks == 0 or ranks % groups == 0):
+    shares_groups = ranks % groups == 0 and versions.RANKS_CAN_SHARE_A_GROUP.hold()
+    if heads % ranks == 0 and (groups % ranks == 0 or shares_groups):
         return call()
     check_heads(heads, groups, ranks)
     if config.kv_channels is None:

@@ -52,7 +52,7 @@ def keys_of_the_encoder(call: Call, module: Attention, key_value_states: Tensor 
 
 
 def _split_of(states: Tensor, module: Attention) -> Split:
-    group = module.tp_group
+    group = module.pg_collection.tp
     if encoder := forward_pass.current().encoder:
         return encoder.sequence
     with sequence.on_record(None):

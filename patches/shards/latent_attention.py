@@ -55,7 +55,7 @@ def build_latent_attention(
     if overruns and config.apply_rope_fusion:
         config.apply_rope_fusion = False
         absent.note(f"apply_rope_fusion=False, whose kernel is wrong for {max(heads)} latent heads")
-    if module.tp_group is not None and module.tp_group.size() > 1:
+    if module.pg_collection.tp is not None and module.pg_collection.tp.size() > 1:
         _complete_down_projections(module, config)
 
 
@@ -95,7 +95,7 @@ def is_fused(call: Call, resolver: object, module_spec: object) -> bool:
 
 
 def _complete_down_projections(module: Attention, config: TransformerConfig) -> None:
-    group, down = module.tp_group, module.linear_kv_down_proj
+    group, down = module.pg_collection.tp, module.linear_kv_down_proj
     for linear in (down, getattr(module, "linear_q_down_proj", None)):
         if isinstance(linear, Module) and isinstance(linear, ShardedLayer):
             linear.register_forward_hook(_whole)

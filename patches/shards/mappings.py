@@ -11,7 +11,7 @@ from mindspeed_tp.collectives.sizes import exchange_sizes, note_features
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.cuts import cuts
 from mindspeed_tp.ops.logits import with_spare_columns
-from mindspeed_tp_patches.engine import Call, never_compiled, patch
+from mindspeed_tp_patches.engine import Call, never_compiled, patch, versions
 from mindspeed_tp_patches.policy import modules
 
 MAPPINGS = "megatron.core.tensor_parallel.mappings"
@@ -146,6 +146,7 @@ def gather_output(call: Call, input_: Tensor, group: ProcessGroup | None) -> Ten
 @patch(
     f"{TRANSFORMER}.attention:all_gather_last_dim_from_tensor_parallel_region",
     only_here=True,
+    releases=versions.RANKS_CAN_SHARE_A_GROUP,
     reason="Here it gathers stock's equal shards, which needs no size exchange.",
 )
 @never_compiled

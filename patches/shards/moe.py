@@ -19,7 +19,7 @@ from mindspeed_tp.collectives import sequence
 from mindspeed_tp.layers.like_te.experts import ColumnParallelGroupedLinear
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import Split
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, patch, registry
 from mindspeed_tp_patches.policy import decisions, modules, specs
 from mindspeed_tp_patches.shards import mlp
 from mindspeed_tp_patches.stand_ins import absent
@@ -72,6 +72,7 @@ def build_grouped_experts(
             submodules, decision, **mlp.partitions(split, config)
         )
     elif submodules.linear_fc1 is ColumnParallelGroupedLinear:  # among stock's layers
+        registry.require("MoE")
         options = mlp.partitions(Split.balanced(width, ranks), config)
         with_options = {n: ModuleSpec(getattr(submodules, n), options[n]) for n in options}
         linears = replace(submodules, **with_options)

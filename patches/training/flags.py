@@ -53,6 +53,8 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     args.moe_grouped_gemm &= current_backend().runs_nvidia_libraries
     result = call()
     args.moe_grouped_gemm = grouped
+    if "variable-seq-lengths" in job.of_mindspeed:  # Megatron has just turned it off.
+        args.variable_seq_lengths = True
     config, ranks = _as_config(args), args.tensor_model_parallel_size
     absent.relax_options(config)
     job.wishes = Wishes.of_flags(args, has_te=has_te())
@@ -62,6 +64,9 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     )  # Unless it is given, it follows from this.
     decision = decisions.decision_for(config, ranks, vocabulary, preferred=job.wishes.preferred)
     job.unaligned = decision is not None
+    # Apex's kernels, in stock's local attention, read the mask's memory.
+    job.masks_are_lengths = job.unaligned or (has_te() and args.transformer_impl != "local")
+    job.masks_have_documents = job.unaligned and args.reset_attention_mask
     if decision:
         if getattr(args, "use_legacy_models", False):
             raise refusals.refusal("other_models", decision.cause, "--use-legacy-models")

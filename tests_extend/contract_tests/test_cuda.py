@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 import mindspeed_tp_patches
-from mindspeed_tp.backends import kernels
 from mindspeed_tp.backends.detection import BACKENDS
+from mindspeed_tp.backends.kernels import attention, packed_attention, products
 from mindspeed_tp_patches import installation
 from tests_extend.contract_tests.tracing import Trace, assert_ranks_agree, fake_tensors, trace_step
 from tests_extend.harness.cases import BF16, LLAMA, Case
@@ -42,12 +42,38 @@ def cuda_backend():
     ],
     ids=["bf16", "tied", "28 heads and few tokens"],
 )
-def test_a_training_step_has_no_host_sync(case, ranks, sequence):
+def test_a_training_step_syncs_only_for_the_gradient_norm(case, ranks, sequence):
     traces = [trace_step(case, "cuda", rank, ranks, sequence) for rank in range(ranks)]
     assert_ranks_agree(traces)
-    assert [trace.syncs for trace in traces] == [0] * ranks
+    assert [trace.syncs for trace in traces] == [1] * ranks
     others = {name for name, _ in traces[0].collectives} - {"alltoall_base_"}
     assert others <= {"_allgather_base_", "_reduce_scatter_base_", "allreduce_"}
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+
+
+def test_32_packed_documents_take_a_call_for_each_run_of_groups(hopper):
+    case = Case(heads=28, groups=7, layers=3, batch=1, lengths=(112,), config=FUSED)
+    trace = trace_step(case, "cuda", 1, 3, True, documents=[3, 4] * 16)
+    assert trace.operators["_varlen_attn"] == trace.operators["_varlen_attn_backward"] == 3 * 3
+    assert trace.syncs == 2
+
+
+def test_a_window_needs_no_matrix(hopper):
+    trace = trace_step(Case(config=FUSED | {"window_size": (5, 0)}), "cuda", 0, 2, True)
+    assert {tuple(call["window_size"]) for call in trace.calls["_varlen_attn"]} == {(5, 0)}
+    assert not trace.operators["tril_"]
+
+
+@pytest.mark.parametrize(("dtype", "dropout"), [(torch.bfloat16, 0.1), (torch.float32, 0)])
+def test_what_flash_attention_lacks_takes_the_plain_path(dtype, dropout, hopper):
+    with fake_tensors():
+        query = torch.ones(9, 2, 8, device="cuda:0", dtype=dtype)
+        assert packed_attention.fits(query.bfloat16(), query.bfloat16(), 0, 2, 9)
+        assert not packed_attention.fits(query, query, dropout, 2, 9)
 
 
 @pytest.mark.parametrize(("size", "value_size"), [(6, 6), (24, 16), (64, 64)])
@@ -62,7 +88,7 @@ def test_attention_gets_what_the_fused_kernels_need(size, value_size, monkeypatc
             torch.ones(2, heads, 9, n, device="cuda:0", dtype=torch.bfloat16)
             for heads, n in ((6, size), (2, size), (2, value_size))
         )
-        output = kernels.grouped_attention(query, key, value, None, True, 0.0, 1.0)
+        output = attention.grouped_attention(query, key, value, None, True, 0.0, 1.0)
     assert output.shape == (2, 6, 9, value_size)
     assert {(each.size(-1), each.stride(-1)) for each in seen} == {(-size % 8 + size, 1)}
 
@@ -83,7 +109,7 @@ def test_kv_is_shared_if_the_kernel_that_torch_prefers_can(choice, kv_heads, mon
     monkeypatch.setattr(torch, "_fused_sdp_choice", answer)
     with fake_tensors():
         query, key = (torch.ones(2, heads, 9, 8, device="cuda:0") for heads in (6, 2))
-        kernels.grouped_attention(query, key, key, None, True, 0.0, 1.0)
+        attention.grouped_attention(query, key, key, None, True, 0.0, 1.0)
     assert seen[0].size(1) == kv_heads
 
 
@@ -91,17 +117,16 @@ def test_a_causal_mask_from_the_end_takes_no_memory():
     query, key = (
         SimpleNamespace(size=lambda _, n=n: n, device=torch.device("cuda")) for n in (2**15, 2**17)
     )
-    bias = kernels._causal_from_the_end(query, key)
+    bias = attention._causal_from_the_end(query, key)
     assert (bias.seq_len_q, bias.seq_len_kv) == (2**15, 2**17)
     assert bias.untyped_storage().nbytes() <= 8
 
 
-def test_experts_take_one_grouped_product_each_way(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+def test_experts_take_one_grouped_product_each_way(hopper):
     with fake_tensors(), Trace("cuda") as trace:
         tokens, *weights = (
             torch.ones(rows, 72, device="cuda:0", dtype=torch.bfloat16) for rows in (37, 40, 40, 40)
         )
-        output = kernels.grouped_product(tokens, [each.t() for each in weights], [20, 0, 17])
-        assert kernels.grouped_product(output, weights, [20, 0, 17]).shape == tokens.shape
+        output = products.grouped_product(tokens, [each.t() for each in weights], [20, 0, 17])
+        assert products.grouped_product(output, weights, [20, 0, 17]).shape == tokens.shape
     assert (trace.operators["_grouped_mm"], trace.operators["mm"], trace.syncs) == (2, 0, 0)

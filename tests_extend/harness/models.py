@@ -119,7 +119,7 @@ def _gpt(case, config, stock, options):
         num_experts=config.num_moe_experts,
         moe_grouped_gemm=False,
         qk_layernorm=config.qk_layernorm,
-        qk_l2_norm=config.qk_l2_norm,
+        qk_l2_norm=getattr(config, "qk_l2_norm", False),
         multi_latent_attention=config.multi_latent_attention,
         normalization=config.normalization,
     )
@@ -129,7 +129,7 @@ def _gpt(case, config, stock, options):
         spec = get_gpt_layer_with_transformer_engine_spec(
             config.num_moe_experts,
             case.config.get("moe_grouped_gemm", True),
-            **{name: getattr(config, name) for name in names},
+            **{name: getattr(config, name, False) for name in names},
         )
     stage = {"vp_stage": options.get("vp_stage")}
     if config.num_moe_experts and config.moe_layer_freq != 1:

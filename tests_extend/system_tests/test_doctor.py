@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mindspeed_tp.backends import kernels
+from mindspeed_tp.backends.kernels import pointwise
 from mindspeed_tp.cli import main
 from mindspeed_tp.cli.doctor import checks
 from mindspeed_tp.collectives.strategies import Padded
@@ -36,19 +36,19 @@ def test_a_missing_device_is_a_fault():
 
 
 def checks_with_faults_on_one_rank():
-    swiglu, gather = kernels.swiglu, Padded.gather
+    swiglu, gather = pointwise.swiglu, Padded.gather
     if dist.get_rank() == 1:
-        kernels.swiglu = lambda x: swiglu(x) * (1 if x.dtype == torch.float64 else 1.1)
+        pointwise.swiglu = lambda x: swiglu(x) * (1 if x.dtype == torch.float64 else 1.1)
         Padded.gather = lambda self, local, *args: gather(self, local + 1, *args)
     try:
         findings = checks.strategies() + checks.fused_kernels()
     finally:
-        kernels.swiglu, Padded.gather = swiglu, gather
+        pointwise.swiglu, Padded.gather = swiglu, gather
     return [finding.subject for finding in findings if finding.verdict == "FAIL"]
 
 
 def test_every_rank_learns_of_one_ranks_fault():
-    assert run_on(2, checks_with_faults_on_one_rank) == [["padded", "SwiGLU"]] * 2
+    assert run_on(2, checks_with_faults_on_one_rank) == [["padded", "swiglu"]] * 2
 
 
 def test_the_matrix_has_every_device_at_every_tested_version():

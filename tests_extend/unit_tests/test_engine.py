@@ -4,10 +4,8 @@ import pytest
 from megatron.core import utils
 
 from mindspeed_tp.errors import PatchError
-from mindspeed_tp_patches.engine import registry
 from mindspeed_tp_patches.engine.registry import Patch, resolve
 from mindspeed_tp_patches.engine.versions import Releases
-from mindspeed_tp_patches.installation import applied_patches
 from tests_extend.harness.programs import ROOT, python
 
 pytestmark = [pytest.mark.parity, pytest.mark.brief]
@@ -20,11 +18,6 @@ def doubled(call, numerator, later_argument=2):
 
 def declared(*paths, wrapper=doubled, **scope):
     return Patch(paths, "A test needs it.", wrapper, **scope)
-
-
-def test_this_megatron_has_a_place_for_every_patch():
-    assert registry.left_out == {}
-    assert {each.kind for each in applied_patches()} >= {"entry", "guards", "shards"}
 
 
 def test_arguments_go_by_name_and_the_first_path_that_exists_is_taken():

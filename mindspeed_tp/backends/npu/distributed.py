@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -62,7 +63,8 @@ def _for_all_types(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def redirections() -> list[Redirection]:
-    options = dist.ProcessGroupNCCL.Options  # HCCL's, by now
+    hccl = importlib.import_module("torch_npu._C")._distributed_c10d.ProcessGroupHCCL
+    options = hccl.Options
     construct = options.__init__
 
     def with_priority(self: Any, is_high_priority_stream: bool = False) -> None:
@@ -71,6 +73,7 @@ def redirections() -> list[Redirection]:
 
     reductions = {name: _for_all_types(getattr(dist, name)) for name in ("all_reduce", "reduce")}
     return [
+        Redirection(dist, "ProcessGroupNCCL", hccl),  # Only later torch_npu does this itself.
         Redirection(options, "__init__", with_priority),
         Redirection(options, "config", SimpleNamespace()),  # takes NCCL's tuning, to no effect
         *(

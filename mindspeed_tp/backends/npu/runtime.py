@@ -61,7 +61,10 @@ def redirections() -> list[Redirection]:
         return total - free
 
     own = (get_device_capability, get_device_properties, device_memory_used)
+    counter, of_npu = "_storage_Use_Count", importlib.import_module("torch_npu._C")
+    lacking = [counter] if hasattr(of_npu, counter) and not hasattr(torch._C, counter) else []
     return [
+        *(Redirection(torch._C, name, getattr(of_npu, name)) for name in lacking),
         *(Redirection(cuda, function.__name__, function) for function in own),
         Redirection(cuda, "_lazy_init", npu._lazy_init),
         Redirection(cuda, "_lazy_call", lambda callback, **_: npu._lazy_call(callback)),

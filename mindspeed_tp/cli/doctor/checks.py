@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import pkgutil
 import statistics
 import time
 from collections.abc import Callable
@@ -10,22 +12,21 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from mindspeed_tp import environment
-from mindspeed_tp.backends import kernels
 from mindspeed_tp.cli.demo import command as demo
 from mindspeed_tp.cli.demo import training
 from mindspeed_tp.cli.demo.job import Job
+from mindspeed_tp.cli.doctor import kernels
 from mindspeed_tp.cli.doctor.findings import Finding
 from mindspeed_tp.collectives.strategies import ALL_STRATEGIES, STRATEGIES, Strategy, strategy_for
 from mindspeed_tp.collectives.transfers import Pending, all_to_all
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import ModelShape, Split
-from mindspeed_tp.ops.products import expert_product
+from mindspeed_tp_patches.engine import versions
 
 _TIMED_SHAPE = (2049, 2048)
-_KERNEL_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
+_WRITER = "megatron.core.dist_checkpointing.strategies.filesystem_async:FileSystemWriterAsync"
 
 
 def _worst(error: float) -> float:
@@ -120,45 +121,31 @@ def other_collectives() -> list[Finding]:
 
 
 def fused_kernels() -> list[Finding]:
-    """Each kernel and its gradients, against float64 on the host."""
-    attention = partial(kernels.grouped_attention, allowed=None, causal=True, dropout=0, scale=0.2)
-    cases: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
-        "attention": (attention, [(2, 6, 37, 32), (2, 2, 37, 32), (2, 2, 37, 32)]),
-        "RMSNorm": (partial(kernels.rms_norm, epsilon=1e-5), [(37, 2, 72), (72,)]),
-        "SwiGLU": (kernels.swiglu, [(37, 2, 106)]),
-        "experts": (_three_experts, [(37, 72), (40, 72), (40, 72), (40, 72)]),
-    }
     findings = []
-    for name, (kernel, shapes) in cases.items():
-        errors = {
-            dtype: _worst(_kernel_error(kernel, shapes, dtype)) for dtype in _KERNEL_TOLERANCE
-        }
-        detail = ", ".join(f"{error:.0e} in {dtype}" for dtype, error in errors.items())
-        passed = all(error <= _KERNEL_TOLERANCE[dtype] for dtype, error in errors.items())
-        findings.append(Finding.of_check(name, f"off by {detail}", passed))
+    for name, errors in kernels.errors():
+        errors = {dtype: _worst(error) for dtype, error in errors.items()}
+        detail = "off by " + ", ".join(f"{e:.0e} in {dtype}" for dtype, e in errors.items())
+        passed = all(error <= kernels.TOLERANCE[dtype] for dtype, error in errors.items())
+        if not passed and (job := name.partition(",")[0]) in environment.KERNELS:
+            detail += f"; {environment.PLAIN}={job} does without it"
+        findings.append(Finding.of_check(name, detail, passed))
     return findings
 
 
-def _three_experts(tokens: Tensor, *weights: Tensor) -> Tensor:
-    return expert_product(tokens / 8, list(weights), [20, 0, 17], into_main_grad=False)
-
-
-def _kernel_error(
-    kernel: Callable[..., Tensor], shapes: list[tuple[int, ...]], dtype: torch.dtype
-) -> float:
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
-
-    def results(tensors: list[Tensor]) -> list[Tensor]:
-        output = kernel(*(tensor.requires_grad_() for tensor in tensors))
-        gradients = torch.autograd.grad(output.sin().sum(), tensors)
-        return [each.detach().cpu().double() for each in (output, *gradients)]
-
-    exact = results([tensor.double() for tensor in inputs])
-    pairs = zip(results([tensor.cuda() for tensor in inputs]), exact, strict=True)
-    # An expert without tokens has a gradient of zero.
-    errors = [(ours - true).norm() / true.norm().clamp(min=1e-30) for ours, true in pairs]
-    return torch.stack(errors).max().item()
+def saving() -> list[Finding]:
+    """Some versions of Megatron copy tensors to the host, and then fork the writing processes."""
+    if not versions.FORKS_TO_SAVE.hold():
+        return []
+    writer = pkgutil.resolve_name(_WRITER)
+    ones = torch.ones(1 << 20).cuda()
+    bucket: tuple = ("file", "key", ([], [(None, ones)]))
+    ((_, _, (_, [(_, staged)])),) = writer.preload_tensors([bucket], True)
+    array = staged.numpy()
+    if (child := os.fork()) == 0:
+        os._exit(int(array.min() != 1))
+    passed = not _worst(os.waitpid(child, 0)[1] != 0)
+    detail = f"a forked writer {'reads' if passed else 'cannot read'} the copy on the host"
+    return [Finding.of_check("saving", detail, passed)]
 
 
 def small_model() -> list[Finding]:
@@ -172,4 +159,4 @@ def small_model() -> list[Finding]:
     return [Finding.of_check("model", detail, gap <= demo.TOLERANCE)]
 
 
-CHECKS = (strategies, other_collectives, fused_kernels, small_model)
+CHECKS = (strategies, other_collectives, fused_kernels, saving, small_model)

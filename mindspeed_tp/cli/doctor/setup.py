@@ -11,7 +11,7 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from mindspeed_tp import __version__
+from mindspeed_tp import __version__, environment
 from mindspeed_tp.cli.doctor.findings import Finding
 
 OLDEST_TORCH = "2.6"
@@ -87,11 +87,13 @@ def _megatron() -> Iterator[Finding]:
 
 
 def _kernels() -> Iterator[Finding]:
-    from mindspeed_tp.backends import current_backend, kernels, libraries
+    from mindspeed_tp.backends import current_backend, libraries
+    from mindspeed_tp.backends.kernels import available
 
     if _installed("transformer_engine") and current_backend().runs_transformer_engine:
         serves = libraries.has_te()
         detail = "its layers are kept" if serves else "transformer_engine.pytorch does not import"
         yield Finding.of_check("TE", detail, serves)
-    for job, kernel in kernels.chosen(current_backend().device).items():
-        yield Finding(job, kernel)
+    chosen = available.chosen(current_backend().device)
+    for job in environment.KERNELS:
+        yield Finding(job, chosen.get(job, "the plain path"))

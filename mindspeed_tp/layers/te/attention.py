@@ -24,9 +24,15 @@ from mindspeed_tp.layers.mask_rules import MaskRules
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import HeadLayout
 from mindspeed_tp.layout.reasons import Cause
-from mindspeed_tp.ops.attention.masks import CAUSAL, Grid, Mask, Window, once, read_documents
-
-_EVERYTHING: Window = (-1, -1)
+from mindspeed_tp.ops.attention.masks import (
+    CAUSAL,
+    EVERYTHING,
+    Grid,
+    Mask,
+    Window,
+    once,
+    read_documents,
+)
 
 
 class UnalignedTEDotProductAttention(TEDotProductAttention):
@@ -127,7 +133,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         """
         documents = tuple(read_documents(packing, len(query)))
         has_padding = any(padding for _, padding in documents)
-        if has_padding and (_window_of(mask) or _EVERYTHING)[1] != 0:
+        if has_padding and mask.reach[1] != 0:
             return None
         gapless, is_padding = once((), documents, lambda: _without_gaps(documents, query.device))
         output = self._by_te(query, key, value, mask, gapless)
@@ -142,10 +148,8 @@ def _by_itself(x: Tensor) -> Tensor:
 
 def _window_of(mask: Mask) -> Window | None:
     """All that `mask` says, if it is a window that TE takes."""
-    before, after = mask.window or (CAUSAL if mask.causal else _EVERYTHING)
-    window = max(before, -1), max(after, -1)
-    is_known = window in (CAUSAL, _EVERYTHING) or min(window) >= 0
-    return window if mask.allowed is None and is_known else None
+    is_known = mask.reach in (CAUSAL, EVERYTHING) or min(mask.reach) >= 0
+    return mask.reach if mask.allowed is None and mask.documents is None and is_known else None
 
 
 def _without_gaps(

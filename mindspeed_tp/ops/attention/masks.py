@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import forward_pass
+from mindspeed_tp.ops.attention.document_mask import Lengths, hidden_keys
 
 T = TypeVar("T")
 
 #: How many keys a query sees before and after its own. A negative number sets no limit.
 Window = tuple[int, int]
 CAUSAL: Window = (-1, 0)
+EVERYTHING: Window = (-1, -1)
 
 
 class Grid(NamedTuple):
@@ -56,15 +58,25 @@ class Mask:
     blind: Tensor | None = None
     #: Whether those give zeros. Stock's local attention spreads them evenly over all keys.
     blind_give_zeros: bool = False
+    #: Beside `causal` or a causal `window`: a query sees only its own document.
+    documents: Lengths | None = None
     #: Whether it follows from the type alone, and the caller gave no tensor.
     implied: bool = False
+
+    @property
+    def reach(self) -> Window:
+        """What it says inside a document, unless it is a matrix."""
+        before, after = self.window or (CAUSAL if self.causal else EVERYTHING)
+        return max(before, -1), max(after, -1)
 
     def hidden(self, grid: Grid, device: torch.device) -> Tensor:
         """As a matrix with four dimensions, True for the keys that a query cannot see."""
         if self.allowed is not None:
             return ~self.allowed if self.blind is None else ~self.allowed | self.blind
-        window = self.window or (CAUSAL if self.causal else (-1, -1))
-        return grid.outside(window, device)[None, None]
+        outside = grid.outside(self.reach, device)[None, None]
+        if self.documents is None:
+            return outside
+        return outside | hidden_keys(self.documents, grid.positions(device)[:, 0])
 
 
 def once(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
@@ -79,6 +91,11 @@ def once(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
     if identity not in cache:
         cache[identity] = sources, read()  # With the sources, so that their addresses stay taken.
     return cache[identity][1]
+
+
+def on_host(bounds: Tensor) -> Tensor:
+    """With one host sync for a whole pass."""
+    return once([bounds], "on the host", bounds.cpu)
 
 
 def own_rows(masked: Tensor, grid: Grid) -> Tensor:
@@ -150,7 +167,7 @@ def read_documents(packing: Packing, tokens: int) -> list[tuple[int, int]]:
 
 
 def _documents(true_ends: Tensor, padded_ends: Tensor, tokens: int) -> list[tuple[int, int]]:
-    ends, slots = torch.stack([true_ends, padded_ends.to(true_ends)]).tolist()
+    ends, slots = on_host(true_ends).tolist(), on_host(padded_ends).tolist()
     slots[-1] = tokens if slots[-1] <= tokens else -1
     lengths = [stop - start for start, stop in pairwise(ends)]
     documents = [(n, b - a - n) for n, (a, b) in zip(lengths, pairwise(slots), strict=True)]

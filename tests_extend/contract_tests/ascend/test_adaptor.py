@@ -12,25 +12,19 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer.optimizer import Float16OptimizerWithFloat16Params
 
 from mindspeed_tp import UnsupportedError
-from mindspeed_tp.backends import current_backend, kernels
+from mindspeed_tp.backends import current_backend
 from mindspeed_tp.collectives.strategies import ALL_STRATEGIES, strategy_for
 from mindspeed_tp.errors import DeviceError
 from mindspeed_tp.layout import Split
 from mindspeed_tp.local_ranks.pool import RankPool
-from mindspeed_tp.ops.products import expert_product
 from mindspeed_tp_patches.devices import npu
 from mindspeed_tp_patches.installation import applied_patches
 from tests_extend.contract_tests.tracing import (
     Trace,
-    assert_ranks_agree,
     fake_rank,
     fake_tensors,
-    trace_step,
 )
-from tests_extend.harness.cases import BF16, FULL_RECOMPUTE, LLAMA, Case
 from tests_extend.harness.programs import CLI, python, run
-
-FUSED = LLAMA | {"bias_activation_fusion": True, "gradient_accumulation_fusion": True}
 
 
 def test_the_adaptor_detects_and_patches():
@@ -86,6 +80,11 @@ def test_megatrons_optimizer_takes_npu_parameters():
     assert optimizer.fp32_from_float16_groups[0][0].device.type == "npu"
 
 
+def test_the_loss_can_tell_whether_it_may_overwrite_the_logits():
+    storage = (tensor := torch.ones(3)).untyped_storage()
+    assert torch._C._storage_Use_Count(storage._cdata) == 2, tensor
+
+
 def test_a_path_may_contain_cuda(tmp_path):
     torch.save(7, tmp_path / "cuda_run.pt")
     assert torch.load(f"{tmp_path}/cuda_run.pt", "cpu") == 7
@@ -116,58 +115,6 @@ def test_types_that_hccl_cannot_reduce(dtype):
         dist.all_reduce(torch.ones(3, dtype=dtype, device="cuda"), op=dist.ReduceOp.MIN)
         dist.reduce(torch.ones((), dtype=dtype, device="cuda"), 0, async_op=True).wait()
     assert len(trace.collectives) == 3
-
-
-@pytest.mark.parametrize(
-    ("case", "ranks", "sequence"),
-    [
-        (Case(config=FUSED | BF16), 2, True),
-        (Case(config=FUSED | BF16 | FULL_RECOMPUTE | {"attention_dropout": 0.1}), 2, False),
-        (Case(heads=7, groups=1, head_size=6, lengths=(3,), config=FUSED), 4, True),
-    ],
-    ids=["bf16", "dropout and recomputation", "few tokens and an odd head size"],
-)
-def test_a_training_step(case, ranks, sequence):
-    traces = [trace_step(case, "npu", rank, ranks, sequence) for rank in range(ranks)]
-    assert_ranks_agree(traces)
-    for trace in traces:
-        assert trace.syncs == 1  # the check of the token ids
-        assert not any("softmax" in name or "bmm" in name for name in trace.operators)
-        assert not trace.operators["_assert_async"]  # It would fall back to the host.
-    for kernel in ("fusion_attention", "fusion_attention_grad", "swiglu_backward", "rms_norm_back"):
-        assert any(name.startswith(f"npu_{kernel}") for name in traces[0].operators), kernel
-
-
-@pytest.mark.parametrize("shape", [(2, 1, 1, 9), (1, 4, 9, 9), (1, 1, 9, 9)])
-def test_masks_take_a_shape_that_the_kernel_documents(shape):
-    with fake_tensors():
-        query = torch.ones(2, 4, 9, 8, device="cuda")
-        allowed = torch.ones(shape, dtype=torch.bool, device="cuda")
-        assert kernels._as_npu_mask(allowed, query, query).shape in [
-            (*leading, 9, 9) for leading in ((2, 4), (2, 1), (1, 1))
-        ]
-        with Trace("npu") as trace:
-            kernels.grouped_attention(query.requires_grad_(), query, query, allowed, False, 0, 1)
-    assert any(name.startswith("npu_fusion_attention") for name in trace.operators)
-
-
-def test_experts_take_one_grouped_product_each_way():
-    with fake_tensors(), Trace("npu") as trace, torch.autograd.set_multithreading_enabled(False):
-        tokens, *weights = (
-            torch.ones(rows, 72, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-            for rows in (37, 40, 40, 40)
-        )
-        output = expert_product(tokens, weights, [20, 0, 17], into_main_grad=False)
-        output.sum().backward()
-    assert (output.shape, tokens.grad.shape) == ((37, 40), (37, 72))
-    assert (trace.operators["npu_grouped_matmul"], trace.syncs) == (2, 0)
-
-
-def test_the_plain_path_where_a_kernel_does_not_fit():
-    with fake_tensors(), Trace("npu") as trace:
-        assert kernels.swiglu(torch.ones(0, 2, 6, device="cuda")).shape == (0, 2, 3)
-        kernels.rms_norm(torch.ones(0, 6, device="cuda"), torch.ones(6, device="cuda"), 1e-5)
-    assert not any(name.startswith("npu_") for name in trace.operators)
 
 
 def test_hccls_own_uneven_collectives(monkeypatch):

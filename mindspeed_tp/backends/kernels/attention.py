@@ -1,0 +1,95 @@
+"""Attention through `scaled_dot_product_attention`, in the forms that its fused kernels take."""
+
+from __future__ import annotations
+
+import importlib
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+
+def grouped_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    allowed: Tensor | None,
+    causal: bool,
+    dropout: float,
+    scale: float,
+) -> Tensor:
+    """Attention on `[batch, heads, sequence, size]`, equally many query heads to each K/V head.
+
+    `causal` aligns the last query with the last key.
+    Where no fused kernel fits its arguments, torch silently builds the sequence x sequence matrix.
+    On Ascend the fused kernel behind this call is `npu_fusion_attention`.
+    """
+    value_size, ratio = value.size(-1), query.size(1) // key.size(1)
+    query, key, value = with_one_head_size(query, key, value)
+    offset = causal and query.size(2) != key.size(2)
+    causal = causal and not offset  # torch's flag aligns the first with the first.
+    if ratio > 1 and query.device.type == "cuda":
+        shared = _cuda_kernel_shares_kv(query, key, value, allowed, dropout, causal, offset)
+    else:
+        shared = ratio > 1 and (not query.is_cpu or torch.__version__ >= "2.9")
+    if ratio > 1 and not shared:
+        key, value = (_one_per_query_head(tensor, ratio) for tensor in (key, value))
+    if offset:
+        allowed = _causal_from_the_end(query, key)
+    if allowed is not None and query.device.type == "npu":
+        allowed = _as_npu_mask(allowed, query, key)
+    output = F.scaled_dot_product_attention(
+        query, key, value, allowed, dropout, causal, scale=scale, enable_gqa=shared
+    )
+    return output if output.size(-1) == value_size else output[..., :value_size]
+
+
+def with_one_head_size(*tensors: Tensor) -> list[Tensor]:
+    """Padded with zeros; on an accelerator, to a multiple of 8."""
+    size = max(tensor.size(-1) for tensor in tensors)
+    size += 0 if tensors[0].is_cpu else -size % 8
+    return [t if t.size(-1) == size else F.pad(t, (0, size - t.size(-1))) for t in tensors]
+
+
+def _causal_from_the_end(query: Tensor, key: Tensor) -> Tensor:
+    queries, keys = query.size(2), key.size(2)
+    if query.device.type == "cuda":  # Its kernels need no matrix for this.
+        # torch would take the true sizes as those of a tensor to allocate on the host.
+        bias = importlib.import_module("torch.nn.attention.bias").causal_lower_right(1, 1)
+        bias.seq_len_q, bias.seq_len_kv = queries, keys
+        return bias
+    return query.new_ones(1, 1, queries, keys, dtype=torch.bool).tril_(keys - queries)
+
+
+def _as_npu_mask(allowed: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """Its kernel broadcasts a mask over the heads, or over heads and batch, and in no other way."""
+    batch = len(allowed) if allowed.size(1) == 1 else len(query)
+    return allowed.expand(batch, -1, query.size(2), key.size(2))
+
+
+def _cuda_kernel_shares_kv(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    allowed: Tensor | None,
+    dropout: float,
+    causal: bool,
+    from_the_end: bool,
+) -> bool:
+    if from_the_end:  # For that mask torch tries flash attention first, and never cuDNN's.
+        call = torch.backends.cuda.SDPAParams(query, key, value, None, dropout, False, True)
+        return torch.backends.cuda.can_use_flash_attention(call)
+    # torch's order of kernels depends on the GPU, so it is asked which one it would take.
+    try:
+        choice = torch._fused_sdp_choice(
+            query, key, value, allowed, dropout, causal, enable_gqa=True
+        )
+    except RuntimeError:  # The user has turned off all that could.
+        return False
+    return choice in (SDPBackend.FLASH_ATTENTION.value, SDPBackend.CUDNN_ATTENTION.value)
+
+
+def _one_per_query_head(tensor: Tensor, ratio: int) -> Tensor:
+    """A view for a single K/V head, and a copy otherwise."""
+    return tensor[:, :, None].expand(-1, -1, ratio, -1, -1).flatten(1, 2)

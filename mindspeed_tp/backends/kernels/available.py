@@ -1,0 +1,92 @@
+"""Which fused kernels this process has."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from mindspeed_tp import environment
+
+_NPU_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def chosen(device: str) -> dict[str, str]:
+    """For each job, the kernel that `device` uses where its constraints hold."""
+    fused: dict[str, str | None] = {}
+    if device == "npu":
+        fused = {
+            "packed-attention": "npu_fusion_attention" if _npu_is_recent() else None,
+            "rmsnorm": "npu_rms_norm",
+            "swiglu": "npu_swiglu",
+            "rope": "npu_rotary_mul" if _npu_is_recent() else None,
+            "experts": "npu_grouped_matmul" if _npu_is_recent() else None,
+            "weight-gradients": "npu_grouped_matmul_add_" if _cann_adds_products() else None,
+            "adamw": "_fused_adamw_" if _npu_is_recent() else None,
+            "gradient-norm": "_foreach_norm",
+        }
+    elif device == "cuda":
+        fused = {
+            "packed-attention": "varlen_attn" if varlen_attention() else None,
+            "experts": "grouped_mm" if torch.__version__ >= "2.9" else None,
+            "weight-gradients": "Apex's wgrad_gemm_accum_fp32" if apex() else None,
+            "gradient-norm": "_foreach_norm",
+        }
+    plain = environment.plain_kernels()
+    return {job: kernel for job, kernel in fused.items() if kernel and job not in plain}
+
+
+_chosen = cache(chosen)
+
+
+def serves(job: str, tensor: Tensor) -> bool:
+    """Whether the tensor's device has a fused kernel for `job`."""
+    return job in _chosen(tensor.device.type)
+
+
+def on_npu(job: str, x: Tensor) -> bool:
+    """Whether Ascend has one, and `x` meets the limits that all of its kernels have."""
+    return x.device.type == "npu" and serves(job, x) and x.dtype in _NPU_TYPES and x.numel() > 0
+
+
+@cache
+def torch_npu() -> ModuleType:
+    return importlib.import_module("torch_npu")
+
+
+def _npu_is_recent() -> bool:
+    """Whether it is an Atlas A2 or later. The numbers in the 240s are inference chips."""
+    chip = torch_npu().npu.utils.get_soc_version()
+    return chip >= 220 and not 240 <= chip < 250
+
+
+def _cann_adds_products() -> bool:
+    """torch_npu has the operator even where the installed CANN lacks its kernel."""
+    with suppress(OSError):
+        has_kernel = hasattr(ctypes.CDLL("libopapi.so"), "aclnnGroupedMatmulAdd")
+        return has_kernel and hasattr(torch.ops.npu, "npu_grouped_matmul_add_") and _npu_is_recent()
+    return False
+
+
+@cache
+def varlen_attention() -> Callable[..., Tensor] | None:
+    """torch's, from the version on that takes a scale, a window and shared K/V."""
+    with suppress(ImportError):
+        function = importlib.import_module("torch.nn.attention.varlen").varlen_attn
+        if {"scale", "window_size", "enable_gqa"} <= inspect.signature(function).parameters.keys():
+            return function
+    return None
+
+
+@cache
+def apex() -> ModuleType | None:
+    with suppress(ImportError):
+        return importlib.import_module("fused_weight_gradient_mlp_cuda")
+    return None

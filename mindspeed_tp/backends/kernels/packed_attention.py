@@ -1,0 +1,96 @@
+"""Attention over many sequences in one call, which skips what causality or a window hides."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mindspeed_tp.backends.kernels import available
+from mindspeed_tp.backends.kernels.attention import with_one_head_size
+
+#: Ascend's `sparse_mode`s that count from the last query and the last key.
+_CAUSAL_FROM_THE_END, _BAND_FROM_THE_END = 3, 4
+_NO_LIMIT = 2**31 - 1
+
+
+class Ends(NamedTuple):
+    """Where each sequence ends, along the queries or along the keys."""
+
+    on_host: list[int]
+    #: After a leading 0, in int32.
+    on_device: Tensor
+    longest: int
+
+
+def fits(query: Tensor, value: Tensor, dropout: float, sequences: int, tokens: int) -> bool:
+    """Whether `packed_attention` takes `[..., heads, size]` like these."""
+    size = max(query.size(-1), value.size(-1))
+    if query.dtype != value.dtype:
+        return False
+    if available.on_npu("packed-attention", query):
+        is_small = sequences <= 1024 and tokens <= 2**20 and query.size(-2) <= 256 and size <= 768
+        return is_small and dropout < 1
+    if query.device.type != "cuda" or not available.serves("packed-attention", query):
+        return False
+    if query.element_size() != 2 or dropout or not torch.backends.cuda.flash_sdp_enabled():
+        return False
+    # On some GPUs, flash attention has no backward pass for the sizes up to 256.
+    return size <= 192 and torch.cuda.get_device_capability(query.device)[0] >= 8
+
+
+def packed_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Ends,
+    keys: Ends,
+    window: tuple[int, int],
+    dropout: float,
+    scale: float,
+) -> Tensor:
+    """On `[tokens, heads, size]`, with equally many query heads to each K/V head.
+
+    Each sequence's last query is aligned with its last key. A query sees `window` keys before and
+    after its own, where -1 sets no limit.
+    """
+    value_size = value.size(-1)
+    query, key, value = (each.contiguous() for each in with_one_head_size(query, key, value))
+    if query.device.type == "npu":
+        output = available.torch_npu().npu_fusion_attention(
+            *(query, key, value, query.size(1), "TND"),
+            scale=scale,
+            keep_prob=1 - dropout,
+            actual_seq_qlen=queries.on_host,
+            actual_seq_kvlen=keys.on_host,
+            **_npu_sparsity(window, query.device),
+        )[0]
+    else:
+        attend = available.varlen_attention()
+        assert attend is not None
+        output = attend(
+            *(query, key, value, queries.on_device, keys.on_device, queries.longest, keys.longest),
+            scale=scale,
+            window_size=window,
+            enable_gqa=query.size(1) != key.size(1),
+        )
+    return output[..., :value_size]
+
+
+def _npu_sparsity(window: tuple[int, int], device: torch.device) -> dict[str, object]:
+    if window == (-1, -1):
+        return {}
+    if window == (-1, 0):
+        return {"atten_mask": _npu_triangle(device), "sparse_mode": _CAUSAL_FROM_THE_END}
+    before, after = (_NO_LIMIT if reach < 0 else reach for reach in window)
+    band = {"sparse_mode": _BAND_FROM_THE_END, "pre_tockens": before, "next_tockens": after}
+    return {"atten_mask": _npu_triangle(device), **band}
+
+
+@cache
+@torch.inference_mode(False)  # Training may follow, and saves it for the backward pass.
+def _npu_triangle(device: torch.device) -> Tensor:
+    """The one mask that those modes take, whatever the lengths."""
+    return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)

@@ -1,0 +1,145 @@
+"""A causal mask that is stored as the lengths of its documents."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_map_only
+
+#: For each sample, the lengths of its documents.
+Lengths = tuple[tuple[int, ...], ...]
+
+
+def hidden_keys(lengths: Lengths, positions: Tensor) -> Tensor:
+    """`[batch, 1, queries, keys]`, True for the future and for other documents.
+
+    `positions` has each query's own key, as `[queries]`.
+    """
+    numbers = [torch.tensor(each, device="cpu") for each in lengths]
+    document = torch.stack([torch.repeat_interleave(each) for each in numbers]).to(positions.device)
+    future = torch.arange(document.size(1), device=positions.device) > positions[:, None]
+    return (future | (document[:, positions, None] != document[:, None]))[:, None]
+
+
+class DocumentMask(Tensor):
+    """Passes for the matrix of `hidden_keys`, and turns into it when any code reads or edits it.
+
+    So a program that uses the loader's mask works as ever, and one that only hands it on to
+    attention never pays for it. A single sample has no batch dimension.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    lengths: Lengths
+    #: The queries' positions. Context parallelism leaves a rank some of them.
+    spans: tuple[range, ...]
+    #: The matrix, once it exists. Aliases share the list.
+    _built: list[Tensor]
+
+    @staticmethod
+    def __new__(
+        cls: type[DocumentMask],
+        lengths: Lengths,
+        device: torch.device | str = "cpu",
+        spans: tuple[range, ...] | None = None,
+        is_batch: bool = True,
+    ) -> DocumentMask:
+        keys = sum(lengths[0])
+        spans = spans or (range(keys),)
+        shape = (len(lengths), 1, sum(map(len, spans)), keys)[0 if is_batch else 1 :]
+        mask = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=torch.bool, device=torch.device(device)
+        )
+        mask.lengths, mask.spans, mask._built = lengths, spans, []
+        return mask
+
+    @staticmethod
+    def is_unread(mask: object) -> TypeGuard[DocumentMask]:
+        """Whether `mask` is one, and its lengths are still all there is to it."""
+        return isinstance(mask, DocumentMask) and not mask._built
+
+    def matrix(self) -> Tensor:
+        if not self._built:
+            runs = [torch.arange(each.start, each.stop, device=self.device) for each in self.spans]
+            self._built.append(hidden_keys(self.lengths, torch.cat(runs)).view(self.shape))
+        return self._built[0]
+
+    def _on(self, device: torch.device) -> DocumentMask:
+        return DocumentMask(self.lengths, device, self.spans, self.dim() == 4)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Callable[..., Any], types: object, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        aten, first, kwargs = torch.ops.aten, args[0], kwargs or {}
+        if cls.is_unread(first) and function in (aten.detach.default, aten.alias.default):
+            alias = first._on(first.device)
+            alias._built = first._built
+            return alias
+        is_copy = function in (aten._to_copy.default, aten.clone.default)
+        if cls.is_unread(first) and is_copy and kwargs.get("dtype") in (None, torch.bool):
+            return first._on(kwargs.get("device") or first.device)
+        args, kwargs = tree_map_only(cls, cls.matrix, (args, kwargs))
+        return function(*args, **kwargs)
+
+    def pin_memory(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.matrix().pin_memory(*args, **kwargs) if self._built else self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._built:
+            return Tensor.detach, (self.matrix(),)
+        return DocumentMask, (self.lengths, str(self.device), self.spans, self.dim() == 4)
+
+    # These go to a tensor's memory without an operator.
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.matrix().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.matrix().tolist()
+
+    def data_ptr(self) -> int:
+        return self.matrix().data_ptr()
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return self.clone()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.matrix()) if self._built else f"DocumentMask({self.lengths})"
+
+
+def share(
+    masks: Sequence[object], samples: int, length: int, group: ProcessGroup
+) -> list[DocumentMask] | None:
+    """The first rank's masks, on every rank's device. None unless they are all still lengths."""
+    table = torch.zeros(len(masks), samples, length, dtype=torch.int32, device="cpu")
+    for rows, mask in zip(table, masks, strict=True):
+        if DocumentMask.is_unread(mask) and mask.shape == (samples, 1, length, length):
+            for row, lengths in zip(rows, mask.lengths, strict=True):
+                row[: len(lengths)] = torch.tensor(lengths, device="cpu")
+    sent = table.cuda(non_blocking=True)
+    if group.size() > 1:
+        dist.broadcast(sent, dist.get_global_rank(group, 0), group)
+    if group.rank() > 0:
+        table = sent.cpu()
+    if not table[:, 0, 0].all():
+        return None
+    return [
+        DocumentMask(tuple(tuple(row[row > 0].tolist()) for row in rows), sent.device)
+        for rows in table
+    ]
+
+
+def collate(samples: Sequence[Tensor], **_: object) -> Tensor:
+    """For torch's `default_collate`, which would allocate the matrices."""
+    unread = [each for each in samples if DocumentMask.is_unread(each)]
+    if len(unread) == len(samples) and {each.shape for each in unread} == {unread[0].shape[-3:]}:
+        return DocumentMask(tuple(each.lengths[0] for each in unread), unread[0].device)
+    return torch.stack(list(samples))
+
+
+torch.utils.data._utils.collate.default_collate_fn_map[DocumentMask] = collate

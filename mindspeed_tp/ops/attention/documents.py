@@ -1,0 +1,122 @@
+"""Attention inside each of several documents that lie end to end: together, or one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mindspeed_tp.backends.kernels.packed_attention import Ends
+from mindspeed_tp.ops.attention.masks import EVERYTHING, Window, once
+from mindspeed_tp.ops.attention.tiles import rows_of
+
+Spans = tuple[range, ...]
+
+
+class Document(NamedTuple):
+    """As one rank sees it. With context parallelism, that has only some of its queries."""
+
+    keys: range
+    #: Where the queries lie among those keys.
+    spans: Spans
+    #: The rows of padding after the queries.
+    padding: int = 0
+
+    @property
+    def queries(self) -> int:
+        return sum(map(len, self.spans))
+
+
+def within(spans: Spans, part: range) -> Spans:
+    """The positions that lie in `part`, counted from its start."""
+    overlaps = (range(max(span.start, part.start), min(span.stop, part.stop)) for span in spans)
+    return tuple(
+        range(each.start - part.start, each.stop - part.start) for each in overlaps if each
+    )
+
+
+def of_batch(lengths: Sequence[Sequence[int]], spans: Spans) -> tuple[Document, ...]:
+    """For samples that were laid end to end. Each has its queries at `spans`."""
+    documents = []
+    for sample, own_lengths in enumerate(lengths):
+        offset = sample * sum(own_lengths)
+        for start, stop in pairwise([0, *accumulate(own_lengths)]):
+            if own := within(spans, range(start, stop)):
+                documents.append(Document(range(offset + start, offset + stop), own))
+    return tuple(documents)
+
+
+def one_by_one(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    documents: Sequence[Document],
+    attend: Callable[[Tensor, Tensor, Tensor, Spans], Tensor],
+) -> Tensor:
+    """`[tokens, 1, heads, size]` to `[tokens, 1, heads x size]`, with zeros for padding."""
+    keys, width = [each.keys for each in documents], query.size(2) * value.size(-1)
+    queries = query.split([each.queries + each.padding for each in documents])
+    outputs = []
+    for each, q, k, v in zip(
+        documents, queries, rows_of(key, keys), rows_of(value, keys), strict=True
+    ):
+        if each.spans:
+            outputs.append(attend(q[: each.queries], k, v, each.spans))
+        if each.padding:
+            outputs.append(query.new_zeros(each.padding, 1, width))
+    return torch.cat(outputs)
+
+
+class Rows(NamedTuple):
+    """The runs of rows that a packed kernel takes as its sequences."""
+
+    ends: Ends
+    #: None if they are simply all rows.
+    picked: Tensor | None
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor if self.picked is None else tensor.index_select(0, self.picked)
+
+    def put_back(self, taken: Tensor, total: int) -> Tensor:
+        """With zeros in the other rows."""
+        if self.picked is None:
+            return taken
+        return taken.new_zeros(total, *taken.shape[1:]).index_copy(0, self.picked, taken)
+
+
+def packed_rows(
+    documents: tuple[Document, ...], window: Window, query: Tensor, key: Tensor
+) -> tuple[Rows, Rows] | None:
+    """Of the queries and the keys, such that each run's last query belongs to its last key.
+
+    None if the window does not allow that, or there is only padding.
+    """
+
+    def plan() -> tuple[Rows, Rows] | None:
+        queries, keys, row = [], [], 0
+        for each in documents:
+            ends_early = any(span.stop < len(each.keys) for span in each.spans)
+            if ends_early and window[1] != 0 and window != EVERYTHING:
+                return None
+            for span in each.spans:
+                first = 0 if window[0] < 0 else max(span.start - window[0], 0)
+                keys.append(each.keys[first : span.stop if window[1] == 0 else None])
+                queries.append(range(row, row + len(span)))
+                row += len(span)
+            row += each.padding
+        return (_rows(queries, query), _rows(keys, key)) if queries else None
+
+    return once((), ("packed", documents, window, len(query), len(key)), plan)
+
+
+def _rows(runs: list[range], tensor: Tensor) -> Rows:
+    ends = list(accumulate(map(len, runs)))
+    on_device = torch.tensor([0, *ends], dtype=torch.int32, device="cpu")
+    bounds = Ends(ends, on_device.to(tensor.device, non_blocking=True), max(map(len, runs)))
+    if ends[-1] == len(tensor) and [run.stop for run in runs] == ends:
+        return Rows(bounds, None)
+    index = torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in runs])
+    return Rows(bounds, index.to(tensor.device, non_blocking=True))

@@ -1,0 +1,112 @@
+"""MindSpeed-LLM's --load of a Hugging Face folder, which is imported before training starts."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mindspeed_tp import __version__, environment
+from mindspeed_tp.mindspeed_flags.line import Line
+from mindspeed_tp.mindspeed_flags.translation import Translation
+
+if TYPE_CHECKING:
+    from mindspeed_tp.hf.model import Source
+
+FLAG = "enable-hf2mg-convert"
+# These decide which tensors the model has, and what their rows mean.
+_SWITCHES = (
+    "swiglu",
+    "disable-bias-linear",
+    "qk-layernorm",
+    "untie-embeddings-and-output-weights",
+    "apply-layernorm-1p",
+    "rotary-interleaved",
+    "embedding-norm",
+)
+_SIZES = ("num-layers", "hidden-size", "num-attention-heads")
+
+
+def source(line: Line, found: Translation) -> Source | None:
+    """The model to import, if any. What stands in the way joins the refusals."""
+    folder = Path(line.text("load"))
+    has_config = "load" in line and (folder / "config.json").is_file()
+    # As there, a folder of Hugging Face weights needs no flag.
+    if FLAG not in found.taken and not (has_config and any(folder.glob("*.safetensors"))):
+        return None
+    if not has_config:
+        found.refuse("Give --load a Hugging Face folder, with its config.json", f"--{FLAG}")
+        return None
+    from mindspeed_tp.hf.model import Source
+
+    try:
+        model = Source(folder)
+    except (ImportError, OSError, ValueError) as error:
+        found.refuse(str(error).rstrip("."), f"--{FLAG}")
+        return None
+    expected = Line(model.mapping.architecture.flags())
+    if differences := _differences(line, expected):
+        way_out = f"The model in {folder} needs {', '.join(differences)}"
+        found.refuse(way_out, f"--{FLAG}")
+    elif others := _other_settings(line, expected):
+        environment.warn_once_per_job(
+            f"mindspeed-tp WARNING: the model in {folder} was trained with {', '.join(others)}."
+        )
+    return model
+
+
+def _differences(given: Line, expected: Line) -> list[str]:
+    """Sizes that are left to their defaults are checked when the tensors are loaded."""
+
+    def has_qkv_bias(line: Line) -> bool:
+        return "add-qkv-bias" in line or "disable-bias-linear" not in line
+
+    unlike = [name for name in _SWITCHES if (name in given) != (name in expected)]
+    unlike += ["add-qkv-bias"] if has_qkv_bias(given) != has_qkv_bias(expected) else []
+    found = [f"--{name}" if name in expected else f"no --{name}" for name in unlike]
+    for name in (*_SIZES, "normalization"):
+        if given.text(name, "LayerNorm") != expected.text(name):
+            found.append(f"--{name} {expected.text(name)}")
+    return found
+
+
+def _other_settings(given: Line, expected: Line) -> list[str]:
+    """A run may mean to change these, as it does for a longer context."""
+    defaults = {"norm-epsilon": 1e-5, "rotary-base": 10000, "rotary-percent": 1}
+    found = [
+        f"--{name} {expected.text(name)}"
+        for name, default in defaults.items()
+        if name in expected and float(given.text(name, str(default))) != float(expected.text(name))
+    ]
+    for name in (
+        "use-rope-scaling",
+        "llama3-rope",
+        "window-size",
+        "tanh-gelu",
+        "scale-embedding",
+        "alibi",
+    ):
+        if name in expected and name not in given:
+            found.append(f"--{name} {expected.text(name)}".strip())
+    return found
+
+
+def load_from(model: Source, args: Namespace, chosen_folder: str) -> None:
+    """Points --load at the import. A later start finds it again, unless the source has changed."""
+    from mindspeed_tp.checkpoint import convert
+
+    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in model.inputs]
+    digest = hashlib.sha256(repr((__version__, sorted(files))).encode()).hexdigest()[:12]
+    parent = Path(chosen_folder or args.save or model.folder.absolute().parent)
+    target = parent / f"imported-{digest}"
+    parent.mkdir(parents=True, exist_ok=True)
+    # Not a barrier, whose time limit a large model would pass. Nodes may have disks of their own.
+    with (parent / f".{target.name}.lock").open("a") as lock, suppress(FileExistsError):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            convert.import_hf(model.folder, target)
+    environment.warn_once_per_job(f"mindspeed-tp starts from {args.load}, imported as {target}.")
+    args.load, args.auto_detect_ckpt_format = str(target), True

@@ -1,0 +1,79 @@
+"""MindSpeed's launch scripts: their command line is translated before Megatron's parser sees it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from mindspeed_tp import environment
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.mindspeed_flags.line import Line
+from mindspeed_tp.mindspeed_flags.translation import Translation, translate
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.policy.job import job
+from mindspeed_tp_patches.training import imported
+
+Provider = Callable[[ArgumentParser], ArgumentParser]
+
+
+@patch("megatron.training.arguments:parse_args", reason="Takes MindSpeed's flags.")
+def parse(call: Call, extra_args_provider: Provider | None, ignore_unknown_args: bool) -> Namespace:
+    if ignore_unknown_args:  # Those may be meant for another parser.
+        return call()
+
+    def translating(parser: ArgumentParser) -> ArgumentParser:
+        # After the script has added its own flags, which keep their meaning.
+        parser = extra_args_provider(parser) if extra_args_provider else parser
+        vars(parser)["parse_args"] = partial(_parse, parser, parser.parse_args)
+        return parser
+
+    return call(extra_args_provider=translating)
+
+
+def _parse(parser: ArgumentParser, parse_args: Callable[[Sequence[str]], Namespace]) -> Namespace:
+    known = {
+        flag.removeprefix("--"): action.choices and list(map(str, action.choices))
+        for flag, action in parser._option_string_actions.items()
+    }
+    found = translate(sys.argv[1:], known)  # type: ignore[arg-type]
+    job.of_mindspeed = found.taken
+    if not found.taken:
+        return parse_args(found.words)
+    source = imported.source(Line(found.words), found)
+    if found.refused:
+        raise UnsupportedError(found.refusal())
+    args = parse_args(found.words)
+    _report(found)
+    if found.taken.keys() & {"npu-deterministic", "use-deter-comp"}:
+        _be_deterministic()
+    if source:
+        imported.load_from(source, args, " ".join(found.taken.get("mg-save-dir", [])))
+    return args
+
+
+def _report(found: Translation) -> None:
+    sentences = []
+    if idle := found.same_maths + found.saved_memory:
+        sentences.append(f"mindspeed-tp computes the same without MindSpeed's {', '.join(idle)}.")
+    if found.saved_memory:
+        sentences.append(
+            f"WARNING: {', '.join(found.saved_memory)} saved memory there. If it runs out, use "
+            "--recompute-granularity, --use-distributed-optimizer or --optimizer-cpu-offload."
+        )
+    is_one_node = os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE")
+    if "no-shared-storage" in found.taken and not is_one_node:
+        sentences.append("WARNING: all nodes must see the same --data-cache-path and --save.")
+    if sentences:
+        environment.warn_once_per_job(" ".join(sentences))
+
+
+def _be_deterministic() -> None:
+    """Megatron's own --deterministic-mode refuses --use-flash-attn."""
+    os.environ.update(HCCL_DETERMINISTIC="true", CLOSE_MATMUL_K_SHIFT="1")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
