@@ -93,7 +93,7 @@ def build_model(pre_process=True, post_process=True, vp_stage=None, **_):
     )
 
 
-def main():
+def main(datasets=datasets, forward_step=forward_step, add_flags=add_flags):
     kind = ModelType.encoder_or_decoder
     if not hasattr(arguments, "parse_and_validate_args"):
         pretrain(datasets, build_model, kind, forward_step, extra_args_provider=add_flags)

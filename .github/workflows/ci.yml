@@ -16,7 +16,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - id: matrix
-        run: echo "cells=$(ci/run_cell --list cpu contract te frameworks)" >> "$GITHUB_OUTPUT"
+        run: echo "cells=$(ci/run_cell --list cpu contract te frameworks minors)" >> "$GITHUB_OUTPUT"
       - run: make lint
       - run: ci/lint_workflows
 
@@ -41,6 +41,8 @@ jobs:
           python-version: |
             3.11
             3.12
+      - if: matrix.cell == 'contract-2.7.1'
+        uses: mamba-org/setup-micromamba@v2
       - run: ci/run_cell ${{ matrix.cell }}
       - uses: actions/upload-artifact@v4
         with:

@@ -73,6 +73,15 @@ def translate(words: Sequence[str], known: Known) -> Translation:
     return result
 
 
+def without_choices(words: Sequence[str]) -> list[str]:
+    """Leaves out `--flag word` where the table has that very word."""
+    line = Line(words)
+    line.drop(
+        *(name for name, given in line.groups if given and f"{name}={given[0]}" in _entries())
+    )
+    return line.as_words()
+
+
 def _entry(name: str, given: list[str], known: Known) -> str | None:
     """The table's name for a flag, if it is the table's to deal with."""
     exact = f"{name}={given[0]}" if given else None

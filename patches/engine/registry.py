@@ -70,7 +70,7 @@ class Patch:
     @property
     def package(self) -> str:
         """Such as `megatron.core`, `megatron.training` or `verl`. Each is patched on its import."""
-        parts = self.module.split(".")
+        parts = self.module.replace("megatron.legacy", "megatron.training").split(".")
         return ".".join(parts[: 2 if parts[0] == "megatron" else 1])
 
 

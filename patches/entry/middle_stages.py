@@ -28,6 +28,7 @@ def with_documents(call: Call, models: list[LanguageModule]) -> Iterator[Call]:
     given, masks = call.argument("data_iterator"), [None] * count
     first, *others = given if isinstance(given, list) else [given]
     if group.rank() == 0 and first is not None:
+        first = iter(partial(next, first), None)  # Megatron's iterator has only `__next__`.
         batches = list(islice(first, count))
         masks[: len(batches)] = [b.get(KEY) if isinstance(b, dict) else None for b in batches]
         first = chain(batches, first)

@@ -61,7 +61,21 @@ def load(call: Call, ddp_model: list[Module], optimizer: object, load_arg: str =
     with_optimizer = not (starts_afresh or flags.no_load_optim)
     record.require_same(folder, other.layout if other else layout, ranks, with_optimizer)
     with vocabulary.cut_anew(ddp_model, optimizer, other) if other else nullcontext():
+        is_distributed = (folder / "metadata.json").is_file()
+        if flags.auto_detect_ckpt_format and flags.ckpt_format == "torch" and is_distributed:
+            return _load_distributed(call, flags)
         return call()
+
+
+def _load_distributed(call: Call, flags: Namespace) -> object:
+    """Megatron detects the format, but then asks for the tensors in the one that it saves."""
+    if "ckpt_format" in call.target.names:
+        return call(ckpt_format="torch_dist")
+    flags.ckpt_format = "torch_dist"
+    try:
+        return call()
+    finally:
+        flags.ckpt_format = "torch"
 
 
 def _optimizer_is_per_rank(flags: Namespace) -> bool:

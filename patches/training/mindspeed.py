@@ -13,12 +13,13 @@ import torch
 from mindspeed_tp import environment
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.mindspeed_flags.line import Line
-from mindspeed_tp.mindspeed_flags.translation import Translation, translate
+from mindspeed_tp.mindspeed_flags.translation import Translation, translate, without_choices
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy.job import job
 from mindspeed_tp_patches.training import imported
 
 Provider = Callable[[ArgumentParser], ArgumentParser]
+_LOOKS_AHEAD = "Parses the command line early, and stops at a choice that only MindSpeed has."
 
 
 @patch("megatron.training.arguments:parse_args", reason="Takes MindSpeed's flags.")
@@ -33,6 +34,17 @@ def parse(call: Call, extra_args_provider: Provider | None, ignore_unknown_args:
         return parser
 
     return call(extra_args_provider=translating)
+
+
+@patch("megatron.training.inprocess_restart:maybe_wrap_for_inprocess_restart", reason=_LOOKS_AHEAD)
+@patch("megatron.training.ft_integration:setup", reason=_LOOKS_AHEAD)
+def look_ahead(call: Call) -> object:
+    """They read only their own flags. The script's parser, and its refusals, come later."""
+    given, sys.argv = sys.argv, [sys.argv[0], *without_choices(sys.argv[1:])]
+    try:
+        return call()
+    finally:
+        sys.argv = given
 
 
 def _parse(parser: ArgumentParser, parse_args: Callable[[Sequence[str]], Namespace]) -> Namespace:

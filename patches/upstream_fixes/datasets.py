@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib.util
 from pathlib import Path
 
-from mindspeed_tp_patches.engine import Call, patch
+import torch
+
+from mindspeed_tp_patches.engine import Call, patch, versions
 
 
 @patch(
@@ -20,3 +22,18 @@ def compile_helpers(call: Call) -> None:
         library = None if stale else library
     if library is None:
         call()
+
+
+@patch(
+    "megatron.training.training:build_train_valid_test_data_loaders",
+    reason="With --split 100,0,0 it plans a validation, which then fails for lack of data.",
+)
+def build_loaders(call: Call) -> tuple:
+    loaders = call()
+    lacks_validation = torch.tensor([loaders[1] == [None]], dtype=torch.int32).cuda()
+    torch.distributed.broadcast(lacks_validation, 0)  # Not every rank has the data.
+    if lacks_validation.item():
+        variables = importlib.import_module("megatron.training.global_vars")
+        state = variables.get_train_state if versions.HAS_TRAIN_STATE.hold() else variables.get_args
+        state().do_valid = False
+    return loaders

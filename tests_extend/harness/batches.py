@@ -7,6 +7,7 @@ from megatron.core.models.multimodal.llava_model import DEFAULT_IMAGE_TOKEN_INDE
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch.utils._pytree import tree_map_only
 
+from mindspeed_tp.ops.attention.document_mask import DocumentMask
 from tests_extend.harness.other_models import PICTURE
 
 _PER_TOKEN = {"input_ids", "labels", "position_ids", "padding_mask"}
@@ -95,7 +96,10 @@ def _own_context(batch, counted):
     lengths = packing.cu_seqlens_q_padded.diff().tolist() if packing else [batch["labels"].size(1)]
     own = own_positions(lengths)
     cut = {name: batch[name][:, own] for name in batch.keys() & _PER_TOKEN}
-    if mask is not None and mask.dim() == 4 and mask.size(2) > 1:
+    if DocumentMask.is_unread(mask):
+        spans = [range(run[0], run[-1] + 1) for run in own.chunk(2)]
+        cut["attention_mask"] = DocumentMask(mask.lengths, mask.device, tuple(spans))
+    elif mask is not None and mask.dim() == 4 and mask.size(2) > 1:
         cut["attention_mask"] = mask[:, :, own]
     return batch | cut, counted if counted is ... else counted[:, own]
 
@@ -103,6 +107,9 @@ def _own_context(batch, counted):
 def _make_mask(case, length, generator):
     if case.mask is None:
         return None
+    if case.mask == "documents":
+        lengths = tuple(_document_lengths(length))
+        return DocumentMask((lengths, (length,), lengths[::-1])[: case.batch])
     future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
     padding = torch.arange(length) < torch.arange(1, case.batch + 1)[:, None, None, None]
     random = torch.rand(case.batch, 1, length, length, generator=generator) < 0.5

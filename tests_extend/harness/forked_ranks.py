@@ -4,6 +4,7 @@ Importing torch and Megatron takes a rank longer than the few steps of a test.
 """
 
 import gc
+import multiprocessing
 import os
 import runpy
 import signal
@@ -62,6 +63,7 @@ def _rank(rank, command, variables, log):
         os.dup2(file, stream.fileno())
         stream.reconfigure(line_buffering=True)
     gc.freeze()
+    multiprocessing.set_start_method("fork", force=True)  # for the loader, as in a new process
     torch.set_num_threads(1)
     sys.argv = command
     sys.path.insert(0, str(Path(command[0]).parent))

@@ -30,14 +30,27 @@ FLAGS = """--num-layers 2 --hidden-size 36 --kv-channels 8 --ffn-hidden-size 53 
 
 
 def pretrain(
-    flags="", tp=1, pp=1, dp=1, code=0, bare=False, without="", torchrun=False, **variables
+    flags="",
+    tp=1,
+    pp=1,
+    dp=1,
+    code=0,
+    bare=False,
+    without="",
+    torchrun=False,
+    indexed=False,
+    **variables,
 ):
     """Returns the output. `bare` takes our entry script, and no flags but the given ones.
 
+    `indexed` takes a script that reads --data-path.
     On the CPU the ranks are forked, unless `torchrun` asks for the whole command of a user.
     """
     script = [ROOT / "examples/pretrain_text.py", "--text-file", ROOT / "examples/train_text.py"]
-    if CHECKOUT and not bare:
+    if indexed:
+        ours = ROOT / "tests_extend/harness/pretrain_indexed.py"
+        script = [f"{CHECKOUT}/pretrain_gpt.py" if CHECKOUT else ours]
+    elif CHECKOUT and not bare:
         script = [f"{CHECKOUT}/pretrain_gpt.py", "--mock-data"]
     sizes = f"--tensor-model-parallel-size {tp} --pipeline-model-parallel-size {pp}"
     usual = "" if bare else FLAGS.replace(without, "")
@@ -46,6 +59,8 @@ def pretrain(
         return run(
             *CLI, "run", *TORCHRUN, f"--nproc-per-node={ranks}", *command, code=code, **variables
         )
+    if CHECKOUT:  # 0.16 spawns a process to save, and there it imports the script again.
+        variables["MINDSPEED_TP_AUTOLOAD"] = "1"
     return run_forked(ranks, command, code, **variables)
 
 

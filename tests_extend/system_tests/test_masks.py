@@ -84,6 +84,21 @@ def test_types_under_the_local_spec(case, kind, mask):
     check(case.but(mask_type=kind, mask=mask, steps=1))
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"config": {"window_size": (3, 2), "softmax_type": "learnable"}},
+        pytest.param({"te_spec": True}, marks=without_te),
+        pytest.param({"te_spec": True, "mask_type": "arbitrary"}, marks=without_te),
+    ],
+    ids=["local", "a window and sinks", "TE's causal type", "TE's arbitrary type"],
+)
+def test_document_lengths_mean_what_their_matrix_means(changes):
+    case = UNEVEN.but(mask="documents", batch=3, lengths=(12,), steps=1, **changes)
+    assert_matches_one_rank(case, Parallel(2, cp=2, sequence=True))
+
+
 @pytest.mark.parametrize("te_spec", [False, True])
 @pytest.mark.parametrize("kind", ["padding_causal", "causal_bottom_right"])
 def test_causal_types_when_packed(kind, te_spec):

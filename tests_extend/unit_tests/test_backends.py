@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 
+from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.detection import detect
 from mindspeed_tp.errors import DeviceError
@@ -157,3 +158,11 @@ class TestMegatronStreams(DistributedTest):
         assert draws[0][1] == draws[1][1]
         assert torch.equal(host, torch.get_rng_state())
         assert torch.equal(device, torch.cuda.get_rng_state())
+
+
+def test_kernels_are_turned_off_by_name(monkeypatch):
+    monkeypatch.setenv("MINDSPEED_TP_PLAIN", " RoPE, adamw")
+    assert environment.plain_kernels() == {"rope", "adamw"}
+    monkeypatch.setenv("MINDSPEED_TP_PLAIN", "rope,adam")
+    with pytest.raises(ValueError, match=r"names 'adam'\. Choose among .*adamw"):
+        environment.plain_kernels()

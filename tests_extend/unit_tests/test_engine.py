@@ -4,7 +4,8 @@ import pytest
 from megatron.core import utils
 
 from mindspeed_tp.errors import PatchError
-from mindspeed_tp_patches.engine.registry import Patch, resolve
+from mindspeed_tp_patches.engine import frameworks
+from mindspeed_tp_patches.engine.registry import Patch, declared_patches, resolve
 from mindspeed_tp_patches.engine.versions import Releases
 from tests_extend.harness.programs import ROOT, python
 
@@ -63,3 +64,8 @@ def test_missing_targets_stop_only_those_who_need_them():
     )
     assert output.count("goes on without") == 1
     assert "refit:reshard_model_weights" in output
+
+
+def test_each_patch_waits_for_a_package_that_is_watched():
+    watched = {"megatron.core", "megatron.training", *frameworks.TESTED}
+    assert {each.package for each in declared_patches()} == watched

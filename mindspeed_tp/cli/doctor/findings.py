@@ -19,4 +19,4 @@ class Finding:
         return cls(subject, detail, "ok" if passed else "FAIL")
 
     def __str__(self) -> str:
-        return f"{self.verdict:4}  {self.subject:22}  {self.detail}"
+        return f"{self.verdict:4}  {self.subject:27}  {self.detail}"

@@ -134,11 +134,12 @@ def test_the_plain_path_where_a_kernel_does_not_fit():
 
 
 def test_each_kernel_can_be_turned_off(monkeypatch):
+    # torch's own attention and RMSNorm may call these too.
+    fused = set(available.chosen("npu").values()) - {PACKED, "npu_rms_norm"}
     monkeypatch.setenv("MINDSPEED_TP_PLAIN", ",".join(KERNELS))
     monkeypatch.setattr(available, "_chosen", available.chosen)
     trace = trace_step(HALF.but(config={"window_size": (5, 0)}), "npu", 0, 2, True)
-    fused = {name for name in trace.operators if name.startswith(("npu_", "_fused"))}
-    assert all(name.startswith(PACKED) for name in fused)  # torch's attention calls it too.
+    assert available.chosen("npu") == {} and fused.isdisjoint(trace.operators)
     assert "TND" not in {call["input_layout"] for call in trace.calls[PACKED]}
 
 

@@ -1,0 +1,75 @@
+"""On the CPU, the code that leads to an accelerator's kernels, so that its values can be compared.
+
+The packed kernel is a stand-in, written from the documentation of torch's `varlen_attn`.
+"""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from unittest.mock import patch
+
+import torch
+
+from mindspeed_tp.backends.kernels import available, packed_attention, pointwise
+from mindspeed_tp.backends.kernels.optimizer import FusedAdamW
+from mindspeed_tp.environment import KERNELS
+from mindspeed_tp_patches.devices import grouped_experts, npu, syncs
+from mindspeed_tp_patches.engine import registry
+from mindspeed_tp_patches.engine.ledger import Ledger
+
+_WRAPPERS = npu.rotate, npu.fuse_adamw, syncs.gradient_norm, grouped_experts.run_together
+#: What each job calls if it takes the fused path.
+_ENTRIES = {
+    "packed-attention": (packed_attention, "packed_attention"),
+    "rope": (pointwise, "rotate"),
+    "experts": (grouped_experts, "expert_product"),
+    "adamw": (FusedAdamW, "_update"),
+    "gradient-norm": (syncs, "joint_norm"),
+}
+
+
+def varlen_attn(q, k, v, q_ends, k_ends, most_q, most_k, *, scale, window_size, enable_gqa):
+    assert (q_ends[-1], k_ends[-1]) == (len(q), len(k))
+    assert (q_ends.diff().max(), k_ends.diff().max()) == (most_q, most_k)
+    assert q_ends.diff().min() > 0 and enable_gqa == (q.size(1) != k.size(1))
+    k, v = (each.repeat_interleave(q.size(1) // k.size(1), dim=1) for each in (k, v))
+    before, after = (len(k) if reach == -1 else reach for reach in window_size)
+    outputs = []
+    for (a, b), (c, d) in zip(pairwise(q_ends.tolist()), pairwise(k_ends.tolist()), strict=True):
+        ahead = torch.arange(c - d, 0) - torch.arange(a - b, 0)[:, None]  # counted from the ends
+        scores = torch.einsum("qhd,khd->hqk", q[a:b], k[c:d]) * scale
+        weights = scores.masked_fill((ahead > after) | (ahead < -before), -torch.inf).softmax(-1)
+        outputs.append(torch.einsum("hqk,khd->qhd", weights, v[c:d]))
+    return torch.cat(outputs)
+
+
+@dataclass(frozen=True)
+class FusedPaths:
+    """A `Case`'s program. It fails unless the run takes the fused path for `job`, or not."""
+
+    job: str
+    is_taken: bool = True
+
+    def apply_to(self, model):
+        """Nothing about the model changes."""
+
+    @contextmanager
+    def in_this_process(self):
+        ledger, patches = Ledger(), registry.declared_patches()
+        with ExitStack() as stack:
+            for owner, name, replacement in (
+                (available, "_chosen", lambda device: KERNELS),
+                (npu, "chosen", lambda device: KERNELS),
+                (available, "varlen_attention", lambda: varlen_attn),
+                (packed_attention, "fits", lambda *_: True),
+            ):
+                stack.enter_context(patch.object(owner, name, replacement))
+            owner, name = _ENTRIES[self.job]
+            watching = patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+            entry = stack.enter_context(watching)
+            stack.callback(ledger.undo)
+            ledger.apply(
+                registry.resolve(e for e in patches if e.device == "npu" and e.wrapper in _WRAPPERS)
+            )
+            yield
+        assert entry.called == self.is_taken
