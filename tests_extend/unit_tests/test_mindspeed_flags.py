@@ -100,7 +100,8 @@ def test_all_refusals_come_at_once(parse):
             f"{PIPELINE} --num-layers 5 --pipeline-model-parallel-layout Ett|tttL",
         ),
         (
-            f"{PIPELINE} --num-layers 8 --num-layers-per-virtual-pipeline-stage 2 --noop-layers 0,7",
+            f"{PIPELINE} --num-layers 8 --num-layers-per-virtual-pipeline-stage 2 "
+            "--noop-layers 0,7",
             f"{PIPELINE} --num-layers 6 --pipeline-model-parallel-layout Et|tt|tt|tL",
         ),
         (
