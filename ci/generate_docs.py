@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mindspeed_tp.layout.refusals import REFUSED
+from mindspeed_tp.mindspeed_flags import table as mindspeed
 from mindspeed_tp_patches.engine.registry import declared_patches
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -38,8 +39,23 @@ def patches() -> str:
     return table(("File", "Target", "Why", "Applies"), sorted(map(row, declared_patches())))
 
 
+def flags(names: str) -> str:
+    return ", ".join(f"`--{name.replace('=', ' ').strip()}`" for name in names.split())
+
+
 def regenerate(text: str) -> str:
-    generators = {"refusals": refusals, "patches": patches}
+    generators = {
+        "refusals": refusals,
+        "patches": patches,
+        "same_maths": lambda: flags(mindspeed.SAME_MATHS),
+        "saved_memory": lambda: flags(mindspeed.SAVED_MEMORY),
+        "mapped_flags": lambda: table(
+            ("Flags", "Become"), ((flags(each.names), each.becomes) for each in mindspeed.MAPPED)
+        ),
+        "refused_flags": lambda: table(
+            ("Flags", "Way out"), ((flags(names), way) for way, names in mindspeed.REFUSED.items())
+        ),
+    }
     return re.sub(
         r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)",
         lambda match: f"{match[1]}{generators[match[2]]()}\n{match[3]}",
