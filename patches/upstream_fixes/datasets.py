@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
+import os
+import sysconfig
 from pathlib import Path
 
 import torch
@@ -12,7 +14,7 @@ from mindspeed_tp_patches.engine import Call, patch, versions
 
 @patch(
     "megatron.core.datasets.utils:compile_helpers",
-    reason="It runs make even where the library is built, and wheels have no Makefile.",
+    reason="It runs make even in a wheel, which has no Makefile, and for the wrong Python.",
 )
 def compile_helpers(call: Call) -> None:
     built = importlib.util.find_spec("megatron.core.datasets.helpers_cpp")
@@ -20,8 +22,15 @@ def compile_helpers(call: Call) -> None:
     if library and library.with_name("Makefile").exists():
         stale = library.with_name("helpers.cpp").stat().st_mtime > library.stat().st_mtime
         library = None if stale else library
-    if library is None:
+    if library is not None:
+        return
+    # The Makefile asks python3-config, which in a virtual environment is another Python's.
+    given = os.environ.get("MAKEFLAGS", "")
+    os.environ["MAKEFLAGS"] = f"{given} LIBEXT={sysconfig.get_config_var('EXT_SUFFIX')}"
+    try:
         call()
+    finally:
+        os.environ["MAKEFLAGS"] = given
 
 
 @patch(
