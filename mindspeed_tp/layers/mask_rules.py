@@ -66,7 +66,8 @@ class MaskRules(ABC):
         if isinstance(masked, DocumentMask):
             if _describes(masked, grid, batch):
                 return self._with_documents(masked, kind)
-            masked = masked.matrix()
+            # The peers may have only lengths, and then join no survey of the matrix.
+            masked, grid = masked.matrix(), grid._replace(peers=None)
         how = self, kind, grid, batch
         return once([masked], how, lambda: self._with_tensor(masked, kind, grid, batch))
 

@@ -92,15 +92,17 @@ def cut_batch(
     use_contiguous_cp: bool = False,
 ) -> dict[str, Any]:
     mask = batch.get(KEY)
-    if not DocumentMask.is_unread(mask) or use_contiguous_cp or batch.get("cu_seqlens") is not None:
+    is_packed = batch.get("cu_seqlens") is not None
+    if not isinstance(mask, DocumentMask) or use_contiguous_cp or is_packed:
         return call()
     group = cp_group or parallel_state.get_context_parallel_group()
     if group.size() == 1:
         return call()
-    batch[KEY] = None  # in place, as the original works
+    cut = mask.like(mask.device, context_parallel.own_positions(mask.size(-1), group))
+    if DocumentMask.is_unread(mask):
+        batch[KEY] = None  # in place, as the original works
     batch = call()
-    spans = context_parallel.own_positions(mask.size(-1), group)
-    batch[KEY] = DocumentMask(mask.lengths, mask.device, spans)
+    batch[KEY] = cut if batch[KEY] is None else cut.holding(batch[KEY])
     return batch
 
 

@@ -1,8 +1,10 @@
 """The data of a `Case`, and the forward step that takes it."""
 
+import inspect
+
 import torch
 import torch.nn.functional as F
-from megatron.core import parallel_state
+from megatron.core import parallel_state, utils
 from megatron.core.models.multimodal.llava_model import DEFAULT_IMAGE_TOKEN_INDEX
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch.utils._pytree import tree_map_only
@@ -96,9 +98,11 @@ def _own_context(batch, counted):
     lengths = packing.cu_seqlens_q_padded.diff().tolist() if packing else [batch["labels"].size(1)]
     own = own_positions(lengths)
     cut = {name: batch[name][:, own] for name in batch.keys() & _PER_TOKEN}
-    if DocumentMask.is_unread(mask):
-        spans = [range(run[0], run[-1] + 1) for run in own.chunk(2)]
-        cut["attention_mask"] = DocumentMask(mask.lengths, mask.device, tuple(spans))
+    if isinstance(mask, DocumentMask):
+        names = inspect.signature(utils.get_batch_on_this_cp_rank).parameters
+        options = dict.fromkeys(names.keys() & {"is_hybrid_cp", "dynamic_cp"}, False)
+        options["cp_group"] = parallel_state.get_context_parallel_group()
+        cut |= utils.get_batch_on_this_cp_rank({"attention_mask": mask}, **options)
     elif mask is not None and mask.dim() == 4 and mask.size(2) > 1:
         cut["attention_mask"] = mask[:, :, own]
     return batch | cut, counted if counted is ... else counted[:, own]
@@ -107,9 +111,12 @@ def _own_context(batch, counted):
 def _make_mask(case, length, generator):
     if case.mask is None:
         return None
-    if case.mask == "documents":
+    if case.mask.startswith("documents"):
         lengths = tuple(_document_lengths(length))
-        return DocumentMask((lengths, (length,), lengths[::-1])[: case.batch])
+        mask = DocumentMask((lengths, (length,), lengths[::-1])[: case.batch])
+        if "read on rank 0" in case.mask and torch.distributed.get_rank() == 0:
+            assert mask.any()
+        return mask.clone()
     future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
     padding = torch.arange(length) < torch.arange(1, case.batch + 1)[:, None, None, None]
     random = torch.rand(case.batch, 1, length, length, generator=generator) < 0.5

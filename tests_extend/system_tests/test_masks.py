@@ -99,6 +99,12 @@ def test_document_lengths_mean_what_their_matrix_means(changes):
     assert_matches_one_rank(case, Parallel(2, cp=2, sequence=True))
 
 
+@without_te
+def test_one_rank_alone_may_look_at_the_loaders_mask():
+    case = UNEVEN.but(mask="documents, read on rank 0", lengths=(12,), steps=1, te_spec=True)
+    assert_matches_one_rank(case, Parallel(2, cp=2, sequence=True))
+
+
 @pytest.mark.parametrize("te_spec", [False, True])
 @pytest.mark.parametrize("kind", ["padding_causal", "causal_bottom_right"])
 def test_causal_types_when_packed(kind, te_spec):

@@ -31,6 +31,8 @@ class DocumentMask(Tensor):
 
     So a program that uses the loader's mask works as ever, and one that only hands it on to
     attention never pays for it. A single sample has no batch dimension.
+
+    Copies keep this class even after a read, since one rank alone may have read it.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -69,21 +71,27 @@ class DocumentMask(Tensor):
             self._built.append(hidden_keys(self.lengths, torch.cat(runs)).view(self.shape))
         return self._built[0]
 
-    def _on(self, device: torch.device) -> DocumentMask:
-        return DocumentMask(self.lengths, device, self.spans, self.dim() == 4)
+    def like(self, device: torch.device, spans: tuple[range, ...] | None = None) -> DocumentMask:
+        """An unread one of the same documents."""
+        return DocumentMask(self.lengths, device, spans or self.spans, self.dim() == 4)
+
+    def holding(self, matrix: Tensor) -> DocumentMask:
+        self._built.append(matrix)
+        return self
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Callable[..., Any], types: object, args: tuple = (), kwargs: Any = None
     ) -> Any:
         aten, first, kwargs = torch.ops.aten, args[0], kwargs or {}
-        if cls.is_unread(first) and function in (aten.detach.default, aten.alias.default):
-            alias = first._on(first.device)
+        if function in (aten.detach.default, aten.alias.default):
+            alias = first.like(first.device)
             alias._built = first._built
             return alias
         is_copy = function in (aten._to_copy.default, aten.clone.default)
-        if cls.is_unread(first) and is_copy and kwargs.get("dtype") in (None, torch.bool):
-            return first._on(kwargs.get("device") or first.device)
+        if is_copy and kwargs.get("dtype") in (None, torch.bool):
+            copy = first.like(kwargs.get("device") or first.device)
+            return copy.holding(function(first.matrix(), **kwargs)) if first._built else copy
         args, kwargs = tree_map_only(cls, cls.matrix, (args, kwargs))
         return function(*args, **kwargs)
 
