@@ -29,6 +29,8 @@ def dense_layers_first(line: Line) -> None:
 def stages(line: Line) -> None:
     """All three flags at once, since each changes what the others count."""
     layers, ranks = line.number("num-layers"), line.number("pipeline-model-parallel-size", 1)
+    if min(ranks, line.number(_CHUNKS, 1)) < 1:
+        raise Refusal("A pipeline needs at least one stage")
     if "pipeline-num-transformer-layers" in line:
         counts = _nested_counts(line, ranks)
     elif "num-layer-list" in line:

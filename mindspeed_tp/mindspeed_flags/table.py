@@ -36,7 +36,7 @@ SAME_MATHS = """
     mla-up-proj-tp-overlap padded-base-length= shape-order= use-fusion-attn-v2 sparse-mode=0
     sparse-mode=2 sparse-mode=3 next-tockens=0 alibi-fusion-attn-type=0 alibi-fusion-attn-type=2
     square-alibi-mask fill-neg-inf skip-bias-add input-layernorm-in-fp32 rmsnorm-weight-in-fp32
-    apply-rope-in-complex schedules-method= dualpipev-dw-detach use-nanopipe
+    schedules-method= dualpipev-dw-detach use-nanopipe
     optimize-send-recv-comm optimize-vpp-send-recv-comm optimizer-selection=fused_adamw
     optimizer-selection=fused_torch_adamw param-and-grad-buffer-pad= reset-bucket-group-order
     async-log-allreduce disable-gloo-group hccl-slice-size= hccl-group-buffer=
@@ -61,6 +61,9 @@ SAVED_MEMORY = """
     fsdp2-config-path= use-custom-fsdp keep-fp8-transpose-cache-when-using-custom-fsdp
 """
 
+#: The others of the form `name=` take one word.
+TAKE_SEVERAL_WORDS = ("json-keys", "spec", "virtual-optimizer")
+
 
 class Mapped(NamedTuple):
     names: str
@@ -71,7 +74,13 @@ class Mapped(NamedTuple):
 
 
 def _renamed(name: str, new: str) -> Mapped:
-    return Mapped(name, f"`--{new}`", lambda line: line.set(new, *line.words(name.rstrip("="))))
+    def apply(line: Line) -> None:
+        words = line.words(name.rstrip("="))
+        if new in line and line.words(new) != words:
+            raise Refusal(f"It contradicts --{new} {line.text(new)}. Leave one out")
+        line.set(new, *words)
+
+    return Mapped(name, f"`--{new}`", apply)
 
 
 def _replaced(names: str, *flags: str) -> Mapped:
@@ -133,6 +142,7 @@ MAPPED = (
     _renamed("topk-group=", "moe-router-group-topk"),
     _renamed("routed-scaling-factor=", "moe-router-topk-scaling-factor"),
     _renamed("shared-expert-gate", "moe-shared-expert-gate"),
+    Mapped("partial-rotary-factor=0 partial-rotary-factor=0.0", "Nothing, as there"),
     _renamed("partial-rotary-factor=", "rotary-percent"),
     _renamed("input-embeds-norm", "scale-embedding"),
     _replaced("gelu-tanh", "swiglu", "tanh-gelu"),

@@ -52,8 +52,11 @@ def translate(words: Sequence[str], known: Known) -> Translation:
         for name in (name for name, entry in entries.items() if entry in names.split()):
             result.refuse(way_out, " ".join([f"--{name}", *line.words(name)])[:80])
     for name, entry in entries.items():
-        if "=" not in entry and line.words(name) and entry not in _refused_entries():
-            result.refuse(f"It takes no value, but {line.text(name)!r} follows", shown[name])
+        count = int("=" in entry)
+        is_free = name in table.TAKE_SEVERAL_WORDS or entry in _refused_entries()
+        if len(line.words(name)) != count and not is_free:
+            problem = f"It takes {'one' if count else 'no'} value, but {line.text(name)!r} follows"
+            result.refuse(problem, shown[name])
     for mapped in table.MAPPED:
         if flags := among(mapped.names):
             try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
+from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.errors import UnsupportedError
@@ -67,6 +68,8 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     # Apex's kernels, in stock's local attention, read the mask's memory.
     job.masks_are_lengths = job.unaligned or (has_te() and args.transformer_impl != "local")
     job.masks_have_documents = job.unaligned and args.reset_attention_mask
+    if args.reset_attention_mask:
+        _warn_of_documents_that_mix(args)
     if decision:
         if getattr(args, "use_legacy_models", False):
             raise refusals.refusal("other_models", decision.cause, "--use-legacy-models")
@@ -75,6 +78,20 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
         if not (local or getattr(args, "no_dist_ckpt_optim_fully_reshardable", False)):
             args.dist_ckpt_optim_fully_reshardable = True
     return result
+
+
+def _warn_of_documents_that_mix(args: argparse.Namespace) -> None:
+    stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
+    warning = "mindspeed-tp WARNING: --reset-attention-mask has no effect"
+    if not args.create_attention_mask_in_dataloader:
+        environment.warn_once_per_job(
+            f"{warning} without the loader's mask. Leave out "
+            "--no-create-attention-mask-in-dataloader."
+        )
+    elif stages > 2 and not job.unaligned:
+        environment.warn_once_per_job(
+            f"{warning} on middle pipeline stages with stock's layers. Add --unaligned-linear."
+        )
 
 
 def _suit_the_device(args: argparse.Namespace) -> None:

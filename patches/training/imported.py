@@ -26,8 +26,25 @@ _SWITCHES = (
     "apply-layernorm-1p",
     "rotary-interleaved",
     "embedding-norm",
+    "tanh-gelu",
+    "scale-embedding",
+    "alibi",
 )
 _SIZES = ("num-layers", "hidden-size", "num-attention-heads")
+# A run may mean to change these, as it does for a longer context. Each has its default.
+_SETTINGS = {
+    "norm-epsilon": "1e-5",
+    "rotary-base": "10000",
+    "rotary-percent": "1",
+    "window-size": "",
+    "llama3-rope": "",
+}
+
+
+def holds_weights(folder: str) -> bool:
+    """Whether it is a Hugging Face model's."""
+    weights = (*Path(folder).glob("*.safetensors"), *Path(folder).glob("pytorch_model*.bin"))
+    return bool(folder and weights) and Path(folder, "config.json").is_file()
 
 
 def source(line: Line, found: Translation) -> Source | None:
@@ -35,7 +52,7 @@ def source(line: Line, found: Translation) -> Source | None:
     folder = Path(line.text("load"))
     has_config = "load" in line and (folder / "config.json").is_file()
     # As there, a folder of Hugging Face weights needs no flag.
-    if FLAG not in found.taken and not (has_config and any(folder.glob("*.safetensors"))):
+    if FLAG not in found.taken and not holds_weights(line.text("load")):
         return None
     if not has_config:
         found.refuse("Give --load a Hugging Face folder, with its config.json", f"--{FLAG}")
@@ -70,28 +87,30 @@ def _differences(given: Line, expected: Line) -> list[str]:
     for name in (*_SIZES, "normalization"):
         if given.text(name, "LayerNorm") != expected.text(name):
             found.append(f"--{name} {expected.text(name)}")
+    positions = given.text("position-embedding-type", "learned_absolute")
+    if "use-rotary-position-embeddings" in given:
+        positions = "rope"
+    if positions != expected.text("position-embedding-type"):
+        found.append(f"--position-embedding-type {expected.text('position-embedding-type')}")
     return found
 
 
 def _other_settings(given: Line, expected: Line) -> list[str]:
-    """A run may mean to change these, as it does for a longer context."""
-    defaults = {"norm-epsilon": 1e-5, "rotary-base": 10000, "rotary-percent": 1}
-    found = [
-        f"--{name} {expected.text(name)}"
-        for name, default in defaults.items()
-        if name in expected and float(given.text(name, str(default))) != float(expected.text(name))
+    def text(line: Line, name: str) -> str:
+        if name == "llama3-rope" and "use-rope-scaling" in line:
+            return line.text(name, f"{line.text('rope-scaling-factor', '8')} 1 4 8192")
+        return line.text(name, _SETTINGS[name])
+
+    def numbers(line: Line, name: str) -> list[float] | None:
+        with suppress(ValueError):  # Megatron's parser will say so.
+            return [float(word) for word in text(line, name).replace(",", " ").split()]
+        return None
+
+    return [
+        f"--{name} {text(expected, name)}" if text(expected, name) else f"no --{name}"
+        for name in _SETTINGS
+        if numbers(given, name) != numbers(expected, name)
     ]
-    for name in (
-        "use-rope-scaling",
-        "llama3-rope",
-        "window-size",
-        "tanh-gelu",
-        "scale-embedding",
-        "alibi",
-    ):
-        if name in expected and name not in given:
-            found.append(f"--{name} {expected.text(name)}".strip())
-    return found
 
 
 def load_from(model: Source, args: Namespace, chosen_folder: str) -> None:
@@ -109,4 +128,10 @@ def load_from(model: Source, args: Namespace, chosen_folder: str) -> None:
         if not target.exists():
             convert.import_hf(model.folder, target)
     environment.warn_once_per_job(f"mindspeed-tp starts from {args.load}, imported as {target}.")
+    if args.save and Path(args.save, "latest_checkpointed_iteration.txt").exists():
+        environment.warn_once_per_job(
+            f"mindspeed-tp WARNING: {args.save} holds a run that this one will overwrite. To "
+            f"resume it, give it to --load, and leave out --{FLAG}, --finetune, --no-load-optim "
+            "and --no-load-rng."
+        )
     args.load, args.auto_detect_ckpt_format = str(target), True

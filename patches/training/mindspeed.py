@@ -55,6 +55,11 @@ def _parse(parser: ArgumentParser, parse_args: Callable[[Sequence[str]], Namespa
     found = translate(sys.argv[1:], known)  # type: ignore[arg-type]
     job.of_mindspeed = found.taken
     if not found.taken:
+        if imported.holds_weights(folder := Line(found.words).text("load")):
+            environment.warn_once_per_job(
+                f"mindspeed-tp WARNING: Megatron cannot load the Hugging Face model in {folder}. "
+                f"To start from it, add --{imported.FLAG}."
+            )
         return parse_args(found.words)
     source = imported.source(Line(found.words), found)
     if found.refused:

@@ -1,13 +1,16 @@
 """The table of MindSpeed's flags, through Megatron's own parser."""
 
 import sys
+from argparse import Namespace
 from collections import Counter
 
 import pytest
 
 from mindspeed_tp import UnsupportedError
+from mindspeed_tp.hf.model import Source
 from mindspeed_tp.mindspeed_flags import table
 from mindspeed_tp_patches.policy.job import job
+from tests_extend.harness import hf_models
 from tests_extend.harness.launch_scripts import FLAGS, needs_training
 
 pytestmark = [needs_training, pytest.mark.training]
@@ -64,6 +67,7 @@ def test_all_refusals_come_at_once(parse):
     [
         ("--sliding-window 5", "--window-size 5,0"),
         ("--qk-rope-head-dim=4 --qk-nope-head-dim 6", "--qk-pos-emb-head-dim 4 --qk-head-dim 6"),
+        ("--partial-rotary-factor 0.0", ""),
         ("--position-embedding-type alibi", "--position-embedding-type none --alibi"),
         (
             "--tokenizer-type PretrainedFromHF --tokenizer-name-or-path $HOME/a;b",
@@ -125,6 +129,9 @@ def test_a_mapped_flag_is_megatrons(parse, theirs, megatrons):
         ("--noop-layers 2", "from 0 to 1"),
         ("--sliding-window wide", "a whole number"),
         ("--use-ascend-mc2 False", "takes no value, but 'False' follows"),
+        ("--tp-x 2 -num-layers 4", "takes one value, but '2 -num-layers 4' follows"),
+        ("--n-group 2 --moe-router-num-groups 4", "contradicts --moe-router-num-groups 4"),
+        ("--noop-layers 0 --pipeline-model-parallel-size 0", "at least one stage"),
         ("--tokenizer-type PretrainedFromHF", "--tokenizer-name-or-path"),
         ("--rope-scaling-type yarn", "--rope-scaling-type yarn: Megatron scales RoPE otherwise"),
         ("--enable-hf2mg-convert --load nowhere", "with its config.json"),
@@ -157,3 +164,57 @@ def test_megatrons_early_look_passes_mindspeeds_choices(parse, monkeypatch):
     monkeypatch.setattr(sys, "argv", list(line))
     assert maybe_wrap_for_inprocess_restart(print) == (print, None)
     assert sys.argv == line
+
+
+@pytest.fixture
+def qwen3(tmp_path):
+    """The flags that load a tiny model, with those that describe it."""
+    folder = hf_models.save_tiny("qwen3", tmp_path / "model")
+    flags = " ".join(Source(folder).mapping.architecture.flags())
+    return f"{flags} --load {folder} --save {tmp_path}"
+
+
+@pytest.mark.parametrize(
+    ("flags", "needed"),
+    [
+        ("--gelu-tanh --input-embeds-norm", "no --tanh-gelu, no --scale-embedding"),
+        ("--position-embedding-type alibi", "no --alibi, --position-embedding-type rope"),
+    ],
+)
+def test_another_model_than_the_imported_one_is_refused(parse, qwen3, flags, needed):
+    with pytest.raises(UnsupportedError, match=f"needs {needed}"):
+        parse(f"{qwen3} {flags}")
+
+
+def test_an_import_warns_of_other_settings_and_of_an_earlier_run(parse, qwen3, tmp_path, caplog):
+    parse(f"{qwen3} --enable-hf2mg-convert")
+    assert "WARNING:" not in caplog.text
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
+    parse(f"{qwen3} --sliding-window 4")
+    assert "trained with no --window-size" in caplog.text and "will overwrite" in caplog.text
+
+
+def test_hugging_face_weights_are_never_passed_over_in_silence(parse, qwen3, tmp_path, caplog):
+    assert parse(qwen3)["load"] == str(tmp_path / "model")
+    assert "add --enable-hf2mg-convert" in caplog.text
+    (tmp_path / "model/model.safetensors").rename(tmp_path / "model/pytorch_model.bin")
+    with pytest.raises(UnsupportedError, match="safetensors"):
+        parse(f"{qwen3} --use-ascend-mc2")
+
+
+@pytest.mark.parametrize(
+    ("flags", "way_out"),
+    [
+        ("--no-create-attention-mask-in-dataloader", "Leave out --no-create"),
+        ("--num-layers 3 --pipeline-model-parallel-size 3", "Add --unaligned-linear"),
+    ],
+)
+def test_documents_that_would_mix_bring_a_warning(parse, monkeypatch, caplog, flags, way_out):
+    from megatron.training.arguments import validate_args
+
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    for name, value in vars(job).items():
+        monkeypatch.setattr(job, name, value)
+    local = "--transformer-impl local --global-batch-size 6 --reset-attention-mask"
+    validate_args(Namespace(**parse(f"{local} {flags}")))
+    assert way_out in caplog.text
