@@ -7,9 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mindspeed_tp.backends.kernels import pointwise
 from mindspeed_tp.cli import main
-from mindspeed_tp.cli.doctor import checks
+from mindspeed_tp.cli.doctor import checks, kernels
 from mindspeed_tp.collectives.strategies import Padded
 from mindspeed_tp_patches.engine.versions import TESTED_VERSIONS
 from tests_extend.harness.programs import CLI, ROOT, TORCHRUN, run
@@ -36,14 +35,16 @@ def test_a_missing_device_is_a_fault():
 
 
 def checks_with_faults_on_one_rank():
-    swiglu, gather = pointwise.swiglu, Padded.gather
-    if dist.get_rank() == 1:
-        pointwise.swiglu = lambda x: swiglu(x) * (1 if x.dtype == torch.float64 else 1.1)
-        Padded.gather = lambda self, local, *args: gather(self, local + 1, *args)
-    try:
+    (swiglu, shapes), gather = kernels.CASES["swiglu"], Padded.gather
+
+    def faulty(x):
+        return swiglu(x * (1 if x.dtype == torch.float64 else 1.1))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "CASES", {"swiglu": (faulty if dist.get_rank() else swiglu, shapes)})
+        if dist.get_rank() == 1:
+            patch.setattr(Padded, "gather", lambda self, x, *args: gather(self, x + 1, *args))
         findings = checks.strategies() + checks.fused_kernels()
-    finally:
-        pointwise.swiglu, Padded.gather = swiglu, gather
     return [finding.subject for finding in findings if finding.verdict == "FAIL"]
 
 
