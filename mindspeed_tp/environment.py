@@ -9,6 +9,7 @@ DEVICE = "MINDSPEED_TP_DEVICE"
 FORCE = "MINDSPEED_TP_FORCE"
 COLLECTIVES = "MINDSPEED_TP_COLLECTIVES"
 EVEN_LOGITS = "MINDSPEED_TP_EVEN_LOGITS"
+SHARE = "MINDSPEED_TP_SHARE"
 PLAIN = "MINDSPEED_TP_PLAIN"
 KERNELS = (
     "packed-attention",
@@ -47,6 +48,11 @@ def even_logits() -> bool:
     if os.environ.get(EVEN_LOGITS, "").strip():
         return _is_on(EVEN_LOGITS)
     return any(package in sys.modules for package in _NEED_EVEN_LOGITS)
+
+
+def shares() -> bool | None:
+    """Whether ranks always share attention's work, or never. None leaves it to the price."""
+    return _is_on(SHARE) if os.environ.get(SHARE, "").strip() else None
 
 
 def plain_kernels() -> set[str]:

@@ -42,6 +42,7 @@ def installation_facts() -> dict[str, object]:
         environment.COLLECTIVES: os.environ.get(environment.COLLECTIVES, "").strip().lower()
         or None,
         environment.EVEN_LOGITS: environment.even_logits(),
+        environment.SHARE: environment.shares(),
     }
 
 

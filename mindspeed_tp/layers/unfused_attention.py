@@ -43,30 +43,23 @@ class UnfusedAttention(DotProductAttention):
         self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, grid: Grid
     ) -> Tensor:
         """`[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
+        mask = self.of_heads(mask, self.heads)
         stocks_type = getattr(self.scale_mask_softmax, "attn_mask_type", self._built_as)
         alike = stocks_type is AttnMaskType.causal if mask.causal else not is_causal(stocks_type)
         hidden = None  # A user's patch then finds None where the caller gave None.
         if not (mask.implied and alike and not mask.window and len(query) == len(key)):
-            hidden = self.own_heads(mask.hidden(grid, query.device))
+            hidden = mask.hidden(grid, query.device)
         output = super().forward(query, key, value, hidden, attn_mask_type=stocks_type)
-        return self.without_blind(output, mask)
+        return mask.without_blind(output)
 
-    def without_blind(self, output: Tensor, mask: Mask) -> Tensor:
-        """Zeros for the queries that see no key, in `[sequence, batch, heads x size]`."""
-        if mask.blind is None or not mask.blind_give_zeros:
-            return output
-        blind = self.own_heads(mask.blind).permute(2, 0, 1, 3)
-        return output.unflatten(2, (len(self.heads), -1)).masked_fill(blind, 0).flatten(2)
-
-    def own_heads(self, mask: Tensor) -> Tensor:
-        """Of `[batch, heads, ...]`. As in stock, equal shards may each bring their own."""
-        if mask.size(1) == self.all_heads:
-            return mask[:, self.heads.start : self.heads.stop]
-        if mask.size(1) == 1 or (self.heads_are_even() and mask.size(1) == len(self.heads)):
+    def of_heads(self, mask: Mask, heads: range) -> Mask:
+        """As in stock, equal shards may each bring a mask for their own heads."""
+        count = 1 if mask.allowed is None else mask.allowed.size(1)
+        if count == self.all_heads:
+            return mask.of_heads(heads)
+        if count == 1 or (self.heads_are_even() and count == len(heads)):
             return mask
-        raise ValueError(
-            f"attention_mask has {mask.size(1)} heads; give it 1, or all {self.all_heads}."
-        )
+        raise ValueError(f"attention_mask has {count} heads; give it 1, or all {self.all_heads}.")
 
     def heads_are_even(self) -> bool:
         return True

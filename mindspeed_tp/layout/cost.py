@@ -31,6 +31,20 @@ def ffn_column_cost(shape: ModelShape) -> int:
     return (3 if shape.gated else 2) * shape.hidden
 
 
+def projections(layout: ModelLayout) -> tuple[int, ...]:
+    """Each rank's cost in the linears of attention that are split by head."""
+    hidden, attention = layout.shape.hidden, layout.attention
+    linears = [(hidden, attention.qkv.split), (hidden, attention.projection.split)]
+    if layout.shape.latent and layout.latent:
+        sizes, splits = layout.shape.latent, layout.latent
+        linears = [
+            (sizes.query_down or hidden, splits.query),
+            (sizes.key_value_down - sizes.rotary_key, splits.key_value),
+            (hidden, splits.projection),
+        ]
+    return tuple(sum(n * split.sizes[rank] for n, split in linears) for rank in range(layout.ranks))
+
+
 @dataclass(frozen=True)
 class Work:
     """For each block of a model, each rank's work. Every block ends in a collective."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from mindspeed_tp.layout.split import Partition, Split
 
@@ -40,15 +41,43 @@ class HeadLayout:
     def heads_per_group(self) -> int:
         return self.heads.total // self.groups
 
+    #: Whether a head's weights lie on several ranks.
+    splits_heads: ClassVar[bool] = False
+
+    @property
+    def may_share(self) -> bool:
+        """Whether ranks may compute for each other. Equal shards are left alone."""
+        return not self.heads.even
+
+    @cached_property
+    def held(self) -> tuple[range, ...]:
+        """For each rank, the heads whose queries, keys and values it gets."""
+        return tuple(self.heads.rows(rank) for rank in range(self.heads.ranks))
+
+    def team_of(self, rank: int) -> range:
+        """The ranks that hold the same heads."""
+        return range(rank, rank + 1)
+
+    def features(self, per_head: int) -> Split:
+        """For a linear layer that has so many features for each head."""
+        return self.heads.scaled(per_head)
+
+    def groups_of(self, heads: range) -> range:
+        return range(heads[0] // self.heads_per_group, heads[-1] // self.heads_per_group + 1)
+
+    def group_sizes(self, heads: range) -> list[int]:
+        """How many of `heads` are in each of their groups."""
+        return [share.heads for share in self._shares(heads)]
+
     @cached_property
     def shares(self) -> tuple[tuple[GroupShare, ...], ...]:
         """For each rank, the groups that it has query heads of."""
-        return tuple(self._shares(self.heads.rows(rank)) for rank in range(self.heads.ranks))
+        return tuple(map(self._shares, self.held))
 
     def _shares(self, heads: range) -> tuple[GroupShare, ...]:
         size = self.heads_per_group
         shares = []
-        for group in range(heads[0] // size, heads[-1] // size + 1):
+        for group in self.groups_of(heads):
             start, stop = group * size, (group + 1) * size
             count = min(stop, heads.stop) - max(start, heads.start)
             shares.append(GroupShare(group, count, owns_kv=stop <= heads.stop))
@@ -94,9 +123,9 @@ class HeadLayout:
     @cached_property
     def projection(self) -> Partition:
         """Columns of the output projection's weight."""
-        return Partition.of(self.heads.scaled(self.head_size))
+        return Partition.of(self.features(self.head_size))
 
     @cached_property
     def key_and_value(self) -> Partition:
         """Rows of cross attention's fused K/V weight, which has a pair for each head."""
-        return Partition.of(self.heads.scaled(2 * self.head_size))
+        return Partition.of(self.features(2 * self.head_size))

@@ -28,6 +28,11 @@ class Latent(NamedTuple):
     key_value_per_head: int
     value_per_head: int
 
+    @property
+    def rotary_key(self) -> int:
+        """The features of a key that all heads share, and that skip the up-projection."""
+        return self.query_per_head - (self.key_value_per_head - self.value_per_head)
+
 
 @dataclass(frozen=True)
 class ModelShape:

@@ -34,7 +34,7 @@ def column_product(
     With `rows`, `input` is this rank's part of the sequence and is gathered first.
     With no `group`, nothing is communicated.
     """
-    if dtype := _autocast_dtype(input):
+    if dtype := autocast_dtype(input):
         input, weight = input.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
     return _ColumnProduct.apply(input, weight, bias, group, rows, into_main_grad, exchange)
@@ -52,7 +52,7 @@ def row_product(
     `[sequence, batch, own in] @ [out, own in].T` gives `[sequence, batch, out]`.
     With `rows`, the result is this rank's part of the sequence.
     """
-    if dtype := _autocast_dtype(input):
+    if dtype := autocast_dtype(input):
         input, weight = input.to(dtype), weight.to(dtype)
     return _RowProduct.apply(input, weight, group, rows, into_main_grad)
 
@@ -64,7 +64,7 @@ def expert_product(
 
     `[tokens, in] @ [out, in].T` gives `[tokens, out]`.
     """
-    if dtype := _autocast_dtype(input):
+    if dtype := autocast_dtype(input):
         input, weights = input.to(dtype), [weight.to(dtype) for weight in weights]
     return _ExpertProduct.apply(input.contiguous(), counts, into_main_grad, *weights)
 
@@ -171,7 +171,7 @@ class _ExpertProduct(torch.autograd.Function):
         return input_grad, None, None, *weight_grads
 
 
-def _autocast_dtype(input: Tensor) -> torch.dtype | None:
+def autocast_dtype(input: Tensor) -> torch.dtype | None:
     # Autocast skips products that write into a buffer, so the operands are cast beforehand.
     device = input.device.type
     if input.dtype != torch.float64 and torch.is_autocast_enabled(device):

@@ -89,7 +89,7 @@ def _core_attention(
             kind = UnalignedTEDotProductAttention
     elif asked_for is not LocalAttentionForTE:
         raise specs.foreign_layer("core_attention", asked_for, decision.cause)
-    options = {"layout": decision.layout.attention, "rules": rules, "cause": decision.cause}
+    options = {"layout": decision.layout, "rules": rules, "cause": decision.cause}
     return ModuleSpec(kind, params=getattr(spec, "params", {}) | options)
 
 

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from mindspeed_tp.backends.kernels import late_queries
+
 
 def grouped_attention(
     query: Tensor,
@@ -35,6 +37,8 @@ def grouped_attention(
         shared = ratio > 1 and (not query.is_cpu or torch.__version__ >= "2.9")
     if ratio > 1 and not shared:
         key, value = (_one_per_query_head(tensor, ratio) for tensor in (key, value))
+    if offset and late_queries.fits(query, key, value, dropout):
+        return late_queries.LateQueries.apply(query, key, value, scale)[..., :value_size]
     if offset:
         allowed = _causal_from_the_end(query, key)
     if allowed is not None and query.device.type == "npu":

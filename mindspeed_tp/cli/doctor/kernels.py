@@ -13,8 +13,8 @@ from mindspeed_tp.backends.kernels.attention import grouped_attention
 from mindspeed_tp.backends.kernels.available import serves
 from mindspeed_tp.backends.kernels.optimizer import FusedAdamW, joint_norm
 from mindspeed_tp.backends.kernels.products import accumulate_weight_gradient
+from mindspeed_tp.layout.queries import Document, Spans
 from mindspeed_tp.ops.attention import documents
-from mindspeed_tp.ops.attention.documents import Document
 from mindspeed_tp.ops.attention.masks import CAUSAL, EVERYTHING, Grid, Window
 from mindspeed_tp.ops.products import expert_product
 
@@ -64,7 +64,7 @@ def _packed(window: Window, query: Tensor, key: Tensor, value: Tensor) -> Tensor
             *taken, queries.ends, keys.ends, window, 0, 0.2
         ).flatten(1)
 
-    def under_a_matrix(q: Tensor, k: Tensor, v: Tensor, spans: documents.Spans) -> Tensor:
+    def under_a_matrix(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
         allowed = ~Grid(spans, len(k)).outside(window, q.device)[None, None]
         q, k, v = (each.permute(1, 2, 0, 3) for each in (q, k, v))
         return grouped_attention(q, k, v, allowed, False, 0, 0.2).permute(2, 0, 1, 3).flatten(2)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, groupby
 from math import gcd
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.extensions.transformer_engine import TEDotProductAttention
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -22,21 +24,17 @@ from mindspeed_tp import environment
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention, repeat_groups
 from mindspeed_tp.layers.mask_rules import MaskRules
 from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layout import HeadLayout
+from mindspeed_tp.layout import ModelLayout
+from mindspeed_tp.layout.queries import Document
 from mindspeed_tp.layout.reasons import Cause
-from mindspeed_tp.ops.attention.masks import (
-    CAUSAL,
-    EVERYTHING,
-    Grid,
-    Mask,
-    Window,
-    once,
-    read_documents,
-)
+from mindspeed_tp.layout.sharing import Task
+from mindspeed_tp.ops.attention.documents import one_by_one
+from mindspeed_tp.ops.attention.masks import EVERYTHING, Mask, Window, once
+from mindspeed_tp.ops.parts import rows_of
 
 
 class UnalignedTEDotProductAttention(TEDotProductAttention):
-    """Makes one call of TE, which is never given a mask: its fused kernels would ignore it.
+    """TE is never given a mask, since its fused kernels would ignore it.
 
     What a type and a window cannot say goes to `by_torch`.
     """
@@ -44,30 +42,29 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
     def __init__(
         self,
         config: TransformerConfig,
-        layout: HeadLayout,
+        layout: ModelLayout,
         rules: Callable[[Window | None], MaskRules],
         cause: Cause,
         *,
         pg_collection: ProcessGroupCollection,
         **options: Any,
     ) -> None:
-        sizes = [share.heads for share in layout.shares[pg_collection.tp.rank()]]
-        # TE needs equally many query heads for each K/V head, so it gets some of those repeated.
-        copies, ranks = [size // gcd(*sizes) for size in sizes], layout.heads.ranks
+        heads = layout.attention.held[pg_collection.tp.rank()]
+        groups = sum(_copies(layout.attention.group_sizes(heads)))
         virtual = config_with(
             config,
-            num_attention_heads=sum(sizes) * ranks,
-            num_query_groups=sum(copies) * ranks,
+            num_attention_heads=len(heads) * layout.ranks,
+            num_query_groups=groups * layout.ranks,
             window_size=None,
             # TE goes by its variable, and the result is the same either way.
             apply_query_key_layer_scaling=bool(int(os.getenv("NVTE_APPLY_QK_LAYER_SCALING", "0"))),
         )
         super().__init__(virtual, pg_collection=pg_collection, **options)
-        self.config, self._copies = config, copies
+        self.config = config
         self.by_torch = UnalignedDotProductAttention(
             config, layout, rules, cause, pg_collection=pg_collection, **options
         )
-        self.layout, self.partition = layout, self.by_torch.partition
+        self.layout, self.partition = layout.attention, self.by_torch.partition
         self.softmax_offset = self.by_torch.softmax_offset
         del self.by_torch.softmax_offset
 
@@ -86,58 +83,93 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         packed_seq_params: PackedSeqParams | None = None,
     ) -> Tensor:
         """`[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
-        rules, cached = self.by_torch.rules, len(key) - len(query)
-        kind = rules.kind(self.by_torch.own_mask_type(), attn_mask_type, cached > 0)
-        output, packing = None, packed_seq_params
-        if attention_bias is None and packing is None:
-            grid = Grid((range(cached, len(key)),), len(key))
-            mask = rules.read(attention_mask, kind, grid, query.size(1))
-            output = self._by_te(query, key, value, mask, None)
-        elif attention_bias is None and packing and (packing.qkv_format, query.dim()) == ("thd", 3):
-            mask = rules.in_documents(attention_mask, kind)
-            output = self._packed_by_te(query, key, value, mask, packing)
-        if output is not None:
-            return output
         # Not as its parameter, which would list the sinks twice.
         object.__setattr__(self.by_torch, "softmax_offset", self.softmax_offset)
-        output = self.by_torch(
-            query, key, value, attention_mask, attn_mask_type, attention_bias, packed_seq_params
-        )
-        _warn_of_torchs_attention()
-        return output
+        inputs = query, key, value, attention_mask, attn_mask_type, attention_bias
+        return self.by_torch.attend(self._on_te, *inputs, packed_seq_params)
 
-    def _by_te(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, packing: PackedSeqParams | None
-    ) -> Tensor | None:
-        """None if TE cannot do it."""
-        window = _window_of(mask)
-        if window is None:
-            return None
+    def _on_te(
+        self,
+        mask: Mask,
+        task: Task,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if not _te_takes(mask, task.documents):
+            _warn_of_torchs_attention()
+            return self.by_torch.on_torch(mask, task, query, key, value, sinks)
+        copies = _copies(self.layout.group_sizes(task.heads))
+        key, value = repeat_groups(key, copies), repeat_groups(value, copies)
+        # A document that was cut has more keys than queries, and is a call by itself.
+        runs = [tuple(run) for _, run in groupby(task.documents, lambda e: _is_whole(e) or e)]
+        rows = [sum(each.rows for each in run) for run in runs]
+        keys = [_keys_of(run, len(key)) for run in runs]
+        queries = query.split(rows) if len(runs) > 1 else [query]
+        pieces = runs, queries, rows_of(key, keys), rows_of(value, keys)
+        with self._for_these_heads(mask.reach, sum(copies), sinks):
+            outputs = list(map(self._attend_documents, *pieces))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _attend_documents(
+        self, documents: tuple[Document, ...], query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        """TE's backends differ in what they make of padding, so packed it counts as tokens.
+
+        It follows its document, and a causal mask hides it from that.
+        """
+        if len(documents) == 1:
+            alone = documents[0].moved(-documents[0].keys.start)
+            return one_by_one(query, key, value, [alone], lambda q, k, v, _: self._call(q, k, v))
+        gapless, is_padding = once((), documents, lambda: _without_gaps(documents, query.device))
+        if missing := len(query) - len(key):  # the keys of the last document's padding
+            key, value = (F.pad(each, (0, 0, 0, 0, 0, 0, 0, missing)) for each in (key, value))
+        output = self._call(query[:, 0], key[:, 0], value[:, 0], gapless)
+        if any(each.padding for each in documents):
+            output = output.masked_fill(is_padding, 0)
+        return output[:, None]
+
+    def _call(
+        self, query: Tensor, key: Tensor, value: Tensor, packing: PackedSeqParams | None = None
+    ) -> Tensor:
         kind = AttnMaskType.no_mask
-        if window[1] == 0:
+        if self.window_size[1] == 0:
             kind = AttnMaskType["causal" if len(query) == len(key) else "causal_bottom_right"]
-        self.window_size = window
-        key, value = (repeat_groups(tensor, self._copies) for tensor in (key, value))
         query, key, value = map(_by_itself, (query, key, value))
         # With FP8 on, TE would add a slot to the buffer that all ranks reduce. A rank whose mask
         # went to `by_torch` would lack that slot.
         with fp8_autocast(enabled=False):
             return super().forward(query, key, value, None, kind, packed_seq_params=packing)
 
-    def _packed_by_te(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, packing: PackedSeqParams
-    ) -> Tensor | None:
-        """TE's backends differ in what they make of padding, so it counts as tokens here.
+    @contextmanager
+    def _for_these_heads(self, window: Window, groups: int, sinks: Tensor | None) -> Iterator[None]:
+        """TE reads all three from the module. A plain attribute hides the sinks' parameter."""
+        self.window_size, self.num_gqa_groups_per_partition = window, groups
+        attributes = self.__dict__
+        fixed = {name: attributes[name] for name in attributes.keys() & {"softmax_offset"}}
+        attributes["softmax_offset"] = sinks
+        try:
+            yield
+        finally:
+            del attributes["softmax_offset"]
+            attributes.update(fixed)
 
-        It follows its document, and a causal mask hides it from that.
-        """
-        documents = tuple(read_documents(packing, len(query)))
-        has_padding = any(padding for _, padding in documents)
-        if has_padding and mask.reach[1] != 0:
-            return None
-        gapless, is_padding = once((), documents, lambda: _without_gaps(documents, query.device))
-        output = self._by_te(query, key, value, mask, gapless)
-        return output.masked_fill(is_padding, 0) if has_padding and output is not None else output
+
+def _copies(group_sizes: list[int]) -> list[int]:
+    """TE needs equally many query heads for each K/V head, so it gets some of those repeated."""
+    return [size // gcd(*group_sizes) for size in group_sizes]
+
+
+def _is_whole(document: Document) -> bool:
+    return document.queries == len(document.keys)
+
+
+def _keys_of(documents: tuple[Document, ...], keys: int) -> range:
+    """With those of their padding, as far as they are there."""
+    return range(
+        documents[0].keys.start, min(documents[-1].keys.stop + documents[-1].padding, keys)
+    )
 
 
 def _by_itself(x: Tensor) -> Tensor:
@@ -146,17 +178,21 @@ def _by_itself(x: Tensor) -> Tensor:
     return (flat.clone() if flat.storage_offset() else flat).view(x.shape)
 
 
-def _window_of(mask: Mask) -> Window | None:
-    """All that `mask` says, if it is a window that TE takes."""
-    is_known = mask.reach in (CAUSAL, EVERYTHING) or min(mask.reach) >= 0
-    return mask.reach if mask.allowed is None and mask.documents is None and is_known else None
+def _te_takes(mask: Mask, documents: tuple[Document, ...]) -> bool:
+    if mask.allowed is not None or mask.documents is not None:
+        return False
+    if mask.reach[1] == 0:
+        return True
+    if len(documents) > 1 and any(each.padding for each in documents):
+        return False
+    return mask.reach == EVERYTHING or (min(mask.reach) >= 0 and all(map(_is_whole, documents)))
 
 
 def _without_gaps(
-    documents: tuple[tuple[int, int], ...], device: torch.device
+    documents: tuple[Document, ...], device: torch.device
 ) -> tuple[PackedSeqParams, Tensor]:
     """The documents with their padding, and `[tokens, 1]`, True for that padding."""
-    lengths = list(filter(None, map(sum, documents)))
+    lengths = [each.rows for each in documents if each.rows]
     ends = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
     packing = PackedSeqParams(
         qkv_format="thd",
@@ -165,7 +201,7 @@ def _without_gaps(
         max_seqlen_q=max(lengths),
         max_seqlen_kv=max(lengths),
     )
-    is_padding = torch.cat([torch.arange(n + padding) >= n for n, padding in documents])
+    is_padding = torch.cat([torch.arange(each.rows) >= each.queries for each in documents])
     return packing, is_padding[:, None].to(device, non_blocking=True)
 
 

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from mindspeed_tp.layout.queries import Document
+from mindspeed_tp.ops.attention.masks import once
 
 _EXTRA_FEATURES = 8  # Fused kernels want a head size that is a multiple of 8.
 
@@ -16,13 +21,15 @@ def slopes(heads: int) -> list[float]:
     return whole_steps + [2 ** (-8 * (head + 0.5) / power) for head in range(heads - power)]
 
 
-def with_position_bias(query: Tensor, key: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
+def with_position_bias(
+    query: Tensor, key: Tensor, slope: Tensor, documents: tuple[Document, ...]
+) -> tuple[Tensor, Tensor]:
     """Widens `[sequence, batch, heads, size]` so that query . key gains slope x key position.
 
     Softmax ignores the query's own position. Both factors are cut into terms that even bfloat16
     holds exactly, and kernels add the products up in float32.
     """
-    position = torch.arange(len(key), device=key.device)
+    position = once((), (documents, len(key)), lambda: _positions(documents, key))
     digits = torch.stack([position & 0x7F, position & 0x3F80, position & ~0x3FFF], dim=-1)
     coarse = slope.to(query.dtype)
     terms = torch.stack([coarse, (slope - coarse).to(query.dtype)], dim=-1)
@@ -34,3 +41,10 @@ def with_position_bias(query: Tensor, key: Tensor, slope: Tensor) -> tuple[Tenso
         return torch.cat([tensor, features.expand(*tensor.shape[:-1], -1)], dim=-1)
 
     return widen(query, query_features), widen(key, key_features)
+
+
+def _positions(documents: tuple[Document, ...], key: Tensor) -> Tensor:
+    """Each key's place in its document. Larger numbers would cost the scores their precision."""
+    starts = [0, *(each.keys.start for each in documents), len(key)]
+    runs = [torch.arange(stop - start, device="cpu") for start, stop in pairwise(starts)]
+    return torch.cat(runs).to(key.device, non_blocking=True)

@@ -3,50 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mindspeed_tp.backends.kernels.packed_attention import Ends
+from mindspeed_tp.layout.queries import Document, Spans
 from mindspeed_tp.ops.attention.masks import EVERYTHING, Window, once
-from mindspeed_tp.ops.attention.tiles import rows_of
-
-Spans = tuple[range, ...]
-
-
-class Document(NamedTuple):
-    """As one rank sees it. With context parallelism, that has only some of its queries."""
-
-    keys: range
-    #: Where the queries lie among those keys.
-    spans: Spans
-    #: The rows of padding after the queries.
-    padding: int = 0
-
-    @property
-    def queries(self) -> int:
-        return sum(map(len, self.spans))
-
-
-def within(spans: Spans, part: range) -> Spans:
-    """The positions that lie in `part`, counted from its start."""
-    overlaps = (range(max(span.start, part.start), min(span.stop, part.stop)) for span in spans)
-    return tuple(
-        range(each.start - part.start, each.stop - part.start) for each in overlaps if each
-    )
-
-
-def of_batch(lengths: Sequence[Sequence[int]], spans: Spans) -> tuple[Document, ...]:
-    """For samples that were laid end to end. Each has its queries at `spans`."""
-    documents = []
-    for sample, own_lengths in enumerate(lengths):
-        offset = sample * sum(own_lengths)
-        for start, stop in pairwise([0, *accumulate(own_lengths)]):
-            if own := within(spans, range(start, stop)):
-                documents.append(Document(range(offset + start, offset + stop), own))
-    return tuple(documents)
+from mindspeed_tp.ops.parts import rows_of
 
 
 def one_by_one(
@@ -56,9 +22,9 @@ def one_by_one(
     documents: Sequence[Document],
     attend: Callable[[Tensor, Tensor, Tensor, Spans], Tensor],
 ) -> Tensor:
-    """`[tokens, 1, heads, size]` to `[tokens, 1, heads x size]`, with zeros for padding."""
+    """`[rows, batch, heads, size]` to `[rows, batch, heads x size]`, with zeros for padding."""
     keys, width = [each.keys for each in documents], query.size(2) * value.size(-1)
-    queries = query.split([each.queries + each.padding for each in documents])
+    queries = query.split([each.rows for each in documents])
     outputs = []
     for each, q, k, v in zip(
         documents, queries, rows_of(key, keys), rows_of(value, keys), strict=True
@@ -66,7 +32,7 @@ def one_by_one(
         if each.spans:
             outputs.append(attend(q[: each.queries], k, v, each.spans))
         if each.padding:
-            outputs.append(query.new_zeros(each.padding, 1, width))
+            outputs.append(query.new_zeros(each.padding, query.size(1), width))
     return torch.cat(outputs)
 
 

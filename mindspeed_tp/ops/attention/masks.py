@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import forward_pass
+from mindspeed_tp.layout.queries import Window
 from mindspeed_tp.ops.attention.document_mask import Lengths, hidden_keys
 
 T = TypeVar("T")
 
-#: How many keys a query sees before and after its own. A negative number sets no limit.
-Window = tuple[int, int]
 CAUSAL: Window = (-1, 0)
 EVERYTHING: Window = (-1, -1)
 
@@ -68,6 +67,29 @@ class Mask:
         """What it says inside a document, unless it is a matrix."""
         before, after = self.window or (CAUSAL if self.causal else EVERYTHING)
         return max(before, -1), max(after, -1)
+
+    def of_heads(self, heads: range) -> Mask:
+        return self._narrowed(1, heads)
+
+    def of_rows(self, rows: range) -> Mask:
+        return self._narrowed(2, rows)
+
+    def _narrowed(self, dim: int, run: range) -> Mask:
+        def narrow(matrix: Tensor | None) -> Tensor | None:
+            if matrix is None or matrix.size(dim) == 1:
+                return matrix
+            return matrix.narrow(dim, run.start, len(run))
+
+        if self.allowed is None:
+            return self
+        return replace(self, allowed=narrow(self.allowed), blind=narrow(self.blind))
+
+    def without_blind(self, output: Tensor) -> Tensor:
+        """Zeros for the queries that see no key, in `[sequence, batch, heads x size]`."""
+        if self.blind is None or not self.blind_give_zeros:
+            return output
+        blind = self.blind.permute(2, 0, 1, 3)
+        return output.unflatten(2, (blind.size(2), -1)).masked_fill(blind, 0).flatten(2)
 
     def hidden(self, grid: Grid, device: torch.device) -> Tensor:
         """As a matrix with four dimensions, True for the keys that a query cannot see."""

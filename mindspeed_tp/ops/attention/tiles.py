@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from mindspeed_tp.ops.attention.masks import Mask, band_mask
@@ -46,24 +45,3 @@ def window_blocks(
                 yield Block(
                     queries, keys, band_mask(queries, len(keys), own - before, own + after, key)
                 )
-
-
-def rows_of(tensor: Tensor, ranges: list[range]) -> tuple[Tensor, ...]:
-    """Row ranges that may overlap."""
-    return (tensor,) if ranges == [range(len(tensor))] else _Rows.apply(tensor, ranges)
-
-
-class _Rows(torch.autograd.Function):
-    """Plain slices would each get a gradient of the whole tensor's size."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, ranges: list[range]) -> tuple[Tensor, ...]:
-        ctx.shape, ctx.ranges = tensor.shape, ranges
-        return tuple(tensor[rows.start : rows.stop] for rows in ranges)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        total = gradients[0].new_zeros(ctx.shape)
-        for rows, gradient in zip(ctx.ranges, gradients, strict=True):
-            total[rows.start : rows.stop].add_(gradient)
-        return total, None

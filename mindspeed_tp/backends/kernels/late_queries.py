@@ -1,0 +1,58 @@
+"""The CPU's causal attention for the last queries of a sequence, with no mask."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+_aten = torch.ops.aten
+
+
+def fits(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
+    """With dropout, the CPU has no fused kernel at all."""
+    alike = all(each.dtype == query.dtype and each.stride(-1) == 1 for each in (query, key, value))
+    return query.is_cpu and alike and not dropout
+
+
+class LateQueries(torch.autograd.Function):
+    """On `[batch, heads, sequence, size]`: a rectangle of earlier keys, and a causal square.
+
+    Each part's softmax counts by its share of the sum of exponentials. Given the joint output and
+    log-sum-exp, the kernel's own backward pass is right for each part.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        (earlier, earlier_lse), (own, own_lse) = (
+            _aten._scaled_dot_product_flash_attention_for_cpu(query, k, v, 0.0, causal, scale=scale)
+            for k, v, causal in _parts(query, key, value)
+        )
+        lse = torch.logaddexp(earlier_lse, own_lse)
+        share = (own_lse - lse).exp()[..., None]
+        output = earlier.to(lse.dtype).lerp_(own.to(lse.dtype), share).to(query.dtype)
+        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.scale = scale
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, lse = ctx.saved_tensors
+        queries, keys, values = zip(
+            *(
+                _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                    gradient, query, k, v, output, lse, 0.0, causal, scale=ctx.scale
+                )
+                for k, v, causal in _parts(query, key, value)
+            ),
+            strict=True,
+        )
+        return queries[0].add_(queries[1]), torch.cat(keys, 2), torch.cat(values, 2), None
+
+
+def _parts(query: Tensor, key: Tensor, value: Tensor) -> list[tuple[Tensor, Tensor, bool]]:
+    sizes = [key.size(2) - query.size(2), query.size(2)]
+    return list(zip(key.split(sizes, 2), value.split(sizes, 2), (False, True), strict=True))

@@ -1,0 +1,182 @@
+"""Who computes which part of attention. Every rank works out the same answer by itself.
+
+The heads' work is laid end to end on a line, in pairs of a query and a key. Each rank starts with
+the stretch of its own heads, and a busy rank lends the beginning of its stretch to light ones.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from mindspeed_tp.layout.heads import HeadLayout
+from mindspeed_tp.layout.queries import Document, Queries
+
+
+class Price(NamedTuple):
+    """What sharing costs, in the multiply-adds that a rank could have done meanwhile."""
+
+    per_byte: int
+    #: For the exchanges' latency, and the further kernel launches.
+    per_call: int
+
+
+FREE = Price(0, 0)
+#: By device. docs/performance.md derives them.
+PRICES = {
+    "cpu": Price(15, 20 * 10**6),
+    "cuda": Price(700, 30 * 10**9),
+    "npu": Price(2400, 15 * 10**9),
+}
+
+
+class Call(NamedTuple):
+    """One call of a layer's attention."""
+
+    layout: HeadLayout
+    #: Each rank's multiply-adds for a token in the linears around it.
+    projections: tuple[int, ...]
+    queries: Queries
+    batch: int
+    key_size: int
+    value_size: int
+    element_size: int
+
+    @property
+    def per_pair(self) -> int:
+        """The multiply-adds of the score and of the weighted value."""
+        return self.batch * (self.key_size + self.value_size)
+
+    def around(self) -> list[int]:
+        return [each * self.queries.rows * self.batch for each in self.projections]
+
+
+class Task(NamedTuple):
+    """Some rows of some heads. `holder` has their inputs, and `worker` computes them."""
+
+    holder: int
+    worker: int
+    heads: range
+    rows: range
+    #: The keys that the rows see, and their documents among those.
+    keys: range
+    documents: tuple[Document, ...]
+
+
+@lru_cache(maxsize=256)
+def tasks_for(call: Call, price: Price) -> tuple[Task, ...] | None:
+    """All of the call's work. None where each rank does better to compute the heads it holds."""
+    alone = loads(call, None)
+    if not call.layout.may_share or not call.queries.pairs:
+        return None
+    mean = (
+        sum(call.around()) + call.layout.heads.total * call.queries.pairs * call.per_pair
+    ) / len(alone)
+    if max(alone) - mean < price.per_call:
+        return None
+    tasks = tuple(task for stretch in _stretches(call) for task in _tasks_in(call, *stretch))
+    gain = max(alone) - max(loads(call, tasks))
+    cost = price.per_call + price.per_byte * max(bytes_moved(call, tasks))
+    return tasks if gain > cost or (price is FREE and call.layout.splits_heads) else None
+
+
+def loads(call: Call, tasks: tuple[Task, ...] | None) -> list[int]:
+    """Each rank's multiply-adds, with the linears'."""
+    queries, pairs = call.queries, Counter[int]()
+    if tasks is None:
+        pairs.update({r: len(heads) * queries.pairs for r, heads in enumerate(call.layout.held)})
+    for task in tasks or ():
+        per_head = queries.pairs_before(task.rows.stop) - queries.pairs_before(task.rows.start)
+        pairs[task.worker] += len(task.heads) * per_head
+    return [around + pairs[rank] * call.per_pair for rank, around in enumerate(call.around())]
+
+
+class Delivery(NamedTuple):
+    """The part of a task's output that one rank's projection takes."""
+
+    task: Task
+    receiver: int
+    #: Among the features of all heads.
+    features: range
+
+
+@lru_cache(maxsize=256)
+def deliveries(call: Call, tasks: tuple[Task, ...]) -> tuple[Delivery, ...]:
+    columns, found = call.layout.features(call.value_size), []
+    for task in tasks:
+        first, stop = task.heads.start * call.value_size, task.heads.stop * call.value_size
+        for rank in call.layout.team_of(task.holder):
+            own = columns.rows(rank)
+            found.append(Delivery(task, rank, range(max(first, own.start), min(stop, own.stop))))
+    return tuple(found)
+
+
+def bytes_moved(call: Call, tasks: tuple[Task, ...] | None, received: bool = True) -> list[int]:
+    """What each rank sends and receives in the forward pass. Backward returns as much."""
+    messages = [
+        (each.task.worker, each.receiver, len(each.task.rows) * len(each.features))
+        for each in deliveries(call, tasks or ())
+    ]
+    for task in tasks or ():
+        pairs = len(task.keys) * len(call.layout.groups_of(task.heads))
+        queries = len(task.rows) * len(task.heads) * call.key_size
+        messages.append((task.holder, task.worker, queries + pairs * (call.per_pair // call.batch)))
+    moved = [0] * len(call.projections)
+    for sender, receiver, elements in messages:
+        if sender != receiver:
+            moved[sender] += elements * call.batch * call.element_size
+            moved[receiver] += elements * call.batch * call.element_size
+    return moved
+
+
+def _stretches(call: Call) -> Iterator[tuple[int, int, int, int]]:
+    """A holder, a worker, and where on the line their stretch starts and stops."""
+    own = [_own_stretch(call, rank) for rank in range(len(call.projections))]
+    around = [each // call.per_pair for each in call.around()]
+    busy = [each + len(stretch) for each, stretch in zip(around, own, strict=True)]
+
+    def room_below(level: int) -> list[int]:
+        # Borrowed work starts after the lender's QKV product, and must end before its projection.
+        return [max(min(level - each, level - max(around)), 0) for each in busy]
+
+    def is_reachable(level: int) -> bool:
+        return sum(max(each - level, 0) for each in busy) <= sum(room_below(level))
+
+    level = bisect_left(range(max(busy)), True, key=is_reachable)
+    room = room_below(level)
+    for holder, stretch in enumerate(own):
+        start, kept_from = stretch.start, stretch.start + max(busy[holder] - level, 0)
+        for worker in range(len(own)):
+            if amount := min(room[worker], kept_from - start):
+                yield holder, worker, start, start + amount
+                start, room[worker] = start + amount, room[worker] - amount
+        yield holder, holder, start, stretch.stop
+
+
+def _own_stretch(call: Call, rank: int) -> range:
+    """Ranks that hold the same head start with equal parts of it."""
+    heads, team, pairs = call.layout.held[rank], call.layout.team_of(rank), call.queries.pairs
+    ends = (len(heads) * pairs * n // len(team) for n in (team.index(rank), team.index(rank) + 1))
+    return range(*(heads.start * pairs + end for end in ends))
+
+
+def _tasks_in(call: Call, holder: int, worker: int, start: int, stop: int) -> Iterator[Task]:
+    """At most the end of one head, some whole heads, and the beginning of another."""
+    queries = call.queries
+    (first, before_start), (last, before_stop) = (divmod(at, queries.pairs) for at in (start, stop))
+    first_row, last_row = queries.rows_within(before_start), queries.rows_within(before_stop)
+    if first == last:
+        parts = [(range(first, first + 1), range(first_row, last_row))]
+    else:
+        whole = range(first + 1 if first_row else first, last)
+        parts = [
+            (range(first, whole.start), range(first_row, queries.rows)),
+            (whole, range(queries.rows)),
+            (range(last, last + 1), range(last_row)),
+        ]
+    for heads, rows in parts:
+        if heads and rows:
+            yield Task(holder, worker, heads, rows, *queries.part(rows))

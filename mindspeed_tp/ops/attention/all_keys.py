@@ -1,0 +1,41 @@
+"""Gives a rank all keys and values of its heads, and says where its queries lie among them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp.collectives.context_parallel import gather_by_rank, in_token_order, own_positions
+from mindspeed_tp.layout.queries import Document, Spans, within
+from mindspeed_tp.ops.attention.masks import Packing, read_documents
+
+
+def of_samples(
+    queries: int, key: Tensor, value: Tensor, peers: ProcessGroup | None
+) -> tuple[Tensor, Tensor, Spans]:
+    """`peers` are the context-parallel ranks. Without them, the queries are the last tokens."""
+    if peers is None:
+        return key, value, (range(len(key) - queries, len(key)),)
+    spans = own_positions(queries * peers.size(), peers)
+    whole = in_token_order(gather_by_rank(key, value, peers))
+    key, value = whole.split([key.size(-1), value.size(-1)], dim=-1)
+    return key, value, spans
+
+
+def of_packed(
+    packing: Packing, key: Tensor, value: Tensor, peers: ProcessGroup | None
+) -> tuple[Tensor, Tensor, tuple[Document, ...]]:
+    ranks = peers.size() if peers else 1
+    found, start = [], 0
+    for tokens, padding in read_documents(packing, len(key) * ranks):
+        slot = tokens + padding
+        spans = within(own_positions(slot, peers) if peers else (range(slot),), range(tokens))
+        spare = slot // ranks - sum(map(len, spans))
+        found.append(Document(range(start, start + tokens), spans, spare))
+        start += slot
+    if peers:  # Each document is cut into chunks by itself.
+        by_document = gather_by_rank(key, value, peers).split([each.rows for each in found], dim=1)
+        whole = torch.cat(list(map(in_token_order, by_document)))
+        key, value = whole.split([key.size(-1), value.size(-1)], dim=-1)
+    return key, value, tuple(found)

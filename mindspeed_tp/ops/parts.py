@@ -1,0 +1,68 @@
+"""Cuts a tensor into parts, and joins parts, each as one autograd node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+#: A run of each of the leading dimensions. None takes all of one.
+Region = tuple[range | None, ...]
+
+
+def parts_of(tensor: Tensor, regions: Sequence[Region]) -> tuple[Tensor, ...]:
+    """Views that may overlap. Plain slices would each get a gradient of the whole tensor's size."""
+    if len(regions) == 1 and _view(tensor.detach(), regions[0]).shape == tensor.shape:
+        return (tensor,)
+    return _Parts.apply(tensor, regions) if regions else ()
+
+
+def rows_of(tensor: Tensor, ranges: Sequence[range]) -> tuple[Tensor, ...]:
+    return parts_of(tensor, [(rows,) for rows in ranges])
+
+
+def joined(shape: Sequence[int], parts: Sequence[tuple[Region, Tensor]], follows: Tensor) -> Tensor:
+    """The parts fill it. It has the type of `follows`, and comes after that in the graph."""
+    regions, tensors = zip(*parts, strict=True)
+    return _Joined.apply(shape, regions, follows, *tensors)
+
+
+def _view(tensor: Tensor, region: Region) -> Tensor:
+    return tensor[
+        tuple(slice(None) if run is None else slice(run.start, run.stop) for run in region)
+    ]
+
+
+class _Parts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, regions: Sequence[Region]) -> tuple[Tensor, ...]:
+        ctx.shape, ctx.regions = tensor.shape, regions
+        return tuple(_view(tensor, region) for region in regions)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        total = gradients[0].new_zeros(ctx.shape)
+        for region, gradient in zip(ctx.regions, gradients, strict=True):
+            _view(total, region).add_(gradient)
+        return total, None
+
+
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, shape: Sequence[int], regions: Sequence[Region], follows: Tensor, *parts: Tensor
+    ) -> Tensor:
+        # torch's recomputation stops after the last saved tensor, which must be here on all ranks.
+        ctx.save_for_backward(follows)
+        ctx.regions, whole = regions, follows.new_empty(shape)
+        for region, part in zip(regions, parts, strict=True):
+            _view(whole, region).copy_(part)
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (follows,) = ctx.saved_tensors
+        parts = (_view(gradient, region) for region in ctx.regions)
+        return None, None, torch.zeros_like(follows), *parts
