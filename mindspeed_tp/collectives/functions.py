@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives.first_order import first_order
 from mindspeed_tp.collectives.strategies import strategy_for
+from mindspeed_tp.collectives.transfers import all_to_all
 from mindspeed_tp.layout import Split
 
 Step = Callable[[Tensor, Split, ProcessGroup, int], Tensor]
@@ -36,6 +37,11 @@ def reduce_scatter(whole: Tensor, split: Split, group: ProcessGroup, dim: int = 
     """This rank's part of the sum over ranks."""
     _check_size(whole, dim, split.total, split)
     return _Pair.apply(whole, _reduce_scatter, _gather, split, group, dim)
+
+
+def exchange(rows: Tensor, to: list[int], source: list[int], group: ProcessGroup) -> Tensor:
+    """Sends `to[r]` rows to rank `r`, and receives `source[r]` from it."""
+    return _Exchange.apply(rows, to, source, group)
 
 
 def all_reduce(term: Tensor, group: ProcessGroup) -> Tensor:
@@ -100,6 +106,20 @@ class _Pair(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.adjoint(gradient, *ctx.arguments), None, None, None, None, None
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, to: list[int], source: list[int], group: ProcessGroup
+    ) -> Tensor:
+        ctx.way_back = source, to, group
+        return all_to_all(rows, to, source, group).wait()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return all_to_all(gradient, *ctx.way_back).wait(), None, None, None
 
 
 class _AllReduce(torch.autograd.Function):

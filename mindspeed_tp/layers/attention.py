@@ -197,15 +197,14 @@ class UnalignedDotProductAttention(UnfusedAttention):
         call = sharing.Call(self.layout, self._projections, Queries(found, mask.reach), *sizes)
 
         is_watched = self._probabilities_are_watched()
-        if tasks := self._tasks(call, query):
+        if tasks := self._tasks(call, query, is_watched):
             output = attend_together(call, tasks, self.tp_group, inputs, partial(kernels, mask))
         elif is_watched:
             return self._attend_watched(mask, query, key, value, documents)
         else:
-            whole = Task(
-                rank, rank, self.heads, range(len(inputs[0])), range(len(inputs[1])), found
-            )
-            output = kernels(mask, whole, *inputs)
+            rows, keys = range(len(inputs[0])), range(len(inputs[1]))
+            whole = Task(rank, rank, self.heads, rows, keys, found)
+            output = self._own_columns(kernels(mask, whole, *inputs))
         if mask.documents:
             output = side_by_side(output, query.size(1))
         if not is_watched:
@@ -214,11 +213,25 @@ class UnalignedDotProductAttention(UnfusedAttention):
         watched = self._attend_watched(mask, query, key, value, documents)
         return torch.where(watched.new_ones((), dtype=torch.bool), watched, output)
 
-    def _tasks(self, call: sharing.Call, query: Tensor) -> tuple[Task, ...] | None:
-        if self._shares is False:
-            return None
-        price = sharing.FREE if self._shares else sharing.PRICES[backend_of(query).device]
-        return sharing.tasks_for(call, price)
+    def _tasks(
+        self, call: sharing.Call, query: Tensor, is_watched: bool
+    ) -> tuple[Task, ...] | None:
+        # If each member of a team computed its head, each would drop other probabilities.
+        must_share = self.layout.splits_heads and self._dropout > 0
+        if must_share and is_watched:
+            raise refusals.refusal("dropout_in_teams", self.cause)
+        if must_share or self._shares:
+            return sharing.tasks_for(call, sharing.FREE)
+        if self._shares is None:
+            return sharing.tasks_for(call, sharing.PRICES[backend_of(query).device])
+        return None
+
+    def _own_columns(self, output: Tensor) -> Tensor:
+        """Of all features of the held heads, those that this rank's projection takes."""
+        if not self.layout.splits_heads:
+            return output
+        own = self.layout.features(output.size(-1)).rows(self.tp_group.rank())
+        return output.narrow(-1, own.start % output.size(-1), len(own)).contiguous()
 
     def on_torch(
         self,
@@ -247,9 +260,8 @@ class UnalignedDotProductAttention(UnfusedAttention):
         if (slopes := self._slopes(self.heads, query)) is not None:
             query, key = alibi.with_position_bias(query, key, slopes, documents)
         sizes = self.layout.group_sizes(self.heads)
-        return one_by_one(
-            query, repeat_groups(key, sizes), repeat_groups(value, sizes), documents, attend
-        )
+        key, value = repeat_groups(key, sizes), repeat_groups(value, sizes)
+        return self._own_columns(one_by_one(query, key, value, documents, attend))
 
     def _slopes(self, heads: range, query: Tensor) -> Tensor | None:
         if self._alibi_slopes is None:

@@ -187,7 +187,10 @@ def _describes(masked: DocumentMask, grid: Grid, batch: int) -> bool:
     ranks = grid.peers.size() if grid.peers else 1
     fits = masked.dim() == 4 and (len(masked), masked.size(3)) == (batch, grid.keys)
     is_own = masked.spans in (grid.spans, (range(grid.keys),)) and grid.queries * ranks == grid.keys
-    return DocumentMask.is_unread(masked) and fits and is_own
+    if not (fits and is_own) or DocumentMask.is_unread(masked):
+        return fits and is_own
+    # One rank alone may have read it, and all must find the same documents to share.
+    return once([masked.matrix()], "unedited", masked.is_unedited)
 
 
 def _at_own_keys(hidden: Tensor, grid: Grid) -> Tensor:

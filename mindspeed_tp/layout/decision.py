@@ -46,6 +46,8 @@ def decide(shape: ModelShape, ranks: int, wishes: Wishes) -> Stock | Unaligned:
         reasons.append(Reason(f"{shape.groups} KV groups"))
     if shape.output_gate and shape.groups % ranks and not wishes.stock_cuts_gates:
         reasons.append(Reason(f"gated KV groups {shape.groups}"))
+    if shape.experts and shape.experts.number % shape.experts.parallel:
+        reasons.append(Reason.of_experts(shape.experts.number, shape.experts.parallel))
     if not reasons and wishes.unit > 1:
         reasons += map(Reason, _stock_widths_off_unit(shape, ranks, wishes.unit))
     if wishes.sequence and wishes.sequence % ranks:

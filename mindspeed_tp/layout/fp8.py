@@ -21,8 +21,12 @@ RECIPES = {"delayed": PER_TENSOR, "tensorwise": PER_TENSOR}
 
 def units_of(settings: object) -> Units | None:
     """For a config, or for flags. None without FP8, or with a recipe that is refused."""
+    return RECIPES.get(recipe_of(settings)) if getattr(settings, "fp8", None) else None
+
+
+def recipe_of(settings: object) -> str:
     recipe = getattr(settings, "fp8_recipe", None) or "delayed"
-    return RECIPES.get(getattr(recipe, "value", recipe)) if getattr(settings, "fp8", None) else None
+    return getattr(recipe, "value", recipe)
 
 
 def padded_rows(rows: int, tokens_per_row: int, ranks: int, units: Units) -> int:

@@ -32,8 +32,16 @@ def require_one_per_rank(count: int, what: str, ranks: int) -> None:
         )
 
 
-def check_heads(heads: int, groups: int, ranks: int) -> None:
-    require_one_per_rank(heads, "attention heads", ranks)
+def check_experts(experts: int, ranks: int) -> None:
+    if experts < ranks:
+        raise UnsupportedError(
+            f"Cannot deal {experts} experts out to {ranks} expert-parallel ranks: each rank needs "
+            f"at least one. Use an expert-parallel size of at most {experts}, and give the other "
+            "devices to the experts' tensor parallelism."
+        )
+
+
+def check_heads(heads: int, groups: int) -> None:
     if groups < 1 or heads % groups:
         raise UnsupportedError(
             f"{heads} attention heads do not form {groups} equal KV groups. "

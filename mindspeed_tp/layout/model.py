@@ -16,6 +16,9 @@ class Experts(NamedTuple):
     shared_width: int | None = None
     #: Whether no layer has a dense MLP.
     in_every_layer: bool = False
+    number: int = 1
+    #: The expert-parallel size.
+    parallel: int = 1
 
 
 class Latent(NamedTuple):
@@ -106,6 +109,14 @@ class ModelLayout:
     def ranks(self) -> int:
         return self.ffn.ranks
 
+    @property
+    def expert_counts(self) -> Split | None:
+        """Over the expert-parallel group. None where the experts divide, as stock needs."""
+        experts = self.shape.experts
+        if experts is None or experts.number % experts.parallel == 0:
+            return None
+        return Split.balanced(experts.number, experts.parallel)
+
     def splits(self) -> dict[str, Split]:
         """Those that the model has parameters for, under the names that checkpoints record."""
         splits: dict[str, Split | None] = {"heads": self.attention.heads}
@@ -118,13 +129,19 @@ class ModelLayout:
             }
         if not (self.shape.experts and self.shape.experts.in_every_layer):
             splits["ffn"] = self.ffn
-        for name in ("vocabulary", "experts", "shared_experts", "mtp_projection"):
+        for name in ("vocabulary", "experts", "expert_counts", "shared_experts", "mtp_projection"):
             splits[name] = getattr(self, name)
         return {name: split for name, split in splits.items() if split}
 
     def layer_widths(self) -> dict[str, Split]:
         """The splits of the linears inside the layers, which is where FP8 applies."""
-        others = ("heads", "vocabulary", "latent_query_down", "latent_key_value_down")
+        others = (
+            "heads",
+            "vocabulary",
+            "expert_counts",
+            "latent_query_down",
+            "latent_key_value_down",
+        )
         return {name: split for name, split in self.splits().items() if name not in others}
 
     def of_mlp(self, width: int, ranks: int) -> Split | None:

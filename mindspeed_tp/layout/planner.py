@@ -14,6 +14,7 @@ from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.limits import check_heads, require_one_per_rank
 from mindspeed_tp.layout.model import LatentLayout, ModelLayout, ModelShape
 from mindspeed_tp.layout.split import Split
+from mindspeed_tp.layout.teams import TeamLayout
 
 #: Per-rank checkpoints depend on the layout: raise this whenever `plan` changes an answer.
 LAYOUT_VERSION = 1
@@ -29,11 +30,9 @@ def plan(shape: ModelShape, ranks: int, even_logits: bool = False, unit: int = 1
     The shards of the layers' linears are multiples of `unit` wherever that can be done.
     """
     _require_within_limits(shape, ranks)
-    check_heads(shape.heads, shape.groups, ranks)
+    check_heads(shape.heads, shape.groups)
     require_one_per_rank(shape.ffn, "FFN columns", ranks)
-    attention = HeadLayout(
-        _split_heads(shape, ranks, unit), shape.groups, shape.head_size, shape.output_gate
-    )
+    attention = _attention(shape, ranks, unit)
 
     # Each block ends in a collective, so each is balanced by itself. Only the remainders are
     # free to move, and they go to the ranks that hold the fewest parameters.
@@ -57,9 +56,19 @@ def plan(shape: ModelShape, ranks: int, even_logits: bool = False, unit: int = 1
     return _with_other_parts(ModelLayout(shape, attention, ffn, vocabulary), unit)
 
 
+def _attention(shape: ModelShape, ranks: int, unit: int) -> HeadLayout:
+    sizes = shape.groups, shape.head_size, shape.output_gate
+    if ranks <= shape.heads:
+        return HeadLayout(_split_heads(shape, ranks, unit), *sizes)
+    qkv_rows = _split_aligned(shape.qkv_rows, [0] * ranks, unit)
+    return TeamLayout(
+        TeamLayout.first_members(shape.heads, ranks), *sizes, qkv_rows=qkv_rows, unit=unit
+    )
+
+
 def _with_other_parts(layout: ModelLayout, unit: int) -> ModelLayout:
     """A part that is just as wide as the FFN or the vocabulary is cut in the same way."""
-    shape, ranks, heads = layout.shape, layout.ranks, layout.attention.heads
+    shape, ranks, heads = layout.shape, layout.ranks, layout.attention
 
     def mlp(width: int, parts: int) -> Split:
         return layout.of_mlp(width, parts) or split_width(width, parts, unit)
@@ -69,15 +78,16 @@ def _with_other_parts(layout: ModelLayout, unit: int) -> ModelLayout:
         return layout.of_linear(features, ranks) or Split.balanced(features, ranks)
 
     if experts := shape.experts:
+        limits.check_experts(experts.number, experts.parallel)
         shared = mlp(experts.shared_width, ranks) if experts.shared_width else None
         layout = replace(layout, experts=mlp(experts.width, experts.ranks), shared_experts=shared)
     if latent := shape.latent:
         projections = LatentLayout(
             query_down=linear(latent.query_down) if latent.query_down else None,
             key_value_down=linear(latent.key_value_down),
-            query=heads.scaled(latent.query_per_head),
-            key_value=heads.scaled(latent.key_value_per_head),
-            projection=heads.scaled(latent.value_per_head),
+            query=heads.features(latent.query_per_head),
+            key_value=heads.features(latent.key_value_per_head),
+            projection=heads.features(latent.value_per_head),
         )
         layout = replace(layout, latent=projections)
     if shape.mtp:

@@ -19,6 +19,11 @@ class Reason(NamedTuple):
     def of_sequence(cls, length: int) -> Reason:
         return cls(f"a sequence of {length}")
 
+    @classmethod
+    def of_experts(cls, number: int, ranks: int) -> Reason:
+        way_out = "choose an expert-parallel size that divides the experts"
+        return cls(f"{number} experts at expert-parallel size {ranks}", way_out)
+
 
 class Setting(NamedTuple):
     """A refused option: its key in the table of refusals, and how the user turned it on."""

@@ -164,6 +164,15 @@ REFUSED: dict[str, Refused] = {
         "fp8",
         lambda config, _: any(vars(config).get(name) for name in _FP8_ATTENTION),
     ),
+    "fp8_uneven_experts": _combination(
+        "FP8 with delayed scaling, on experts that do not divide the expert-parallel size",
+        "Use the recipe tensorwise",
+        "fp8",
+        lambda config, _: (
+            fp8.recipe_of(config) == "delayed"
+            and (config.num_moe_experts or 0) % config.expert_model_parallel_size
+        ),
+    ),
     "fp8_layers": Refused(
         "FP8 on layers other than Transformer Engine's",
         "Use TE's spec with TE installed, and do not force the unaligned layers",
@@ -202,6 +211,17 @@ REFUSED: dict[str, Refused] = {
         "BERT or T5 with context parallelism, or T5 with relative positions or a pipeline"
     ),
     "cross_attention": Refused("Cross attention with a sliding window or context parallelism"),
+    "sinks_in_teams": Refused(
+        "Learned attention sinks on more ranks than heads", "Use no more ranks than heads"
+    ),
+    "dropout_in_teams": Refused(
+        "A hook or patch inside attention, with attention dropout on more ranks than heads",
+        "Turn attention dropout off, or use no more ranks than heads",
+    ),
+    "uneven_experts_in_frameworks": Refused(
+        "A framework's own handling of experts that do not divide the expert-parallel size",
+        "Train with megatron.training",
+    ),
     "packed_format": Refused("A packed sequence in another format than thd", "Use thd"),
     "attention_bias": Refused("An attention_bias", "Leave it out"),
     "logit_dtype": Refused("An output_dtype or logit_dtype", "Cast the output instead"),

@@ -50,6 +50,10 @@ class Call(NamedTuple):
         """The multiply-adds of the score and of the weighted value."""
         return self.batch * (self.key_size + self.value_size)
 
+    @property
+    def all_pairs(self) -> int:
+        return self.layout.heads.total * self.queries.pairs
+
     def around(self) -> list[int]:
         return [each * self.queries.rows * self.batch for each in self.projections]
 
@@ -72,15 +76,13 @@ def tasks_for(call: Call, price: Price) -> tuple[Task, ...] | None:
     alone = loads(call, None)
     if not call.layout.may_share or not call.queries.pairs:
         return None
-    mean = (
-        sum(call.around()) + call.layout.heads.total * call.queries.pairs * call.per_pair
-    ) / len(alone)
+    mean = (sum(call.around()) + call.all_pairs * call.per_pair) / len(alone)
     if max(alone) - mean < price.per_call:
         return None
     tasks = tuple(task for stretch in _stretches(call) for task in _tasks_in(call, *stretch))
     gain = max(alone) - max(loads(call, tasks))
     cost = price.per_call + price.per_byte * max(bytes_moved(call, tasks))
-    return tasks if gain > cost or (price is FREE and call.layout.splits_heads) else None
+    return tasks if gain > cost or (price == FREE and call.layout.splits_heads) else None
 
 
 def loads(call: Call, tasks: tuple[Task, ...] | None) -> list[int]:
@@ -114,7 +116,7 @@ def deliveries(call: Call, tasks: tuple[Task, ...]) -> tuple[Delivery, ...]:
     return tuple(found)
 
 
-def bytes_moved(call: Call, tasks: tuple[Task, ...] | None, received: bool = True) -> list[int]:
+def bytes_moved(call: Call, tasks: tuple[Task, ...] | None) -> list[int]:
     """What each rank sends and receives in the forward pass. Backward returns as much."""
     messages = [
         (each.task.worker, each.receiver, len(each.task.rows) * len(each.features))
@@ -151,7 +153,8 @@ def _stretches(call: Call) -> Iterator[tuple[int, int, int, int]]:
         start, kept_from = stretch.start, stretch.start + max(busy[holder] - level, 0)
         for worker in range(len(own)):
             if amount := min(room[worker], kept_from - start):
-                yield holder, worker, start, start + amount
+                holds_it = worker in call.layout.team_of(holder)
+                yield worker if holds_it else holder, worker, start, start + amount
                 start, room[worker] = start + amount, room[worker] - amount
         yield holder, holder, start, stretch.stop
 

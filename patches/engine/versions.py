@@ -55,6 +55,7 @@ CUTS_GATES_OF_SHARED_GROUPS = Releases(since="0.17")
 WINDOW_REPLACES_MASK = Releases(before="0.20")
 SINKS_ARE_NOT_MARKED_AS_SPLIT = Releases(before="0.20")
 MLA_RESOLVES_ITS_NORMS = Releases(since="0.19")
+MLA_PADS_PACKED_VALUES = Releases(since="0.18")
 MLA_ROPE_KERNEL_OVERRUNS = Releases(before="0.21")
 
 # Experts and multi-token prediction

@@ -59,6 +59,10 @@ def decision_for(
         return None
     require_patches_for(decision.shape)
     frameworks.require()
+    if decision.layout.expert_counts and frameworks.progress.packages:
+        # Their converters number a rank's experts from its rank times their count.
+        names = ", ".join(sorted(frameworks.progress.packages))
+        raise refusals.refusal("uneven_experts_in_frameworks", decision.cause, names)
     return decision
 
 
@@ -113,6 +117,8 @@ def _experts_of(config: TransformerConfig, ranks: int) -> Experts:
         ranks=config.expert_tensor_parallel_size or ranks,
         shared_width=config.moe_shared_expert_intermediate_size,
         in_every_layer=every == 1 if isinstance(every, int) else all(every),
+        number=config.num_moe_experts,
+        parallel=config.expert_model_parallel_size,
     )
 
 

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives.kv_exchange import KVExchange, separate_gates, unpack_qkv
 from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.like_te.linear import UnalignedLayerNormColumnParallelLinear
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
-from mindspeed_tp.layout import refusals
+from mindspeed_tp.layout import HeadLayout, refusals
+from mindspeed_tp.layout.teams import TeamLayout
 from mindspeed_tp.ops import user_code
+from mindspeed_tp.ops.attention.assembly import assembled
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.shards.attention_parts import SINKS, build_by_head
@@ -51,19 +56,31 @@ def query_key_value(call: Call, module: SelfAttention, hidden_states: Tensor) ->
         return call()
     if user_code.is_users(call.original):
         raise refusals.refusal("early_patch", decision.cause)
-    heads, linear, group = decision.layout.attention, module.linear_qkv, module.pg_collection.tp
-    exchange = KVExchange(heads, group) if heads.groups_span_ranks else None
-    # K and V may leave during the product only if nothing can change them after it.
-    unseen = type(linear) in _OVERLAPPING and user_code.output_is_unseen(linear, type(linear))
-    overlap = {"kv_exchange": exchange} if unseen and not linear.is_patched() else {}
-    fused, _ = linear(hidden_states, **overlap)  # [sequence, batch, this rank's QKV rows]
-    query, key, value = unpack_qkv(fused, heads, group.rank(), exchange)
-    gates: list[Tensor] = []
-    if heads.output_gate:
-        query, *gates = separate_gates(query, heads, group.rank())
+    heads, group = decision.layout.attention, module.pg_collection.tp
+    if isinstance(heads, TeamLayout):
+        fused, _ = module.linear_qkv(hidden_states)
+        parts = assembled(fused, heads.qkv_rows, heads.needed_rows, group)
+        query, key, value, *gates = (each[:, :, None] for each in parts)
+    else:
+        query, key, value, *gates = _of_whole_heads(module.linear_qkv, hidden_states, heads, group)
     # After the exchange, so that every rank has a gradient for the key norm.
     if module.q_layernorm is not None:
         query = module.q_layernorm(query)
     if module.k_layernorm is not None:
         key = module.k_layernorm(key)
     return query, key, value, *gates
+
+
+def _of_whole_heads(
+    linear: Any, hidden_states: Tensor, heads: HeadLayout, group: ProcessGroup
+) -> tuple[Tensor, ...]:
+    exchange = KVExchange(heads, group) if heads.groups_span_ranks else None
+    # K and V may leave during the product only if nothing can change them after it.
+    unseen = type(linear) in _OVERLAPPING and user_code.output_is_unseen(linear, type(linear))
+    overlap = {"kv_exchange": exchange} if unseen and not linear.is_patched() else {}
+    fused, _ = linear(hidden_states, **overlap)  # [sequence, batch, this rank's QKV rows]
+    query, key, value = unpack_qkv(fused, heads, group.rank(), exchange)
+    if not heads.output_gate:
+        return query, key, value
+    query, gate = separate_gates(query, heads, group.rank())
+    return query, key, value, gate

@@ -11,17 +11,19 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import Attention, CrossAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
+from torch import Tensor
 
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
 from mindspeed_tp.layers.holdings import Holding
 from mindspeed_tp.layers.mask_rules import LocalRules, TECrossRules, TERules
-from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.layers.sharded import ShardedLayer, config_with
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
-from mindspeed_tp.layout import HeadLayout, Partition
+from mindspeed_tp.layout import HeadLayout, Partition, refusals
 from mindspeed_tp.layout.cuts import Use, cuts
 from mindspeed_tp.layout.decision import Unaligned
+from mindspeed_tp.ops.attention.assembly import assembled
 from mindspeed_tp_patches.engine import Call, registry, versions
 from mindspeed_tp_patches.policy import decisions, specs
 from mindspeed_tp_patches.policy.job import extras_of
@@ -39,6 +41,8 @@ def build_by_head(
     """
     config, submodules = call.argument("config"), call.argument("submodules")
     heads, cause = decision.layout.attention, decision.cause
+    if heads.splits_heads and config.softmax_type == "learnable":
+        raise refusals.refusal("sinks_in_teams", cause)
     core = _core_attention(submodules.core_attention, module, config, decision)
     stock: type[Attention] = call.target.owner  # type: ignore[assignment]
     own = type(module).get_query_key_value_tensors
@@ -64,12 +68,27 @@ def build_by_head(
     cuts.note(module, module.linear_proj.partition.split, Use.INNER)
     module.query_projection_size = module.linear_proj.partition.split.total
     module.kv_projection_size = heads.groups * heads.head_size
-    module.num_attention_heads_per_partition = heads.heads.sizes[rank]
+    module.num_attention_heads_per_partition = len(heads.held[rank])
     module.num_query_groups_per_partition = len(heads.shares[rank])
+    if heads.splits_heads:  # Stock's code reads their outputs as whole heads.
+        for name in linears.keys() - {"linear_qkv", "linear_proj"}:
+            getattr(module, name).register_forward_hook(partial(_whole_head, heads))
+
+
+def _whole_head(
+    heads: HeadLayout, linear: ShardedLayer, inputs: object, outputs: tuple[Tensor, None]
+) -> tuple[Tensor, None]:
+    split = linear.partition.split
+    size = split.total // heads.heads.total
+
+    def needed_by(rank: int) -> list[range]:
+        return [range(heads.held[rank].start * size, heads.held[rank].stop * size)]
+
+    return assembled(outputs[0], split, needed_by, linear.shard_group)[0], outputs[1]
 
 
 def _true_partition(given: Partition | None, layout: HeadLayout, stand_in_size: int) -> Partition:
-    return given or Partition.of(layout.heads.scaled(stand_in_size // layout.heads.ranks))
+    return given or Partition.of(layout.features(stand_in_size // layout.heads.ranks))
 
 
 def _core_attention(

@@ -21,7 +21,7 @@ def validate(call: Call, config: TransformerConfig) -> None:
     shares_groups = ranks % groups == 0 and versions.RANKS_CAN_SHARE_A_GROUP.hold()
     if heads % ranks == 0 and (groups % ranks == 0 or shares_groups):
         return call()
-    check_heads(heads, groups, ranks)
+    check_heads(heads, groups)
     if config.kv_channels is None:
         config.kv_channels = config.hidden_size // heads
     # Stock derives nothing else from these two, so multiples pass while its other checks still run.

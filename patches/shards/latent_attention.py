@@ -46,7 +46,7 @@ def build_latent_attention(
     decision = decisions.decision_of_attention(config, modules.tp_group_of(pg_collection))
     if decision and decision.layout.latent:
         _build_by_head(call, module, decision, decision.layout.latent)
-        heads = decision.layout.attention.heads.sizes
+        heads = tuple(map(len, decision.layout.attention.held))
     else:
         call()
         heads = (module.num_attention_heads_per_partition,)
@@ -92,6 +92,18 @@ def _build_by_head(
 )
 def is_fused(call: Call, resolver: object, module_spec: object) -> bool:
     return call() or specs.has_fused_norm(module_spec)
+
+
+@patch(
+    f"{MLA}:_prepare_mla_core_attention_value",
+    releases=versions.MLA_PADS_PACKED_VALUES,
+    part="MLA",
+    reason="It pads the values, and later trims an output that it takes for whole heads.",
+)
+def pad_values(call: Call, parallel_attention: Attention) -> tuple:
+    decision = modules.unaligned_decision(parallel_attention)
+    is_split = decision and decision.layout.attention.splits_heads
+    return call(packed_seq_params=None) if is_split else call()
 
 
 def _complete_down_projections(module: Attention, config: TransformerConfig) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch, registry
 from mindspeed_tp_patches.policy import decisions, modules, specs
 from mindspeed_tp_patches.shards import mlp
+from mindspeed_tp_patches.shards.expert_counts import with_own_dispatcher
 from mindspeed_tp_patches.stand_ins import absent
 from mindspeed_tp_patches.upstream_fixes.experts import mark_experts
 
@@ -44,7 +46,11 @@ def build_moe(
         absent.note("experts one by one")  # That class keeps all experts in one parameter.
         linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
         submodules = replace(submodules, experts=ModuleSpec(experts.SequentialMLP, {}, linears))
-    with decisions.constructing(decision):
+    counts = decision.layout.expert_counts
+    with (
+        decisions.constructing(decision),
+        with_own_dispatcher(module, config, counts, pg_collection) if counts else nullcontext(),
+    ):
         call(submodules=submodules)
     if not isinstance(module.experts, (experts.SequentialMLP, experts.TEGroupedMLP)):
         raise specs.foreign_layer("experts", type(module.experts), decision.cause)

@@ -28,6 +28,13 @@ _MINDSPEED_FLAGS = {
 }
 
 
+class _AnyCount(int):
+    """Passes Megatron's check that the experts divide, and is still logged as it was given."""
+
+    def __mod__(self, ranks: int) -> int:
+        return 0
+
+
 @patch(f"{TRAINING}.arguments:add_megatron_arguments", reason="Adds MindSpeed's flags and ours.")
 def add_flags(call: Call) -> argparse.ArgumentParser:
     parser = call()
@@ -52,8 +59,9 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     grouped = args.moe_grouped_gemm
     # For grouped experts, Megatron asks for a GPU's compute capability.
     args.moe_grouped_gemm &= current_backend().runs_nvidia_libraries
+    args.num_experts = args.num_experts and _AnyCount(args.num_experts)
     result = call()
-    args.moe_grouped_gemm = grouped
+    args.moe_grouped_gemm, args.num_experts = grouped, args.num_experts and int(args.num_experts)
     if "variable-seq-lengths" in job.of_mindspeed:  # Megatron has just turned it off.
         args.variable_seq_lengths = True
     config, ranks = _as_config(args), args.tensor_model_parallel_size

@@ -57,9 +57,14 @@ def log_layout(call: Call) -> tuple:
 
 
 def _describe(layout: ModelLayout) -> str:
-    owned = tuple(len(layout.attention.owned_groups(rank)) for rank in range(layout.ranks))
+    attention, ranks = layout.attention, range(layout.ranks)
+    owned = tuple(len(attention.owned_groups(rank)) for rank in ranks)
+    heads = f"heads {attention.heads.sizes}, K/V {owned}"
+    if attention.splits_heads:
+        heads = f"a part of head {tuple(each.start for each in attention.held)}"
     vocabulary = layout.vocabulary and layout.vocabulary.sizes
+    experts = f"; by EP rank: experts {layout.expert_counts.sizes}" if layout.expert_counts else ""
     return (
-        f"unaligned layers, by TP rank: heads {layout.attention.heads.sizes}, K/V {owned}, "
-        f"FFN {layout.ffn.sizes}, vocabulary {vocabulary}"
+        f"unaligned layers, by TP rank: {heads}, FFN {layout.ffn.sizes}, vocabulary {vocabulary}"
+        f"{experts}"
     )

@@ -48,7 +48,8 @@ class FusedPaths:
     """A `Case`'s program. It fails unless the run takes the fused path for `job`, or not."""
 
     job: str
-    is_taken: bool = True
+    #: None where only some ranks take it.
+    is_taken: bool | None = True
 
     def apply_to(self, model):
         """Nothing about the model changes."""
@@ -72,4 +73,4 @@ class FusedPaths:
                 registry.resolve(e for e in patches if e.device == "npu" and e.wrapper in _WRAPPERS)
             )
             yield
-        assert entry.called == self.is_taken
+        assert self.is_taken in (None, entry.called)

@@ -118,7 +118,7 @@ def _holdings(layout: ModelLayout, length: int) -> str:
     rows = [
         (
             rank,
-            span(heads.heads.rows(rank)),
+            span(heads.held[rank]),
             span(heads.owned_groups(rank)),
             "-" if source is None else f"{heads.shares[rank][-1].group} from rank {source}",
             *(span(split.rows(rank)) for split in (layout.ffn, layout.vocabulary, tokens)),

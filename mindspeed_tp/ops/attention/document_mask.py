@@ -65,6 +65,9 @@ class DocumentMask(Tensor):
         """Whether `mask` is one, and its lengths are still all there is to it."""
         return isinstance(mask, DocumentMask) and not mask._built
 
+    def is_unedited(self) -> bool:
+        return not self._built or torch.equal(self._built[0], self.like(self.device).matrix())
+
     def matrix(self) -> Tensor:
         if not self._built:
             runs = [torch.arange(each.start, each.stop, device=self.device) for each in self.spans]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -46,6 +47,8 @@ def attend_together(
     lending = Messages(group, slots)
     lent = [(t.worker, tensor) for t in of_own_heads if t.worker != rank for tensor in inputs[t]]
     link = lending.send(lent, *held)
+    if not of_own_heads:  # DDP waits for the gradients of the norms that they came from.
+        link = torch.cat([link, *(each[:0].flatten() for each in held)])
     for task in early:
         compute(task, inputs[task])
     link, arrived = lending.receive(link)
@@ -55,7 +58,7 @@ def attend_together(
     awaited = [route for route in routes if route.receiver == rank != route.task.worker]
     shapes = [(len(route.task.rows), call.batch, len(route.features)) for route in awaited]
     returning = Messages(group, list(map(Slot, (each.task.worker for each in awaited), shapes)))
-    leaving = [route for route in outputs if route.receiver != rank]
+    leaving = [route for route in routes if route.task.worker == rank != route.receiver]
     link = returning.send([(route.receiver, outputs.pop(route)) for route in leaving], link)
     for task in late:
         compute(task, inputs[task])

@@ -1,0 +1,88 @@
+"""Attention on more ranks than heads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout.heads import HeadLayout
+from mindspeed_tp.layout.split import Partition, Split
+
+_KERNEL_UNIT = 8  # An accelerator's fast products need widths that are multiples of it.
+
+
+@dataclass(frozen=True)
+class TeamLayout(HeadLayout):
+    """Each head has a team of neighbouring ranks, and `heads` counts it for the first of them.
+
+    All members get the head's activations, and each has some of its columns in the projection.
+    The fused QKV rows are cut without regard to heads.
+    """
+
+    splits_heads: ClassVar[bool] = True
+
+    qkv_rows: Split = field(kw_only=True)
+    #: What FP8 needs each width to be a multiple of.
+    unit: int = field(kw_only=True)
+
+    @staticmethod
+    def first_members(heads: int, ranks: int) -> Split:
+        sizes = Split.balanced(ranks, heads).sizes
+        return Split(tuple(int(member == 0) for size in sizes for member in range(size)))
+
+    @cached_property
+    def teams(self) -> Split:
+        return Split.balanced(self.heads.ranks, self.heads.total)
+
+    @cached_property
+    def held(self) -> tuple[range, ...]:
+        by_head = enumerate(self.teams.sizes)
+        return tuple(range(head, head + 1) for head, size in by_head for _ in range(size))
+
+    def team_of(self, rank: int) -> range:
+        return self.teams.rows(self.held[rank].start)
+
+    def features(self, per_head: int) -> Split:
+        members = self.teams.largest
+        if per_head < members:
+            raise UnsupportedError(
+                f"Cannot split {self.heads.total} attention heads of {per_head} features over "
+                f"{self.heads.ranks} tensor-parallel ranks: each rank needs at least one feature. "
+                f"Use a tensor-parallel size of at most {self.heads.total * per_head}."
+            )
+        units = (max(self.unit, _KERNEL_UNIT), 1)
+        unit = next(n for n in units if per_head % n == 0 and per_head >= n * members)
+        by_team = (Split.balanced(per_head // unit, size).scaled(unit) for size in self.teams.sizes)
+        return Split(tuple(size for split in by_team for size in split.sizes))
+
+    @cached_property
+    def qkv(self) -> Partition:
+        return Partition.of(self.qkv_rows)
+
+    def needed_rows(self, rank: int) -> list[range]:
+        """In the fused QKV: its head's query, key and value, and the gates of its own columns."""
+        size, per_group = self.head_size, self.heads_per_group
+        group, place = divmod(self.held[rank].start, per_group)
+        first = group * (per_group * self.blocks_per_head + 2)
+        key = first + per_group * self.blocks_per_head
+        rows = [range(block * size, (block + 1) * size) for block in (first + place, key, key + 1)]
+        if self.output_gate:
+            columns = self.projection.split.rows(rank)
+            start = (first + per_group + place) * size + columns.start % size
+            rows.append(range(start, start + len(columns)))
+        return rows
+
+    def owned_groups(self, rank: int) -> list[int]:
+        """Those that it has some K/V rows of."""
+        own, rows = self.qkv_rows.rows(rank), self.qkv_rows.total // self.groups
+        ends = {group: (group + 1) * rows for group in range(self.groups)}
+        return [
+            g for g, end in ends.items() if end - 2 * self.head_size < own.stop and own.start < end
+        ]
+
+    @cached_property
+    def kv_sources(self) -> tuple[int | None, ...]:
+        """No single rank is one."""
+        return (None,) * self.heads.ranks

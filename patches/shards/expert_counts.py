@@ -1,0 +1,105 @@
+"""Experts that do not divide the expert-parallel size."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
+
+from mindspeed_tp import environment
+from mindspeed_tp.layers.dispatcher import UnevenExpertsDispatcher
+from mindspeed_tp.layers.shard_descriptions import is_placed_by_us
+from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.layout import Split
+from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.policy import decisions
+
+MOE = "megatron.core.transformer.moe"
+
+
+@contextmanager
+def with_own_dispatcher(
+    module: MegatronModule, config: TransformerConfig, counts: Split, pg_collection: Any
+) -> Iterator[None]:
+    """Around the layer's constructor. Of stock's dispatchers, one can be built for any counts."""
+    if config.moe_shared_expert_overlap:
+        config.moe_shared_expert_overlap = False
+        environment.warn_once_per_job(
+            "mindspeed-tp turns moe_shared_expert_overlap off, since the experts do not divide."
+        )
+    kind, config.moe_token_dispatcher_type = config.moe_token_dispatcher_type, "allgather"
+    try:
+        yield
+    finally:
+        config.moe_token_dispatcher_type = kind
+    groups = pg_collection or get_default_pg_collection()
+    module.token_dispatcher = UnevenExpertsDispatcher(counts, config, groups)
+    module.experts.expert_counts = counts
+
+
+@patch(
+    f"{MOE}.moe_layer:BaseMoELayer.__init__",
+    part="MoE",
+    reason="It gives every rank the same number of experts.",
+)
+def count_experts(
+    call: Call, module: MegatronModule, config: TransformerConfig, pg_collection: Any
+) -> None:
+    decision = decisions.under_construction.get()
+    if not (decision and (counts := decision.layout.expert_counts)):
+        return call()
+    own = counts.rows(pg_collection.ep.rank())
+    call(config=config_with(config, num_moe_experts=len(own) * counts.ranks))
+    module.config, module.local_expert_indices = config, list(own)
+    return None
+
+
+@patch(
+    f"{MOE}.experts:SequentialMLP.sharded_state_dict",
+    part="MoE",
+    reason="It numbers a rank's experts from its rank times their count.",
+)
+@patch(
+    f"{MOE}.experts:TEGroupedMLP.sharded_state_dict",
+    part="MoE",
+    reason="It numbers a rank's experts from its rank times their count.",
+)
+def number_experts(
+    call: Call, module: MegatronModule, prefix: str, sharded_offsets: tuple, metadata: dict | None
+) -> dict[str, Any]:
+    described, counts = call(), getattr(module, "expert_counts", None)
+    if counts is None:
+        return described
+    rank = module.ep_group.rank()
+    shift = counts.starts[rank] - rank * counts.sizes[rank]
+    for entry in described.values():
+        if (metadata or {}).get("singleton_local_shards"):
+            number = rf"(?<=^{re.escape(prefix)}experts\.)\d+"
+            entry.key = re.sub(number, lambda found: str(int(found[0]) + shift), entry.key)
+        else:
+            _move(entry, len(sharded_offsets), shift, counts.total)
+    return described
+
+
+def _move(entry: Any, axis: int, shift: int, total: int) -> None:
+    """Along the axis on which the experts are stacked."""
+
+    def moved(shape: tuple[int, ...], offset: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+        return _with(shape, axis, total), _with(offset, axis, offset[axis] + shift)
+
+    if is_placed_by_us(entry):
+        shape, offset = moved(entry.build_fn.stack_shape, entry.build_fn.stack_offset)
+        entry.build_fn = replace(entry.build_fn, stack_shape=shape, stack_offset=offset)
+        return
+    entry.global_shape, entry.global_offset = moved(entry.global_shape, entry.global_offset)
+    if getattr(entry, "axis_fragmentations", None):
+        entry.axis_fragmentations = _with(entry.axis_fragmentations, axis, total)
+
+
+def _with(numbers: tuple[int, ...], axis: int, number: int) -> tuple[int, ...]:
+    return (*numbers[:axis], number, *numbers[axis + 1 :])

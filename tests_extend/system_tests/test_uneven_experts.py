@@ -1,0 +1,81 @@
+"""Experts that do not divide the expert-parallel size, against one rank."""
+
+import pytest
+
+from mindspeed_tp.backends.libraries import has_te
+from tests_extend.harness.cases import EVEN, MOE, Case, Parallel
+from tests_extend.harness.training import (
+    assert_matches_one_rank,
+    assert_same_training,
+    oracle,
+    train,
+)
+from tests_extend.system_tests.test_checkpoints import SHARDED, stop_and_resume
+from tests_extend.system_tests.test_experts import FEATURES
+
+pytestmark = [pytest.mark.parity, pytest.mark.te]
+EIGHT = Case(layers=1, steps=2, named_weights=True, te_spec=has_te(), config=MOE).but(
+    config={"num_moe_experts": 8}
+)
+THREE = Parallel(3, sequence=True, ep=3, expert_tp=1)
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        THREE,
+        Parallel(6, sequence=True, ep=3, expert_tp=2),
+        Parallel(2, dp=3, sequence=True, ep=3, expert_tp=1, ddp=SHARDED),
+    ],
+    ids=["3 ranks", "6, split experts", "6, replicas of experts"],
+)
+def test_8_experts_at_ep_3(parallel):
+    assert_matches_one_rank(EIGHT.but(lengths=(13, 10, 2)), parallel)
+
+
+def test_the_experts_alone_do_not_divide():
+    case = EVEN.but(lengths=(12,) * 3, named_weights=True, config=MOE)
+    assert assert_matches_one_rank(case, Parallel(dp=3, ep=3)).unaligned
+
+
+@pytest.mark.parametrize(
+    "feature",
+    ["overlapped shared expert", "all auxiliary losses", "expert bias and groups", "recomputed"],
+)
+def test_features(feature):
+    assert_matches_one_rank(
+        EIGHT.but(padding_mask="bias" not in feature, config=FEATURES[feature]), THREE
+    )
+
+
+def test_grouped_experts_and_a_rank_that_gets_no_token():
+    case = EIGHT.but(batch=1, lengths=(1, 3))
+    grouped = case.but(te_spec=True, config={"moe_grouped_gemm": True})
+    assert_same_training(train(grouped, THREE), oracle(case), noise_floor=True)
+
+
+TWO = Parallel(2, sequence=True, ep=2, expert_tp=1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "first", "second", "metadata"),
+    [
+        ({"config": {"add_bias_linear": True}}, THREE, Parallel(dp=2, ep=2, stock=True), None),
+        ({"te_spec": True}, TWO, Parallel(6, sequence=True, ep=3, expert_tp=2), None),
+        ({}, THREE, TWO, {"singleton_local_shards": True}),
+    ],
+    ids=["to stock", "grouped, from EP 2", "a key for each expert"],
+)
+def test_resuming_at_other_sizes(changes, first, second, metadata, tmp_path):
+    stop_and_resume(
+        EIGHT.but(lengths=(13, 13), steps=4, **changes), first, second, tmp_path, metadata
+    )
+
+
+@pytest.mark.long
+def test_a_job_that_loses_one_of_8_devices(tmp_path):
+    case = EIGHT.but(heads=8, groups=8, ffn=48, vocabulary=96, lengths=(16,), steps=4)
+    first, second = (Parallel(n, sequence=True, ep=n, expert_tp=1, ddp=SHARDED) for n in (8, 7))
+    stop_and_resume(
+        case, first, second, tmp_path, {"distrib_optim_sharding_type": "fully_reshardable"}
+    )
