@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,16 +13,19 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.models import MODELS
 from mindspeed_tp import environment
 from mindspeed_tp.collectives import sequence_length
-from mindspeed_tp.layout import ModelShape, Split, alternatives, cost, plan
+from mindspeed_tp.layout import ModelShape, Split, alternatives, plan, sharing, traffic, work
+from mindspeed_tp.layout.cost import Entries
+from mindspeed_tp.layout.step import BF16_BYTES, Step
 
-LENGTH = cost.REFERENCE_LENGTH
+LENGTHS = (2048, 32768)
+#: For each block, its counts by name.
+Trace = dict[str, Counter[str]]
 
 
 class Counts(TorchDispatchMode):
-    """Adds up the FLOPs of matrix products and attention, and the bytes handed to collectives."""
+    """Adds up the FLOPs of matrix products and attention, and the bytes sent to other ranks."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,19 +36,40 @@ class Counts(TorchDispatchMode):
     ) -> Any:
         name = function._opname
         if name in ("mm", "addmm", "addmm_"):
-            left, right = args[-2:]
-            self.totals["flops"] += 2 * left.numel() * right.size(1)
-        elif name.startswith("_scaled_dot_product"):
-            # Two products forward and four backward, over the causal half of the scores.
-            products, query = (4, args[1]) if "backward" in name else (2, args[0])
-            self.totals["flops"] += products * query.numel() * query.size(2)
+            activations, weight = args[-2:]  # [tokens, inner] and [inner, outer]
+            self.totals["flops"] += 2 * activations.numel() * weight.size(1)
+        elif name == "_scaled_dot_product_flash_attention_for_cpu":
+            self.totals["flops"] += _attention_flops(*args[:3], is_causal=args[4:5] == (True,))
+        elif name == "_scaled_dot_product_flash_attention_for_cpu_backward":
+            self.totals["flops"] += 2 * _attention_flops(*args[1:4], is_causal=args[7])
         elif function.namespace == "c10d":
-            sent = args[0][0] if name == "allreduce_" else args[1]
-            self.totals["collective_bytes"] += sent.nbytes
+            self.totals["sent_bytes"] += _sent_bytes(name, args)
         return function(*args, **kwargs or {})
 
 
-def count_rank(shape: ModelShape, ranks: int, rank: int) -> dict[str, dict[str, int]]:
+def _attention_flops(query: Any, key: Any, value: Any, is_causal: bool) -> int:
+    batch, heads, queries, size = query.shape
+    pairs = queries * (queries + 1) // 2 if is_causal else queries * key.size(2)
+    return 2 * batch * heads * pairs * (size + value.size(3))
+
+
+def _sent_bytes(name: str, args: Any) -> int:
+    group = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject)))
+    others = group.size() - 1
+    if name == "_allgather_base_":
+        return others * args[1].nbytes
+    if name == "allgather_":
+        return others * args[1][0].nbytes
+    if name == "_reduce_scatter_base_":
+        return others * args[0].nbytes
+    if name == "allreduce_":
+        return 2 * others * args[0][0].nbytes // group.size()
+    assert name == "alltoall_base_", name
+    outgoing, rows = args[1], args[4] or [1] * group.size()
+    return outgoing.nbytes * (sum(rows) - rows[group.rank()]) // max(sum(rows), 1)
+
+
+def count_rank(shape: ModelShape, ranks: int, rank: int, lengths: Sequence[int]) -> list[Trace]:
     """Forward and backward of one attention block, one MLP and the output layer, in bf16."""
     from megatron.core import parallel_state
 
@@ -56,57 +81,80 @@ def count_rank(shape: ModelShape, ranks: int, rank: int) -> dict[str, dict[str, 
     parallel_state.initialize_model_parallel(ranks, create_gloo_process_groups=False)
     os.environ[environment.FORCE] = "1"
     options = {"perform_initialization": False, "use_cpu_initialization": True}
-    with FakeTensorMode(allow_non_fake_inputs=True), sequence_length(LENGTH):
-        model = make_model(make_config(shape, 1, torch.bfloat16, **options), shape, LENGTH)
-        layer, embedding = model.decoder.layers[0], model.embedding.word_embeddings
-        rows = Split.of_sequence(LENGTH, ranks).sizes[rank]
-        x = torch.empty(rows, 1, shape.hidden, dtype=torch.bfloat16, requires_grad=True)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        config = make_config(shape, 1, torch.bfloat16, **options)
+        model = make_model(config, shape, max(lengths))
+        return [_count_blocks(model, length, ranks, rank) for length in lengths]
+
+
+def _count_blocks(model: Any, length: int, ranks: int, rank: int) -> Trace:
+    layer, embedding = model.decoder.layers[0], model.embedding.word_embeddings
+    rows, hidden = Split.of_sequence(length, ranks).sizes[rank], model.config.hidden_size
+    x = torch.empty(rows, 1, hidden, dtype=torch.bfloat16, requires_grad=True)
+    with sequence_length(length):
         return {
-            "attention": _count(layer.self_attention, layer.self_attention, x, None),
-            "mlp": _count(layer.mlp, layer.mlp, x),
-            "output": _count(model.output_layer, embedding, x, embedding.weight),
+            "attention": count(layer.self_attention, layer.self_attention, x, None),
+            "mlp": count(layer.mlp, layer.mlp, x),
+            "output": count(model.output_layer, embedding, x, embedding.weight),
         }
 
 
-def _count(block: Any, holder: torch.nn.Module, *inputs: Any) -> dict[str, int]:
-    saved = {}
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensor, torch.nn.Parameter):
-            saved[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with Counts() as counts, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+def count(block: Any, holder: torch.nn.Module, *inputs: Any) -> Counter[str]:
+    with Counts() as counts:
         output, _ = block(*inputs)
-        output.backward(torch.empty_like(output))
+        output.backward(torch.zeros_like(output))
     matrices = sum(p.nbytes for p in holder.parameters() if p.dim() == 2)
-    return {**counts.totals, "matrix_bytes": matrices, "saved_bytes": sum(saved.values())}
+    return counts.totals + Counter(matrix_bytes=matrices)
 
 
-def count_pair(name: str, ranks: int) -> dict[str, Any]:
-    """On a pool of one rank, whose process group it replaces."""
-    shape, layers = MODELS[name]
-    repeats = {"attention": layers, "mlp": layers, "output": 1}
-    traces = [count_rank(shape, ranks, rank) for rank in range(ranks)]
+def count_pair(
+    shape: ModelShape, layers: int, ranks: int, lengths: Sequence[int] = LENGTHS
+) -> list[dict[str, Any]]:
+    """For each length. It runs on a pool of one rank, whose process group it replaces."""
+    by_rank = [count_rank(shape, ranks, rank, lengths) for rank in range(ranks)]
+    return [
+        _beside_predictions(shape, Step(layers, length), traces)
+        for length, traces in zip(lengths, zip(*by_rank, strict=True), strict=True)
+    ]
 
-    def per_block(key: str) -> cost.Work:
-        return cost.Work(
-            {b: tuple(n * trace[b][key] for trace in traces) for b, n in repeats.items()}
+
+def _beside_predictions(shape: ModelShape, step: Step, traces: Sequence[Trace]) -> dict[str, Any]:
+    ranks, repeats = len(traces), {"attention": step.layers, "mlp": step.layers, "output": 1}
+    layout, price = plan(shape, ranks), sharing.price_on("cpu", environment.shares())
+    entries = Entries.of_layout(layout)
+    matrices = {"attention": entries.attention, "mlp": entries.mlp, "output": entries.vocabulary}
+    flops_per_work = 6 * step.length  # Backward is twice forward, and a multiply-add is two FLOPs.
+    predicted = {
+        "flops": {
+            block: [flops_per_work * each for each in shares]
+            for block, shares in work.of_layout(layout, step, price).blocks.items()
+        },
+        "sent_bytes": traffic.of_layout(layout, step, price),
+        "matrix_bytes": {b: matrices[b].scaled(n * BF16_BYTES).sizes for b, n in repeats.items()},
+    }
+    counted = {
+        key: {b: tuple(n * trace[b][key] for trace in traces) for b, n in repeats.items()}
+        for key in predicted
+    }
+    errors = {
+        key: max(
+            abs(expected / found - 1)
+            for block in repeats
+            for expected, found in zip(predicted[key][block], counted[key][block], strict=True)
         )
-
-    layout, flops = plan(shape, ranks), per_block("flops")
-    # Backward is twice forward, and a multiply-add is two FLOPs.
-    predicted = [6 * LENGTH * work for work in cost.work(layout, layers).per_rank]
-    predicted += [2 * count for count in cost.matrix_parameters(layout, layers, tied=True)]
-    counted = flops.per_rank + per_block("matrix_bytes").per_rank
-    padded = cost.even_work(alternatives.padded(shape, ranks), ranks, layers)
+        for key in predicted
+    }
+    useful = work.of_stock(shape, ranks, step).total
+    padded = work.of_stock(alternatives.padded(shape, ranks), ranks, step)
+    on_cuda = work.of_layout(layout, step, sharing.PRICES["cuda"])
     return {
-        "model": name,
         "tp": ranks,
-        **{key: per_block(key).per_rank for key in traces[0]["mlp"]},
-        "balance": flops.total / ranks / max(flops.per_rank),
-        "balance_by_block": flops.device_use(),
-        "prediction_error": max(abs(p / c - 1) for p, c in zip(predicted, counted, strict=True)),
-        "predicted_padded_use": padded.device_use(flops.total / (6 * LENGTH)),
+        "length": step.length,
+        **counted,
+        "prediction_errors": errors,
+        "device_use": work.Work(counted["flops"]).device_use(flops_per_work * useful),
+        "predicted_use_on_cuda": on_cuda.device_use(useful),
+        "predicted_use_without_sharing": work.of_layout(layout, step, None).device_use(useful),
+        "predicted_padded_use": padded.device_use(useful),
         "largest_dividing_use": alternatives.largest_dividing(shape, ranks) / ranks,
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import mean
@@ -55,17 +56,28 @@ def _parts(results: dict[str, Any]) -> str:
 
 
 def _counts(pairs: list[Any]) -> str:
-    keys = ("balance", "balance_by_block", "predicted_padded_use", "largest_dividing_use")
-    groups = {pair["model"]: [p for p in pairs if p["model"] == pair["model"]] for pair in pairs}
+    columns = {
+        "Counted": "device_use",
+        "At CUDA's price": "predicted_use_on_cuda",
+        "Without sharing": "predicted_use_without_sharing",
+        "Padded": "predicted_padded_use",
+        "Largest TP that divides": "largest_dividing_use",
+    }
+    groups = defaultdict(list)
+    for pair in pairs:
+        groups[pair["model"], pair["length"]].append(pair)
+    for pair in pairs:
+        groups["All", pair["length"]].append(pair)
     rows = (
-        (name, *(f"{mean(pair[key] for pair in group):.1%}" for key in keys))
-        for name, group in {**groups, f"All {len(pairs)} pairs": pairs}.items()
+        (*names, len(group), *(f"{mean(p[key] for p in group):.1%}" for key in columns.values()))
+        for names, group in groups.items()
     )
-    header = ("Model", "Balance", "Balance by block", "Padded", "Largest TP that divides")
-    error = max(pair["prediction_error"] for pair in pairs)
-    return (
-        f"Counts, not timings.\n\n{_table(header, rows)}\n\nLargest prediction error: {error:.2%}"
+    errors = ", ".join(
+        f"{key} {max(pair['prediction_errors'][key] for pair in pairs):.2%}"
+        for key in pairs[0]["prediction_errors"]
     )
+    table = _table(("Model", "Sequence", "Pairs", *columns), rows)
+    return f"Device use: counts, not timings.\n\n{table}\n\nLargest prediction errors: {errors}"
 
 
 def as_markdown(suite: str, results: Any) -> str:

@@ -11,7 +11,10 @@ from tqdm import tqdm
 from benchmarks import counts, parts
 from benchmarks.contenders import ONE_RANK, OURS, Contender, prepare, race, ways_around
 from benchmarks.models import MODELS
-from mindspeed_tp.layout import ModelShape, alternatives, cost, plan
+from mindspeed_tp import environment
+from mindspeed_tp.backends import current_backend
+from mindspeed_tp.layout import ModelShape, alternatives, plan, sharing, work
+from mindspeed_tp.layout.step import Step
 from mindspeed_tp.local_ranks.pool import RankPool
 
 HEADLINE_MODEL, HEADLINE_LENGTH = "SmolLM2-135M", 1023
@@ -33,8 +36,9 @@ def _layers_only(name: str) -> ModelShape:
 
 def _race(name: str, shape: ModelShape, layers: int, length: int, ranks: int, rounds: int) -> Any:
     results = race(ways_around(shape, layers, length, ranks), rounds)
-    work = cost.work(plan(shape, ranks), layers, length)
-    share = work.critical_path / work.total
+    price = sharing.price_on(current_backend().device, environment.shares())
+    counted = work.of_layout(plan(shape, ranks), Step(layers, length), price)
+    share = counted.critical_path / counted.total
     results["limit"] = {
         key: {statistic: share * value for statistic, value in results[ONE_RANK][key].items()}
         for key in ("seconds", "relative_time")
@@ -92,9 +96,13 @@ def collectives_and_linears(settings: Settings) -> Any:
 
 
 def counted(settings: Settings) -> Any:
-    pairs = [(m, tp) for m, (shape, _) in MODELS.items() for tp in range(2, 9) if tp <= shape.heads]
+    pairs = [(name, tp) for name in MODELS for tp in range(2, 17)]
     with closing(RankPool(1)) as pool:
-        return [pool.run(counts.count_pair, *pair)[0] for pair in tqdm(pairs, "counts")]
+        return [
+            {"model": name} | at_one_length
+            for name, tp in tqdm(pairs, "counts")
+            for at_one_length in pool.run(counts.count_pair, *MODELS[name], tp)[0]
+        ]
 
 
 SUITES = {

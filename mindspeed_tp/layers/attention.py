@@ -220,11 +220,8 @@ class UnalignedDotProductAttention(UnfusedAttention):
         must_share = self.layout.splits_heads and self._dropout > 0
         if must_share and is_watched:
             raise refusals.refusal("dropout_in_teams", self.cause)
-        if must_share or self._shares:
-            return sharing.tasks_for(call, sharing.FREE)
-        if self._shares is None:
-            return sharing.tasks_for(call, sharing.PRICES[backend_of(query).device])
-        return None
+        price = sharing.price_on(backend_of(query).device, must_share or self._shares)
+        return sharing.tasks_for(call, price)
 
     def _own_columns(self, output: Tensor) -> Tensor:
         """Of all features of the held heads, those that this rank's projection takes."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from math import lcm
 
-from mindspeed_tp.layout.cost import even_work
-from mindspeed_tp.layout.model import ModelShape
+from mindspeed_tp.layout import work
+from mindspeed_tp.layout.model import Experts, ModelShape
+from mindspeed_tp.layout.step import Step
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -14,20 +15,38 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def padded(shape: ModelShape, ranks: int) -> ModelShape:
-    """The cheapest shape that divides and holds `shape`: more groups, or more heads in each."""
+    """The cheapest shape that divides and holds `shape`: more groups, or more heads in each.
+
+    It leaves the number of experts, since no token would visit the added ones.
+    """
     per_group = shape.heads // shape.groups
     vocabulary = shape.vocabulary and round_up(shape.vocabulary, ranks)
     widened = replace(shape, ffn=round_up(shape.ffn, ranks), vocabulary=vocabulary)
+    if experts := shape.experts:
+        shared = experts.shared_width and round_up(experts.shared_width, ranks)
+        width = round_up(experts.width, experts.ranks)
+        widened = replace(widened, experts=experts._replace(width=width, shared_width=shared))
+    if shape.latent:  # Each head has its own K and V.
+        heads = round_up(shape.heads, ranks)
+        return replace(widened, heads=heads, groups=heads)
     candidates = (
         replace(widened, heads=round_up(groups * per_group, lcm(groups, ranks)), groups=groups)
         for groups in range(shape.groups, shape.groups + ranks)
         if groups % ranks == 0 or ranks % groups == 0
     )
     dividing = (candidate for candidate in candidates if not candidate.uneven_sizes(ranks))
-    return min(dividing, key=lambda candidate: even_work(candidate, ranks, layers=1).total)
+    return min(dividing, key=lambda candidate: work.of_stock(candidate, ranks, Step(1)).total)
 
 
 def largest_dividing(shape: ModelShape, ranks: int) -> int:
     """The largest TP size up to `ranks` that stock takes. It pads the vocabulary by itself."""
-    layers_only = replace(shape, vocabulary=None)
-    return next(size for size in range(ranks, 0, -1) if not layers_only.uneven_sizes(size))
+
+    def divides(size: int) -> bool:
+        experts = shape.experts and shape.experts._replace(ranks=min(size, shape.experts.ranks))
+        return not replace(shape, vocabulary=None, experts=experts).uneven_sizes(size)
+
+    return next(filter(divides, range(ranks, 0, -1)))
+
+
+def largest_dividing_ep(experts: Experts) -> int:
+    return next(size for size in range(experts.parallel, 0, -1) if experts.number % size == 0)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from mindspeed_tp.layout.model import ModelLayout, ModelShape
+from mindspeed_tp.layout.model import Experts, ModelLayout, ModelShape
+from mindspeed_tp.layout.split import Split
 
 #: The sequence length that layouts are planned for. Changing it changes layouts.
 REFERENCE_LENGTH = 2048
@@ -13,14 +14,12 @@ REFERENCE_LENGTH = 2048
 BYTES_PER_PARAMETER = 18
 
 
-def head_cost(shape: ModelShape, length: int = REFERENCE_LENGTH) -> int:
-    """A query head's two projections, and its two causal products over half the sequence."""
-    return shape.head_size * (2 * shape.hidden + length)
+def head_cost(shape: ModelShape) -> int:
+    """A query head's two projections, and its two causal products over half the sequence.
 
-
-def gate_cost(shape: ModelShape) -> int:
-    """A query head's output gate. Layouts of version 1 are planned without it."""
-    return shape.head_size * shape.hidden if shape.output_gate else 0
+    Layouts of version 1 are planned without its output gate.
+    """
+    return shape.head_size * (2 * shape.hidden + REFERENCE_LENGTH)
 
 
 def kv_cost(shape: ModelShape) -> int:
@@ -31,75 +30,67 @@ def ffn_column_cost(shape: ModelShape) -> int:
     return (3 if shape.gated else 2) * shape.hidden
 
 
+def attention_inputs(shape: ModelShape) -> tuple[int, ...]:
+    """For each of attention's linears that are split by head, the width that is not split."""
+    if latent := shape.latent:
+        key_value = latent.key_value_down - latent.rotary_key
+        return latent.query_down or shape.hidden, key_value, shape.hidden
+    return shape.hidden, shape.hidden
+
+
 def projections(layout: ModelLayout) -> tuple[int, ...]:
-    """Each rank's cost in the linears of attention that are split by head."""
-    hidden, attention = layout.shape.hidden, layout.attention
-    linears = [(hidden, attention.qkv.split), (hidden, attention.projection.split)]
-    if layout.shape.latent and layout.latent:
-        sizes, splits = layout.shape.latent, layout.latent
-        linears = [
-            (sizes.query_down or hidden, splits.query),
-            (sizes.key_value_down - sizes.rotary_key, splits.key_value),
-            (hidden, splits.projection),
-        ]
+    """Each rank's cost in those linears."""
+    splits = [layout.attention.qkv.split, layout.attention.projection.split]
+    if latent := layout.latent:
+        splits = [latent.query, latent.key_value, latent.projection]
+    linears = list(zip(attention_inputs(layout.shape), splits, strict=True))
     return tuple(sum(n * split.sizes[rank] for n, split in linears) for rank in range(layout.ranks))
 
 
-@dataclass(frozen=True)
-class Work:
-    """For each block of a model, each rank's work. Every block ends in a collective."""
-
-    blocks: dict[str, tuple[float, ...]]
-
-    @property
-    def per_rank(self) -> list[float]:
-        return [sum(shares) for shares in zip(*self.blocks.values(), strict=True)]
-
-    @property
-    def total(self) -> float:
-        return sum(self.per_rank)
-
-    @property
-    def critical_path(self) -> float:
-        """The time of a step: each block takes as long as its slowest rank."""
-        return sum(map(max, self.blocks.values()))
-
-    def device_use(self, useful: float | None = None, devices: int | None = None) -> float:
-        """The part of the devices' time that goes into `useful` work; by default, all work."""
-        return (useful or self.total) / (self.critical_path * (devices or len(self.per_rank)))
+def down_projections(shape: ModelShape) -> int:
+    """In TE's spec, every rank has these whole and applies them to its own tokens."""
+    latent = shape.latent
+    return shape.hidden * ((latent.query_down or 0) + latent.key_value_down) if latent else 0
 
 
-def work(layout: ModelLayout, layers: int, length: int = REFERENCE_LENGTH) -> Work:
-    shape, attention = layout.shape, layout.attention
-    head = head_cost(shape, length) + gate_cost(shape)
-    blocks: dict[str, tuple[float, ...]] = {
-        "attention": tuple(
-            layers * (heads * head + len(attention.owned_groups(r)) * kv_cost(shape))
-            for r, heads in enumerate(attention.heads.sizes)
-        ),
-        "mlp": layout.ffn.scaled(layers * ffn_column_cost(shape)).sizes,
-    }
-    if layout.vocabulary:
-        blocks["output"] = layout.vocabulary.scaled(shape.hidden).sizes
-    return Work(blocks)
+def router(shape: ModelShape) -> int:
+    """It is used like the down-projections."""
+    return shape.hidden * shape.experts.number if shape.experts else 0
 
 
-def even_work(shape: ModelShape, ranks: int, layers: int, length: int = REFERENCE_LENGTH) -> Work:
-    """Stock's split of a shape that divides."""
-    head = head_cost(shape, length) + gate_cost(shape)
-    whole = {
-        "attention": layers * (shape.heads * head + shape.groups * kv_cost(shape)),
-        "mlp": layers * shape.ffn * ffn_column_cost(shape),
-    }
-    if shape.vocabulary:
-        whole["output"] = shape.vocabulary * shape.hidden
-    return Work({name: (total / ranks,) * ranks for name, total in whole.items()})
+class Entries(NamedTuple):
+    """How the entries of a layer's matrices are split. Each costs a token one multiply-add."""
 
+    attention: Split
+    mlp: Split
+    shared_experts: Split
+    #: Of one expert, over the experts' own tensor-parallel group.
+    expert: Split
+    vocabulary: Split
 
-def matrix_parameters(layout: ModelLayout, layers: int, tied: bool) -> list[int]:
-    """Each rank's entries of weight matrices: its work, but for attention's own products."""
-    counts = work(layout, layers, length=0)
-    embedding = (0,) * layout.ffn.ranks if tied else counts.blocks.get("output")
-    return [
-        int(n + (embedding[rank] if embedding else 0)) for rank, n in enumerate(counts.per_rank)
-    ]
+    @classmethod
+    def of_layout(cls, layout: ModelLayout) -> Entries:
+        nothing, column = Split((0,) * layout.ranks), ffn_column_cost(layout.shape)
+        return cls(
+            attention=Split(projections(layout)),
+            mlp=layout.ffn.scaled(column),
+            shared_experts=(layout.shared_experts or nothing).scaled(column),
+            expert=(layout.experts or nothing).scaled(column),
+            vocabulary=(layout.vocabulary or nothing).scaled(layout.shape.hidden),
+        )
+
+    @classmethod
+    def of_stock(cls, shape: ModelShape, ranks: int) -> Entries:
+        """For a shape that divides."""
+        features = [shape.heads * width for width in shape.widths_per_head]
+        if not shape.latent:
+            features.insert(0, shape.qkv_rows)
+        attention = sum(a * b for a, b in zip(attention_inputs(shape), features, strict=True))
+        experts, column = shape.experts or Experts(0, ranks), ffn_column_cost(shape)
+        return cls(
+            attention=Split.balanced(attention, ranks),
+            mlp=Split.balanced(shape.ffn * column, ranks),
+            shared_experts=Split.balanced((experts.shared_width or 0) * column, ranks),
+            expert=Split.balanced(experts.width * column, experts.ranks),
+            vocabulary=Split.balanced((shape.vocabulary or 0) * shape.hidden, ranks),
+        )

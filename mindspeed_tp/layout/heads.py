@@ -62,6 +62,11 @@ class HeadLayout:
         """For a linear layer that has so many features for each head."""
         return self.heads.scaled(per_head)
 
+    def held_features(self, rank: int, total: int) -> range:
+        """Among `total` features that lie head by head, those of the heads that `rank` holds."""
+        size = total // self.heads.total
+        return range(self.held[rank].start * size, self.held[rank].stop * size)
+
     def groups_of(self, heads: range) -> range:
         return range(heads[0] // self.heads_per_group, heads[-1] // self.heads_per_group + 1)
 

@@ -20,6 +20,11 @@ class Experts(NamedTuple):
     #: The expert-parallel size.
     parallel: int = 1
 
+    @property
+    def counts(self) -> Split:
+        """Over the expert-parallel group."""
+        return Split.balanced(self.number, self.parallel)
+
 
 class Latent(NamedTuple):
     """The output features of multi-latent attention's projections."""
@@ -60,6 +65,12 @@ class ModelShape:
         if latent := self.latent:
             return latent.query_per_head, latent.key_value_per_head, latent.value_per_head
         return (self.head_size,)
+
+    @property
+    def key_and_value_size(self) -> tuple[int, int]:
+        if latent := self.latent:
+            return latent.query_per_head, latent.value_per_head
+        return self.head_size, self.head_size
 
     @property
     def qkv_rows(self) -> int:
@@ -113,9 +124,7 @@ class ModelLayout:
     def expert_counts(self) -> Split | None:
         """Over the expert-parallel group. None where the experts divide, as stock needs."""
         experts = self.shape.experts
-        if experts is None or experts.number % experts.parallel == 0:
-            return None
-        return Split.balanced(experts.number, experts.parallel)
+        return experts.counts if experts and not experts.counts.even else None
 
     def splits(self) -> dict[str, Split]:
         """Those that the model has parameters for, under the names that checkpoints record."""

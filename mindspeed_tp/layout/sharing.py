@@ -33,6 +33,13 @@ PRICES = {
 }
 
 
+def price_on(device: str, shares: bool | None) -> Price | None:
+    """`shares` is the user's wish, if there is one. None means never."""
+    if shares is None:
+        return PRICES[device]
+    return FREE if shares else None
+
+
 class Call(NamedTuple):
     """One call of a layer's attention."""
 
@@ -71,11 +78,11 @@ class Task(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def tasks_for(call: Call, price: Price) -> tuple[Task, ...] | None:
+def tasks_for(call: Call, price: Price | None) -> tuple[Task, ...] | None:
     """All of the call's work. None where each rank does better to compute the heads it holds."""
-    alone = loads(call, None)
-    if not call.layout.may_share or not call.queries.pairs:
+    if price is None or not call.layout.may_share or not call.queries.pairs:
         return None
+    alone = loads(call, None)
     mean = (sum(call.around()) + call.all_pairs * call.per_pair) / len(alone)
     if max(alone) - mean < price.per_call:
         return None

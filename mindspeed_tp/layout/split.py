@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -52,6 +53,10 @@ class Split:
 
     def rows(self, rank: int) -> range:
         return range(self.starts[rank], self.starts[rank] + self.sizes[rank])
+
+    def owners(self, rows: range) -> range:
+        """The ranks from the one with the first of `rows` to the one with the last."""
+        return range(bisect_right(self.starts, rows[0]) - 1, bisect_right(self.starts, rows[-1]))
 
     def scaled(self, factor: int) -> Split:
         return Split(tuple(size * factor for size in self.sizes))

@@ -79,10 +79,9 @@ def _whole_head(
     heads: HeadLayout, linear: ShardedLayer, inputs: object, outputs: tuple[Tensor, None]
 ) -> tuple[Tensor, None]:
     split = linear.partition.split
-    size = split.total // heads.heads.total
 
     def needed_by(rank: int) -> list[range]:
-        return [range(heads.held[rank].start * size, heads.held[rank].stop * size)]
+        return [heads.held_features(rank, split.total)]
 
     return assembled(outputs[0], split, needed_by, linear.shard_group)[0], outputs[1]
 

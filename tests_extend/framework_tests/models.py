@@ -26,6 +26,7 @@ _TIED = _DENSE | {"tie_word_embeddings": True}
 KINDS = {
     "dense": ("qwen3", _TIED),
     "moe": ("qwen3_moe", _DENSE | _EXPERTS | {"norm_topk_prob": True}),
+    "one head": ("qwen3", _TIED | {"num_attention_heads": 1, "num_key_value_heads": 1}),
     "deep": ("qwen3", _TIED | {"num_hidden_layers": 24}),
     "dividing": ("qwen3", _TIED | _EVEN | {"vocab_size": 512}),
 }

@@ -53,6 +53,16 @@ def test_training_and_export(train, tiny, kind, experts, lora_rank):
         assert_close(models.logits_of(tiny(kind), output / "adapter"), run.logits)
 
 
+def test_more_ranks_than_heads(train, tiny):
+    test_training_and_export(train, tiny, "one head", {}, lora_rank=3)
+
+
+def test_experts_that_do_not_divide_are_refused(tiny, tmp_path):
+    options = {"tp": 3, "expert_tensor_parallel_size": 1, "expert_model_parallel_size": 3}
+    with pytest.raises(Exception, match="framework's own handling of experts"):
+        run_on(3, bridge_jobs.round_trip, tiny("moe"), tmp_path, options, timeout=400)
+
+
 @pytest.mark.parametrize(("saved_on", "resumed_on"), [(2, 1), (1, 2)])
 @pytest.mark.parametrize(("kind", "lora_rank"), [("dense", None), ("dense", 3), ("moe", 3)])
 def test_resuming_at_another_size(train, kind, lora_rank, saved_on, resumed_on):

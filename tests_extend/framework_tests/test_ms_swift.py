@@ -61,6 +61,10 @@ def test_full_training(train, kind, options, experts):
     assert_close(models.logits_of(folder / "checkpoint-3"), logits)
 
 
+def test_more_ranks_than_heads(train, tiny):
+    test_lora(train, tiny, "one head", PACKED)
+
+
 @pytest.mark.parametrize("options", [PACKED, PADDED], ids=["packed", "padded"])
 @pytest.mark.parametrize("kind", ["dense", "moe"])
 def test_lora(train, tiny, kind, options):

@@ -56,6 +56,10 @@ def test_whole_experts_on_each_rank(tiny, tmp_path):
     check(tiny("moe"), tmp_path, 2, **TP | experts)
 
 
+def test_more_ranks_than_heads(tiny, tmp_path):
+    check(tiny("one head"), tmp_path, 2, **TP)
+
+
 def test_a_pipeline(tiny, tmp_path):
     check(tiny("dense"), tmp_path, 4, pipeline_model_parallel_size=2, **TP)
 

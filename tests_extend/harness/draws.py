@@ -124,8 +124,12 @@ def jobs(draw):
             config |= draw(st.sampled_from(REFUSED_EXPERT_CONFIGS)) | {"moe_ffn_hidden_size": 19}
         whole_experts = {"expert_tp": 1} | ({"ep": 2} if tp % 2 == 0 else {})
         sizes |= draw(st.sampled_from([{}, whole_experts, {"ep": sizes.get("dp", 1)}]))
+        devices = tp * sizes.get("dp", 1)
+        if not divides and _one_in(draw, 2):  # The experts do not divide.
+            config["num_moe_experts"] = devices + draw(st.integers(1, devices - 1))
+            sizes |= {"expert_tp": 1, "ep": devices}
 
-    heads = size(tp, 4 * tp)
+    heads = size(1, tp - 1) if _one_in(draw, 3) else size(tp, 4 * tp)
     divisors = [n for n in range(1, heads + 1) if heads % n == 0]
     microbatches = 2 if sizes.keys() & {"dp", "pp"} else draw(st.integers(1, 2))
     lengths = [context * draw(st.integers(1, 17)) for _ in range(microbatches)]
@@ -163,6 +167,7 @@ def jobs(draw):
         ddp=ddp if "dp" in sizes else {},
         environment={
             "MINDSPEED_TP_COLLECTIVES": draw(st.sampled_from(list(STRATEGIES))),
+            "MINDSPEED_TP_SHARE": "0" if _one_in(draw, 5) else "1",
             "MINDSPEED_TP_EVEN_LOGITS": str(int(_one_in(draw, 4))),
         },
         **sizes,
@@ -179,10 +184,13 @@ def allowed_refusals(case, parallel):
         "mtp_with_context": context and "mtp_num_layers" in config,
         "encoder_options": encoder and context,
         "cross_attention": case.kind == "t5" and "window_size" in config,
+        "sinks_in_teams": case.heads < parallel.tp and config.get("softmax_type") == "learnable",
     }
     words = [REFUSED[key].feature for key in applies if applies[key]]
     if refuses_mask(case):
         words.append("Give None, or a torch.bool mask")
+    if case.heads * min(case.head_size, config.get("v_head_dim", 99)) < parallel.tp:
+        words.append("each rank needs at least one feature")
     share = -(-case.vocabulary // parallel.tp)
     even_logits = parallel.environment["MINDSPEED_TP_EVEN_LOGITS"] == "1"
     if even_logits and share * (parallel.tp - 1) >= case.vocabulary:

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import counts
 from benchmarks.contenders import Contender, prepare, race, ways_around
+from benchmarks.models import MODELS
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layout import ModelShape
 from mindspeed_tp.local_ranks.pool import RankPool
@@ -24,11 +25,12 @@ def test_one_command_writes_json_and_a_plot(tmp_path):
     assert (tmp_path / "steps.png").stat().st_size > 0
 
 
-def test_the_planner_predicts_the_traced_counts():
+@pytest.mark.parametrize(("name", "ranks"), [("Qwen2.5-7B", 3), ("Gemma-3-1B", 6)])
+def test_the_planner_predicts_the_traced_counts(name, ranks):
     with closing(RankPool(1)) as pool:
-        (pair,) = pool.run(counts.count_pair, "Qwen2.5-7B", 3)
-    assert pair["prediction_error"] == 0
-    assert min(pair["collective_bytes"]) > 0
+        ((pair,),) = pool.run(counts.count_pair, *MODELS[name], ranks, [2048])
+    assert max(pair["prediction_errors"].values()) < 1e-9
+    assert pair["device_use"] > pair["predicted_use_without_sharing"]
 
 
 def test_no_tensor_grows_with_the_square_of_the_sequence():

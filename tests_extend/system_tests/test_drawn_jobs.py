@@ -21,6 +21,7 @@ from tests_extend.harness.training import (
 )
 
 DRAWS, SEED = (int(os.environ.get(name) or usual) for name, usual in (("DRAWS", 12), ("SEED", 0)))
+LENDING, TEAMS, UNEVEN_EXPERTS = "lending", "more ranks than heads", "uneven experts"
 
 
 def stock_run(case):
@@ -45,6 +46,16 @@ def run_or_refusal(case, parallel):
             return str(error)
 
 
+def kinds_of(case, parallel):
+    shares = parallel.environment["MINDSPEED_TP_SHARE"] == "1"
+    kinds = {
+        LENDING: shares and case.heads > parallel.tp and case.heads % parallel.tp,
+        TEAMS: shares and case.heads < parallel.tp,
+        UNEVEN_EXPERTS: case.config.get("num_moe_experts", 0) % parallel.ep,
+    }
+    return [kind for kind in kinds if kinds[kind]]
+
+
 def check(case, parallel):
     (stock,) = run_on(1, stock_run, case)
     if stock is None:
@@ -57,6 +68,7 @@ def check(case, parallel):
         return ["refused"]
     assert_same_training(gathered(runs), gathered([expected]), noise_floor=True)
     outcomes = ["compared", f"with {case.program.kind if case.program else 'no program'}"]
+    outcomes += kinds_of(case, parallel)
     if is_causal(case):
         assert_causal(case, parallel)
         outcomes.append("shown to be causal")
@@ -77,3 +89,4 @@ def test_a_job_equals_one_rank_or_is_refused():
     draw()
     print(dict(counts))
     assert counts["compared"] >= 2 * DRAWS / 3, counts
+    assert SEED or all(counts[kind] for kind in (LENDING, TEAMS, UNEVEN_EXPERTS)), counts

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.parity
 CASES = {
     "llama": Case(config=LLAMA),
     "gpt": Case(heads=7, groups=1, model={"position_embedding_type": "learned_absolute"}),
+    "more ranks than heads": Case(heads=3, config=LLAMA),
     "experts": Case(config=MOE),
     "mla": Case(config=MLA),
     "sinks, window and gate": Case(

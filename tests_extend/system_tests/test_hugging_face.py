@@ -67,6 +67,19 @@ def test_family_saves_and_loads_at_any_size(name, tmp_path):
             assert_close(run_on(ranks, logits, *form)[0], expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("qwen2", {"num_attention_heads": 2, "num_key_value_heads": 1}), ("bloom", {"n_head": 2})],
+)
+def test_more_ranks_than_heads(name, sizes, tmp_path):
+    source = save_tiny(name, tmp_path / "source", hidden_size=32, **sizes)
+    assert_close(run_on(3, logits, source)[0], logits_of(source))
+    run_on(3, save_three_ways, source, tmp_path)
+    export_hf(tmp_path / "shards", tmp_path / "exported", like=source)
+    for folder in ("one file", "capped", "exported"):
+        assert_same_bits(tmp_path / folder, source)
+
+
 def test_saving_from_a_pipeline_in_files_of_five_megabytes(tmp_path):
     source = save_tiny("gpt2", tmp_path / "source", vocab_size=65535, n_embd=15, n_inner=20001)
     run_on(4, save_capped, source, tmp_path / "out")

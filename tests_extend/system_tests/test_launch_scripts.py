@@ -54,6 +54,22 @@ def test_experts_mla_and_mtp():
         assert losses == pytest.approx(expected, rel=2e-5)
 
 
+def test_8_experts_and_2_heads_on_3_ranks_resume_on_2(tmp_path):
+    flags = """--num-experts 8 --moe-ffn-hidden-size 19 --moe-grouped-gemm --moe-aux-loss-coeff 0.5
+        --moe-token-dispatcher-type alltoall --expert-tensor-parallel-size 1 --num-query-groups 1
+        --num-attention-heads 2 --use-distributed-optimizer --dist-ckpt-optim-fully-reshardable
+        --save-interval 1 --load {0} --expert-model-parallel-size {1}"""
+    # Stock's first weights depend on the expert-parallel size, so all start from one checkpoint.
+    saving = f"--save {tmp_path} --exit-interval"
+    pretrain(f"{flags.format(tmp_path, 1)} {saving} 1")
+    expected = pretrain(flags.format(tmp_path, 1))
+    outputs = pretrain(f"{flags.format(tmp_path, 3)} {saving} 3", tp=3, MINDSPEED_TP_SHARE="1")
+    outputs += pretrain(flags.format(tmp_path, 2), tp=2)
+    for name in ("lm loss", "load_balancing_loss", "grad norm"):
+        assert len(logged(expected, name)) >= 3
+        assert logged(outputs, name) == pytest.approx(logged(expected, name), rel=2e-5)
+
+
 def test_options_that_need_even_shards_are_refused():
     output = pretrain("--tp-comm-overlap", tp=2, code=1)
     assert "tp_comm_overlap=True) is not supported with uneven shards (9 heads" in output

@@ -45,9 +45,11 @@ class WithoutBlocks(LanguageModule):
         return input_ids
 
 
-def test_fewer_heads_than_ranks():
-    with refused("3 attention heads over 4 .* at most 3"):
-        make_config(Case(heads=3), tp=4)
+def test_more_ranks_than_features_or_experts():
+    with refused("1 attention heads of 3 features over 4 .* at most 3"):
+        make_config(Case(heads=1, groups=1, head_size=3), tp=4)
+    with refused("4 experts out to 5 .* at most 4"):
+        make_config(Case(config=MOE), expert_model_parallel_size=5)
 
 
 def test_stocks_other_checks_still_run():

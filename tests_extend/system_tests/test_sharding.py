@@ -18,6 +18,7 @@ from tests_extend.unit_tests.common import DistributedTest
 pytestmark = [pytest.mark.parity, pytest.mark.te]
 
 SHARED = {"moe_shared_expert_intermediate_size": 14}
+ONE_HEAD = Case(heads=1, groups=1)
 KINDS = {
     "biases and sinks": {"softmax_type": "learnable"},
     "gated": LLAMA | {"attention_output_gate": True},
@@ -45,6 +46,11 @@ def test_every_parameter(kind, sizes, te_spec):
     case = sizes.but(config=KINDS[kind], te_spec=te_spec, named_weights=True, steps=1)
     expected = {name: whole.numpy() for name, whole in oracle(case).initial.items()}
     run_on(2, gather_and_shard, case, expected)
+
+
+@pytest.mark.parametrize("kind", ["gated", "latent"])
+def test_every_parameter_on_more_ranks_than_heads(kind):
+    test_every_parameter(kind, ONE_HEAD, has_te())
 
 
 class Adapted(torch.nn.Module):
@@ -87,7 +93,9 @@ def gradients_with_adapters(case):
     return [each.cpu().numpy() for each in found]
 
 
-@pytest.mark.parametrize("sizes", [Case(), EVEN.but(lengths=(13,))], ids=["uneven", "even"])
+@pytest.mark.parametrize(
+    "sizes", [Case(), EVEN.but(lengths=(13,)), ONE_HEAD], ids=["uneven", "even", "one head"]
+)
 def test_linears_that_line_up(sizes):
     case = sizes.but(config=LLAMA, te_spec=has_te())
     (expected,) = run_on(1, gradients_with_adapters, case)

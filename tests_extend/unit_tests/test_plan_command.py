@@ -71,8 +71,72 @@ def test_gpt2s_names_and_a_range_beyond_the_heads(saved, report):
         False,
         True,
     )
-    assert [entry["tp"] for entry in result["plans"]] == [11, 12]
+    assert [entry["tp"] for entry in result["plans"]] == [11, 12, 13, 14]
     assert result["more_ranks_than_heads"] == [13, 14]
+    assert [rank["heads"][0] for rank in result["plans"][-1]["ranks"]] == [
+        0,
+        0,
+        1,
+        1,
+        *range(2, 12),
+    ]
+
+
+def test_a_range_ends_where_the_model_cannot_be_split(saved, report):
+    tiny = {"hidden_size": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
+    result = report(saved(QWEN | tiny), "--tp=2-1024")
+    assert [entry["tp"] for entry in result["plans"]] == [2, 3, 4]
+    assert result["left_out"].startswith("TP 5 and above are left out. Cannot split 2 attention")
+
+
+def test_sharing_follows_the_device_the_sizes_and_the_variable(saved, report, monkeypatch):
+    def planned(*flags):
+        (entry,) = report(saved(QWEN), "--tp=8", *flags)["plans"]
+        uses = entry["sharing"]
+        assert entry["device_use"] == uses[f"device_use_{'with' if uses['on'] else 'without'}"]
+        return uses["on"], sum(rank["sent_bytes"]["attention"] for rank in entry["ranks"])
+
+    monkeypatch.delenv("MINDSPEED_TP_DEVICE", raising=False)
+    alone, shared = planned(), planned("--device=cpu")
+    assert (alone[0], shared[0]) == (False, True) and shared[1] > alone[1]
+    assert (
+        planned("--seq-length=32768")[0]
+        and planned("--seq-length=8192", "--micro-batch-size=16")[0]
+    )
+    monkeypatch.setenv("MINDSPEED_TP_SHARE", "1")
+    assert planned() == shared
+    monkeypatch.setenv("MINDSPEED_TP_SHARE", "0")
+    assert planned("--device=cpu") == alone
+
+
+QWEN3_MOE = QWEN | {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8}
+QWEN3_MOE |= {"moe_intermediate_size": 768, "mlp_only_layers": [0]}
+MOE_FLAGS = "--num-experts 128 --moe-router-topk 8 --moe-ffn-hidden-size 768 --moe-layer-freq"
+
+
+def test_128_experts_on_6_ranks(saved, report, capsys):
+    groups = "--tp=6", "--ep=6", "--etp=1"
+    result = report(saved(QWEN3_MOE), *groups)
+    assert result == report(*f"{QWEN_FLAGS} {MOE_FLAGS} ([0]+27*[1])".split(), *groups)
+    (entry,) = result["plans"]
+    assert [rank["experts"][0] for rank in entry["ranks"]] == [0, 22, 44, 65, 86, 107]
+    assert sum(rank["parameters"] for rank in entry["ranks"]) == result["model"]["parameters"]
+    assert main(["plan", saved(QWEN3_MOE), *groups]) == 0
+    assert "107-127 (21)" in capsys.readouterr().out
+
+
+def test_experts_that_span_data_parallel_replicas(saved, report):
+    result = report(saved(QWEN3_MOE), "--tp=2", "--ep=3")
+    ranks = result["plans"][0]["ranks"]
+    assert [rank["experts"][0] for rank in ranks] == [0, 0, 43, 43, 86, 86]
+    assert [rank["expert_ffn"][0] for rank in ranks] == [0, 384] * 3
+    assert sum(rank["parameters"] for rank in ranks) == result["model"]["parameters"]
+
+
+@pytest.mark.parametrize(("pattern", "layers"), [("3", 10), ("[0,1]*14", 14), ("[0]*28", 0)])
+def test_layers_with_experts(report, pattern, layers):
+    model = report(*f"{QWEN_FLAGS} {MOE_FLAGS} {pattern}".split())["model"]
+    assert model.get("experts", {"layers": 0})["layers"] == layers
 
 
 @pytest.mark.parametrize(
@@ -102,7 +166,9 @@ def test_gpt2s_names_and_a_range_beyond_the_heads(saved, report):
         ({}, [f"--seq-length={10**20}"], "--seq-length is"),
         ({"num_attention_heads": 1024}, ["--tp=1-200"], "20,100 ranks in all"),
         ({}, ["--swiglu"], "(--swiglu), not both"),
-        ({}, ["--tp=29"], "at most 28"),
+        ({"intermediate_size": 28}, ["--tp=29"], "at most 28"),
+        (QWEN3_MOE, ["--ep=129"], "at most 128"),
+        (QWEN3_MOE | {"mlp_only_layers": "0"}, [], "a list of layer numbers"),
         ({}, ["--jsn"], "--jsn"),
         ({}, ["--hidden-size=8"], "not both"),
         ({}, ["--plot=/no/such/folder/plan.png"], "plan.png"),
@@ -162,7 +228,9 @@ def test_forcing_applies_to_a_config_too(saved, report, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--num-experts 8", "--num-experts brings experts"),
+        ("--num-experts 8 --moe-latent-size 4", "--moe-latent-size brings"),
+        ("--num-experts 8 --moe-layer-freq [1]*3", "for each of the 2 layers"),
+        ("--num-experts 8 --moe-layer-freq exit(7)", "is 'exit(7)'"),
         ("--mtp-num-layers=1", "--mtp-num-layers brings"),
         ("--spec my.mamba_layer_specs mamba_stack_spec", "--spec brings recurrent layers"),
         ("--hybrid-override-pattern M*M-", "layers that differ"),

@@ -21,7 +21,8 @@ COUNTED = """
     qwen3 roberta roberta-prelayernorm seed_oss smollm3 stablelm starcoder2 vaultgemma xlm-roberta
     xlm-roberta-xl
 """
-COUNTED_TYPES = COUNTED.split()
+WITH_EXPERTS = "deepseek_v2 deepseek_v3 glm4_moe gpt_oss mixtral olmoe qwen2_moe qwen3_moe"
+COUNTED_TYPES = COUNTED.split() + WITH_EXPERTS.split()
 OTHER_TYPES = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in COUNTED_TYPES]
 
 # The default configs of these leave something open that their models need.
@@ -43,7 +44,11 @@ SMALL_SIZES = {
     "intermediate_size n_inner ffn_dim ffn_hidden_size": 328,
     "max_position_embeddings n_positions": 300,
     "vocab_size": 1000,
-    "rotary_dim": 16,
+    "rotary_dim qk_rope_head_dim": 16,
+    "moe_intermediate_size shared_expert_intermediate_size": 120,
+    "num_experts num_local_experts n_routed_experts": 8,
+    "q_lora_rank kv_lora_rank qk_nope_head_dim v_head_dim": 48,
+    "first_k_dense_replace": 1,
 }
 PER_LAYER_LISTS = ("layer_types", "no_rope_layers", "layer_rope_theta", "cross_attention_layers")
 # Some families obey these without saving them, and others ignore them.
@@ -111,7 +116,7 @@ def test_every_other_family_is_refused_by_its_type(planned, model_type):
     assert f"(model_type {model_type}), which plan cannot count" in message
 
 
-@pytest.mark.parametrize("model_type", COUNTED_TYPES)
+@pytest.mark.parametrize("model_type", COUNTED.split())
 def test_sizes_are_those_of_the_running_model(planned, model_type):
     config = small_config(model_type)
     if "is_decoder" in config:  # BERT keeps no K/V otherwise.

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from benchmarks.models import MODELS
 from mindspeed_tp import UnsupportedError
-from mindspeed_tp.layout import ModelShape, alternatives, cost, limits, plan
+from mindspeed_tp.layout import ModelShape, alternatives, cost, limits, plan, work
+from mindspeed_tp.layout.sharing import PRICES
+from mindspeed_tp.layout.step import Step
 
 
 def drawn_shapes(count):
@@ -53,7 +55,7 @@ def test_padding_is_the_cheapest_of_all_shapes_that_divide():
             if size >= shape.heads // shape.groups
         ]
         dividing = [each for each in candidates if not each.uneven_sizes(ranks)]
-        assert padded == min(dividing, key=lambda each: cost.even_work(each, ranks, 1).total)
+        assert padded == min(dividing, key=lambda each: work.of_stock(each, ranks, Step(1)).total)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,8 @@ def test_no_split_of_the_heads_is_faster(groups, per_group, ranks, hidden):
         max(sum(costs[a:b]) for a, b in pairwise((0, *cuts, heads)))
         for cuts in combinations(range(1, heads), ranks - 1)
     )
-    assert max(cost.work(plan(shape, ranks), layers=1).blocks["attention"]) == fastest
+    shards = plan(shape, ranks).attention.heads
+    assert max(sum(costs[head] for head in shards.rows(r)) for r in range(ranks)) == fastest
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -123,3 +126,14 @@ def test_the_ways_around(name, ranks, heads, groups, smaller):
     padded = alternatives.padded(shape, ranks)
     assert (padded.heads, padded.groups) == (heads, groups)
     assert alternatives.largest_dividing(shape, ranks) == smaller
+
+
+@pytest.mark.parametrize(("length", "least"), [(2048, 0.97), (32768, 0.99)])
+def test_device_use_of_real_models_at_tp_2_to_16(length, least):
+    uses = []
+    for (shape, layers), ranks in product(MODELS.values(), range(2, 17)):
+        step = Step(layers, length)
+        done = work.of_layout(plan(shape, ranks), step, PRICES["cpu"])
+        uses.append(done.device_use(work.of_stock(shape, ranks, step).total))
+    assert len(uses) == 225 and max(uses) < 1 + 1e-9
+    assert sum(uses) / len(uses) > least

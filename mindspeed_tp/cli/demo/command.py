@@ -8,9 +8,10 @@ import os
 from contextlib import closing
 
 from mindspeed_tp.cli.demo.job import Job
+from mindspeed_tp.cli.plan.model_sizes import ModelSizes
 from mindspeed_tp.cli.text import positive, span, table
 from mindspeed_tp.errors import PatchError, UnsupportedError
-from mindspeed_tp.layout import ModelLayout, ModelShape, Split, cost, limits, plan
+from mindspeed_tp.layout import ModelLayout, ModelShape, Split, limits
 from mindspeed_tp.layout.decision import Unaligned, decide
 from mindspeed_tp.layout.wishes import Wishes
 
@@ -76,7 +77,7 @@ def run(flags: argparse.Namespace) -> int:
 def _require_memory(job: Job) -> None:
     # In float32: four copies of each parameter for Adam, and the least that one sequence keeps.
     shape = job.shape
-    parameters = sum(cost.matrix_parameters(plan(shape, 1), job.layers, tied=False))
+    parameters = ModelSizes(shape, job.layers, tied=False).split_parameters()
     activations = job.length * (job.layers * (shape.hidden + shape.ffn) + (shape.vocabulary or 0))
     needed = 4 * (4 * parameters + activations)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

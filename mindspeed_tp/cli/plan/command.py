@@ -5,23 +5,26 @@ from __future__ import annotations
 import argparse
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from mindspeed_tp import environment
 from mindspeed_tp.cli.plan import hf_config, megatron_flags, tables
+from mindspeed_tp.cli.plan.description import describe
 from mindspeed_tp.cli.plan.model_sizes import ModelSizes
 from mindspeed_tp.cli.text import positive
+from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf import hub
-from mindspeed_tp.layout import ModelLayout, ModelShape, Split, alternatives, cost, limits, plan
-from mindspeed_tp.layout.decision import Unaligned, decide, stock_shape
+from mindspeed_tp.layout import cost, limits, sharing
 from mindspeed_tp.layout.planner import LAYOUT_VERSION
+from mindspeed_tp.layout.step import Step, device_count
 from mindspeed_tp.layout.wishes import Wishes
 
 #: A report has a row for each rank of each TP size. `--tp 1-199` comes to 19,900.
 MAX_ROWS = 20_000
 
-_NOT_PLANNED = ("experts", "latent", "mtp")
 _TE_IS_INSTALLED = (
     "Transformer Engine is installed. Without it, sizes that divide get the unaligned layers too, "
     "unless --transformer-impl is local; add --unaligned-linear to see those."
@@ -45,6 +48,18 @@ def register(commands: argparse._SubParsersAction) -> None:
         default="2-8",
         help="a TP size, or a range (2-8)",
     )
+    parser.add_argument(
+        "--ep", "--expert-model-parallel-size", type=positive, default=1, help="the EP size (1)"
+    )
+    parser.add_argument(
+        "--etp", "--expert-tensor-parallel-size", type=positive, help="the experts' TP size (--tp)"
+    )
+    parser.add_argument(
+        "--device",
+        choices=sharing.PRICES,
+        help=f"decides where sharing attention's work pays ({environment.DEVICE}, or cuda)",
+    )
+    parser.add_argument("--micro-batch-size", type=positive, default=1, metavar="N")
     parser.add_argument(
         "--seq-length",
         type=positive,
@@ -75,24 +90,19 @@ def _tp_sizes(text: str) -> range:
 
 
 def run(flags: argparse.Namespace) -> int:
-    limits.require_at_most(limits.MAX_RANKS, flags.tp[-1], "--tp")
+    for flag, size in {"--tp": flags.tp[-1], "--ep": flags.ep, "--etp": flags.etp or 1}.items():
+        limits.require_at_most(limits.MAX_RANKS, size, flag)
     limits.require_at_most(limits.MAX_WIDTH, flags.seq_length, "--seq-length")
+    limits.require_at_most(limits.MAX_WIDTH, flags.micro_batch_size, "--micro-batch-size")
     model, wishes = _read_input(flags)
-    # A range stops at the number of heads. A first size beyond it raises, with the reason.
-    sizes = [size for size in flags.tp if size <= model.shape.heads] or [flags.tp[0]]
-    if sum(sizes) > MAX_ROWS:
-        raise ValueError(
-            f"--tp {sizes[0]}-{sizes[-1]} comes to {sum(sizes):,} ranks in all, above the limit "
-            f"of {MAX_ROWS:,} for one report. Give a shorter range."
-        )
-    plans = [describe(model, wishes, size, flags.seq_length) for size in sizes]
+    if flags.ep > 1 and not model.shape.experts:
+        model = model.assuming(f"--ep {flags.ep} has no effect, since the model has no experts.")
+    device = flags.device or environment.choice(environment.DEVICE, sharing.PRICES) or "cuda"
+    plans, left_out = _plans(model, wishes, flags, sharing.price_on(device, environment.shares()))
     assumed = list(model.assumed)
     relies_on_te = _has_megatrons_flags(flags) and wishes != megatron_flags.wishes_of(flags, False)
     if relies_on_te and any(entry["layers"] == "stock" for entry in plans):
         assumed.append(_TE_IS_INSTALLED)
-    sizes_of_model = {
-        name: size for name, size in asdict(model.shape).items() if name not in _NOT_PLANNED
-    }
     totals = {
         "layers": model.layers,
         "tied": model.tied,
@@ -100,12 +110,15 @@ def run(flags: argparse.Namespace) -> int:
         "replicated_parameters": model.replicated,
     }
     report = {
-        "model": sizes_of_model | totals,
+        "model": _sizes(model) | totals,
         "assumed": assumed,
         "sequence_length": flags.seq_length,
+        "micro_batch_size": flags.micro_batch_size,
+        "device": device,
         "layout_version": LAYOUT_VERSION,
         "plans": plans,
-        "more_ranks_than_heads": [size for size in flags.tp if size not in sizes],
+        "more_ranks_than_heads": [size for size in flags.tp if size > model.shape.heads],
+        "left_out": left_out,
     }
     if flags.plot:
         if _is_config(Path(flags.plot), flags):
@@ -115,6 +128,58 @@ def run(flags: argparse.Namespace) -> int:
         draw(report, flags.plot)
     print(json.dumps(report, indent=2) if flags.json else tables.as_text(report))
     return 0
+
+
+def _plans(
+    model: ModelSizes, wishes: Wishes, flags: argparse.Namespace, price: sharing.Price | None
+) -> tuple[list[dict[str, Any]], str | None]:
+    """Beyond the number of heads, a range ends where it cannot go on. The text says why."""
+    step = Step(
+        model.layers, flags.seq_length, flags.micro_batch_size, model.expert_layers, model.top_k
+    )
+    models = {tp: _with_groups(model, flags.etp or tp, flags.ep) for tp in flags.tp}
+    rows = {tp: device_count(each.shape, tp) for tp, each in models.items()}
+    required = [tp for tp in flags.tp if tp <= model.shape.heads] or [flags.tp[0]]
+    _require_short(required, rows)
+    plans = []
+    for tp in flags.tp:
+        try:
+            _require_short(range(flags.tp[0], tp + 1), rows)
+            plans.append(describe(models[tp], wishes, tp, step, price))
+        except UnsupportedError as error:
+            if tp in required:
+                raise
+            return plans, f"TP {tp} and above are left out. {error}"
+    return plans, None
+
+
+def _require_short(sizes: Sequence[int], rows: dict[int, int]) -> None:
+    if (total := sum(rows[tp] for tp in sizes)) > MAX_ROWS:
+        raise UnsupportedError(
+            f"--tp {sizes[0]}-{sizes[-1]} comes to {total:,} ranks in all, above the limit "
+            f"of {MAX_ROWS:,} for one report. Give a shorter range."
+        )
+
+
+def _with_groups(model: ModelSizes, expert_tp: int, ep: int) -> ModelSizes:
+    experts = model.shape.experts and model.shape.experts._replace(ranks=expert_tp, parallel=ep)
+    return replace(model, shape=replace(model.shape, experts=experts))
+
+
+def _sizes(model: ModelSizes) -> dict[str, Any]:
+    shape, sizes = model.shape, asdict(model.shape)
+    del sizes["experts"], sizes["latent"], sizes["mtp"]
+    if experts := shape.experts:
+        sizes["experts"] = {
+            "number": experts.number,
+            "top_k": model.top_k,
+            "ffn": experts.width,
+            "shared_ffn": experts.shared_width or 0,
+            "layers": model.expert_layers,
+        }
+    if shape.latent:
+        sizes["latent"] = shape.latent._asdict()
+    return sizes
 
 
 def _is_config(file: Path, flags: argparse.Namespace) -> bool:
@@ -141,74 +206,3 @@ def _read_input(flags: argparse.Namespace) -> tuple[ModelSizes, Wishes]:
     return hf_config.from_config(flags.model, flags.text_only), replace(
         wishes, vocabulary_multiple=None
     )
-
-
-def describe(model: ModelSizes, wishes: Wishes, ranks: int, length: int) -> dict[str, Any]:
-    useful = cost.work(plan(model.shape, ranks), model.layers, length).total
-    decision = decide(model.shape, ranks, wishes)
-    reasons = []
-    if isinstance(decision, Unaligned):
-        layout, reasons = decision.layout, [reason.text for reason in decision.cause.reasons]
-        work = cost.work(layout, model.layers, length)
-        parameters = cost.matrix_parameters(layout, model.layers, model.tied)
-        holdings = [_unaligned_holdings(layout, rank) for rank in range(ranks)]
-    else:
-        work = cost.even_work(decision.shape, ranks, model.layers, length)
-        parameters = [model.split_parameters(decision.shape) // ranks] * ranks
-        holdings = [_stock_holdings(decision.shape, ranks, rank) for rank in range(ranks)]
-
-    padded = alternatives.padded(decision.shape, ranks)
-    padded_use = cost.even_work(padded, ranks, model.layers, length).device_use(useful)
-    smaller = alternatives.largest_dividing(model.shape, ranks)
-    total_work = work.total
-    return {
-        "tp": ranks,
-        "divides": not stock_shape(model.shape, ranks, wishes).uneven_sizes(ranks),
-        "layers": "unaligned" if reasons else "stock",
-        "unaligned_because": reasons,
-        "device_use": work.device_use(useful),
-        "padded": {"heads": padded.heads, "groups": padded.groups, "device_use": padded_use},
-        "largest_dividing": {"tp": smaller, "device_use": smaller / ranks},
-        "ranks": [
-            holdings[rank]
-            | {
-                # Copies count once, on the first rank, as in Megatron's norms and checkpoints.
-                "parameters": parameters[rank] + (model.replicated if rank == 0 else 0),
-                "memory_bytes": (parameters[rank] + model.replicated) * cost.BYTES_PER_PARAMETER,
-                "work": {name: shares[rank] / total_work for name, shares in work.blocks.items()},
-            }
-            for rank in range(ranks)
-        ],
-    }
-
-
-def _unaligned_holdings(layout: ModelLayout, rank: int) -> dict[str, Any]:
-    assert layout.vocabulary is not None
-    return {
-        "heads": _bounds(layout.attention.heads.rows(rank)),
-        "kv_groups": layout.attention.owned_groups(rank),
-        "kv_from_rank": layout.attention.kv_sources[rank],
-        "ffn": _bounds(layout.ffn.rows(rank)),
-        "vocabulary": _bounds(layout.vocabulary.rows(rank)),
-    }
-
-
-def _stock_holdings(shape: ModelShape, ranks: int, rank: int) -> dict[str, Any]:
-    """Where ranks share a KV group, each holds an equal part of the group's QKV rows."""
-    assert shape.vocabulary is not None
-    heads, ffn, vocabulary = (
-        Split.balanced(size, ranks).rows(rank)
-        for size in (shape.heads, shape.ffn, shape.vocabulary)
-    )
-    per_group = shape.heads // shape.groups
-    return {
-        "heads": _bounds(heads),
-        "kv_groups": list(range(heads[0] // per_group, heads[-1] // per_group + 1)),
-        "kv_from_rank": None,
-        "ffn": _bounds(ffn),
-        "vocabulary": _bounds(vocabulary),
-    }
-
-
-def _bounds(rows: range) -> list[int]:
-    return [rows.start, rows.stop]

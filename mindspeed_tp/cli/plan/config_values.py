@@ -29,6 +29,16 @@ class ConfigValues:
             return size
         raise ValueError(f"{self.file} lacks {keys[0]}. Add it, or give Megatron's flags.")
 
+    def count(self, key: str) -> int:
+        """A size that may be 0."""
+        return 0 if self.values.get(key) == 0 else self.size(key)
+
+    def layers(self, key: str) -> set[int]:
+        numbers = self.values.get(key) or []
+        if not isinstance(numbers, list) or any(type(each) is not int for each in numbers):
+            raise self._bad_value(key, "a list of layer numbers")
+        return set(numbers)
+
     def switch(self, key: str, default: bool = False) -> bool:
         value = self.values.get(key, default)
         # Null may mean "off" or "the default", so it is clear only where the two agree.
@@ -41,7 +51,8 @@ class ConfigValues:
     def refusal(self, cause: str) -> UnsupportedError:
         return UnsupportedError(
             f"{self.file} describes a model with {cause}, which plan cannot count. It covers "
-            "models whose layers are all alike: ordinary attention and a dense MLP."
+            "dense models whose layers are all alike, and the best-known mixtures of experts. "
+            "For other experts or latent attention, give Megatron's flags."
         )
 
     def _whole_number(self, key: str, limit: int) -> int:

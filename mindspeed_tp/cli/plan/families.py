@@ -1,4 +1,4 @@
-"""How `transformers` reads the sizes of each model type that `plan` can count.
+"""How `transformers` reads the sizes of each dense model type that `plan` can count.
 
 tests_extend/unit_tests/test_plan_counts.py builds every one of them, and compares.
 """
@@ -125,7 +125,7 @@ _GPT2 = replace(
     _GPTJ, positions=("n_positions", "max_position_embeddings"), default_positions=1024, tied=True
 )
 
-FAMILIES = {
+DENSE_FAMILIES = {
     "apertus": _UNGATED,
     "arcee": _UNGATED,
     "bert": _BERT,

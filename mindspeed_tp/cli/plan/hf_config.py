@@ -7,11 +7,14 @@ from dataclasses import replace
 
 from mindspeed_tp.cli.plan import other_families
 from mindspeed_tp.cli.plan.config_values import ConfigValues
-from mindspeed_tp.cli.plan.families import FAMILIES, UNKNOWN, Family
+from mindspeed_tp.cli.plan.expert_families import EXPERT_FAMILIES
+from mindspeed_tp.cli.plan.families import DENSE_FAMILIES, UNKNOWN, Family
 from mindspeed_tp.cli.plan.model_sizes import ModelSizes
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf import hub
 from mindspeed_tp.layout import ModelShape, limits
+
+FAMILIES = DENSE_FAMILIES | EXPERT_FAMILIES
 
 _TIED = "tie_word_embeddings"
 # Multimodal types whose causal LM in `transformers` includes the image or audio parts.
@@ -69,7 +72,7 @@ def _of_multimodal_model(outer: ConfigValues) -> ModelSizes:
 def _of_language_model(config: ConfigValues) -> ModelSizes:
     model_type = _model_type(config)
     other_families.refuse_by_type(config, model_type)
-    other_families.refuse_by_keys(config, known_type=model_type in FAMILIES)
+    other_families.refuse_by_keys(config, model_type in FAMILIES, model_type in EXPERT_FAMILIES)
     if model_type not in FAMILIES:
         return _guess(config, model_type)
     model = _read(config, FAMILIES[model_type])
@@ -77,7 +80,7 @@ def _of_language_model(config: ConfigValues) -> ModelSizes:
         same_code = (
             f"The code that auto_map names builds the same model as {model_type}'s usual code."
         )
-        return replace(model, assumed=(same_code,))
+        return model.assuming(same_code)
     return model
 
 

@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from mindspeed_tp.cli.plan.layer_pattern import expert_layers
 from mindspeed_tp.cli.plan.model_sizes import ModelSizes
 from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
@@ -28,9 +29,22 @@ _SIZES = (
     "--context-parallel-size",
     "--pipeline-model-parallel-size",
 )
+# For these, 0 means none.
+_OF_EXPERTS_AND_LATENTS = (
+    "--num-experts",
+    "--moe-ffn-hidden-size",
+    "--moe-shared-expert-intermediate-size",
+    "--moe-router-topk",
+    "--q-lora-rank",
+    "--kv-lora-rank",
+    "--qk-head-dim",
+    "--qk-pos-emb-head-dim",
+    "--v-head-dim",
+)
 _SWITCHES = (
     "--group-query-attention",
     "--attention-output-gate",
+    "--multi-latent-attention",
     "--swiglu",
     "--quick-geglu",
     "--untie-embeddings-and-output-weights",
@@ -42,13 +56,12 @@ _SWITCHES = (
     "--use-megatron-fsdp",
     "--use-legacy-models",
 )
-_NAMES = ("--position-embedding-type", "--transformer-impl", "--optimizer")
+_NAMES = ("--position-embedding-type", "--transformer-impl", "--optimizer", "--moe-layer-freq")
 
 _UNPADDED = "a vocabulary that only --padded-vocab-size can state"
 # Each flag that plan refuses, under what it brings.
 _REFUSED = {
-    "experts": "--num-experts",
-    "latent attention": "--multi-latent-attention",
+    "experts in a space of their own": "--moe-latent-size",
     "multi-token prediction": "--mtp-num-layers",
     "another kind of attention": "--experimental-attention-variant --linear-attention-type",
     "layers that differ": """--is-hybrid-model --hybrid-layer-pattern --hybrid-override-pattern
@@ -75,6 +88,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     )
     for flag in _SIZES:
         group.add_argument(flag, type=positive, metavar="N")
+    for flag in _OF_EXPERTS_AND_LATENTS:
+        group.add_argument(flag, type=_count, metavar="N")
     for flag in _SWITCHES:
         group.add_argument(flag, action="store_true")
     for flag in _NAMES:
@@ -86,8 +101,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, nargs="*", help=argparse.SUPPRESS)
 
 
+def _count(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
 def given(flags: argparse.Namespace) -> list[str]:
-    known = (*_SIZES, *_SWITCHES, *_NAMES, *_CAUSES, *_ASSUMED)
+    known = (*_SIZES, *_OF_EXPERTS_AND_LATENTS, *_SWITCHES, *_NAMES, *_CAUSES, *_ASSUMED)
     return [flag for flag in known if _value(flags, flag) not in (None, False)]
 
 
@@ -106,7 +125,7 @@ def model_of(flags: argparse.Namespace) -> ModelSizes:
     hidden, heads = flags.hidden_size, flags.num_attention_heads
     limits.require_at_most(limits.MAX_LAYERS, flags.num_layers, "--num-layers")
     limits.require_at_most(limits.MAX_HEADS, heads, "--num-attention-heads")
-    for flag in _SIZES:
+    for flag in (*_SIZES, *_OF_EXPERTS_AND_LATENTS):
         limits.require_at_most(limits.MAX_WIDTH, _value(flags, flag) or 0, flag)
     if flags.num_query_groups and not flags.group_query_attention:
         raise ValueError("Megatron ignores --num-query-groups without --group-query-attention.")
@@ -129,12 +148,37 @@ def model_of(flags: argparse.Namespace) -> ModelSizes:
     assumed = [sentence for flag, sentence in _ASSUMED.items() if _is_on(flags, flag)]
     if (stages := flags.pipeline_model_parallel_size or 1) > 1:
         assumed.append(f"A rank's figures are wanted for all {stages} pipeline stages together.")
-    return ModelSizes(
+    model = ModelSizes(
         shape,
         flags.num_layers,
         tied=not flags.untie_embeddings_and_output_weights,
         replicated=_learned_positions(flags) * hidden,
         assumed=tuple(assumed),
+    )
+    if flags.multi_latent_attention:
+        model = _with_latent_attention(model, flags)
+    return _with_experts(model, flags) if flags.num_experts else model
+
+
+def _with_latent_attention(model: ModelSizes, flags: argparse.Namespace) -> ModelSizes:
+    if flags.transformer_impl == "local":
+        model = model.assuming("Every rank has the whole down-projections, as in TE's spec.")
+    return model.with_latent_attention(
+        query_rank=flags.q_lora_rank or None,
+        kv_rank=flags.kv_lora_rank or 32,
+        plain=flags.qk_head_dim or 128,
+        rotary=64 if flags.qk_pos_emb_head_dim is None else flags.qk_pos_emb_head_dim,
+        value=flags.v_head_dim or 128,
+    )
+
+
+def _with_experts(model: ModelSizes, flags: argparse.Namespace) -> ModelSizes:
+    return model.with_experts(
+        number=flags.num_experts,
+        width=flags.moe_ffn_hidden_size or model.shape.ffn,
+        shared_width=flags.moe_shared_expert_intermediate_size,
+        layers=expert_layers(flags.moe_layer_freq or "1", model.layers),
+        top_k=flags.moe_router_topk or 2,
     )
 
 
@@ -161,7 +205,7 @@ def _refuse_uncounted(flags: argparse.Namespace) -> None:
         if _is_on(flags, flag) and not (cause == _UNPADDED and flags.padded_vocab_size):
             raise UnsupportedError(
                 f"{flag} brings {cause}, which plan cannot count. "
-                "Leave it out to plan the dense GPT model of the other flags."
+                "Leave it out to plan the GPT model of the other flags."
             )
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from mindspeed_tp.layout import ModelShape, cost, plan
+from mindspeed_tp.layout import ModelShape, cost
+from mindspeed_tp.layout.cost import Entries
+from mindspeed_tp.layout.model import Experts, Latent
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,43 @@ class ModelSizes:
     replicated: int = 0
     #: In sentences, what the input does not settle and was taken for granted.
     assumed: tuple[str, ...] = ()
+    expert_layers: int = 0
+    top_k: int = 0
 
-    def split_parameters(self, shape: ModelShape | None = None) -> int:
-        """Of all ranks together. `shape` is this model's own, padded."""
-        return cost.matrix_parameters(plan(shape or self.shape, 1), self.layers, self.tied)[0]
+    def with_experts(
+        self, number: int, width: int, shared_width: int | None, layers: int, top_k: int
+    ) -> ModelSizes:
+        if not layers:
+            return self
+        experts = Experts(width, 1, shared_width or None, layers == self.layers, number)
+        shape = replace(self.shape, experts=experts)
+        routers = self.replicated + layers * cost.router(shape)
+        top_k = min(top_k, number)
+        return replace(self, shape=shape, replicated=routers, expert_layers=layers, top_k=top_k)
+
+    def with_latent_attention(
+        self, query_rank: int | None, kv_rank: int, plain: int, rotary: int, value: int
+    ) -> ModelSizes:
+        """A key has `plain` features and `rotary` ones."""
+        latent = Latent(query_rank, kv_rank + rotary, plain + rotary, plain + value, value)
+        shape = replace(self.shape, groups=self.shape.heads, output_gate=False, latent=latent)
+        down = self.replicated + self.layers * cost.down_projections(shape)
+        return replace(self, shape=shape, replicated=down)
+
+    def assuming(self, *sentences: str) -> ModelSizes:
+        return replace(self, assumed=(*self.assumed, *sentences))
+
+    def dense_parameters(self, entries: Entries, rank: int) -> int:
+        """The share of a tensor-parallel rank."""
+        return (
+            self.layers * entries.attention.sizes[rank]
+            + (self.layers - self.expert_layers) * entries.mlp.sizes[rank]
+            + self.expert_layers * entries.shared_experts.sizes[rank]
+            + (1 if self.tied else 2) * entries.vocabulary.sizes[rank]
+        )
+
+    def split_parameters(self) -> int:
+        """Of all ranks together."""
+        entries, experts = Entries.of_stock(self.shape, 1), self.shape.experts
+        in_experts = self.expert_layers * experts.number * entries.expert.total if experts else 0
+        return self.dense_parameters(entries, 0) + in_experts

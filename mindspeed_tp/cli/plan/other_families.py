@@ -9,15 +9,14 @@ from mindspeed_tp.cli.plan.config_values import ConfigValues
 # By type, since `transformers` fills in the keys that would give these models away.
 _TYPES_BY_CAUSE = {
     "experts": """
-        afmoe aria_text axk1 axk2 bailing_hybrid beam cohere2_moe dbrx deepseek_v2 deepseek_v3
-        deepseek_v32 deepseek_v4 doge dots1 dots3_note dots3_note_text ergo ernie4_5_moe
-        exaone_moe flex_olmo flint glm4_moe glm4_moe_lite glm_moe_dsa gpt_oss granitemoe
-        granitemoe_swa granitemoeshared hunyuan_v1_moe hy_v3 hy_v4 inkling2_loop_text
-        inkling2_text inkling_text jamba jetmoe kimi_linear kolibri1 kolibri1_1 laguna lara_mini
-        lfm2_moe llama4 llama4_text longcat_flash mellum mimo_v2_flash minicpm5_moe minimax
-        minimax_m2 minimax_m3_vl_text mixtral olmoe param2moe phimoe qwen2_moe qwen3_5_moe
-        qwen3_5_moe_text qwen3_moe qwen3_next qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text
-        sarvam_mla sarvam_moe solar_open zaya
+        afmoe aria_text axk1 axk2 bailing_hybrid beam cohere2_moe dbrx deepseek_v32 deepseek_v4
+        doge dots1 dots3_note dots3_note_text ergo ernie4_5_moe exaone_moe flex_olmo flint
+        glm4_moe_lite glm_moe_dsa granitemoe granitemoe_swa granitemoeshared hunyuan_v1_moe hy_v3
+        hy_v4 inkling2_loop_text inkling2_text inkling_text jamba jetmoe kimi_linear kolibri1
+        kolibri1_1 laguna lara_mini lfm2_moe llama4 llama4_text longcat_flash mellum mimo_v2_flash
+        minicpm5_moe minimax minimax_m2 minimax_m3_vl_text param2moe phimoe qwen3_5_moe
+        qwen3_5_moe_text qwen3_next qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text sarvam_mla
+        sarvam_moe solar_open zaya
     """,
     "latent attention": "minicpm3 youtu",
     "recurrent, convolutional or linear-attention layers": """
@@ -42,10 +41,13 @@ _TYPES_BY_CAUSE = {
 
 # Keys that change the count of a model of any type.
 _KEYS_BY_CAUSE = {
-    "experts": r"num_experts|num_local_experts|n_routed_experts",
-    "latent attention": r"kv_lora_rank",
     "layers that differ in size": r"per_layer_config",
     "cross-attention": r"add_cross_attention",
+}
+# Only the families in expert_families.py are read with these.
+_EXPERT_KEYS_BY_CAUSE = {
+    "experts": r"num_experts|num_local_experts|n_routed_experts",
+    "latent attention": r"kv_lora_rank",
 }
 
 # Remote code names things freely, so these are wide. Known types ignore such keys.
@@ -65,7 +67,9 @@ def refuse_by_type(config: ConfigValues, model_type: str) -> None:
             raise config.refusal(f"{cause} (model_type {model_type})")
 
 
-def refuse_by_keys(config: ConfigValues, known_type: bool) -> None:
+def refuse_by_keys(config: ConfigValues, known_type: bool, has_experts: bool) -> None:
+    if not has_experts:
+        _refuse_matching(config, _EXPERT_KEYS_BY_CAUSE)
     _refuse_matching(config, _KEYS_BY_CAUSE)
     if known_type:
         return

@@ -6,6 +6,8 @@ from typing import Any
 
 from mindspeed_tp.hf.hub import optional_import
 
+_COLOURS = {"attention": "#08519c", "mlp": "#4292c6", "experts": "#74c476", "output": "#9ecae1"}
+
 
 def draw(report: dict[str, Any], file: str) -> None:
     figure = optional_import("matplotlib.figure", "plot").Figure((12, 4.2), layout="constrained")
@@ -26,9 +28,9 @@ def _draw_work(axes: Any, entry: dict[str, Any]) -> None:
     ranks = entry["ranks"]
     names = [f"{r}\n({held['heads'][1] - held['heads'][0]})" for r, held in enumerate(ranks)]
     below = [0.0] * len(ranks)
-    for block, colour in zip(ranks[0]["work"], ("#08519c", "#4292c6", "#9ecae1"), strict=True):
+    for block in ranks[0]["work"]:
         shares = [100 * held["work"][block] for held in ranks]
-        axes.bar(names, shares, bottom=below, label=block, color=colour)
+        axes.bar(names, shares, bottom=below, label=block, color=_COLOURS[block])
         below = [low + share for low, share in zip(below, shares, strict=True)]
     axes.set(title=f"Each rank's work at TP {entry['tp']}", ylabel="% of the step")
     axes.set_xlabel("rank (heads)")

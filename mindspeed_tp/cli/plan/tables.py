@@ -5,62 +5,91 @@ from __future__ import annotations
 from typing import Any
 
 from mindspeed_tp.cli.text import span, table
+from mindspeed_tp.environment import SHARE
 from mindspeed_tp.layout.cost import BYTES_PER_PARAMETER
 
 
 def as_text(report: dict[str, Any]) -> str:
     model = report["model"]
-    parts = [
-        "{layers} layers, hidden {hidden}, {heads} heads of {head_size} in {groups} KV groups, "
-        "FFN {ffn}, vocabulary {vocabulary}: ".format(**model)
-        + f"{_millions(model['parameters'])} parameters"
-    ]
+    parts = [_summary(model)]
     if report["assumed"]:
         parts.append("\n  - ".join(["Assumed", *report["assumed"]]))
-    parts += [_ranks_table(entry, model["vocabulary"]) for entry in report["plans"]]
+    parts += [_ranks_table(entry, model) for entry in report["plans"]]
     parts.append(
         f"Predicted device use at sequence {report['sequence_length']}, from FLOPs alone\n"
         f"{_device_use_table(report['plans'])}"
     )
-    if skipped := report["more_ranks_than_heads"]:
-        parts.append(f"TP {skipped[0]} and above would leave a rank without a head.")
+    parts.append(
+        f"On {report['device']}, ranks share attention's work where that pays for the transfers.\n"
+        f"{SHARE}=0 or 1 turns that off or on everywhere."
+    )
+    if report["left_out"]:
+        parts.append(report["left_out"])
     if replicated := model["replicated_parameters"]:
         parts.append(
             f"Every rank has a copy of {_millions(replicated)} parameters that are not split, "
-            "such as position embeddings.\nThey count in each rank's memory, and once in the "
-            "parameters, under rank 0."
+            "such as position embeddings or routers.\nThey count in each rank's memory, and once "
+            "in the parameters, under rank 0."
         )
     parts.append(
         "Parameters are the entries of weight matrices, without biases and norms.\n"
         f"Memory is {BYTES_PER_PARAMETER} bytes for each (bf16 training with Adam), "
-        "without activations."
+        "without activations.\n"
+        f"Sent is for a microbatch of {report['micro_batch_size']}, forward and backward, in bf16 "
+        "with sequence parallelism."
     )
     return "\n\n".join(parts)
 
 
-def _ranks_table(entry: dict[str, Any], vocabulary: int) -> str:
+def _summary(model: dict[str, Any]) -> str:
+    parts = ["{layers} layers, hidden {hidden}".format(**model)]
+    if latent := model.get("latent"):
+        parts.append(f"{model['heads']} heads of {latent['query_per_head']} with latent attention")
+    else:
+        parts.append("{heads} heads of {head_size} in {groups} KV groups".format(**model))
+    if _has_dense_layers(model):
+        parts.append(f"FFN {model['ffn']}")
+    if experts := model.get("experts"):
+        parts.append("{top_k} of {number} experts of {ffn} in {layers} layers".format(**experts))
+    parts.append(f"vocabulary {model['vocabulary']}")
+    return f"{', '.join(parts)}: {_millions(model['parameters'])} parameters"
+
+
+def _has_dense_layers(model: dict[str, Any]) -> bool:
+    return "experts" not in model or model["experts"]["layers"] < model["layers"]
+
+
+def _ranks_table(entry: dict[str, Any], model: dict[str, Any]) -> str:
     if entry["layers"] == "unaligned":
         title = f"unaligned layers, for {', '.join(entry['unaligned_because'])}"
     else:
         title = "divides, so stock's layers run"
-        if (padded := entry["ranks"][-1]["vocabulary"][1]) != vocabulary:
+        if (padded := entry["ranks"][-1]["vocabulary"][1]) != model["vocabulary"]:
             title += f", with the vocabulary padded to {padded}"
-    header = ("rank", "heads", "K/V", "K/V from", "FFN", "vocabulary", "parameters", "memory")
-    rows = [_rank_row(rank, held) for rank, held in enumerate(entry["ranks"])]
-    return f"TP {entry['tp']}: {title}\n{table(header, rows)}"
+    rows = [_rank_row(rank, held, model) for rank, held in enumerate(entry["ranks"])]
+    devices = f" on {len(rows)} devices" if len(rows) > entry["tp"] else ""
+    cells = table(list(rows[0]), (list(row.values()) for row in rows))
+    return f"TP {entry['tp']}{devices}: {title}\n{cells}"
 
 
-def _rank_row(rank: int, held: dict[str, Any]) -> tuple[object, ...]:
-    return (
-        rank,
-        span(range(*held["heads"])),
-        span(held["kv_groups"]),
-        "-" if held["kv_from_rank"] is None else f"rank {held['kv_from_rank']}",
-        span(range(*held["ffn"])),
-        span(range(*held["vocabulary"])),
-        _millions(held["parameters"]),
-        f"{held['memory_bytes'] / 2**30:.2f} GiB",
-    )
+def _rank_row(rank: int, held: dict[str, Any], model: dict[str, Any]) -> dict[str, object]:
+    row = {
+        "rank": rank,
+        "heads": span(range(*held["heads"])),
+        "K/V": span(held["kv_groups"]),
+        "K/V from": "-" if held["kv_from_rank"] is None else f"rank {held['kv_from_rank']}",
+    }
+    if _has_dense_layers(model):
+        row["FFN"] = span(range(*held["ffn"]))
+    if "experts" in held:
+        row["experts"] = span(range(*held["experts"]))
+        row["their FFN"] = span(range(*held["expert_ffn"]))
+    return row | {
+        "vocabulary": span(range(*held["vocabulary"])),
+        "parameters": _millions(held["parameters"]),
+        "memory": f"{held['memory_bytes'] / 2**30:.2f} GiB",
+        "sent": f"{sum(held['sent_bytes'].values()) / 2**20:,.0f} MiB",
+    }
 
 
 def _device_use_table(plans: list[dict[str, Any]]) -> str:
@@ -68,12 +97,19 @@ def _device_use_table(plans: list[dict[str, Any]]) -> str:
         (
             entry["tp"],
             f"{entry['device_use']:.0%}",
+            "{device_use_without:.0%} / {device_use_with:.0%}".format(**entry["sharing"]),
             "{device_use:.0%} ({heads}/{groups})".format(**entry["padded"]),
-            "{device_use:.0%} (TP {tp})".format(**entry["largest_dividing"]),
+            _smaller(entry["largest_dividing"]),
         )
         for entry in plans
     ]
-    return table(("TP", "mindspeed-tp", "padded (heads/groups)", "largest TP that divides"), rows)
+    header = "mindspeed-tp", "sharing off / on", "padded (heads/groups)", "largest TP that divides"
+    return table(("TP", *header), rows)
+
+
+def _smaller(job: dict[str, Any]) -> str:
+    experts = f", EP {job['ep']}" if "ep" in job else ""
+    return f"{job['device_use']:.0%} (TP {job['tp']}{experts})"
 
 
 def _millions(count: int) -> str:

@@ -1,0 +1,126 @@
+"""One entry of `plan`'s report: a model at one TP size."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mindspeed_tp.cli.plan.model_sizes import ModelSizes
+from mindspeed_tp.layout import ModelLayout, ModelShape, Split, alternatives, sharing, traffic, work
+from mindspeed_tp.layout.cost import BYTES_PER_PARAMETER, Entries
+from mindspeed_tp.layout.decision import Unaligned, decide, stock_shape
+from mindspeed_tp.layout.step import Place, Step, places
+from mindspeed_tp.layout.wishes import Wishes
+
+
+def describe(
+    model: ModelSizes, wishes: Wishes, ranks: int, step: Step, price: sharing.Price | None
+) -> dict[str, Any]:
+    decision = decide(model.shape, ranks, wishes)
+    shape, reasons = decision.shape, []
+    if isinstance(decision, Unaligned):
+        layout, reasons = decision.layout, [reason.text for reason in decision.cause.reasons]
+        entries, sent = Entries.of_layout(layout), traffic.of_layout(layout, step, price)
+        done, never, always = (work.of_layout(layout, step, p) for p in (price, None, sharing.FREE))
+        holdings = [_unaligned_holdings(layout, rank) for rank in range(ranks)]
+        expert_columns = layout.experts
+    else:
+        entries, sent = Entries.of_stock(shape, ranks), traffic.of_stock(shape, ranks, step)
+        done = never = always = work.of_stock(shape, ranks, step)
+        holdings = [_stock_holdings(shape, ranks, rank) for rank in range(ranks)]
+        expert_columns = shape.experts and Split.balanced(shape.experts.width, shape.experts.ranks)
+
+    useful, total = work.of_stock(model.shape, ranks, step).total, done.total
+    padded = alternatives.padded(shape, ranks)
+    padded_use = work.of_stock(padded, ranks, step).device_use(useful)
+    stock_takes_it = not stock_shape(model.shape, ranks, wishes).uneven_sizes(ranks)
+    return {
+        "tp": ranks,
+        "divides": stock_takes_it and (not shape.experts or shape.experts.counts.even),
+        "layers": "unaligned" if reasons else "stock",
+        "unaligned_because": reasons,
+        "device_use": done.device_use(useful),
+        "sharing": {
+            "on": done != never,
+            "device_use_without": never.device_use(useful),
+            "device_use_with": always.device_use(useful),
+        },
+        "padded": {"heads": padded.heads, "groups": padded.groups, "device_use": padded_use},
+        "largest_dividing": _largest_dividing(model.shape, ranks),
+        "ranks": [
+            holdings[place.tp]
+            | _expert_holdings(shape, expert_columns, place)
+            | _parameters(model, entries, device, place)
+            | {
+                "work": {name: shares[device] / total for name, shares in done.blocks.items()},
+                "sent_bytes": {name: amounts[device] for name, amounts in sent.items()},
+            }
+            for device, place in enumerate(places(shape, ranks))
+        ],
+    }
+
+
+def _largest_dividing(shape: ModelShape, ranks: int) -> dict[str, float]:
+    tp = alternatives.largest_dividing(shape, ranks)
+    if shape.experts is None:
+        return {"tp": tp, "device_use": tp / ranks}
+    ep = alternatives.largest_dividing_ep(shape.experts)
+    return {"tp": tp, "ep": ep, "device_use": min(tp / ranks, ep / shape.experts.parallel)}
+
+
+def _parameters(model: ModelSizes, entries: Entries, device: int, place: Place) -> dict[str, int]:
+    """Copies count once, on the first device, as in Megatron's norms and checkpoints."""
+    # Each kind, with the number of devices after which its copies begin.
+    kinds = [
+        (model.replicated, 1),
+        (model.dense_parameters(entries, place.tp), entries.attention.ranks),
+    ]
+    if experts := model.shape.experts:
+        held = model.expert_layers * experts.counts.sizes[place.ep]
+        span = experts.ranks * experts.parallel
+        kinds.append((held * entries.expert.sizes[place.expert_tp], span))
+    return {
+        "parameters": sum(count for count, span in kinds if device < span),
+        "memory_bytes": sum(count for count, _ in kinds) * BYTES_PER_PARAMETER,
+    }
+
+
+def _expert_holdings(shape: ModelShape, columns: Split | None, place: Place) -> dict[str, Any]:
+    if not (shape.experts and columns):
+        return {}
+    return {
+        "experts": _bounds(shape.experts.counts.rows(place.ep)),
+        "expert_ffn": _bounds(columns.rows(place.expert_tp)),
+    }
+
+
+def _unaligned_holdings(layout: ModelLayout, rank: int) -> dict[str, Any]:
+    assert layout.vocabulary is not None
+    held = layout.attention.held[rank]
+    return {
+        "heads": _bounds(held),
+        "kv_groups": list(held) if layout.latent else layout.attention.owned_groups(rank),
+        "kv_from_rank": layout.attention.kv_sources[rank],
+        "ffn": _bounds(layout.ffn.rows(rank)),
+        "vocabulary": _bounds(layout.vocabulary.rows(rank)),
+    }
+
+
+def _stock_holdings(shape: ModelShape, ranks: int, rank: int) -> dict[str, Any]:
+    """Where ranks share a KV group, each holds an equal part of the group's QKV rows."""
+    assert shape.vocabulary is not None
+    heads, ffn, vocabulary = (
+        Split.balanced(size, ranks).rows(rank)
+        for size in (shape.heads, shape.ffn, shape.vocabulary)
+    )
+    per_group = shape.heads // shape.groups
+    return {
+        "heads": _bounds(heads),
+        "kv_groups": list(range(heads[0] // per_group, heads[-1] // per_group + 1)),
+        "kv_from_rank": None,
+        "ffn": _bounds(ffn),
+        "vocabulary": _bounds(vocabulary),
+    }
+
+
+def _bounds(rows: range) -> list[int]:
+    return [rows.start, rows.stop]

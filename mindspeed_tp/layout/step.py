@@ -1,0 +1,51 @@
+"""One microbatch through a model, on the fewest devices that have all of its groups."""
+
+from __future__ import annotations
+
+from math import lcm
+from typing import NamedTuple
+
+from mindspeed_tp.layout import cost, sharing
+from mindspeed_tp.layout.model import ModelLayout, ModelShape
+from mindspeed_tp.layout.queries import Document, Queries
+
+BF16_BYTES = 2
+
+
+class Step(NamedTuple):
+    layers: int
+    length: int = cost.REFERENCE_LENGTH
+    batch: int = 1
+    #: The layers that have experts in place of the MLP, and how many of them a token visits.
+    expert_layers: int = 0
+    top_k: int = 0
+
+    @property
+    def dense_layers(self) -> int:
+        return self.layers - self.expert_layers
+
+    def attention(self, layout: ModelLayout) -> sharing.Call:
+        """Causal, with one document in each sample."""
+        whole = range(self.length)
+        queries = Queries((Document(whole, (whole,)),), reach=(-1, 0))
+        sizes = self.batch, *layout.shape.key_and_value_size, BF16_BYTES
+        return sharing.Call(layout.attention, cost.projections(layout), queries, *sizes)
+
+
+class Place(NamedTuple):
+    """A device's rank in each group."""
+
+    tp: int
+    expert_tp: int
+    ep: int
+
+
+def places(shape: ModelShape, ranks: int) -> list[Place]:
+    """In Megatron's order. Where the experts span more devices, those are data parallel."""
+    width, parallel = (shape.experts.ranks, shape.experts.parallel) if shape.experts else (1, 1)
+    devices = range(device_count(shape, ranks))
+    return [Place(n % ranks, n % width, n // width % parallel) for n in devices]
+
+
+def device_count(shape: ModelShape, ranks: int) -> int:
+    return lcm(ranks, shape.experts.ranks * shape.experts.parallel) if shape.experts else ranks

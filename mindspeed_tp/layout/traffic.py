@@ -1,0 +1,98 @@
+"""The bytes that each device sends in a step, forward and backward, for each block of a model.
+
+This is for bf16 with sequence parallelism, and for the padded collectives of NCCL and HCCL.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from mindspeed_tp.layout import cost, sharing
+from mindspeed_tp.layout.heads import HeadLayout
+from mindspeed_tp.layout.model import Experts, ModelLayout, ModelShape
+from mindspeed_tp.layout.queries import overlap
+from mindspeed_tp.layout.split import Split
+from mindspeed_tp.layout.step import BF16_BYTES, Step, places
+from mindspeed_tp.layout.teams import TeamLayout
+
+# The collectives along the sequence. A column-parallel layer gathers its input a second time.
+_COLUMN, _ROW = 3, 2
+
+Traffic = dict[str, list[int]]
+
+
+def of_layout(layout: ModelLayout, step: Step, price: sharing.Price | None) -> Traffic:
+    """With no `price`, attention's work is not shared."""
+    call = step.attention(layout)
+    shared = sharing.bytes_moved(call, sharing.tasks_for(call, price))
+    per_feature = step.length * step.batch * BF16_BYTES
+    for_heads = [a + per_feature * b for a, b in zip(shared, _for_heads(layout), strict=True)]
+    return _with_collectives(for_heads, layout.shape, step)
+
+
+def of_stock(shape: ModelShape, ranks: int, step: Step) -> Traffic:
+    # Where ranks share a KV group, they gather the whole QKV product, and scatter its gradient.
+    features = 2 * (ranks - 1) * shape.qkv_rows // ranks if shape.groups < ranks else 0
+    per_feature = step.length * step.batch * BF16_BYTES
+    return _with_collectives([features * per_feature] * ranks, shape, step)
+
+
+def _with_collectives(for_heads: Sequence[int], shape: ModelShape, step: Step) -> Traffic:
+    ranks = len(for_heads)
+    devices = places(shape, ranks)
+    per_feature = (ranks - 1) * -(-step.length // ranks) * step.batch * BF16_BYTES
+    pair = (_COLUMN + _ROW) * shape.hidden * per_feature
+    *columns, row = cost.attention_inputs(shape)
+    rotary_key = shape.latent.rotary_key if shape.latent else 0
+    around_attention = (_COLUMN * sum(columns) + _ROW * (row + rotary_key)) * per_feature
+    has_shared = shape.experts and shape.experts.shared_width
+    blocks = {
+        "attention": [step.layers * (around_attention + for_heads[each.tp]) for each in devices],
+        "mlp": [(step.layers if has_shared else step.dense_layers) * pair] * len(devices),
+    }
+    if experts := shape.experts:
+        copies = step.length * step.batch / ranks * step.top_k
+        per_copy = step.expert_layers * shape.hidden * BF16_BYTES
+        blocks["experts"] = [
+            round(copies * per_copy * _trips(experts, each.ep)) for each in devices
+        ]
+    blocks["embedding"] = [_ROW * shape.hidden * per_feature] * len(devices)
+    blocks["output"] = [_COLUMN * shape.hidden * per_feature] * len(devices)
+    return blocks
+
+
+def _trips(experts: Experts, rank: int) -> float:
+    """The copies of tokens that a device sends, over the number that it routes."""
+    own = experts.counts.sizes[rank] / experts.number
+    to_experts, back = 1 - own, (experts.parallel - 1) * own
+    gathered_and_scattered = 2 * (experts.ranks - 1) * experts.parallel * own
+    return 2 * (to_experts + back + gathered_and_scattered)  # Gradients retrace each trip.
+
+
+def _for_heads(layout: ModelLayout) -> list[int]:
+    """The features that each rank sends, or returns gradients for, to complete the heads."""
+    heads = layout.attention
+    if not isinstance(heads, TeamLayout):
+        sources = heads.kv_sources
+        messages = (sources.count(rank) + (own is not None) for rank, own in enumerate(sources))
+        return [2 * heads.head_size * count for count in messages]
+    if not layout.latent:
+        return _assembled(heads.qkv_rows, heads.needed_rows)
+    query = _of_whole_heads(heads, layout.latent.query)
+    key_value = _of_whole_heads(heads, layout.latent.key_value)
+    return [a + b for a, b in zip(query, key_value, strict=True)]
+
+
+def _of_whole_heads(heads: HeadLayout, split: Split) -> list[int]:
+    return _assembled(split, lambda rank: [heads.held_features(rank, split.total)])
+
+
+def _assembled(split: Split, needed_by: Callable[[int], Sequence[range]]) -> list[int]:
+    moved = [0] * split.ranks
+    for reader in range(split.ranks):
+        for run in needed_by(reader):
+            for owner in split.owners(run):
+                if owner != reader:
+                    moved[owner] += len(overlap(run, split.rows(owner)))
+                    moved[reader] += len(overlap(run, split.rows(owner)))
+    return moved

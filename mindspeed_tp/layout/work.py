@@ -1,0 +1,78 @@
+"""Each device's work in a step, in multiply-adds per token of the forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mindspeed_tp.layout import cost, sharing
+from mindspeed_tp.layout.cost import Entries
+from mindspeed_tp.layout.model import ModelLayout, ModelShape
+from mindspeed_tp.layout.step import Step, places
+
+
+@dataclass(frozen=True)
+class Work:
+    """For each block of a model, each device's work. Every block ends in a collective."""
+
+    blocks: dict[str, tuple[float, ...]]
+
+    @property
+    def per_rank(self) -> list[float]:
+        return [sum(shares) for shares in zip(*self.blocks.values(), strict=True)]
+
+    @property
+    def total(self) -> float:
+        return sum(self.per_rank)
+
+    @property
+    def critical_path(self) -> float:
+        """The time of a step: each block takes as long as its slowest rank."""
+        return sum(map(max, self.blocks.values()))
+
+    def device_use(self, useful: float) -> float:
+        """The part of the devices' time that goes into `useful` work."""
+        return useful / (self.critical_path * len(self.per_rank))
+
+
+def of_layout(layout: ModelLayout, step: Step, price: sharing.Price | None) -> Work:
+    """With no `price`, attention's work is not shared."""
+    call = step.attention(layout)
+    loads = sharing.loads(call, sharing.tasks_for(call, price))
+    attention = [load / (step.length * step.batch) for load in loads]
+    return _with_other_blocks(attention, Entries.of_layout(layout), layout.shape, step)
+
+
+def of_stock(shape: ModelShape, ranks: int, step: Step) -> Work:
+    """In equal shards. Its total is the useful work, whether the shape divides or not."""
+    entries = Entries.of_stock(shape, ranks)
+    core = shape.heads * sum(shape.key_and_value_size) * (step.length + 1) / 2
+    attention = [(entries.attention.total + core) / ranks] * ranks
+    return _with_other_blocks(attention, entries, shape, step)
+
+
+def _with_other_blocks(
+    attention: Sequence[float], entries: Entries, shape: ModelShape, step: Step
+) -> Work:
+    ranks = len(attention)
+    devices = places(shape, ranks)
+    down, router = cost.down_projections(shape) / ranks, cost.router(shape) / ranks
+    blocks = {
+        "attention": tuple(step.layers * (attention[each.tp] + down) for each in devices),
+        "mlp": tuple(
+            step.dense_layers * entries.mlp.sizes[each.tp]
+            + step.expert_layers * (entries.shared_experts.sizes[each.tp] + router)
+            for each in devices
+        ),
+    }
+    if experts := shape.experts:
+        # The experts serve all devices of their groups, and the router favours none of them.
+        visits = step.top_k / experts.number * experts.ranks * experts.parallel / ranks
+        counts, widths = experts.counts.sizes, entries.expert.sizes
+        blocks["experts"] = tuple(
+            step.expert_layers * visits * counts[each.ep] * widths[each.expert_tp]
+            for each in devices
+        )
+    if shape.vocabulary:
+        blocks["output"] = tuple(entries.vocabulary.sizes[each.tp] for each in devices)
+    return Work(blocks)
