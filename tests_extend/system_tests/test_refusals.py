@@ -17,7 +17,7 @@ from megatron.core.resharding import refit
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layout.refusals import REFUSED
+from mindspeed_tp.layout.refusals import REFUSED, refused_field
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import make_batch
 from tests_extend.harness.cases import BF16, EVEN, MOE, Case
@@ -55,6 +55,13 @@ def test_more_ranks_than_features_or_experts():
 def test_stocks_other_checks_still_run():
     with pytest.raises(ValueError, match="fp16"):
         make_config(Case(), tp=2, fp16=True, bf16=True)
+
+
+def test_delayed_scaling_on_experts_that_do_not_divide():
+    config = config_with(make_config(Case(config=MOE)), fp8="hybrid", expert_model_parallel_size=3)
+    assert refused_field(config).key == "fp8_uneven_experts"
+    assert refused_field(config_with(config, fp8_recipe="tensorwise")) is None
+    assert refused_field(config_with(config, expert_model_parallel_size=2)) is None
 
 
 class TestRefusals(DistributedTest):

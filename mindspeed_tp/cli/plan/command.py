@@ -95,6 +95,7 @@ def run(flags: argparse.Namespace) -> int:
     limits.require_at_most(limits.MAX_WIDTH, flags.seq_length, "--seq-length")
     limits.require_at_most(limits.MAX_WIDTH, flags.micro_batch_size, "--micro-batch-size")
     model, wishes = _read_input(flags)
+    limits.check_heads(model.shape.heads, model.shape.groups)
     if flags.ep > 1 and not model.shape.experts:
         model = model.assuming(f"--ep {flags.ep} has no effect, since the model has no experts.")
     device = flags.device or environment.choice(environment.DEVICE, sharing.PRICES) or "cuda"

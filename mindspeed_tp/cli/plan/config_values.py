@@ -27,7 +27,9 @@ class ConfigValues:
             raise ValueError(f"{self.file} gives one size twice, as {both}. Keep one.")
         if size := next(iter(sizes.values()), default):
             return size
-        raise ValueError(f"{self.file} lacks {keys[0]}. Add it, or give Megatron's flags.")
+        raise ValueError(
+            f"{self.file} lacks {' or '.join(keys)}. Add it, or give Megatron's flags."
+        )
 
     def count(self, key: str) -> int:
         """A size that may be 0."""
