@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from benchmarks import timing
+from benchmarks import time_shares, timing
 from benchmarks.memory import memory_meter
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
@@ -20,6 +20,7 @@ from mindspeed_tp.layout import ModelShape, alternatives
 from mindspeed_tp.local_ranks.pool import RankPool
 
 OURS, ONE_RANK = "mindspeed-tp", "one rank, our kernels"
+PADDED, NOT_SHARING = "padded, our kernels", "mindspeed-tp, without sharing"
 CROWDED = "one rank, while the other cores do the same"
 
 Code = Literal["adaptor", "forced", "stock", "adaptor with te", "stock with te", "dtensor"]
@@ -34,6 +35,7 @@ class Contender:
     ranks: int
     #: How many such runs share the machine.
     copies: int = 1
+    may_share: bool = True
 
 
 def ways_around(shape: ModelShape, layers: int, length: int, ranks: int) -> dict[str, Contender]:
@@ -45,7 +47,7 @@ def ways_around(shape: ModelShape, layers: int, length: int, ranks: int) -> dict
     contenders = {
         OURS: Contender("adaptor", shape, layers, length, ranks),
         "padded, stock": padded("stock", ranks),
-        "padded, our kernels": padded("forced", ranks),
+        PADDED: padded("forced", ranks),
         "padded, DTensor": padded("dtensor", ranks),
         "largest TP that divides, stock": padded("stock", smaller),
         "largest TP that divides, our kernels": padded("forced", smaller),
@@ -66,15 +68,18 @@ def ways_around(shape: ModelShape, layers: int, length: int, ranks: int) -> dict
     return contenders
 
 
+def on_our_kernels(shape: ModelShape, layers: int, length: int, ranks: int) -> dict[str, Contender]:
+    every = ways_around(shape, layers, length, ranks)
+    every[NOT_SHARING] = replace(every[OURS], may_share=False)
+    return {name: every[name] for name in (OURS, NOT_SHARING, PADDED, CROWDED) if name in every}
+
+
 def race(contenders: dict[str, Contender], rounds: int, reference: str = OURS) -> dict[str, Any]:
     """Each contender's step time, that time over the reference's, and its ranks' memory."""
     with ExitStack() as pools:
         steps, memory = {}, {}
         for contender in dict.fromkeys(contenders.values()):  # Some names mean the same run.
-            copies = [
-                pools.enter_context(closing(RankPool(contender.ranks)))
-                for _ in range(contender.copies)
-            ]
+            copies = _start(contender, pools)
             memory[contender] = _on_all(copies, prepare, contender)[0]
             steps[repr(contender)] = lambda copies=copies: max(
                 map(max, _on_all(copies, _timed_step))
@@ -96,6 +101,20 @@ def race(contenders: dict[str, Contender], rounds: int, reference: str = OURS) -
     }
 
 
+def profile(contender: Contender, rounds: int) -> list[dict[str, float]]:
+    """For each rank, its seconds by kind of work."""
+    with ExitStack() as pools:
+        copies = _start(contender, pools)
+        _on_all(copies, prepare, contender)
+        return _on_all(copies, _profiled_steps, rounds)[0]
+
+
+def _start(contender: Contender, pools: ExitStack) -> list[RankPool]:
+    return [
+        pools.enter_context(closing(RankPool(contender.ranks))) for _ in range(contender.copies)
+    ]
+
+
 def _on_all(pools: list[RankPool], *job: Any) -> list[Any]:
     with ThreadPoolExecutor() as threads:
         return list(threads.map(lambda pool: pool.run(*job), pools))
@@ -111,6 +130,8 @@ def prepare(contender: Contender) -> tuple[int, int]:
     from mindspeed_tp_patches.installation import keep_only
 
     os.environ[environment.FORCE] = str(int(contender.code == "forced"))
+    if not contender.may_share:
+        os.environ[environment.SHARE] = "0"
     if contender.code.startswith("stock"):
         keep_only("stand_ins.norm")  # Without Apex, stock has no norm for sequence parallelism.
     dtype = torch.float32 if current_backend().device == "cpu" else torch.bfloat16
@@ -130,3 +151,7 @@ def prepare(contender: Contender) -> tuple[int, int]:
 
 def _timed_step() -> float:
     return timing.timed(_step)
+
+
+def _profiled_steps(rounds: int) -> dict[str, float]:
+    return time_shares.of_step(_step, rounds)

@@ -55,6 +55,30 @@ def _parts(results: dict[str, Any]) -> str:
     return _table(("Part", "Contender", "ms"), rows)
 
 
+def _profile(results: dict[str, list[dict[str, float]]]) -> str:
+    ranks = {f"{name}, rank {r}": each for name in results for r, each in enumerate(results[name])}
+    kinds = sorted({kind for each in ranks.values() for kind in each})
+
+    def cell(seconds: dict[str, float], kind: str) -> str:
+        own = seconds.get(kind, 0)
+        return f"{1000 * own:.1f} ms, {own / sum(seconds.values()):.1%}"
+
+    return _table(("Work", *ranks), ((k, *(cell(s, k) for s in ranks.values())) for k in kinds))
+
+
+def _bf16(results: dict[str, Any]) -> str:
+    rows = (
+        (
+            name,
+            f"{each['error']:.3%}",
+            "{ratio:.3f} ± {standard_error:.3f}".format(**each),
+            "{worst_ratio:.3f} ({worst_part})".format(**each),
+        )
+        for name, each in results.items()
+    )
+    return _table(("Cut", "Gradient's error", "Over the even cut's", "Worst parameter"), rows)
+
+
 def _counts(pairs: list[Any]) -> str:
     columns = {
         "Counted": "device_use",
@@ -82,6 +106,8 @@ def _counts(pairs: list[Any]) -> str:
 
 def as_markdown(suite: str, results: Any) -> str:
     writers: dict[str, Any] = {
+        "profile": _profile,
+        "bf16": _bf16,
         "dividing": _race,
         "memory": _memory,
         "parts": _parts,

@@ -8,8 +8,19 @@ from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks import counts, parts
-from benchmarks.contenders import ONE_RANK, OURS, Contender, prepare, race, ways_around
+from benchmarks import counts, parts, rounding
+from benchmarks.contenders import (
+    CROWDED,
+    ONE_RANK,
+    OURS,
+    PADDED,
+    Contender,
+    on_our_kernels,
+    prepare,
+    profile,
+    race,
+    ways_around,
+)
 from benchmarks.models import MODELS
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
@@ -18,6 +29,7 @@ from mindspeed_tp.layout.step import Step
 from mindspeed_tp.local_ranks.pool import RankPool
 
 HEADLINE_MODEL, HEADLINE_LENGTH = "SmolLM2-135M", 1023
+THREE_HEADS = ModelShape(192, 3, 1, 64, ffn=512, gated=True, vocabulary=256)
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,39 @@ def _race(name: str, shape: ModelShape, layers: int, length: int, ranks: int, ro
     }
     sizes = {"layers": layers, "length": length, "vocabulary": shape.vocabulary}
     return {"model": name, **sizes, "contenders": results}
+
+
+def padding(settings: Settings) -> Any:
+    """Against padding on the same kernels. For 3 heads in 1 group, that is 4 heads in 2."""
+    real, depth, results = _layers_only(HEADLINE_MODEL), 2 * settings.layers, []
+    name = f"{HEADLINE_MODEL}'s layers"
+    for model, shape, length in (
+        ("3 heads", THREE_HEADS, 4096),
+        (name, real, 4095),
+        (name, real, 1023),
+    ):
+        contenders = on_our_kernels(shape, depth, length, settings.ranks)
+        if shape == THREE_HEADS and settings.ranks == 2:
+            contenders[PADDED] = replace(
+                contenders[PADDED], shape=replace(shape, heads=4, groups=2)
+            )
+        sizes = {"layers": depth, "length": length, "vocabulary": shape.vocabulary}
+        results.append(
+            {"model": model, **sizes, "contenders": race(contenders, 4 * settings.rounds)}
+        )
+    return results
+
+
+def time_shares(settings: Settings) -> Any:
+    if current_backend().device != "cpu":
+        return {}
+    shape = _layers_only(HEADLINE_MODEL)
+    contenders = on_our_kernels(shape, 2 * settings.layers, HEADLINE_LENGTH, settings.ranks)
+    return {name: profile(contenders[name], 3 * settings.rounds) for name in (OURS, CROWDED)}
+
+
+def bf16(settings: Settings) -> Any:
+    return rounding.measure(steps=15 * settings.rounds)
 
 
 def layers(settings: Settings) -> Any:
@@ -106,10 +151,13 @@ def counted(settings: Settings) -> Any:
 
 
 SUITES = {
+    "padding": padding,
+    "profile": time_shares,
     "layers": layers,
     "models": models,
     "dividing": dividing,
     "memory": memory,
     "parts": collectives_and_linears,
+    "bf16": bf16,
     "counts": counted,
 }

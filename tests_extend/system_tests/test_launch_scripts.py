@@ -62,8 +62,9 @@ def test_8_experts_and_2_heads_on_3_ranks_resume_on_2(tmp_path):
     # Stock's first weights depend on the expert-parallel size, so all start from one checkpoint.
     saving = f"--save {tmp_path} --exit-interval"
     pretrain(f"{flags.format(tmp_path, 1)} {saving} 1")
-    expected = pretrain(flags.format(tmp_path, 1))
-    outputs = pretrain(f"{flags.format(tmp_path, 3)} {saving} 3", tp=3, MINDSPEED_TP_SHARE="1")
+    expected = pretrain(f"{flags.format(tmp_path, 1)} --no-load-optim")
+    on_three = f"{flags.format(tmp_path, 3)} --no-load-optim {saving} 3"
+    outputs = pretrain(on_three, tp=3, MINDSPEED_TP_SHARE="1")
     outputs += pretrain(flags.format(tmp_path, 2), tp=2)
     for name in ("lm loss", "load_balancing_loss", "grad norm"):
         assert len(logged(expected, name)) >= 3

@@ -101,7 +101,7 @@ def test_sharing_follows_the_device_the_sizes_and_the_variable(saved, report, mo
     assert (alone[0], shared[0]) == (False, True) and shared[1] > alone[1]
     assert (
         planned("--seq-length=32768")[0]
-        and planned("--seq-length=8192", "--micro-batch-size=16")[0]
+        and planned("--seq-length=16384", "--micro-batch-size=64")[0]
     )
     monkeypatch.setenv("MINDSPEED_TP_SHARE", "1")
     assert planned() == shared

@@ -99,41 +99,50 @@ def _build(job: Job, sequence_parallel: bool) -> GPTModel:
     return model.cuda()
 
 
-def train(job: Job, title: str = "") -> list[float]:
+def in_ddp(job: Job) -> DistributedDataParallel:
     gpt = _build(job, sequence_parallel=parallel_state.get_tensor_model_parallel_world_size() > 1)
     model = Float16Module(gpt.config, gpt) if job.bf16 else gpt
     ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=job.bf16)
-    model = DistributedDataParallel(gpt.config, ddp, model)
+    return DistributedDataParallel(gpt.config, ddp, model)
+
+
+def train(job: Job, title: str = "") -> list[float]:
+    model = in_ddp(job)
     adam = OptimizerConfig(lr=1e-3, clip_grad=1.0, bf16=job.bf16)
     optimizer = get_megatron_optimizer(adam, [model])
-    batches, losses = _batches(job), []
+    texts, losses = batches(job), []
     progress = trange(
         job.steps, desc=f"  {title:13}", disable=dist.get_rank() > 0 or not title, ncols=90
     )
     for _ in progress:
-        model.zero_grad_buffer()
         optimizer.zero_grad()
-        (loss,) = get_forward_backward_func()(
-            forward_step_func=_forward_step,
-            data_iterator=batches,
-            model=model,
-            num_microbatches=1,
-            seq_length=job.length,
-            micro_batch_size=BATCH,
-        )
+        losses.append(backward(model, texts, job))
         optimizer.step()
-        losses.append(loss)
-        progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
+        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
     return losses
 
 
-def _forward_step(batches: Iterator[Tensor], model: torch.nn.Module) -> tuple[Tensor, Callable]:
-    text = next(batches).cuda()
+def backward(model: DistributedDataParallel, texts: Iterator[Tensor], job: Job) -> float:
+    """Leaves the next batch's gradients in the model, and returns its loss."""
+    model.zero_grad_buffer()
+    (loss,) = get_forward_backward_func()(
+        forward_step_func=_forward_step,
+        data_iterator=texts,
+        model=model,
+        num_microbatches=1,
+        seq_length=job.length,
+        micro_batch_size=BATCH,
+    )
+    return loss
+
+
+def _forward_step(texts: Iterator[Tensor], model: torch.nn.Module) -> tuple[Tensor, Callable]:
+    text = next(texts).cuda()
     token_losses = model(text[:, :-1], None, None, labels=text[:, 1:])
     return token_losses, lambda losses: (losses.mean(), losses.mean().item())
 
 
-def _batches(job: Job) -> Iterator[Tensor]:
+def batches(job: Job) -> Iterator[Tensor]:
     """Passages from the manual that ships with Python: a token per common word, 0 for the rest."""
     assert job.shape.vocabulary is not None
     words = re.findall(r"\w+|[.,:;()]", " ".join(topics.values()).lower())
