@@ -62,6 +62,16 @@ def test_32_packed_documents_take_a_call_for_each_run_of_groups(hopper):
     assert trace.syncs == 2
 
 
+@pytest.mark.parametrize("heads", [4, 2], ids=["lending", "more ranks than heads"])
+def test_shared_work_needs_no_matrix_and_no_sync(heads, hopper, monkeypatch):
+    monkeypatch.setenv("MINDSPEED_TP_SHARE", "1")
+    case = Case(heads=heads, groups=heads, hidden=11, lengths=(40,), config=FUSED)
+    traces = [trace_step(case, "cuda", rank, 3, True) for rank in range(3)]
+    assert_ranks_agree(traces)
+    assert [(trace.syncs, trace.operators["tril_"]) for trace in traces] == [(1, 0)] * 3
+    assert any(trace.operators["_varlen_attn_backward"] for trace in traces)
+
+
 def test_a_window_needs_no_matrix(hopper):
     trace = trace_step(Case(config=FUSED | {"window_size": (5, 0)}), "cuda", 0, 2, True)
     assert {tuple(call["window_size"]) for call in trace.calls["_varlen_attn"]} == {(5, 0)}

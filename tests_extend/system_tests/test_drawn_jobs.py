@@ -20,6 +20,7 @@ from tests_extend.harness.training import (
     train_on_rank,
 )
 
+pytestmark = [pytest.mark.parity, pytest.mark.te]
 DRAWS, SEED = (int(os.environ.get(name) or usual) for name, usual in (("DRAWS", 12), ("SEED", 0)))
 LENDING, TEAMS, UNEVEN_EXPERTS = "lending", "more ranks than heads", "uneven experts"
 
@@ -75,18 +76,26 @@ def check(case, parallel):
     return outcomes
 
 
-@pytest.mark.parity
-@pytest.mark.te
-def test_a_job_equals_one_rank_or_is_refused():
+def outcomes_of(strategy, draws):
     counts = Counter()
 
     @seed(SEED)
-    @settings(max_examples=DRAWS, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-    @given(jobs())
+    @settings(max_examples=draws, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @given(strategy)
     def draw(job):
         counts.update(check(*job))
 
     draw()
     print(dict(counts))
+    return counts
+
+
+def test_a_job_equals_one_rank_or_is_refused():
+    counts = outcomes_of(jobs(), DRAWS)
     assert counts["compared"] >= 2 * DRAWS / 3, counts
-    assert SEED or all(counts[kind] for kind in (LENDING, TEAMS, UNEVEN_EXPERTS)), counts
+
+
+@pytest.mark.parametrize("kind", [LENDING, TEAMS, UNEVEN_EXPERTS])
+def test_jobs_of_one_kind(kind):
+    """A few draws of all jobs could miss it."""
+    assert outcomes_of(jobs().filter(lambda job: kind in kinds_of(*job)), DRAWS // 6 + 1)[kind]

@@ -18,6 +18,7 @@ from mindspeed_tp import UnsupportedError
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout.refusals import REFUSED, refused_field
+from mindspeed_tp_patches.policy.decisions import decision_for
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import make_batch
 from tests_extend.harness.cases import BF16, EVEN, MOE, Case
@@ -47,9 +48,9 @@ class WithoutBlocks(LanguageModule):
 
 def test_more_ranks_than_features_or_experts():
     with refused("1 attention heads of 3 features over 4 .* at most 3"):
-        make_config(Case(heads=1, groups=1, head_size=3), tp=4)
+        decision_for(make_config(Case(heads=1, groups=1, head_size=3), tp=4), 4)
     with refused("4 experts out to 5 .* at most 4"):
-        make_config(Case(config=MOE), expert_model_parallel_size=5)
+        decision_for(make_config(Case(config=MOE), expert_model_parallel_size=5), 1)
 
 
 def test_stocks_other_checks_still_run():

@@ -85,6 +85,18 @@ def test_a_window_tells_the_kernel_its_band():
     assert not trace.operators["tril_"]
 
 
+@pytest.mark.parametrize("heads", [4, 2], ids=["lending", "more ranks than heads"])
+def test_shared_work_needs_no_matrix_and_no_sync(heads, monkeypatch):
+    monkeypatch.setenv("MINDSPEED_TP_SHARE", "1")
+    case = HALF.but(heads=heads, groups=heads, hidden=11, lengths=(40,))
+    traces = [trace_step(case, "npu", rank, 3, True) for rank in range(3)]
+    assert_ranks_agree(traces)
+    assert [(trace.syncs, trace.operators["tril_"]) for trace in traces] == [(2, 0)] * 3
+    calls = [call for trace in traces for call in trace.calls[PACKED]]
+    late = [call for call in calls if call["actual_seq_qlen"] != call["actual_seq_kvlen"]]
+    assert late and {call["sparse_mode"] for call in late} == {3}
+
+
 def test_context_parallelism_gives_each_chunk_only_the_keys_before_it():
     # Megatron cuts RoPE by an index in pinned memory, which the driver's stub does not have.
     case = HALF.but(batch=1, lengths=(16,), model={"position_embedding_type": "none"})
