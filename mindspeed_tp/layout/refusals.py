@@ -222,6 +222,10 @@ REFUSED: dict[str, Refused] = {
         "A framework's own handling of experts that do not divide the expert-parallel size",
         "Train with megatron.training",
     ),
+    "upcycling": Refused(
+        "Upcycling a dense model to experts that do not divide the expert-parallel size",
+        "Upcycle at a size that divides, and resume from that checkpoint",
+    ),
     "packed_format": Refused("A packed sequence in another format than thd", "Use thd"),
     "attention_bias": Refused("An attention_bias", "Leave it out"),
     "logit_dtype": Refused("An output_dtype or logit_dtype", "Cast the output instead"),

@@ -75,12 +75,8 @@ class TeamLayout(HeadLayout):
         return rows
 
     def owned_groups(self, rank: int) -> list[int]:
-        """Those that it has some K/V rows of."""
-        own, rows = self.qkv_rows.rows(rank), self.qkv_rows.total // self.groups
-        ends = {group: (group + 1) * rows for group in range(self.groups)}
-        return [
-            g for g, end in ends.items() if end - 2 * self.head_size < own.stop and own.start < end
-        ]
+        """That of its head, whose rows may lie on any ranks."""
+        return list(self.groups_of(self.held[rank]))
 
     @cached_property
     def kv_sources(self) -> tuple[int | None, ...]:

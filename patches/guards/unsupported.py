@@ -127,3 +127,14 @@ def reshard(
     for models in (src_model, target_model):
         _refuse("resharding", *(models if isinstance(models, (list, tuple)) else [models]))
     return call()
+
+
+@patch(
+    f"{CORE}.transformer.moe.upcycling_utils:upcycle_state_dict",
+    reason="Refuses upcycling to experts that do not divide.",
+)
+def upcycle(call: Call, moe_model: list[Module]) -> object:
+    for part in (part for model in moe_model for part in model.modules()):
+        if (decision := modules.unaligned_decision(part)) and decision.layout.expert_counts:
+            raise refusals.refusal("upcycling", decision.cause)
+    return call()

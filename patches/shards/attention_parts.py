@@ -12,15 +12,16 @@ from megatron.core.transformer.attention import Attention, CrossAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
 from mindspeed_tp.layers.holdings import Holding
 from mindspeed_tp.layers.mask_rules import LocalRules, TECrossRules, TERules
-from mindspeed_tp.layers.sharded import ShardedLayer, config_with
+from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
-from mindspeed_tp.layout import HeadLayout, Partition, refusals
+from mindspeed_tp.layout import HeadLayout, Partition, Split, refusals
 from mindspeed_tp.layout.cuts import Use, cuts
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.ops.attention.assembly import assembled
@@ -70,20 +71,38 @@ def build_by_head(
     module.kv_projection_size = heads.groups * heads.head_size
     module.num_attention_heads_per_partition = len(heads.held[rank])
     module.num_query_groups_per_partition = len(heads.shares[rank])
-    if heads.splits_heads:  # Stock's code reads their outputs as whole heads.
-        for name in linears.keys() - {"linear_qkv", "linear_proj"}:
-            getattr(module, name).register_forward_hook(partial(_whole_head, heads))
+    inner = linears.keys() - {"linear_qkv", "linear_proj"}
+    if heads.splits_heads and inner:  # Stock's code reads their outputs as whole heads.
+        module.tp_assembled = {
+            name: (getattr(module, name).partition.split, None) for name in inner
+        }
+        module.register_forward_pre_hook(_assemble_outputs)
+
+
+def _assemble_outputs(module: Attention, inputs: object) -> None:
+    """The hooks move, so that they come after any adapter or hook that was added meanwhile."""
+    heads, group = module.tp_decision.layout.attention, module.pg_collection.tp
+    for name, (split, hook) in module.tp_assembled.items():
+        if hook:
+            hook.remove()
+        hook = getattr(module, name).register_forward_hook(
+            partial(_whole_head, heads, split, group)
+        )
+        module.tp_assembled[name] = split, hook
 
 
 def _whole_head(
-    heads: HeadLayout, linear: ShardedLayer, inputs: object, outputs: tuple[Tensor, None]
+    heads: HeadLayout,
+    split: Split,
+    group: ProcessGroup,
+    linear: object,
+    inputs: object,
+    outputs: tuple[Tensor, None],
 ) -> tuple[Tensor, None]:
-    split = linear.partition.split
-
     def needed_by(rank: int) -> list[range]:
         return [heads.held_features(rank, split.total)]
 
-    return assembled(outputs[0], split, needed_by, linear.shard_group)[0], outputs[1]
+    return assembled(outputs[0], split, needed_by, group)[0], outputs[1]
 
 
 def _true_partition(given: Partition | None, layout: HeadLayout, stand_in_size: int) -> Partition:

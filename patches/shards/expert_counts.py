@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 
@@ -16,7 +17,7 @@ from mindspeed_tp.layers.dispatcher import UnevenExpertsDispatcher
 from mindspeed_tp.layers.shard_descriptions import is_placed_by_us
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import Split
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.policy import decisions
 
 MOE = "megatron.core.transformer.moe"
@@ -42,6 +43,20 @@ def with_own_dispatcher(
     module.experts.expert_counts = counts
 
 
+@contextmanager
+def own_random_stream(config: TransformerConfig, pg_collection: Any) -> Iterator[None]:
+    """Around the experts' constructor. The host's stream must stay alike on all ranks."""
+    decision = decisions.under_construction.get()
+    on_the_host = config.use_cpu_initialization and config.perform_initialization
+    if not (decision and decision.layout.expert_counts and on_the_host):
+        yield
+        return
+    seed = int(torch.randint(2**31, (), device="cpu")) + pg_collection.ep.rank()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 @patch(
     f"{MOE}.moe_layer:BaseMoELayer.__init__",
     part="MoE",
@@ -60,6 +75,18 @@ def count_experts(
 
 
 @patch(
+    "megatron.core.parameter_names:_get_local_expert_offset",
+    releases=versions.NAMES_EXPERTS_IN_METRICS,
+    part="MoE",
+    reason="It numbers a rank's experts from its rank times their count.",
+)
+def first_expert(
+    call: Call, num_experts: int | None, expert_parallel_rank: int, expert_parallel_size: int
+) -> int:
+    return Split.balanced(num_experts or 0, expert_parallel_size).starts[expert_parallel_rank]
+
+
+@patch(
     f"{MOE}.experts:SequentialMLP.sharded_state_dict",
     part="MoE",
     reason="It numbers a rank's experts from its rank times their count.",
@@ -75,15 +102,22 @@ def number_experts(
     described, counts = call(), getattr(module, "expert_counts", None)
     if counts is None:
         return described
-    rank = module.ep_group.rank()
+    rank, axis = module.ep_group.rank(), len(sharded_offsets)
     shift = counts.starts[rank] - rank * counts.sizes[rank]
     for entry in described.values():
         if (metadata or {}).get("singleton_local_shards"):
             number = rf"(?<=^{re.escape(prefix)}experts\.)\d+"
             entry.key = re.sub(number, lambda found: str(int(found[0]) + shift), entry.key)
-        else:
-            _move(entry, len(sharded_offsets), shift, counts.total)
+        elif _stack_shape(entry)[axis : axis + 1] == (counts.sizes[rank] * counts.ranks,):
+            _move(entry, axis, shift, counts.total)
     return described
+
+
+def _stack_shape(entry: Any) -> tuple[int, ...]:
+    """It lacks the experts' axis for what they share, such as an adapter."""
+    if is_placed_by_us(entry):
+        return entry.build_fn.stack_shape
+    return tuple(entry.global_shape[: getattr(entry, "prepend_axis_num", None)])
 
 
 def _move(entry: Any, axis: int, shift: int, total: int) -> None:

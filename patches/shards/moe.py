@@ -23,7 +23,7 @@ from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch, registry
 from mindspeed_tp_patches.policy import decisions, modules, specs
 from mindspeed_tp_patches.shards import mlp
-from mindspeed_tp_patches.shards.expert_counts import with_own_dispatcher
+from mindspeed_tp_patches.shards.expert_counts import own_random_stream, with_own_dispatcher
 from mindspeed_tp_patches.stand_ins import absent
 from mindspeed_tp_patches.upstream_fixes.experts import mark_experts
 
@@ -59,6 +59,19 @@ def build_moe(
 
 
 @patch(
+    "megatron.core.transformer.moe.experts:SequentialMLP.__init__",
+    part="MoE",
+    reason="Ranks may draw unequally many weights, and it reduces some gradients in wrong groups.",
+)
+def build_sequential_experts(
+    call: Call, module: MegatronModule, config: TransformerConfig, pg_collection: Any
+) -> None:
+    with own_random_stream(config, pg_collection):
+        call()
+    mark_experts(module)
+
+
+@patch(
     "megatron.core.transformer.moe.experts:TEGroupedMLP.__init__",
     part="MoE",
     reason="Its linears split the width evenly.",
@@ -86,12 +99,13 @@ def build_grouped_experts(
         call()
         mlp.note_gates(module)
         return mark_experts(module)
-    # It refuses this fusion beside biases, though it adds those itself.
-    call(submodules=linears, config=config_with(config, bias_dropout_fusion=False))
-    module.config = module.linear_fc1.config = module.linear_fc2.config = config
-    for expert in range(module.num_local_experts):  # in the order of sequential experts' draws
-        module.linear_fc1.initialise(expert)
-        module.linear_fc2.initialise(expert)
+    with own_random_stream(config, pg_collection):
+        # It refuses this fusion beside biases, though it adds those itself.
+        call(submodules=linears, config=config_with(config, bias_dropout_fusion=False))
+        module.config = module.linear_fc1.config = module.linear_fc2.config = config
+        for expert in range(module.num_local_experts):  # in the order of sequential experts' draws
+            module.linear_fc1.initialise(expert)
+            module.linear_fc2.initialise(expert)
     return mark_experts(module)
 
 

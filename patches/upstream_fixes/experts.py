@@ -18,18 +18,8 @@ if TYPE_CHECKING:
 ROUTER = "megatron.core.transformer.moe.router:TopKRouter"
 
 
-@patch(
-    "megatron.core.transformer.moe.experts:SequentialMLP.__init__",
-    part="MoE",
-    reason="With another TP size for experts, it reduces some of their gradients in wrong groups.",
-)
-def build_sequential_experts(call: Call, module: MegatronModule) -> None:
-    call()
-    mark_experts(module)
-
-
 def mark_experts(module: MegatronModule) -> None:
-    """Grouped ones have the same fault."""
+    """With another TP size for experts, stock reduces some of their gradients in wrong groups."""
     if module.config.expert_tensor_parallel_size == module.config.tensor_model_parallel_size:
         return
     for parameter in module.parameters():

@@ -84,6 +84,7 @@ def test_what_the_first_release_saved(first_release, tmp_path):
         assert_resumed(tmp_path / job)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not has_te(), reason="needs Transformer Engine")
 @pytest.mark.parametrize(
     "paths", [(WITHOUT_TE, PATH), (PATH, WITHOUT_TE)], ids=["to TE", "from TE"]

@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mindspeed_tp import UnsupportedError
+from mindspeed_tp import UnsupportedError, sharding
 from mindspeed_tp.backends.libraries import has_te
-from tests_extend.commons import use_parallel
+from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness.cases import LLAMA, MLA, Case, Parallel
+from tests_extend.harness.direct import logits_of, model_and_batch
 from tests_extend.harness.lending import train_sharing
 from tests_extend.harness.models import make_config, make_model
 from tests_extend.harness.ranks import run_on
@@ -89,3 +90,39 @@ def refusals():
 
 def test_what_a_team_cannot_do_is_refused():
     assert run_on(2, refusals) == [0, 1]
+
+
+class Adapted(torch.nn.Module):
+    """Adds a second linear of the same shards."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.added = base, sharding.linear_like(base)
+        self.added.weight.data.copy_(base.weight.flip(1))
+
+    def forward(self, x):
+        return self.base(x)[0] + self.added(x)[0], None
+
+
+def adapted_logits():
+    model, batch = model_and_batch(KINDS["mla"].but(heads=1, layers=1))
+    attention = model.decoder.layers[0].self_attention
+    before = logits_of(model, batch, runtime_gather_output=True)
+    attention.linear_q_up_proj = Adapted(attention.linear_q_up_proj)
+    return (logits_of(model, batch, runtime_gather_output=True) - before).detach().cpu()
+
+
+def test_an_adapter_on_a_latent_up_projection():
+    (expected,) = run_on(1, adapted_logits)
+    assert expected.abs().max() > 0.1
+    assert_close(run_on(2, adapted_logits)[0], expected)
+
+
+def train_and_evaluate():
+    core, ones = core_attention(attention_dropout=0.25), torch.ones(2048, 1, 1, 64).cuda()
+    core(ones, ones, ones, None)
+    return core.eval()(ones, ones, ones, None).cpu()
+
+
+def test_one_plan_at_two_prices():
+    assert_close(run_on(2, train_and_evaluate)[0], torch.ones(2048, 1, 32))

@@ -1,9 +1,17 @@
 """Experts that do not divide the expert-parallel size, against one rank."""
 
 import pytest
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer.moe import upcycling_utils
 
+from mindspeed_tp import UnsupportedError, sharding
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp_patches.engine import versions
+from tests_extend.commons import use_parallel
 from tests_extend.harness.cases import EVEN, MOE, Case, Parallel
+from tests_extend.harness.models import make_config, make_model
+from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
     assert_matches_one_rank,
     assert_same_training,
@@ -79,3 +87,47 @@ def test_a_job_that_loses_one_of_8_devices(tmp_path):
     stop_and_resume(
         case, first, second, tmp_path, {"distrib_optim_sharding_type": "fully_reshardable"}
     )
+
+
+def on_two_ranks(case):
+    use_parallel(1, expert_model_parallel_size=2)
+    case = case.but(config={"num_moe_experts": 3, "moe_grouped_gemm": case.te_spec})
+    return make_model(case, make_config(case, expert_model_parallel_size=2))
+
+
+def first_weights(case):
+    return {
+        name: each.detach().cpu().numpy() for name, each in on_two_ranks(case).named_parameters()
+    }
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_replicas_draw_the_same_weights_on_the_host(grouped):
+    shared = {"moe_shared_expert_intermediate_size": 23}
+    first, second = run_on(2, first_weights, EIGHT.but(layers=2, te_spec=grouped, config=shared))
+    for name, weight in second.items():
+        assert (weight == first[name]).all() == (".experts." not in name), name
+
+
+def use_megatrons_tools():
+    model = on_two_ranks(EIGHT.but(te_spec=True))
+    with pytest.raises(UnsupportedError, match="Upcycle at a size that divides"):
+        upcycling_utils.upcycle_state_dict([model], [model])
+    experts = model.decoder.layers[0].mlp.experts
+    if versions.NAMES_EXPERTS_IN_METRICS.hold():
+        from megatron.core.parameter_names import CanonicalParameterNameMap
+
+        names = CanonicalParameterNameMap(
+            model, expert_parallel_rank=dist.get_rank(), expert_parallel_size=2
+        )
+        assert names[experts.linear_fc1.weight0].endswith(f"weight{2 * dist.get_rank()}")
+    experts.adapter = sharding.linear_like(experts.linear_fc1, input_size=4, shared=True)
+    replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    described = model.sharded_state_dict(metadata={"dp_cp_group": replicas})
+    entry = described["decoder.layers.0.mlp.experts.adapter.weight"]
+    return {(each.global_shape, each.global_offset) for each in entry.build()}
+
+
+def test_upcycling_names_and_an_adapter_that_the_experts_share():
+    first, second = run_on(2, use_megatrons_tools)
+    assert first == second and {shape for shape, _ in first} == {(1, 38, 4)}

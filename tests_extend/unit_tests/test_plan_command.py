@@ -228,6 +228,7 @@ def test_forcing_applies_to_a_config_too(saved, report, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        ("--num-experts 2 --moe-router-topk 4", "visit 4 of 2 experts"),
         ("--num-experts 8 --moe-latent-size 4", "--moe-latent-size brings"),
         ("--num-experts 8 --moe-layer-freq [1]*3", "for each of the 2 layers"),
         ("--num-experts 8 --moe-layer-freq exit(7)", "is 'exit(7)'"),

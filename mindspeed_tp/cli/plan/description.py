@@ -95,10 +95,10 @@ def _expert_holdings(shape: ModelShape, columns: Split | None, place: Place) -> 
 
 def _unaligned_holdings(layout: ModelLayout, rank: int) -> dict[str, Any]:
     assert layout.vocabulary is not None
-    held = layout.attention.held[rank]
     return {
-        "heads": _bounds(held),
-        "kv_groups": list(held) if layout.latent else layout.attention.owned_groups(rank),
+        "heads": _bounds(layout.attention.held[rank]),
+        "ranks_in_head": len(layout.attention.team_of(rank)),
+        "kv_groups": layout.attention.owned_groups(rank),
         "kv_from_rank": layout.attention.kv_sources[rank],
         "ffn": _bounds(layout.ffn.rows(rank)),
         "vocabulary": _bounds(layout.vocabulary.rows(rank)),
@@ -115,6 +115,7 @@ def _stock_holdings(shape: ModelShape, ranks: int, rank: int) -> dict[str, Any]:
     per_group = shape.heads // shape.groups
     return {
         "heads": _bounds(heads),
+        "ranks_in_head": 1,
         "kv_groups": list(range(heads[0] // per_group, heads[-1] // per_group + 1)),
         "kv_from_rank": None,
         "ffn": _bounds(ffn),

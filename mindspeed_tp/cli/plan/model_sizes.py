@@ -26,10 +26,14 @@ class ModelSizes:
     ) -> ModelSizes:
         if not layers:
             return self
+        if top_k > number:
+            raise ValueError(
+                f"A token is to visit {top_k} of {number} experts. Lower --moe-router-topk, or a "
+                "config's num_experts_per_tok."
+            )
         experts = Experts(width, 1, shared_width or None, layers == self.layers, number)
         shape = replace(self.shape, experts=experts)
         routers = self.replicated + layers * cost.router(shape)
-        top_k = min(top_k, number)
         return replace(self, shape=shape, replicated=routers, expert_layers=layers, top_k=top_k)
 
     def with_latent_attention(

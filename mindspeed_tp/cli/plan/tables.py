@@ -19,10 +19,11 @@ def as_text(report: dict[str, Any]) -> str:
         f"Predicted device use at sequence {report['sequence_length']}, from FLOPs alone\n"
         f"{_device_use_table(report['plans'])}"
     )
-    parts.append(
-        f"On {report['device']}, ranks share attention's work where that pays for the transfers.\n"
-        f"{SHARE}=0 or 1 turns that off or on everywhere."
-    )
+    if any(entry["layers"] == "unaligned" for entry in report["plans"]):
+        parts.append(
+            f"Ranks share attention's work where that pays on {report['device']}.\n"
+            f"{SHARE}=0 or 1 turns that off or on everywhere."
+        )
     if report["left_out"]:
         parts.append(report["left_out"])
     if replicated := model["replicated_parameters"]:
@@ -73,9 +74,10 @@ def _ranks_table(entry: dict[str, Any], model: dict[str, Any]) -> str:
 
 
 def _rank_row(rank: int, held: dict[str, Any], model: dict[str, Any]) -> dict[str, object]:
+    part = f"1/{held['ranks_in_head']} of " if held["ranks_in_head"] > 1 else ""
     row = {
         "rank": rank,
-        "heads": span(range(*held["heads"])),
+        "heads": part + span(range(*held["heads"])),
         "K/V": span(held["kv_groups"]),
         "K/V from": "-" if held["kv_from_rank"] is None else f"rank {held['kv_from_rank']}",
     }

@@ -37,7 +37,7 @@ def attend_together(
     outputs: dict[Delivery, Tensor] = {}
 
     def compute(task: Task, tensors: Sequence[Tensor]) -> None:
-        own_routes = [route for route in routes if route.task is task]
+        own_routes = [route for route in routes if route.task == task]
         first = task.heads.start * call.value_size
         regions = [(None, None, shifted(route.features, -first)) for route in own_routes]
         outputs.update(zip(own_routes, parts_of(attend(task, *tensors), regions), strict=True))
