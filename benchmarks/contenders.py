@@ -46,6 +46,7 @@ def ways_around(shape: ModelShape, layers: int, length: int, ranks: int) -> dict
     smaller = alternatives.largest_dividing(shape, ranks)
     contenders = {
         OURS: Contender("adaptor", shape, layers, length, ranks),
+        NOT_SHARING: Contender("adaptor", shape, layers, length, ranks, may_share=False),
         "padded, stock": padded("stock", ranks),
         PADDED: padded("forced", ranks),
         "padded, DTensor": padded("dtensor", ranks),
@@ -70,7 +71,6 @@ def ways_around(shape: ModelShape, layers: int, length: int, ranks: int) -> dict
 
 def on_our_kernels(shape: ModelShape, layers: int, length: int, ranks: int) -> dict[str, Contender]:
     every = ways_around(shape, layers, length, ranks)
-    every[NOT_SHARING] = replace(every[OURS], may_share=False)
     return {name: every[name] for name in (OURS, NOT_SHARING, PADDED, CROWDED) if name in every}
 
 
@@ -117,7 +117,10 @@ def _start(contender: Contender, pools: ExitStack) -> list[RankPool]:
 
 def _on_all(pools: list[RankPool], *job: Any) -> list[Any]:
     with ThreadPoolExecutor() as threads:
-        return list(threads.map(lambda pool: pool.run(*job), pools))
+        results = list(threads.map(lambda pool: pool.run(*job), pools))
+    for pool in pools:  # Idle ranks would take time from the contender whose turn it is.
+        pool.pause()
+    return results
 
 
 _step: Callable[[], None]

@@ -10,7 +10,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.contenders import CROWDED, ONE_RANK, OURS
+from benchmarks.contenders import CROWDED, NOT_SHARING, ONE_RANK, OURS
 
 MIB = 2**20
 
@@ -119,7 +119,9 @@ def as_markdown(suite: str, results: Any) -> str:
 def plot(races: list[Any], title: str, file: Path) -> None:
     figure = Figure((12, 4.6), layout="constrained")
     axes = figure.subplots()
-    names = [name for name in races[0]["contenders"] if name not in (ONE_RANK, CROWDED)]
+    names = [
+        name for name in races[0]["contenders"] if name not in (ONE_RANK, CROWDED, NOT_SHARING)
+    ]
     width = 0.86 / len(names)
     for index, name in enumerate(names):
         times = [race["contenders"][name]["relative_time"] for race in races]

@@ -61,19 +61,15 @@ def _race(name: str, shape: ModelShape, layers: int, length: int, ranks: int, ro
 
 def padding(settings: Settings) -> Any:
     """Against padding on the same kernels. For 3 heads in 1 group, that is 4 heads in 2."""
-    real, depth, results = _layers_only(HEADLINE_MODEL), 2 * settings.layers, []
-    name = f"{HEADLINE_MODEL}'s layers"
-    for model, shape, length in (
-        ("3 heads", THREE_HEADS, 4096),
-        (name, real, 4095),
-        (name, real, 1023),
-    ):
-        contenders = on_our_kernels(shape, depth, length, settings.ranks)
+    real, name = _layers_only(HEADLINE_MODEL), f"{HEADLINE_MODEL}'s layers"
+    models = [("3 heads", THREE_HEADS, 2, 4096), (name, real, 1, 4095), (name, real, 2, 1023)]
+    results = []
+    for model, shape, depth, length in models:
+        contenders = on_our_kernels(shape, depth * settings.layers, length, settings.ranks)
         if shape == THREE_HEADS and settings.ranks == 2:
-            contenders[PADDED] = replace(
-                contenders[PADDED], shape=replace(shape, heads=4, groups=2)
-            )
-        sizes = {"layers": depth, "length": length, "vocabulary": shape.vocabulary}
+            wider = replace(shape, heads=4, groups=2)
+            contenders[PADDED] = replace(contenders[PADDED], shape=wider)
+        sizes = {"layers": contenders[OURS].layers, "length": length, "vocabulary": 256}
         results.append(
             {"model": model, **sizes, "contenders": race(contenders, 4 * settings.rounds)}
         )

@@ -27,7 +27,7 @@ class Price(NamedTuple):
 FREE = Price(0, 0)
 #: By device. docs/performance.md derives them.
 PRICES = {
-    "cpu": Price(15, 20 * 10**6),
+    "cpu": Price(15, 50 * 10**6),
     "cuda": Price(700, 30 * 10**9),
     "npu": Price(2400, 15 * 10**9),
 }
