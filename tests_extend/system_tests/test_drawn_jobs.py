@@ -95,6 +95,7 @@ def test_a_job_equals_one_rank_or_is_refused():
     assert counts["compared"] >= 2 * DRAWS / 3, counts
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", [LENDING, TEAMS, UNEVEN_EXPERTS])
 def test_jobs_of_one_kind(kind):
     """A few draws of all jobs could miss it."""

@@ -54,6 +54,7 @@ def test_experts_mla_and_mtp():
         assert losses == pytest.approx(expected, rel=2e-5)
 
 
+@pytest.mark.long
 def test_8_experts_and_2_heads_on_3_ranks_resume_on_2(tmp_path):
     flags = """--num-experts 8 --moe-ffn-hidden-size 19 --moe-grouped-gemm --moe-aux-loss-coeff 0.5
         --moe-token-dispatcher-type alltoall --expert-tensor-parallel-size 1 --num-query-groups 1

@@ -53,6 +53,8 @@ def test_a_member_with_no_query_still_has_all_gradients():
     assert_same_training(train_sharing(case, parallel), oracle(case), noise_floor=True)
 
 
+@pytest.mark.long
+@pytest.mark.skipif(has_te(), reason="the cell without TE runs it")
 @pytest.mark.parametrize(
     ("heads", "first", "second"),
     [(4, Parallel(6), THREE), (4, STOCK, Parallel(6)), (1, THREE, STOCK)],

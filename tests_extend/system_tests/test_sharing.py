@@ -54,7 +54,7 @@ def test_kinds(kind):
         ({"documents": "packed", "config": SINKS}, THREE),
         ({"documents": "packed", "mask_type": "no_mask"}, THREE),
         ({"documents": "padded", "config": WINDOW}, THREE),
-        ({"documents": "padded", "heads": 3, "groups": 1}, Parallel(2, cp=2, sequence=True)),
+        ({"documents": "padded", "heads": 3, "groups": 3}, Parallel(2, cp=2, sequence=True)),
     ],
     ids=["sinks", "not causal", "padding and a window", "context parallel"],
 )

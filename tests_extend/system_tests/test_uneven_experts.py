@@ -65,6 +65,7 @@ def test_grouped_experts_and_a_rank_that_gets_no_token():
 TWO = Parallel(2, sequence=True, ep=2, expert_tp=1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("changes", "first", "second", "metadata"),
     [
@@ -81,6 +82,7 @@ def test_resuming_at_other_sizes(changes, first, second, metadata, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.skipif(has_te(), reason="the cell without TE runs it")
 def test_a_job_that_loses_one_of_8_devices(tmp_path):
     case = EIGHT.but(heads=8, groups=8, ffn=48, vocabulary=96, lengths=(16,), steps=4)
     first, second = (Parallel(n, sequence=True, ep=n, expert_tp=1, ddp=SHARDED) for n in (8, 7))
