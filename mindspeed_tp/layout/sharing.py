@@ -25,7 +25,7 @@ class Price(NamedTuple):
 
 
 FREE = Price(0, 0)
-#: By device. docs/performance.md derives them.
+#: By device. docs/sharing.md derives them.
 PRICES = {
     "cpu": Price(15, 50 * 10**6),
     "cuda": Price(700, 30 * 10**9),
