@@ -7,6 +7,7 @@ from megatron.core import dist_checkpointing
 
 from mindspeed_tp.checkpoint import export_hf, gpt_from_hf, import_hf, save_hf
 from mindspeed_tp.hf import hf_files
+from mindspeed_tp.layout.queries import Document
 from mindspeed_tp.ops.attention import alibi
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness.hf_models import (
@@ -135,7 +136,8 @@ def test_gradients_of_the_parts_that_megatron_lacks(name, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_alibi_keeps_far_positions_apart_in_half_precision(dtype):
     slopes, zeros = torch.tensor(alibi.slopes(3)), torch.zeros(40000, 1, 3, 8, dtype=dtype)
-    query, key = alibi.with_position_bias(zeros, zeros, slopes * 1.1)
+    whole = Document(range(40000), (range(40000),))
+    query, key = alibi.with_position_bias(zeros, zeros, slopes * 1.1, (whole,))
     bias = (query[-1].double() * key.double()).sum(-1)[:, 0]
     torch.testing.assert_close(
         bias.diff(dim=0), (slopes.double() * 1.1).expand(39999, 3), rtol=1e-4, atol=0

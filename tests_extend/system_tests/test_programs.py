@@ -62,8 +62,12 @@ def test_demo_fails_on_a_gap(loss, capsys):
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--tp=10", "at most 9"), ("--groups=2", "divisor of 9"), ("--head-size=7", "even")],
+    [
+        ("--tp=10 --heads=1 --groups=1 --head-size=8", "at most 8"),
+        ("--groups=2", "divisor of 9"),
+        ("--head-size=7", "even"),
+    ],
 )
 def test_demo_explains_bad_shapes(flag, message, capsys):
-    assert main(["demo", flag]) == 2
+    assert main(["demo", *flag.split()]) == 2
     assert message in capsys.readouterr().err
