@@ -228,8 +228,8 @@ def _means_the_same(case, name, for_whole_class):
         return True
     if "core_attention" in name:
         return name.endswith("core_attention") and not for_whole_class
-    if has_te():
-        return True
+    if has_te():  # TE's attention has a dropout module, and the reference in its place has none.
+        return not (for_whole_class and "dropout" in name) or te_attention.te_is_the_oracle(case)
     # The oracle then has the local spec, whose norms and experts are modules of their own.
     if for_whole_class:
         return not re.search("norm|linear|output_layer|eh_proj|mlp|cross_att", name)
