@@ -38,6 +38,10 @@ class Strategy(ABC):
     def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
         """All ranks' rows, in rank order."""
 
+    def peek(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        """The same, only to be read. After `wait`, they last until another collective starts."""
+        return self.gather(local, split, group)
+
     def reduce_scatter(self, whole: Tensor, split: Split, group: ProcessGroup) -> Pending:
         """This rank's rows of the sum over ranks. `whole` may have `buffer_rows` rows."""
         rows = split.sizes[group.rank()]
@@ -158,41 +162,55 @@ class SharedMemory(Broadcast):
     """For CPU ranks on one machine: the rows bypass gloo's sockets, which carry only a barrier."""
 
     def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        return self._gather(local, split, group, read=torch.clone)
+
+    def peek(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        return self._gather(local, split, group, read=lambda whole: whole)
+
+    def _gather(
+        self, local: Tensor, split: Split, group: ProcessGroup, read: Callable[[Tensor], Tensor]
+    ) -> Pending:
         loan = self._borrow(local, split.total, split, group)
         if loan is None:
             return super().gather(local, split, group)
         whole, release = loan
         whole.split(list(split.sizes))[group.rank()].copy_(local)
-        return self._once_written(whole.clone, release, meet(local, split, group))
+        return self._once_written(lambda: read(whole), release, meet(local, split, group))
 
-    def reduce_scatter(
+    def reduce_scatter(self, whole: Tensor, split: Split, group: ProcessGroup) -> Pending:
+        return self.sum_in_place(lambda out, rows: out.copy_(whole[rows]), whole, split, group)
+
+    def sum_in_place(
         self,
-        whole: Tensor,
+        write: Callable[[Tensor, slice], object],
+        like: Tensor,
         split: Split,
         group: ProcessGroup,
-        write_own_rows: Callable[[], None] = lambda: None,
     ) -> Pending:
-        """Only this rank needs its own rows, so they can be written while the others travel."""
+        """A reduce-scatter of the terms that `write` puts straight where they are read.
+
+        This rank's own rows come last, while the others travel.
+        """
         peers, rank = split.ranks - 1, group.rank()
-        loan = self._borrow(whole, peers * split.total, split, group)
+        loan = self._borrow(like, peers * split.total, split, group)
         if loan is None:
-            write_own_rows()
+            whole = new_rows(like, split.total)
+            write(whole, slice(None))
             return super().reduce_scatter(whole, split, group)
         buffer, release = loan
-        # For each rank, the terms of its rows from each of its peers.
-        inboxes = buffer.unflatten(0, (peers, split.total)).split(list(split.sizes), dim=1)
-        pieces = whole.split(list(split.sizes))
-        for peer, (inbox, piece) in enumerate(zip(inboxes, pieces, strict=True)):
-            if peer != rank:
-                inbox[rank - (rank > peer)].copy_(piece)
+        # A row has a term from each rank but its owner, in rank order.
+        terms, own = buffer.unflatten(0, (peers, split.total)), split.rows(rank)
+        for index, rows in ((rank - 1, slice(0, own.start)), (rank, slice(own.stop, split.total))):
+            if rows.start < rows.stop:
+                write(terms[index, rows], rows)
+        meeting, local = meet(like, split, group), new_rows(like, len(own))
+        write(local, slice(own.start, own.stop))
 
         def add_up() -> Tensor:
-            terms = inboxes[rank]
-            return (terms[0] if peers == 1 else terms.sum(0)) + pieces[rank]
+            others = terms[:, own.start : own.stop]
+            return local.add_(others[0] if peers == 1 else others.sum(0))
 
-        pending = self._once_written(add_up, release, meet(whole, split, group))
-        write_own_rows()
-        return pending
+        return self._once_written(add_up, release, meeting)
 
     @staticmethod
     def _borrow(

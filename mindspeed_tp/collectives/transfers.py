@@ -15,7 +15,7 @@ from mindspeed_tp.backends import backend_of
 
 @dataclass
 class Pending:
-    """A collective in flight. `wait` returns its result, which is never a view."""
+    """A collective in flight. `wait` returns its result, which is a view only after a `peek`."""
 
     works: Sequence[dist.Work]
     finish: Callable[[], Tensor]

@@ -21,10 +21,14 @@ def matrix(tensor: Tensor) -> Tensor:
     return tensor[None] if tensor.dim() == 1 else tensor.flatten(0, -2)
 
 
-def start_gather(local: Tensor, group: ProcessGroup | None, rows: Split | None) -> Pending:
+def start_gather(
+    local: Tensor, group: ProcessGroup | None, rows: Split | None, keep: bool = False
+) -> Pending:
+    """Without `keep`, the rows that have arrived last only until another collective starts."""
     if group is None or rows is None:
         return Pending([], lambda: local)
-    return strategy_for(group, local).gather(local, rows, group)
+    strategy = strategy_for(group, local)
+    return strategy.gather(local, rows, group) if keep else strategy.peek(local, rows, group)
 
 
 def gather_and_multiply(
@@ -34,13 +38,14 @@ def gather_and_multiply(
     group: ProcessGroup | None,
     rows: Split | None,
     exchange: KVExchange | None = None,
+    keep: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The gathered rows, and `rows @ weight + bias`. This rank's own rows go first.
 
     gather:    |-- the other ranks' rows --|               |-- K/V to their readers --|
     products:  |-- own rows --|            |-- their K/V --|-- their other columns ---|
     """
-    gathering, width = start_gather(local, group, rows), weight.size(1)
+    gathering, width = start_gather(local, group, rows, keep), weight.size(1)
     shape = [*local.shape[:-1], width]
     if group is None or rows is None:
         result, remaining = local.new_empty(shape), [slice(None)]
@@ -80,9 +85,13 @@ def multiply_and_sum(
     sum:                                                           |-- behind the caller's work
     """
     strategy = None if group is None else strategy_for(group, activations)
-    if isinstance(strategy, SharedMemory) and group and rows and not exchange:
-        return _multiply_own_rows_last(activations, weight, strategy, group, rows)
     shape = [*activations.shape[:-1], weight.size(1)]
+    if isinstance(strategy, SharedMemory) and group and rows and not exchange:
+
+        def write(out: Tensor, part: slice) -> None:
+            _write_product(out, activations[part], weight, None, slice(None))
+
+        return strategy.sum_in_place(write, activations.new_empty([0, *shape[1:]]), rows, group)
     if strategy and rows:
         shape[0] = strategy.buffer_rows(rows)
     summand = activations.new_empty(shape)
@@ -103,22 +112,6 @@ def multiply_and_sum(
         return strategy.reduce_scatter(summand, rows, group)
     works = [] if group is None else [dist.all_reduce(summand, group=group, async_op=True)]
     return Pending(works, lambda: summand)
-
-
-def _multiply_own_rows_last(
-    activations: Tensor, weight: Tensor, strategy: SharedMemory, group: ProcessGroup, rows: Split
-) -> Pending:
-    summand, own = (
-        activations.new_empty([*activations.shape[:-1], weight.size(1)]),
-        rows.rows(group.rank()),
-    )
-
-    def write(part: slice) -> None:
-        _write_product(summand[part], activations[part], weight, None, slice(None))
-
-    for part in _around(own, rows.total):
-        write(part)
-    return strategy.reduce_scatter(summand, rows, group, lambda: write(slice(own.start, own.stop)))
 
 
 def _around(taken: range, size: int) -> list[slice]:

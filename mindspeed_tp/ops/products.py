@@ -81,11 +81,11 @@ class _ColumnProduct(torch.autograd.Function):
         into_main_grad: bool,
         exchange: KVExchange | None,
     ) -> Tensor:
-        whole, output = gather_and_multiply(input, weight.t(), bias, group, rows, exchange)
         input_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
         # A second gather saves memory, and is free only behind the input gradient's product.
-        ctx.rows_of_saved = rows if input_needs_grad else None
-        saved = input if input_needs_grad else whole
+        keep = weight_needs_grad and not input_needs_grad
+        whole, output = gather_and_multiply(input, weight.t(), bias, group, rows, exchange, keep)
+        saved, ctx.rows_of_saved = (whole, None) if keep else (input, rows)
         ctx.save_for_backward(saved if weight_needs_grad else None, weight)
         ctx.group, ctx.rows, ctx.exchange = group, rows, exchange
         ctx.accumulator = _accumulator(weight, into_main_grad)

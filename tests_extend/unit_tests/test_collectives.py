@@ -124,10 +124,11 @@ class TestCollectives(DistributedTest):
         for number in range(24):
             split = Split.of_sequence(5 + number % 7, 4)
             local = torch.full((split.sizes[group.rank()], 3), number)
-            gathering = strategy.gather(local, split, group)
+            gathering = strategy.peek(local, split, group)
             summing = strategy.reduce_scatter(torch.full((split.total, 3), -number), split, group)
+            gathered = gathering.wait()
             time.sleep(0.01 * (number % 4 == group.rank()))
-            assert gathering.wait().eq(number).all()
+            assert gathered.eq(number).all()
             assert summing.wait().eq(-4 * number).all()
 
     @pytest.mark.parametrize("cut_off", [0, 2])

@@ -110,6 +110,14 @@ class TestLinears(DistributedTest):
             if bias:  # summed over the ranks later, by finalize_model_grads
                 assert_close(layer.bias.grad, gradient[rows].sum((0, 1)))
 
+    def test_rows_that_are_kept_outlast_later_gathers(self):
+        group = use_parallel()
+        rows = own(Split.of_sequence(10, group.size()), group)
+        layer = UnalignedColumnParallelLinear(5, 7, **options(True)).cuda()
+        inputs = torch.randn(6, 10, 2, 5).cuda()
+        sum(layer(each[rows])[0].sum() for each in inputs).backward()
+        assert_close(layer.weight.grad, inputs.sum((0, 1, 2)).expand_as(layer.weight))
+
     def test_rows_of_any_size_go_back_to_their_ranks(self):
         group = use_parallel()
         split = Split((1, 4, 0, 2)[: group.size()])
