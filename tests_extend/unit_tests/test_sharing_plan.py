@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from mindspeed_tp.layout import ModelShape, cost, plan, sharing
 from mindspeed_tp.layout.queries import Document, Queries, within
+from mindspeed_tp.layout.step import Step
 
 
 @st.composite
@@ -61,3 +62,12 @@ def test_each_query_is_computed_once_with_its_own_keys(line, groups, per_group, 
     assert (computed == 1).all()
     is_quicker = max(sharing.loads(call, tasks)) < max(sharing.loads(call, None))
     assert is_quicker or layout.attention.splits_heads
+
+
+def test_the_gain_must_pay_for_the_bytes_and_the_call():
+    call = Step(1, 4096).attention(plan(ModelShape(192, 3, 1, 64, 512, True), 2))
+    tasks = sharing.tasks_for(call, sharing.FREE)
+    gain = max(sharing.loads(call, None)) - max(sharing.loads(call, tasks))
+    left = gain - 100 * max(sharing.bytes_moved(call, tasks))
+    assert sharing.tasks_for(call, sharing.Price(per_byte=100, per_call=left - 1)) == tasks
+    assert sharing.tasks_for(call, sharing.Price(per_byte=100, per_call=left)) is None
