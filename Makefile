@@ -35,7 +35,7 @@ lint: $(VENV)/.lint
 	MYPYPATH=$(VENV)/mypy $(BIN)/mypy -p mindspeed_tp -p mindspeed_tp_patches
 	PYTHONPATH=$(VENV)/mypy $(BIN)/lint-imports --no-cache
 
-docs: $(VENV)/.package
+docs: test-environment
 	$(BIN)/python -m ci.generate_docs
 
 $(VENV)/.package: $(SETUP)

@@ -104,6 +104,20 @@ def _counts(pairs: list[Any]) -> str:
     return f"Device use: counts, not timings.\n\n{table}\n\nLargest prediction errors: {errors}"
 
 
+def _conversion(results: list[dict[str, Any]]) -> str:
+    rows = (
+        (
+            each["command"],
+            each["experts"],
+            f"{each['bytes'] / 1e9:.2f}",
+            f"{each['seconds']:.1f}",
+            f"{each['peak_bytes'] / 1e9:.2f}",
+        )
+        for each in results
+    )
+    return _table(("Command", "Experts", "Model, GB", "Seconds beyond start-up", "Peak, GB"), rows)
+
+
 def as_markdown(suite: str, results: Any) -> str:
     writers: dict[str, Any] = {
         "profile": _profile,
@@ -112,6 +126,7 @@ def as_markdown(suite: str, results: Any) -> str:
         "memory": _memory,
         "parts": _parts,
         "counts": _counts,
+        "conversion": _conversion,
     }
     return f"## {suite}\n\n{writers.get(suite, _races)(results)}\n"
 

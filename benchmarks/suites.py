@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks import counts, parts, rounding
+from benchmarks import conversion, counts, parts, rounding
 from benchmarks.contenders import (
     CROWDED,
     ONE_RANK,
@@ -136,6 +136,10 @@ def collectives_and_linears(settings: Settings) -> Any:
     return parts.measure(settings.ranks, 6 * settings.rounds)
 
 
+def conversions(settings: Settings) -> Any:
+    return conversion.measure(rounds=max(settings.rounds // 2, 1))
+
+
 def counted(settings: Settings) -> Any:
     pairs = [(name, tp) for name in MODELS for tp in range(2, 17)]
     with closing(RankPool(1)) as pool:
@@ -156,4 +160,5 @@ SUITES = {
     "parts": collectives_and_linears,
     "bf16": bf16,
     "counts": counted,
+    "conversion": conversions,
 }

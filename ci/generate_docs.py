@@ -4,11 +4,15 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from mindspeed_tp.extras import Extras
+from mindspeed_tp.hf.families import FAMILIES
+from mindspeed_tp.hf.mapping import Mapping
 from mindspeed_tp.layout.refusals import REFUSED
 from mindspeed_tp.mindspeed_flags import table as mindspeed
 from mindspeed_tp_patches.engine.registry import declared_patches
 
 DOCS = Path(__file__).parents[1] / "docs"
+OUR_FLAGS = [f"--{name.replace('_', '-')}" for name in vars(Extras())]
 
 
 def table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
@@ -39,6 +43,16 @@ def patches() -> str:
     return table(("File", "Target", "Why", "Applies"), sorted(map(row, declared_patches())))
 
 
+def families() -> str:
+    def row(model_type, family):
+        words = Mapping.of({"model_type": model_type}).architecture.flags()
+        ours = [f"`{word}`" for word in words if word in OUR_FLAGS]
+        return family.title, f"`{model_type}`", " ".join(ours), family.notes
+
+    header = "Family", "`model_type`", "Flags that the adaptor adds", "Notes"
+    return table(header, (row(*each) for each in FAMILIES.items()))
+
+
 def flags(names: str) -> str:
     return ", ".join(f"`--{name.replace('=', ' ').strip()}`" for name in names.split())
 
@@ -47,6 +61,7 @@ def regenerate(text: str) -> str:
     generators = {
         "refusals": refusals,
         "patches": patches,
+        "families": families,
         "same_maths": lambda: flags(mindspeed.SAME_MATHS),
         "saved_memory": lambda: flags(mindspeed.SAVED_MEMORY),
         "mapped_flags": lambda: table(

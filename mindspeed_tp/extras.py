@@ -4,6 +4,11 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import dataclass
+from typing import Any
+
+#: Before the later fields' names in `args`, so that a script's own flag is never taken for ours.
+PREFIX = "mindspeed_tp_"
+_UNPREFIXED = ("tanh_gelu", "alibi", "embedding_norm", "scale_embedding", "llama3_rope")
 
 
 @dataclass(frozen=True)
@@ -14,6 +19,14 @@ class Extras:
     scale_embedding: bool = False
     #: The factor, the low and high frequency factors, and the original context length.
     llama3_rope: tuple[float, ...] | None = None
+    output_norms: bool = False
+    partial_yarn: bool = False
+    no_query_norm: bool = False
+    local_rotary_base: int | None = None
+    final_logit_softcapping: float | None = None
+    latent_norm_epsilon: float | None = None
+    #: Megatron has this itself from 0.21 on.
+    attn_logit_softcapping: float | None = None
 
     @staticmethod
     def add_flags(group: argparse._ArgumentGroup) -> None:
@@ -35,7 +48,10 @@ class Extras:
 
     @classmethod
     def from_flags(cls, flags: argparse.Namespace) -> Extras:
-        values = {name: getattr(flags, name, default) for name, default in vars(cls()).items()}
+        values: dict[str, Any] = {
+            name: getattr(flags, name if name in _UNPREFIXED else PREFIX + name, default)
+            for name, default in vars(cls()).items()
+        }
         values["llama3_rope"] = values["llama3_rope"] and tuple(values["llama3_rope"])
         return cls(**values)
 
@@ -43,8 +59,6 @@ class Extras:
         words = []
         for name, value in vars(self).items():
             if value:
-                words += [
-                    f"--{name.replace('_', '-')}",
-                    *([] if value is True else map(str, value)),
-                ]
+                numbers = value if isinstance(value, tuple) else () if value is True else (value,)
+                words += [f"--{name.replace('_', '-')}", *map(str, numbers)]
         return words

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 
 from torch import Tensor
-from tqdm import tqdm
 
 from mindspeed_tp import environment
-from mindspeed_tp.checkpoint import torch_dist, training_flags
+from mindspeed_tp.checkpoint import release, torch_dist, training_flags
 from mindspeed_tp.checkpoint.folders import new_folder
 from mindspeed_tp.checkpoint.pattern_folder import PATTERN_FOLDER
 from mindspeed_tp.hf import hf_files
-from mindspeed_tp.hf.architecture import WORDS
 from mindspeed_tp.hf.mapping import Entry
-from mindspeed_tp.hf.model import Pattern, Source
+from mindspeed_tp.hf.model import Pattern, Source, progress_in_bytes
 
 FLAGS_FILE = "megatron_flags.txt"
 
@@ -22,20 +21,23 @@ FLAGS_FILE = "megatron_flags.txt"
 def import_hf(source: str | Path, out: str | Path, *, overwrite: bool = False) -> list[str]:
     """Writes a folder for Megatron's `--load`, at any TP size. Returns the model's flags."""
     model = Source(source)
-    architecture = model.mapping.architecture
+    flags, dtypes = model.mapping.architecture.flags(), model.dtypes()
+    total = sum(math.prod(entry.shape) * dtypes[entry.key].itemsize for entry in model.entries)
     with (
         new_folder(out, overwrite, model.inputs) as folder,
-        tqdm(desc="Importing", total=len(model.entries), unit="tensor") as progress,
+        progress_in_bytes("Importing", total) as progress,
     ):
 
         def read(entry: Entry) -> Tensor:
-            progress.update()
-            return model.read(entry)
+            tensor = model.read(entry).to(dtypes[entry.key])
+            progress.update(tensor.nbytes)
+            return tensor
 
-        torch_dist.write_release(folder, model.dtypes(), read, architecture.layers)
+        release.write(folder, model.entries, dtypes, read)
         model.write_pattern(folder / PATTERN_FOLDER)
-        (folder / FLAGS_FILE).write_text(" ".join(architecture.flags()) + "\n")
-    return architecture.flags()
+        (folder / FLAGS_FILE).write_text(" ".join(flags) + "\n")
+    model.say_what_is_left_out()
+    return flags
 
 
 def export_hf(
@@ -66,7 +68,7 @@ def export_hf(
     pattern.mapping.check_fits(reader.shapes, str(iteration), multiple)
     inputs = [Path(checkpoint, torch_dist.TRACKER), *reader.inputs, *pattern.inputs]
     with new_folder(out, overwrite, inputs) as folder:
-        pattern.write(reader.read, reader.dtype(WORDS), folder, limit)
+        pattern.write(reader.read, reader.dtypes, folder, limit)
     if others := reader.other_tensors:
         environment.logger.warning(
             f"{out} has the language model alone. It lacks {len(others)} of the checkpoint's "

@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from mindspeed_tp.checkpoint.folders import new_folder
-from mindspeed_tp.extras import Extras
 from mindspeed_tp.hf import hf_files, hub
-from mindspeed_tp.hf.architecture import LAYERS, WORDS
 from mindspeed_tp.hf.mapping import Entry, Mapping
 from mindspeed_tp.hf.model import Pattern, Source
+from mindspeed_tp.hf.tensors import stacked_axes
 
 
 def gpt_from_hf(source: str | Path, **config_options: Any) -> Module:
@@ -26,37 +25,13 @@ def gpt_from_hf(source: str | Path, **config_options: Any) -> Module:
     It needs Megatron's process groups, and loads the adaptor if that is still to do.
     `config_options` go to `TransformerConfig`.
     """
-    from megatron.core import parallel_state
-    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-    from megatron.core.transformer import TransformerConfig
-
-    from mindspeed_tp.layers import ConfigWithExtras
     from mindspeed_tp_patches import install
 
     install()
+    from mindspeed_tp.checkpoint.building import build_gpt
+
     architecture = Mapping.of(hub.read_json(hub.config_file(str(source)))).architecture
-    defaults = {
-        "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
-        "pipeline_model_parallel_size": parallel_state.get_pipeline_model_parallel_world_size(),
-        "pipeline_dtype": config_options.get("params_dtype", torch.float32),
-        "transformer_impl": "local",
-        "perform_initialization": False,
-    }
-    options = architecture.config_options() | defaults | config_options
-    if architecture.extras == Extras():
-        config = TransformerConfig(**options)
-        config.mindspeed_tp_extras = architecture.extras  # Else the flags' would count.
-    else:
-        config = ConfigWithExtras(**options, mindspeed_tp_extras=architecture.extras)
-    spec = gpt_layer_specs.get_gpt_layer_local_spec(
-        qk_layernorm=architecture.qk_norm, normalization=architecture.normalization
-    )
-    stage = {
-        "pre_process": parallel_state.is_pipeline_first_stage(),
-        "post_process": parallel_state.is_pipeline_last_stage(),
-    }
-    model = GPTModel(config, spec, **stage, **architecture.model_options())
-    model.to(torch.cuda.current_device(), config.params_dtype)
+    model = build_gpt(architecture, config_options)
     load_hf(model, source)
     return model
 
@@ -65,13 +40,14 @@ def load_hf(model: Module | Sequence[Module], source: str | Path) -> None:
     """Copies weights into a model or its list of chunks. Call it before making the optimizer."""
     shards, weights = _Shards(model), Source(source)
     weights.mapping.check_fits(shards.shapes, "The model")
-    for entry in weights.entries:
+    for entry in weights.mapping.entries(weights.naming, stored=shards.shapes):
         if pieces := shards.pieces(entry):
             whole = weights.read(entry)
-            for piece, place, _ in pieces:
-                values = whole[place]
+            for piece, region, _ in pieces:
+                values = whole[region]
                 piece[: len(values)] = values
                 piece[len(values) :] = 0  # the vocabulary's padding
+    weights.say_what_is_left_out()
 
 
 def save_hf(
@@ -93,10 +69,10 @@ def save_hf(
         pattern = Pattern(like)
         pattern.mapping.check_fits(shards.shapes, "The model")
         with new_folder(out, overwrite, pattern.inputs) as folder:
-            pattern.write(read, shards.dtypes[WORDS], folder, limit)
+            pattern.write(read, shards.dtypes, folder, limit)
 
     def request(entry: Entry) -> Tensor:
-        return shards.gather(*_from_first_rank((entry.key, entry.layer, entry.shape)))
+        return shards.gather(*_from_first_rank((entry.key, entry.place, entry.shape)))
 
     # Rank 0 asks for one tensor at a time. Its last word is None, or the error that all raise.
     if dist.get_rank() == 0:
@@ -139,13 +115,12 @@ class _Shards:
         local = {}
         for shard in dict_utils.nested_values(described):
             if isinstance(shard, mapping.ShardedTensor):
-                stacked = int(shard.key.startswith(LAYERS))
+                stacked = stacked_axes(shard.key)
                 data = shard.data.detach()[(0,) * (stacked - shard.prepend_axis_num)]
                 starts = shard.global_offset[stacked:]
-                place = tuple(slice(a, a + n) for a, n in zip(starts, data.shape, strict=True))
+                region = tuple(slice(a, a + n) for a, n in zip(starts, data.shape, strict=True))
                 main = mapping.is_main_replica(shard.replica_id)
-                layer = shard.global_offset[0] if stacked else None
-                self._pieces[shard.key, layer].append((data, place, main))
+                self._pieces[shard.key, shard.global_offset[:stacked]].append((data, region, main))
                 local[shard.key] = tuple(shard.global_shape), shard.dtype
         of_all_ranks: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(of_all_ranks, local)
@@ -153,14 +128,14 @@ class _Shards:
         self.dtypes = {key: dtype for each in of_all_ranks for key, (_, dtype) in each.items()}
 
     def pieces(self, entry: Entry) -> list[tuple[Tensor, tuple[slice, ...], bool]]:
-        return self._pieces[entry.key, entry.layer]
+        return self._pieces[entry.key, entry.place]
 
-    def gather(self, key: str, layer: int | None, shape: tuple[int, ...]) -> Tensor:
+    def gather(self, key: str, place: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
         """The whole tensor on rank 0, cut to `shape`."""
         whole = torch.zeros(shape, dtype=self.dtypes[key], device=torch.cuda.current_device())
-        for piece, place, main in self._pieces[key, layer]:
+        for piece, region, main in self._pieces[key, place]:
             if main:
-                whole[place] = piece[: len(whole[place])]
+                whole[region] = piece[: len(whole[region])]
         # Each byte is set on one rank only, so summing bytes changes no bit.
         dist.reduce(whole.view(torch.int8), 0)
         return whole.cpu() if dist.get_rank() == 0 else whole

@@ -1,33 +1,26 @@
-"""Reads and writes Megatron's `torch_dist` format in one process, one tensor at a time."""
+"""Reads Megatron's `torch_dist` format in one process, one tensor at a time."""
 
 from __future__ import annotations
 
 import io
-import json
 import math
 import re
-import warnings
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Size, Tensor
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from mindspeed_tp.hf.architecture import LAYERS
 from mindspeed_tp.hf.mapping import Entry
+from mindspeed_tp.hf.tensors import stacked_axes
 
 TRACKER = "latest_checkpointed_iteration.txt"
-# Megatron's loader wants an entry for each of these in each layer, though it is empty.
-_WITH_EXTRA_STATE = """self_attention.linear_qkv self_attention.linear_proj
-    self_attention.core_attention self_attention.q_layernorm self_attention.k_layernorm
-    mlp.linear_fc1 mlp.linear_fc2"""
 # The modules of GPTModel. An export must take or refuse every tensor of theirs.
 _MODEL = ("embedding.", "decoder.", "output_layer.", "mtp.")
 _TRAINING_STATE = re.compile(r"(^|\.)optimizer\.|^(rng_state|rerun_state_machine)|_extra_state")
@@ -95,12 +88,14 @@ class Reader:
         #: Every file that is read, if it exists.
         self.inputs = [folder / name for name in (".metadata", "common.pt", *shards)]
         self.shapes = {key: tuple(stored.size) for key, stored in self._tensors.items()}
-        # torch would search the chunks of all layers for each layer.
-        self._chunks_by_layer = defaultdict(list)
+        self.dtypes = {key: stored.properties.dtype for key, stored in self._tensors.items()}
+        # For each expert, torch would search the chunks of all.
+        self._chunks_by_place = defaultdict(list)
         for key, stored in self._tensors.items():
-            for chunk in stored.chunks if key.startswith(LAYERS) and stored.size else []:
-                for layer in range(chunk.offsets[0], chunk.offsets[0] + chunk.sizes[0]):
-                    self._chunks_by_layer[key, layer].append(chunk)
+            for chunk in stored.chunks:
+                runs = [range(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes, strict=True)]
+                for place in product(*runs[: stacked_axes(key)]):
+                    self._chunks_by_place[key, place].append(chunk)
 
     def training_arguments(self) -> Any:
         """The flags of the run that saved it, if that was `megatron.training`."""
@@ -120,18 +115,15 @@ class Reader:
                 return read_object(self._folder, self._metadata, key)
         return {}
 
-    def dtype(self, key: str) -> torch.dtype:
-        return self._tensors[key].properties.dtype
-
     def read(self, entry: Entry) -> Tensor:
-        chunk = _chunk(entry)
-        stored = self._tensors[entry.key]
-        if entry.layer is not None:
-            stored = replace(stored, chunks=self._chunks_by_layer[entry.key, entry.layer])
+        chunk = chunk_of(entry)
+        stored = replace(
+            self._tensors[entry.key], chunks=self._chunks_by_place[entry.key, entry.place]
+        )
         items = create_read_items_for_chunk_list(entry.key, stored, [chunk])
         if sum(math.prod(item.lengths) for item in items) != math.prod(entry.shape):
             raise ValueError(f"The checkpoint's shards do not cover {entry.key} exactly once.")
-        tensor = torch.empty(chunk.sizes, dtype=self.dtype(entry.key))
+        tensor = torch.empty(chunk.sizes, dtype=self.dtypes[entry.key])
         try:
             self._storage.read_data(dcp.LoadPlan(items), _Into(tensor)).wait()
         except Exception as error:
@@ -139,10 +131,9 @@ class Reader:
         return tensor.view(entry.shape)
 
 
-def _chunk(entry: Entry) -> dcp.ChunkStorageMetadata:
-    stack = [] if entry.layer is None else [entry.layer]
-    offsets = Size(stack + [0] * len(entry.shape))
-    return dcp.ChunkStorageMetadata(offsets, Size([1] * len(stack) + list(entry.shape)))
+def chunk_of(entry: Entry) -> dcp.ChunkStorageMetadata:
+    offsets = Size(entry.place + (0,) * len(entry.shape))
+    return dcp.ChunkStorageMetadata(offsets, Size((1,) * len(entry.place) + entry.shape))
 
 
 class _Into(dcp.DefaultLoadPlanner):
@@ -152,63 +143,3 @@ class _Into(dcp.DefaultLoadPlanner):
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         return self._tensor
-
-
-class _OneAtATime(dcp.DefaultSavePlanner):
-    """Plans from shapes alone, and asks for each tensor only when it is written."""
-
-    def __init__(
-        self, items: list[dcp.WriteItem], resolve: Callable[[MetadataIndex], Tensor | io.BytesIO]
-    ) -> None:
-        super().__init__()
-        self._items, self._resolve = items, resolve
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan(self._items, planner_data={})
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor | io.BytesIO:
-        return self._resolve(write_item.index)
-
-
-def write_release(
-    root: Path, dtypes: dict[Entry, torch.dtype], read: Callable[[Entry], Tensor], layers: int
-) -> None:
-    """Writes weights that `--load root` starts training from, at iteration 0."""
-    entries, items = {}, []
-    for entry, dtype in dtypes.items():
-        chunk = _chunk(entry)
-        size = Size(entry.shape if entry.layer is None else (layers, *entry.shape))
-        data = TensorWriteData(chunk, TensorProperties(dtype), size)
-        index = MetadataIndex(entry.key, chunk.offsets)
-        items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-        entries[index] = entry
-    empty = ["decoder.final_layernorm._extra_state/shard_0_1"] + [
-        f"{LAYERS}{module}._extra_state/shard_{layer}_{layers}"
-        for module in _WITH_EXTRA_STATE.split()
-        for layer in range(layers)
-    ]
-    items += [dcp.WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in empty]
-
-    def resolve(index: MetadataIndex) -> Tensor | io.BytesIO:
-        if entry := entries.get(index):
-            return read(entry).to(dtypes[entry]).contiguous().view(_chunk(entry).sizes)
-        torch.save([None], nothing := io.BytesIO())
-        return nothing
-
-    folder = root / "release"
-    # With one file for all, torch would keep the tensors until that file is finished.
-    writer = dcp.FileSystemWriter(
-        folder, single_file_per_rank=False, sync_files=False, per_thread_copy_ahead=0
-    )
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
-            dcp.save({}, storage_writer=writer, planner=_OneAtATime(items, resolve), no_dist=True)
-    except dcp.CheckpointException as failure:
-        error, _ = failure.failures[0]
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise (OSError(cause) if isinstance(cause, RuntimeError) else cause) from failure
-    torch.save({"checkpoint_version": 3.0, "iteration": 0}, folder / "common.pt")
-    backend = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
-    (folder / "metadata.json").write_text(json.dumps(backend))
-    (root / TRACKER).write_text("release")

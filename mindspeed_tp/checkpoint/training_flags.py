@@ -1,41 +1,36 @@
 """Checks that the flags of a `megatron.training` run describe the model that an export claims.
 
-Only flags that can change what a model computes are here. A test classes all the others.
+Only flags that can change what a model computes are here, or among its options. A test classes all
+the others.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.hf.architecture import Architecture
+from mindspeed_tp.hf.options import ONLY_IF_GIVEN, OPTIONS, Role, as_text, flag_of, names_in_args
 
 #: What no supported family has, by its name in `args`, with the value that leaves it off.
 #: None leaves each of them off too.
 REFUSED: dict[str, object] = {
     # Activations
     "squared_relu": False,
-    "quick_geglu": False,
-    "glu_linear_offset": 0,
     "use_grouped_gemm_for_dense_mlp": False,  # It takes gate and up rows as interleaved.
-    "activation_func_clamp_value": None,
     "activation_func_tanh_clamp_scale": None,
     "activation_func_tanh_clamp_scale_linear": None,
     # Attention
-    "softmax_type": "vanilla",
-    "softmax_scale": None,  # No flag, but Megatron takes it from `args` if a script sets it.
-    "attn_logit_softcapping": None,
     "qk_l2_norm": False,
     "attention_output_gate": False,
-    "multi_latent_attention": False,
     "experimental_attention_variant": None,
     # The residual stream
     "use_mup": False,
     "enable_mhc_connections": False,
     "wide_residual_num_streams": None,
     # Other layers
-    "num_experts": 0,
     "mtp_num_layers": 0,
     "is_hybrid_model": False,
     "hybrid_layer_pattern": None,
@@ -47,66 +42,60 @@ REFUSED: dict[str, object] = {
     "yaml_cfg": None,
     "use_legacy_models": False,
 }
-REFUSED_WITH_ROPE: dict[str, object] = {
-    "rotary_seq_len_interpolation_factor": 1,
-    "no_rope_freq": 0,
+REFUSED_WITH_EXPERTS: dict[str, object] = {
+    "moe_apply_probs_on_input": False,
+    "moe_latent_size": None,
+    "moe_num_hash_layers": 0,
+    "moe_shortcut_connection": False,
+    # These interleave gate and up rows.
+    "moe_mlp_glu_interleave_size": None,
+    "moe_shared_expert_glu_interleave_size": None,
 }
-REFUSED_WITH_WINDOW: dict[str, object] = {"window_attn_skip_freq": None}
-
-
-def carried_over(model: Architecture) -> dict[str, object]:
-    """What the config says of the flags that no tensor's shape gives away."""
-    expected: dict[str, object] = {
-        "num_attention_heads": model.shape.heads,
-        "kv_channels": model.shape.head_size,
-        "position_embedding_type": model.positions,
-        "window_size": model.config_options()["window_size"],
-        # Megatron's releases name these two differently.
-        "norm_epsilon": model.epsilon,
-        "layernorm_epsilon": model.epsilon,
-        "apply_layernorm_1p": model.zero_centered_norm,
-        "layernorm_zero_centered_gamma": model.zero_centered_norm,
-    }
-    if model.positions == "rope":
-        expected["rotary_base"] = model.rotary_base
-        expected["rotary_percent"] = model.rotary_percent
-        expected["rotary_interleaved"] = model.rotary_interleaved
-        expected["use_rope_scaling"] = model.rope_scaling
-    if model.rope_scaling:
-        expected["rope_scaling_factor"] = 8  # A config with another factor needs --llama3-rope.
-    return expected
+#: Other ways to balance the load choose other experts, also in inference.
+BALANCING = "moe_router_load_balancing_type"
+_BY_A_LOSS = {"aux_loss", "seq_aux_loss", "global_aux_loss", "none"}
 
 
 def check(args: Any, model: Architecture, holder: str) -> None:
-    _refuse_what_no_family_has(args, model, holder)
-    problems = [
-        f"{name}={getattr(args, name)}, not {value}"
-        for name, value in carried_over(model).items()
-        if getattr(args, name, value) != value
-    ]
-    if (extras := Extras.from_flags(args)) != model.extras:
-        problems.append(f"the flags {extras.as_flags()}, not {model.extras.as_flags()}")
-    if problems:
-        raise ValueError(
-            f"{holder} was trained with {'; '.join(problems)} as in the config.json. Give "
-            "--like a config that describes this run."
-        )
-
-
-def _refuse_what_no_family_has(args: Any, model: Architecture, holder: str) -> None:
-    refused = dict(REFUSED)
-    if model.positions == "rope":
-        refused |= REFUSED_WITH_ROPE
-    if model.window:
-        refused |= REFUSED_WITH_WINDOW
-    used = [
-        f"--{name.replace('_', '-')} ({getattr(args, name)})"
-        for name, off in refused.items()
-        if getattr(args, name, None) not in (None, off)
-    ]
-    if used:
+    if used := _what_no_family_has(args, model):
         raise UnsupportedError(
             f"{holder} was trained with {', '.join(used)}, which export-hf cannot carry over: "
             "transformers would compute another model. Train without that, or keep the model in "
             "Megatron."
         )
+    problems = [problem for name in OPTIONS if (problem := _difference(args, model, name))]
+    if (extras := _extras_of(args)) != model.extras:
+        problems.append(f"the flags {extras.as_flags()}, not {model.extras.as_flags()}")
+    if problems:
+        raise ValueError(
+            f"{holder} was trained with {'; '.join(problems)} as in the config.json. Give "
+            "--like a config that describes this run, or keep the model in Megatron."
+        )
+
+
+def _difference(args: Any, model: Architecture, name: str) -> str | None:
+    option, wanted = OPTIONS[name], model[name]
+    found = [getattr(args, each) for each in names_in_args(name) if hasattr(args, each)]
+    if option.role is not Role.MATHS or not model.heeds(name):
+        return None
+    for value in found or [None] * (name in ONLY_IF_GIVEN):
+        value = option.default if value is None else value
+        if option.meaning(value, model.sizes.layers) != option.meaning(wanted, model.sizes.layers):
+            return f"--{flag_of(name)} ({as_text(value)}), not {as_text(wanted)}"
+    return None
+
+
+def _extras_of(args: Any) -> Extras:
+    """With the one that newer releases of Megatron have themselves."""
+    extras = Extras.from_flags(args)
+    cap = extras.attn_logit_softcapping or getattr(args, "attn_logit_softcapping", None)
+    return replace(extras, attn_logit_softcapping=cap)
+
+
+def _what_no_family_has(args: Any, model: Architecture) -> list[str]:
+    refused = REFUSED | REFUSED_WITH_EXPERTS if model.sizes.shape.experts else REFUSED
+    used = [name for name, off in refused.items() if getattr(args, name, None) not in (None, off)]
+    kinds = getattr(args, BALANCING, None) or []
+    if model.sizes.shape.experts and set([kinds] if isinstance(kinds, str) else kinds) - _BY_A_LOSS:
+        used.append(BALANCING)
+    return [f"--{name.replace('_', '-')} ({getattr(args, name)})" for name in used]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from mindspeed_tp.hf import companions, hf_files, hub
-from mindspeed_tp.hf.architecture import WORDS
-from mindspeed_tp.hf.hf_files import Weights
-from mindspeed_tp.hf.mapping import LM_HEAD, Entry, Mapping
+from mindspeed_tp import environment
+from mindspeed_tp.hf import companions, hf_files, hub, published
+from mindspeed_tp.hf.mapping import LM_HEAD, Entry, Mapping, Naming
+from mindspeed_tp.hf.tensor_files import DTYPES, Header, Stored, Writer, tensors_in
+from mindspeed_tp.hf.tensors import WORDS
 
 NAMING, _BUFFERS = "mindspeed_tp_naming.json", "buffers.safetensors"
 _NAMING_FORMAT = 1
@@ -25,67 +27,90 @@ _NAMING_FORMAT = 1
 _BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 
 
+def progress_in_bytes(title: str, total: int) -> tqdm:
+    return tqdm(desc=title, total=total, unit="B", unit_scale=True)
+
+
 class Source:
     """A model's weights, checked against its config before any is read."""
 
     def __init__(self, source: str | Path) -> None:
         config_file = hub.config_file(str(source))
-        self._config = hub.read_json(config_file)
-        self.mapping = Mapping.of(self._config)
+        written = hub.read_json(config_file)
+        self.mapping = Mapping.of(written)
         self.folder = hf_files.locate(source)
-        self._weights = weights = Weights.in_folder(self.folder)
+        files, sizes = hf_files.weight_files(self.folder), self.mapping.architecture.sizes
+        index = [] if files == [self.folder / hf_files.WEIGHTS] else [self.folder / hf_files.INDEX]
         #: Every file that is read.
-        self.inputs = [config_file, *weights.inputs, *companions.find(self.folder)]
-        self._with_base = any(name.startswith(self.mapping.family.base) for name in weights.shapes)
-        self.entries = self.mapping.entries(self._with_base)
-        self._buffers = [name for name in weights.shapes if _BUFFER.fullmatch(name)]
-        self._tied_copy = self.mapping.architecture.tied and LM_HEAD in weights.shapes
+        self.inputs = [config_file, *files, *index, *companions.find(self.folder)]
+        stored = tensors_in(files)
+        kept, self._left_out = published.kept_tensors(stored, written, sizes.layers)
+        self._weights = {name: stored[as_stored] for name, as_stored in kept.items()}
+        self._buffers = {name: self._weights.pop(name) for name in kept if _BUFFER.fullmatch(name)}
+        self.naming = Naming(
+            base=any(name.startswith(self.mapping.family.base) for name in kept),
+            tied_copy=sizes.tied and LM_HEAD in kept,
+            fused_experts=any(name.endswith(".experts.down_proj") for name in kept),
+        )
+        self.entries = self.mapping.entries(self.naming)
         self._check()
 
     def _check(self) -> None:
+        for name, stored in self._weights.items():
+            if stored.header.dtype not in DTYPES:
+                raise published.quantised(f"{name} is {stored.header.dtype}")
         expected = {name: shape for e in self.entries for name, shape in e.hf_shapes().items()}
-        found, words = self._weights.shapes, next(e for e in self.entries if e.key == WORDS)
-        if self._tied_copy:
+        found = {name: stored.header.shape for name, stored in self._weights.items()}
+        words = next(entry for entry in self.entries if entry.key == WORDS)
+        if self.naming.tied_copy:
             expected[LM_HEAD] = words.shape
         problems = [
             f"{name} is {found.get(name, 'absent')}, not {expected.get(name, 'absent')}"
-            for name in sorted(expected.keys() | found.keys() - set(self._buffers))
+            for name in sorted(expected.keys() | found.keys())
             if found.get(name) != expected.get(name)
         ]
         if problems:
             raise ValueError(
                 f"{self.folder} does not fit its config.json: {'; '.join(problems[:4])}."
             )
-        for name in expected:
-            if self._weights.dtypes[name] not in hf_files.DTYPES:
-                raise ValueError(
-                    f"{name} is {self._weights.dtypes[name]}; dequantise the model first."
-                )
-        if self._tied_copy and not torch.equal(self._weights.read(LM_HEAD), self.read(words)):
+        if self.naming.tied_copy and not self._weights[LM_HEAD].read().equal(self.read(words)):
             raise ValueError(
                 f"{LM_HEAD} differs from the embedding: set tie_word_embeddings to false."
             )
 
-    def dtypes(self) -> dict[Entry, torch.dtype]:
-        """The layers under one key share a dtype, which holds each of them exactly."""
+    def say_what_is_left_out(self) -> None:
+        if self._left_out:
+            environment.warn_once_per_job(
+                f"mindspeed-tp takes the model in {self.folder} without "
+                f"{' and '.join(self._left_out)}. An export will lack that too, and its config "
+                "will say so."
+            )
+
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """By key. The tensors under one share a dtype, which holds each of them exactly."""
         by_key: dict[str, set[torch.dtype]] = defaultdict(set)
         for entry in self.entries:
-            by_key[entry.key] |= {hf_files.DTYPES[self._weights.dtypes[n]] for n in entry.names}
-        return {entry: reduce(torch.promote_types, by_key[entry.key]) for entry in self.entries}
+            by_key[entry.key] |= {DTYPES[self._weights[n].header.dtype] for n in entry.names}
+        return {key: reduce(torch.promote_types, dtypes) for key, dtypes in by_key.items()}
 
     def read(self, entry: Entry) -> Tensor:
-        return entry.join(self._weights.read)
+        return entry.join(lambda name, row: self._weights[name].read(row))
 
     def write_pattern(self, folder: Path) -> None:
         """All that an export needs to give this model back, but for its weights."""
         folder.mkdir()
         companions.copy(self.folder, folder)
-        _write_config(self._config, folder)
-        naming = {"format": _NAMING_FORMAT, "base": self._with_base, "tied_copy": self._tied_copy}
+        _write_config(self.mapping.config, folder)
+        naming = {
+            "format": _NAMING_FORMAT,
+            "base": self.naming.base,
+            "tied_copy": self.naming.tied_copy,
+        }
+        if self.naming.fused_experts:  # Only then: a run's copy of this file must stay equal to it.
+            naming["fused_experts"] = True
         (folder / NAMING).write_text(json.dumps(naming))
         if self._buffers:
-            buffers = {name: self._weights.read(name) for name in self._buffers}
-            hf_files.save_file(buffers, folder / _BUFFERS)
+            _copy(self._buffers, Writer({folder / _BUFFERS: _headers(self._buffers)}))
 
 
 class Pattern:
@@ -93,38 +118,61 @@ class Pattern:
 
     def __init__(self, like: str | Path) -> None:
         config_file = hub.config_file(str(like))
-        self._config = hub.read_json(config_file)
-        self.mapping = Mapping.of(self._config)
+        self.mapping = Mapping.of(hub.read_json(config_file))
         self.folder = hf_files.locate(like, weights=False)
+        naming_file, buffers = self.folder / NAMING, self.folder / _BUFFERS
         #: Every file that is read, if it exists.
-        self.inputs = [config_file, self.folder / NAMING, self.folder / _BUFFERS]
-        self.inputs += companions.find(self.folder)
-        self._naming = {"format": _NAMING_FORMAT, "base": True, "tied_copy": False}
-        if (self.folder / NAMING).is_file():
-            self._naming |= hub.read_json(self.folder / NAMING)
-        if self._naming.get("format") != _NAMING_FORMAT:
-            raise ValueError(f"{self.folder / NAMING} needs a newer mindspeed-tp.")
+        self.inputs = [config_file, naming_file, buffers, *companions.find(self.folder)]
+        naming = hub.read_json(naming_file) if naming_file.is_file() else {}
+        if naming.get("format", _NAMING_FORMAT) != _NAMING_FORMAT:
+            raise ValueError(f"{naming_file} needs a newer mindspeed-tp.")
+        self._naming = Naming(
+            **{name: bool(naming[name]) for name in naming.keys() & Naming._fields}
+        )
+        self._buffers = tensors_in([buffers] if buffers.is_file() else [])
 
     def write(
-        self, read: Callable[[Entry], Tensor], dtype: torch.dtype, folder: Path, max_shard_size: int
+        self,
+        read: Callable[[Entry], Tensor],
+        dtypes: dict[str, torch.dtype],
+        folder: Path,
+        max_shard_size: int,
     ) -> None:
-        """`read` gives Megatron's whole tensor, without the vocabulary's padding."""
-        hf_files.write_weights(self._tensors(read), folder, max_shard_size)
-        companions.copy(self.folder, folder)
-        fields = [name for name in ("dtype", "torch_dtype") if name in self._config]
-        config = self._config | dict.fromkeys(fields, str(dtype).removeprefix("torch."))
-        _write_config(config, folder)
+        """`read` gives Megatron's whole tensor, without the vocabulary's padding.
 
-    def _tensors(self, read: Callable[[Entry], Tensor]) -> Iterator[tuple[str, Tensor]]:
-        for entry in tqdm(
-            self.mapping.entries(bool(self._naming["base"])), "Exporting", unit="tensor"
-        ):
-            yield from entry.split(read(entry))
-            if entry.key == WORDS and self._naming["tied_copy"]:
-                yield LM_HEAD, read(entry)
-        if (self.folder / _BUFFERS).is_file():
-            buffers = Weights([self.folder / _BUFFERS])
-            yield from ((name, buffers.read(name)) for name in buffers.shapes)
+        `dtypes` has each of Megatron's keys.
+        """
+        entries = self.mapping.entries(self._naming, stored=dtypes)
+        if self._naming.tied_copy:
+            entries.append(replace(next(e for e in entries if e.key == WORDS), names=(LM_HEAD,)))
+        headers = {
+            name: Header.of(dtypes[entry.key], shape)
+            for entry in entries
+            for name, shape in entry.hf_shapes().items()
+        }
+        writer = hf_files.new_weight_files(
+            folder, headers | _headers(self._buffers), max_shard_size
+        )
+        with progress_in_bytes("Exporting", sum(each.nbytes for each in headers.values())) as bar:
+            for entry in entries:
+                for name, tensor in entry.split(read(entry)):
+                    writer.write(name, tensor, entry.row)
+                    bar.update(tensor.nbytes)
+        _copy(self._buffers, writer)
+        companions.copy(self.folder, folder)
+        config = self.mapping.config
+        fields = [name for name in ("dtype", "torch_dtype") if name in config]
+        dtype = str(dtypes[WORDS]).removeprefix("torch.")
+        _write_config(config | dict.fromkeys(fields, dtype), folder)
+
+
+def _headers(tensors: dict[str, Stored]) -> dict[str, Header]:
+    return {name: stored.header for name, stored in tensors.items()}
+
+
+def _copy(tensors: dict[str, Stored], writer: Writer) -> None:
+    for name, stored in tensors.items():
+        writer.write(name, stored.read())
 
 
 def _write_config(config: dict[str, Any], folder: Path) -> None:

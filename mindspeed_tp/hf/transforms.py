@@ -27,6 +27,10 @@ def _separate(fused: Tensor, shape: ModelShape) -> list[Tensor]:
     return [part.flatten(0, 1) for part in fused.unflatten(0, (shape.groups, -1)).split(sizes, 1)]
 
 
+def _qkv_rows(shape: ModelShape) -> list[int]:
+    return [heads * shape.head_size for heads in (shape.heads, shape.groups, shape.groups)]
+
+
 SAME = Transform(lambda parts, _: parts[0], lambda whole, _: [whole])
 GATE_AND_UP = Transform(lambda parts, _: torch.cat(list(parts)), lambda whole, _: whole.chunk(2))
 Q_K_AND_V = Transform(_interleave, _separate)
@@ -35,4 +39,14 @@ TRANSPOSED = Transform(lambda parts, _: parts[0].t(), lambda whole, _: [whole.t(
 TRANSPOSED_QKV = Transform(
     lambda parts, shape: _interleave(parts[0].t().chunk(3), shape),
     lambda whole, shape: [torch.cat(_separate(whole, shape)).t()],
+)
+# Phi-3 stores Q, K and V end to end.
+JOINED_QKV = Transform(
+    lambda parts, shape: _interleave(parts[0].split(_qkv_rows(shape)), shape),
+    lambda whole, shape: [torch.cat(_separate(whole, shape))],
+)
+# gpt-oss stores [inputs, outputs] too, and its outputs are gate, up, gate, up.
+ALTERNATING_GATE_AND_UP = Transform(
+    lambda parts, _: parts[0].t().unflatten(0, (-1, 2)).transpose(0, 1).flatten(0, 1),
+    lambda whole, _: [whole.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1).t()],
 )

@@ -33,6 +33,7 @@ from mindspeed_tp.ops.attention.documents import one_by_one
 from mindspeed_tp.ops.attention.fused import FusedAttention, end_to_end, side_by_side
 from mindspeed_tp.ops.attention.lending import attend_together
 from mindspeed_tp.ops.attention.masks import Grid, Mask, Packing, Window
+from mindspeed_tp.ops.attention.soft_cap import capped
 from mindspeed_tp.ops.products import autocast_dtype
 
 #: From a mask, a task, and its query, key, value and perhaps sinks to `[rows, batch, features]`.
@@ -55,6 +56,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         pg_collection: ProcessGroupCollection,
         k_channels: int | None = None,
         v_channels: int | None = None,
+        soft_cap: float | None = None,
         **options: Any,
     ) -> None:
         heads = layout.attention.held[pg_collection.tp.rank()]
@@ -65,11 +67,12 @@ class UnalignedDotProductAttention(UnfusedAttention):
             num_query_groups=len(heads) * layout.ranks,
             context_parallel_size=1,
             softmax_type="vanilla",
+            attn_logit_softcapping=None,
             apply_query_key_layer_scaling=False,  # The softmax would only undo it.
         )
         super().__init__(virtual, pg_collection=pg_collection, **options)
         self.config, self.layout, self.rules = config, layout.attention, rules(self.window)
-        self.cause = cause
+        self.cause, self.soft_cap = cause, soft_cap
         self.heads, self.all_heads = heads, layout.shape.heads
         self.hidden_size_per_partition = len(heads) * (v_channels or self.layout.head_size)
         checked(self.attn_mask_type)
@@ -240,7 +243,9 @@ class UnalignedDotProductAttention(UnfusedAttention):
         sinks: Tensor | None = None,
     ) -> Tensor:
         sizes, slopes = self.layout.group_sizes(task.heads), self._slopes(task.heads, query)
-        fused = FusedAttention(sizes, self.softmax_scale, self._dropout, sinks, slopes)
+        fused = FusedAttention(
+            sizes, self.softmax_scale, self._dropout, sinks, slopes, self.soft_cap
+        )
         mask = self.of_heads(mask, task.heads).of_rows(task.rows)
         with self._own_random_stream():
             return fused.attend(mask, query, key, value, task.documents)
@@ -258,7 +263,17 @@ class UnalignedDotProductAttention(UnfusedAttention):
             query, key = alibi.with_position_bias(query, key, slopes, documents)
         sizes = self.layout.group_sizes(self.heads)
         key, value = repeat_groups(key, sizes), repeat_groups(value, sizes)
-        return self._own_columns(one_by_one(query, key, value, documents, attend))
+        with self._capping_stocks_logits():
+            return self._own_columns(one_by_one(query, key, value, documents, attend))
+
+    def _capping_stocks_logits(self) -> AbstractContextManager[object]:
+        if (cap := self.soft_cap) is None:
+            return nullcontext()
+        if not isinstance(self.scale_mask_softmax, torch.nn.Module):
+            raise refusals.refusal("soft_cap", self.cause)
+        return self.scale_mask_softmax.register_forward_pre_hook(
+            lambda _, inputs: (capped(inputs[0], cap), *inputs[1:]), prepend=True
+        )
 
     def _slopes(self, heads: range, query: Tensor) -> Tensor | None:
         if self._alibi_slopes is None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from mindspeed_tp.extras import Extras
 
@@ -10,4 +10,9 @@ from mindspeed_tp.extras import Extras
 @dataclass
 class ConfigWithExtras(TransformerConfig):
     #: A field, because `dataclasses.replace` would drop a plain attribute, and so change the model.
+    mindspeed_tp_extras: Extras = field(default_factory=Extras)
+
+
+@dataclass
+class LatentConfigWithExtras(MLATransformerConfig):
     mindspeed_tp_extras: Extras = field(default_factory=Extras)

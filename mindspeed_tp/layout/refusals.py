@@ -91,10 +91,7 @@ REFUSED: dict[str, Refused] = {
         freeze_base_model_for_mtp=False,
     ),
     "attention_logits": _option(
-        "Capping, clipping or logging attention logits",
-        attn_logit_softcapping=None,
-        qk_clip=False,
-        log_max_attention_logit=False,
+        "Clipping or logging attention logits", qk_clip=False, log_max_attention_logit=False
     ),
     "attention_variants": _option(
         "Sparse attention, linear attention or Mamba",
@@ -211,6 +208,9 @@ REFUSED: dict[str, Refused] = {
         "BERT or T5 with context parallelism, or T5 with relative positions or a pipeline"
     ),
     "cross_attention": Refused("Cross attention with a sliding window or context parallelism"),
+    "soft_cap": Refused(
+        "Capped attention logits with ALiBi, sinks, or a function in place of the softmax module"
+    ),
     "sinks_in_teams": Refused(
         "Learned attention sinks on more ranks than heads", "Use no more ranks than heads"
     ),

@@ -11,6 +11,7 @@ from mindspeed_tp.layout.reasons import Reason, Setting
 FORCED = Reason(f"{environment.FORCE}=1", f"unset {environment.FORCE}")
 UNALIGNED_FLAG = Reason("--unaligned-linear", "leave out --unaligned-linear")
 ALIBI = Reason("ALiBi", "do without ALiBi")
+SOFT_CAP = Reason("capped attention logits", "do without that cap")
 TE_SPEC = Reason("TE's spec without TE", "use the local spec (`--transformer-impl local`)")
 FLASH_ATTENTION = Reason("--use-flash-attn without TE", "leave out --use-flash-attn")
 LATENT_ATTENTION = Reason("latent attention without TE", "use Transformer Engine's attention")

@@ -249,7 +249,7 @@ REFUSED = {
         moe-comm-aux-loss-coeff= use-global-aux-loss""",
     "Use --moe-router-force-load-balancing": "fix-router",
     "Use --moe-input-jitter-eps": "input-jitter",
-    "Megatron scales RoPE otherwise. For latent attention, it has --rope-type yarn": """
+    "Megatron scales RoPE otherwise. `import-hf` prints the flags for YaRN and linear scaling": """
         rope-scaling-type= rope-scaling-beta-fast= rope-scaling-beta-slow= beta-fast= beta-slow=
         yarn-scaling-factor= rope-scaling-mscale= rope-scaling-mscale-all-dim=
         rope-scaling-original-max-position-embeddings= longrope-freqs-type= long-factor=
@@ -261,9 +261,10 @@ REFUSED = {
     "Use --alibi, which has the usual slopes": "alibi-fusion-attn-type= alibi-diagonal-opposite",
     "Give the model your mask as attention_mask": """
         fix-sub-seq-length= adaptive-cp-manually-set-mask-list""",
+    "For Gemma's layers, use the flags that `import-hf` prints": """
+        post-norm query-pre-attn-scalar= output-logit-softcapping=""",
     _NO_LAYER: """
-        spec= mtp-spec= post-norm no-post-layer-norm geglu fc-type= query-pre-attn-scalar=
-        output-logit-softcapping= attn-logit-softcapping= add-output-layer-bias scale-depth=
+        spec= mtp-spec= no-post-layer-norm geglu fc-type= add-output-layer-bias scale-depth=
         scale-emb= dim-model-base= embedding-multiplier-scale= output-multiplier-scale=
         cla-share-factor= share-kvstates swiglu-limit= use-triton-swiglu-limit num-zero-experts=
         n-hash-layers= shared-expert-gate-output-dimension= moe-router-score-function=sqrtsoftplus

@@ -17,7 +17,7 @@ from mindspeed_tp_patches.entry import passes
 from mindspeed_tp_patches.migration import names, weights
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.policy.job import job
-from mindspeed_tp_patches.shards import gpt_parts, vocabulary
+from mindspeed_tp_patches.shards import gpt_parts, gpt_rope, vocabulary
 from mindspeed_tp_patches.stand_ins import absent, te_specs
 from mindspeed_tp_patches.stand_ins.te_specs import Spec
 
@@ -49,8 +49,9 @@ def build_gpt(
     if lacks_te:
         absent.note("local layers for TE's")
     gpt_parts.adjust_config(config)
-    _construct(call, model, decision)
+    _construct(gpt_rope.before_building(call, config), model, decision)
     gpt_parts.add_to(model)
+    gpt_rope.add_to(model)
 
 
 @patch(f"{BERT}.__init__", reason=REASON, part="BERT")

@@ -15,7 +15,7 @@ from mindspeed_tp.layout import ModelShape, fp8, refusals
 from mindspeed_tp.layout.decision import Unaligned, decide, plan_in_units
 from mindspeed_tp.layout.model import Experts, Latent
 from mindspeed_tp.layout.reasons import Reason, Setting
-from mindspeed_tp.layout.wishes import ALIBI, Wishes
+from mindspeed_tp.layout.wishes import ALIBI, SOFT_CAP, Wishes, those_that_hold
 from mindspeed_tp_patches.engine import frameworks, registry, versions
 from mindspeed_tp_patches.policy.job import extras_of, job
 
@@ -41,12 +41,15 @@ def decision_for(
 ) -> Unaligned | None:
     """None for stock's layers. `required` and `preferred` are what the config does not tell."""
     of_flags = job.wishes or Wishes()
-    alibi = (ALIBI,) if extras_of(config).alibi else ()
+    extras = extras_of(config)
+    of_extras = those_that_hold(
+        {ALIBI: extras.alibi, SOFT_CAP: bool(extras.attn_logit_softcapping)}
+    )
     refused, units = refusals.refused_field(config), fp8.units_of(config)
     if units and not has_te():
         refused, units = refused or Setting("fp8_layers", f"fp8={config.fp8!r}"), None
     wishes = Wishes(
-        required=(*of_flags.required, *alibi, *required),
+        required=(*of_flags.required, *of_extras, *required),
         preferred=preferred,
         refused=refused,
         unit=units.width if units else 1,

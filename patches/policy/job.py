@@ -21,6 +21,9 @@ class Job:
     #: MindSpeed's flags on the command line, each with its words.
     of_mindspeed: dict[str, list[str]] = field(default_factory=dict)
     extras: Extras = field(default_factory=Extras)
+    #: What flags say of RoPE, and Megatron's older scripts do not pass on to the model.
+    interpolation_factor: int | None = None
+    yarn: dict[str, object] = field(default_factory=dict)
 
 
 job = Job()

@@ -127,7 +127,16 @@ def _core_attention(
     elif asked_for is not LocalAttentionForTE:
         raise specs.foreign_layer("core_attention", asked_for, decision.cause)
     options = {"layout": decision.layout, "rules": rules, "cause": decision.cause}
+    if cap := _soft_cap(config):
+        if extras_of(config).alibi or config.softmax_type != "vanilla":
+            raise refusals.refusal("soft_cap", decision.cause)
+        options["soft_cap"] = cap
     return ModuleSpec(kind, params=getattr(spec, "params", {}) | options)
+
+
+def _soft_cap(config: TransformerConfig) -> float | None:
+    of_megatron = getattr(config, "attn_logit_softcapping", None)
+    return extras_of(config).attn_logit_softcapping or of_megatron
 
 
 def _beyond_te(config: TransformerConfig) -> str | None:
@@ -137,6 +146,7 @@ def _beyond_te(config: TransformerConfig) -> str | None:
     has_sinks = config.softmax_type != "vanilla"
     options = {
         "ALiBi": extras_of(config).alibi,
+        "capped logits": _soft_cap(config),
         "context parallelism": config.context_parallel_size > 1,
         "deterministic_mode": config.deterministic_mode and may_vary,
         f"attention_backend={backend}": backend == "local"

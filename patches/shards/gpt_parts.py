@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import Tensor
+from torch.nn import Module
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
+from mindspeed_tp.ops.attention.soft_cap import capped
 from mindspeed_tp_patches.extras import tanh_gelu
 from mindspeed_tp_patches.policy.job import extras_of
+
+WithBias = tuple[Tensor, Tensor | None]
+# TE's spec has those norms inside the linears.
+_WITH_LATENT_NORMS = (".q_layernorm", ".kv_layernorm", ".linear_q_up_proj", ".linear_kv_up_proj")
 
 
 def adjust_config(config: TransformerConfig) -> None:
@@ -44,11 +53,34 @@ def add_to(model: GPTModel) -> None:
             model.config, extras, embedding.reduce_scatter_embeddings
         )
         embedding.word_embeddings.register_forward_hook(embedding.finish.after_lookup)
-    if extras.llama3_rope:
-        if model.position_embedding_type != "rope" or model.config.multi_latent_attention:
-            raise UnsupportedError(
-                "--llama3-rope scales GPTModel's own RoPE, which this model does not use. Leave it "
-                "out, or use the position embedding type rope without multi-latent attention."
-            )
-        rope = model.rotary_pos_emb
-        rope.inv_freq = rope._apply_scaling(rope.inv_freq, *extras.llama3_rope)
+    if extras.output_norms:
+        _add_output_norms(model)
+    if extras.final_logit_softcapping and hasattr(model, "output_layer"):
+        model.output_layer.register_forward_hook(partial(_cap, extras.final_logit_softcapping))
+    if extras.latent_norm_epsilon and model.config.multi_latent_attention:
+        for name, part in model.named_modules():
+            if name.endswith(_WITH_LATENT_NORMS) and hasattr(part, "eps"):
+                part.eps = extras.latent_norm_epsilon
+
+
+def _add_output_norms(model: GPTModel) -> None:
+    config = model.config
+    if config.num_moe_experts or config.mtp_num_layers:
+        raise UnsupportedError(
+            "--output-norms does not go with experts or multi-token prediction. Leave one out."
+        )
+    for layer in model.decoder.layers:
+        for name, block in (("self_attn", layer.self_attention), ("mlp", layer.mlp)):
+            norm = WrappedTorchNorm(config, config.hidden_size, config.layernorm_epsilon)
+            layer.add_module(f"post_{name}_layernorm", norm)
+            block.register_forward_hook(partial(_normalise, norm))
+
+
+def _normalise(norm: Module, block: object, inputs: object, outputs: WithBias) -> WithBias:
+    output, bias = outputs
+    return norm(output if bias is None else output + bias), None
+
+
+def _cap(cap: float, layer: object, inputs: object, outputs: WithBias) -> WithBias:
+    logits, bias = outputs
+    return capped(logits, cap), bias

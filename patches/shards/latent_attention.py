@@ -14,17 +14,20 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import Attention
+from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from mindspeed_tp.collectives import functions, sequence
+from mindspeed_tp.layers.like_te.linear import LayerNormColumnParallelLinear
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layout import Partition
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.model import LatentLayout
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.policy import decisions, modules, specs
+from mindspeed_tp_patches.policy.job import extras_of
 from mindspeed_tp_patches.shards.attention_parts import build_by_head
 from mindspeed_tp_patches.stand_ins import absent
 
@@ -92,6 +95,26 @@ def _build_by_head(
 )
 def is_fused(call: Call, resolver: object, module_spec: object) -> bool:
     return call() or specs.has_fused_norm(module_spec)
+
+
+@patch(
+    f"{RESOLVER}.resolve",
+    releases=versions.MLA_RESOLVES_ITS_NORMS,
+    part="MLA",
+    reason="With no rank for the queries, it adds a norm that Moonlight does not have.",
+)
+def choose_norms(call: Call, resolver: Any) -> dict[str, object]:
+    if resolver.has_q_lora or not extras_of(resolver.config).no_query_norm:
+        return call()
+    given = resolver.submodules
+    plain = (
+        resolver.linear_impl if specs.has_fused_norm(given.linear_q_proj) else given.linear_q_proj
+    )
+    # This is the only form of the queries' projection that it accepts.
+    resolver.submodules = replace(
+        given, q_layernorm=IdentityOp, linear_q_proj=LayerNormColumnParallelLinear
+    )
+    return call() | {"linear_q_proj": plain}
 
 
 @patch(

@@ -18,6 +18,7 @@ from megatron.core.dist_checkpointing.mapping import (
 from torch.distributed.checkpoint import TensorStorageMetadata
 
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.hf import norm_keys
 from mindspeed_tp.layers.shard_descriptions import is_placed_by_us
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.record import RECORD
@@ -25,7 +26,6 @@ from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.migration import flat_buffers
 from mindspeed_tp_patches.policy import modules
 from mindspeed_tp_patches.policy.job import job
-from mindspeed_tp_patches.stand_ins import norm_keys
 
 
 @patch(

@@ -16,6 +16,7 @@ from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions
 from mindspeed_tp_patches.policy.job import job
 from mindspeed_tp_patches.stand_ins import absent
+from mindspeed_tp_patches.training import model_flags
 
 TRAINING = "megatron.training"
 
@@ -67,7 +68,8 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     config, ranks = _as_config(args), args.tensor_model_parallel_size
     absent.relax_options(config)
     job.wishes = Wishes.of_flags(args, has_te=has_te())
-    job.extras, job.vocabulary_multiple = Extras.from_flags(args), args.make_vocab_size_divisible_by
+    job.vocabulary_multiple = args.make_vocab_size_divisible_by
+    model_flags.note(args)
     vocabulary = getattr(
         args, "padded_vocab_size", None
     )  # Unless it is given, it follows from this.

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mindspeed_tp import __version__, environment
+from mindspeed_tp.extras import Extras
+from mindspeed_tp.hf.options import OPTIONS, Role, flag_of
 from mindspeed_tp.mindspeed_flags.line import Line
 from mindspeed_tp.mindspeed_flags.translation import Translation
 
@@ -17,27 +19,26 @@ if TYPE_CHECKING:
     from mindspeed_tp.hf.model import Source
 
 FLAG = "enable-hf2mg-convert"
-# These decide which tensors the model has, and what their rows mean.
-_SWITCHES = (
-    "swiglu",
-    "disable-bias-linear",
-    "qk-layernorm",
-    "untie-embeddings-and-output-weights",
-    "apply-layernorm-1p",
-    "rotary-interleaved",
-    "embedding-norm",
-    "tanh-gelu",
-    "scale-embedding",
-    "alibi",
-)
 _SIZES = ("num-layers", "hidden-size", "num-attention-heads")
+# These decide which tensors the model has, and what their rows mean.
+_SWITCHES = [
+    *(
+        flag_of(name)
+        for name, option in OPTIONS.items()
+        if isinstance(option.default, bool) and option.role is not Role.FREE
+        if name not in ("add_qkv_bias", "rope_scaling")  # Each can be said in two ways.
+    ),
+    *(name.replace("_", "-") for name, default in vars(Extras()).items() if default is False),
+]
 # A run may mean to change these, as it does for a longer context. Each has its default.
 _SETTINGS = {
-    "norm-epsilon": "1e-5",
-    "rotary-base": "10000",
-    "rotary-percent": "1",
-    "window-size": "",
-    "llama3-rope": "",
+    **{
+        flag_of(name): "" if option.default is None else str(option.default)
+        for name, option in OPTIONS.items()
+        if not isinstance(option.default, bool) and option.role is Role.MATHS
+        if flag_of(name) not in (*_SIZES, "rope-scaling-factor", "position-embedding-type")
+    },
+    **{name.replace("_", "-"): "" for name, default in vars(Extras()).items() if default is None},
 }
 
 
@@ -101,10 +102,10 @@ def _other_settings(given: Line, expected: Line) -> list[str]:
             return line.text(name, f"{line.text('rope-scaling-factor', '8')} 1 4 8192")
         return line.text(name, _SETTINGS[name])
 
-    def numbers(line: Line, name: str) -> list[float] | None:
-        with suppress(ValueError):  # Megatron's parser will say so.
+    def numbers(line: Line, name: str) -> list[float] | str:
+        with suppress(ValueError):
             return [float(word) for word in text(line, name).replace(",", " ").split()]
-        return None
+        return text(line, name)
 
     return [
         f"--{name} {text(expected, name)}" if text(expected, name) else f"no --{name}"

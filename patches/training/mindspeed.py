@@ -16,21 +16,23 @@ from mindspeed_tp.mindspeed_flags.line import Line
 from mindspeed_tp.mindspeed_flags.translation import Translation, translate, without_choices
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy.job import job
-from mindspeed_tp_patches.training import imported
+from mindspeed_tp_patches.training import imported, model_flags
 
 Provider = Callable[[ArgumentParser], ArgumentParser]
 _LOOKS_AHEAD = "Parses the command line early, and stops at a choice that only MindSpeed has."
 
 
-@patch("megatron.training.arguments:parse_args", reason="Takes MindSpeed's flags.")
+@patch(
+    "megatron.training.arguments:parse_args",
+    reason="Takes MindSpeed's flags, and those of imported models.",
+)
 def parse(call: Call, extra_args_provider: Provider | None, ignore_unknown_args: bool) -> Namespace:
-    if ignore_unknown_args:  # Those may be meant for another parser.
-        return call()
-
     def translating(parser: ArgumentParser) -> ArgumentParser:
         # After the script has added its own flags, which keep their meaning.
         parser = extra_args_provider(parser) if extra_args_provider else parser
-        vars(parser)["parse_args"] = partial(_parse, parser, parser.parse_args)
+        model_flags.add_missing(parser)
+        if not ignore_unknown_args:  # Those may be meant for another parser.
+            vars(parser)["parse_args"] = partial(_parse, parser, parser.parse_args)
         return parser
 
     return call(extra_args_provider=translating)

@@ -7,6 +7,7 @@ set_on_uneven_shards = set()
 TESTED = """
     activation_func add_bias_linear add_qkv_bias apply_query_key_layer_scaling
     apply_residual_connection_post_layernorm apply_rope_fusion attention_dropout
+    attn_logit_softcapping
     attention_output_gate batch_p2p_comm bf16 bias_activation_fusion bias_dropout_fusion
     calculate_per_token_loss context_parallel_size cross_entropy_fusion_impl
     cross_entropy_loss_fusion deallocate_pipeline_outputs deterministic_mode

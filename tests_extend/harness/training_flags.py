@@ -1,11 +1,15 @@
-"""Every flag of megatron.training that `checkpoint.training_flags` does not name, and its class."""
+"""Every flag of megatron.training that an export does not compare or refuse, and its class."""
 
 #: Carried over: an export checks them by the shapes of the tensors.
 IN_THE_SHAPES = """
     add_bias_linear add_qkv_bias encoder_num_layers ffn_hidden_size group_query_attention
-    hidden_size make_vocab_size_divisible_by max_position_embeddings normalization num_layers
-    num_query_groups pad_vocab_size padded_vocab_size qk_layernorm swiglu
-    untie_embeddings_and_output_weights vocab_extra_ids vocab_size
+    kv_channels
+    hidden_size kv_lora_rank make_vocab_size_divisible_by max_position_embeddings
+    moe_ffn_hidden_size moe_layer_freq moe_router_enable_expert_bias moe_shared_expert_gate
+    moe_shared_expert_intermediate_size multi_latent_attention normalization num_experts num_layers
+    num_query_groups pad_vocab_size padded_vocab_size q_lora_rank qk_head_dim qk_layernorm
+    qk_pos_emb_head_dim swiglu untie_embeddings_and_output_weights v_head_dim vocab_extra_ids
+    vocab_size
 """
 
 #: By the reason why the exported model does not depend on them.
@@ -14,39 +18,34 @@ HARMLESS = {
         add_position_embedding use_rotary_position_embeddings
     """,
     "read only with another position_embedding_type": """
-        mrope_section relative_attention_max_distance relative_attention_num_buckets yarn_beta_fast
-        yarn_beta_slow yarn_correction_range_round_to_int yarn_original_max_position_embeddings
+        mrope_section relative_attention_max_distance relative_attention_num_buckets
     """,
-    "read only with experts": """
-        moe_apply_probs_on_input moe_aux_loss_coeff moe_combine_bwd_dtype moe_deepep_num_sms
-        moe_dispatch_fwd_dtype moe_enable_deepep moe_enable_routing_replay moe_ep_invariant_combine
+    "how experts are trained and run, or read only with a refused flag": """
+        moe_aux_loss_coeff moe_combine_bwd_dtype moe_deepep_num_sms moe_dispatch_fwd_dtype
+        moe_enable_deepep moe_enable_routing_replay moe_ep_invariant_combine
         moe_expert_capacity_factor moe_expert_rank_capacity_factor moe_extended_tp
-        moe_ffn_hidden_size moe_flex_dispatcher_backend moe_flex_dispatcher_num_sms moe_grouped_gemm
+        moe_flex_dispatcher_backend moe_flex_dispatcher_num_sms moe_grouped_gemm
         moe_hybridep_num_blocks_permute moe_hybridep_num_blocks_unpermute moe_hybridep_num_sms
         moe_hybridep_num_sms_preprocessing moe_hybridep_pad_uneven_dispatch_inputs
-        moe_hybridep_routing_map_mode moe_input_jitter_eps moe_latent_size moe_layer_freq
-        moe_layer_recompute moe_megakernel_backend moe_megakernel_backend_config
-        moe_mlp_glu_interleave_size moe_ncclep_static_shape moe_ncclep_zero_copy moe_num_hash_layers
-        moe_pad_expert_input_to_capacity moe_pad_experts_for_cuda_graph_inference moe_paged_stash
+        moe_hybridep_routing_map_mode moe_input_jitter_eps moe_layer_recompute
+        moe_megakernel_backend moe_megakernel_backend_config moe_ncclep_static_shape
+        moe_ncclep_zero_copy moe_pad_expert_input_to_capacity
+        moe_pad_experts_for_cuda_graph_inference moe_paged_stash
         moe_paged_stash_buffer_size_factor_cpu moe_paged_stash_buffer_size_factor_cuda
         moe_paged_stash_page_size moe_per_layer_logging moe_permute_fusion
         moe_permute_fusion_into_hybridep moe_router_aux_loss_fusion moe_router_bias_update_rate
-        moe_router_dtype moe_router_enable_expert_bias moe_router_force_biased
-        moe_router_force_load_balancing moe_router_fusion moe_router_group_topk
-        moe_router_load_balancing_type moe_router_num_groups moe_router_padding_for_fp8
-        moe_router_padding_for_quantization moe_router_pre_softmax moe_router_qb_num_bins
+        moe_router_dtype moe_router_force_biased moe_router_force_load_balancing moe_router_fusion
+        moe_router_padding_for_fp8 moe_router_padding_for_quantization moe_router_qb_num_bins
         moe_router_quantile_balancing_ema moe_router_quantile_balancing_estimation_scope
-        moe_router_score_function moe_router_skip_muon moe_router_topk
-        moe_router_topk_scaling_factor moe_routing_trace_capture_hidden_states
+        moe_router_skip_muon moe_routing_trace_capture_hidden_states
         moe_routing_trace_capture_logits moe_routing_trace_dump_weights
-        moe_routing_trace_max_training_iters moe_routing_trace_path moe_shared_expert_gate
-        moe_shared_expert_glu_interleave_size moe_shared_expert_intermediate_size
-        moe_shared_expert_overlap moe_shortcut_connection moe_shortcut_disable_mtp
-        moe_shortcut_parallel moe_shortcut_post_norm moe_single_grouped_bias
-        moe_single_grouped_weight moe_token_dispatcher_type moe_token_drop_policy
-        moe_training_matches_inference moe_upcycling_granularity moe_use_grouped_tensor
-        moe_use_legacy_grouped_gemm moe_use_norm_before_up_proj moe_use_upcycling
-        moe_virtual_expert_load_balance moe_z_loss_coeff use_grouped_gemm_for_shared_expert
+        moe_routing_trace_max_training_iters moe_routing_trace_path moe_shared_expert_overlap
+        moe_shortcut_disable_mtp moe_shortcut_parallel moe_shortcut_post_norm
+        moe_single_grouped_bias moe_single_grouped_weight moe_token_dispatcher_type
+        moe_token_drop_policy moe_training_matches_inference moe_upcycling_granularity
+        moe_use_grouped_tensor moe_use_legacy_grouped_gemm moe_use_norm_before_up_proj
+        moe_use_upcycling moe_virtual_expert_load_balance moe_z_loss_coeff
+        use_grouped_gemm_for_shared_expert
     """,
     "read only with multi-token prediction": """
         freeze_base_model_for_mtp keep_mtp_in_bf16 mtp_ce_loss_weight mtp_detach_heads mtp_hsm
@@ -54,28 +53,26 @@ HARMLESS = {
         mtp_loss_early_backward mtp_loss_scaling_factor mtp_normalize_loss_by_main_tokens
         mtp_standalone mtp_use_repeated_layer
     """,
-    "read only with latent, sparse or linear attention, or Mamba": """
-        attention_latent_norm_epsilon cache_mla_latents csa_compress_ratios csa_compress_rotary_base
-        csa_dense_mode csa_window_size dsa_fwd_use_dense_attn dsa_indexer_head_dim
-        dsa_indexer_k_norm_epsilon dsa_indexer_k_norm_fp32 dsa_indexer_kpool
-        dsa_indexer_kpool_always_select_tail dsa_indexer_kpool_use_quantization
-        dsa_indexer_loss_coeff dsa_indexer_mode dsa_indexer_n_heads
-        dsa_indexer_qk_proj_use_quantization dsa_indexer_rope_interleaved
+    "how latent attention is run, or read only with sparse or linear attention or Mamba": """
+        attention_latent_norm_epsilon
+        cache_mla_latents csa_compress_ratios csa_compress_rotary_base csa_dense_mode
+        csa_window_size dsa_fwd_use_dense_attn dsa_indexer_head_dim dsa_indexer_k_norm_epsilon
+        dsa_indexer_k_norm_fp32 dsa_indexer_kpool dsa_indexer_kpool_always_select_tail
+        dsa_indexer_kpool_use_quantization dsa_indexer_loss_coeff dsa_indexer_mode
+        dsa_indexer_n_heads dsa_indexer_qk_proj_use_quantization dsa_indexer_rope_interleaved
         dsa_indexer_rotate_activation dsa_indexer_scoring_relu dsa_indexer_skip_topk_offset
         dsa_indexer_topk dsa_indexer_topk_freq dsa_indexer_use_sparse_loss
         dsa_indexer_weights_proj_output_dtype dsa_indexer_weights_proj_use_quantization
         dsa_kernel_backend dsa_reset_indexer_on_load gdn_conv_pad_alignment
         gdn_gated_output_norm_fusion gdn_kernel_backend gdn_pre_gated_delta_rule_fusion
         gdp_cutedsl_kernel gdp_g_clamp_value gdp_num_chunk_states_to_recompute gdp_num_householder
-        hybrid_attention_ratio hybrid_mlp_ratio kv_lora_rank linear_attention_freq
-        linear_conv_kernel_dim linear_cp_layout linear_cp_mode linear_key_head_dim
-        linear_num_key_heads linear_num_value_heads linear_value_head_dim mamba_head_dim
+        hybrid_attention_ratio hybrid_mlp_ratio linear_attention_freq linear_conv_kernel_dim
+        linear_cp_layout linear_cp_mode linear_key_head_dim linear_num_key_heads
+        linear_num_value_heads linear_value_head_dim mamba_head_dim
         mamba_inference_conv_states_dtype mamba_inference_ssm_states_dtype mamba_kernel_backend
         mamba_num_groups mamba_num_heads mamba_replay_buffer_len mamba_replay_ssm mamba_state_dim
-        mamba_training_ssm_states_dtype mla_down_proj_fusion mscale mscale_all_dim
-        original_max_position_embeddings output_projection_groups output_projection_lora_rank
-        q_lora_rank qk_head_dim qk_pos_emb_head_dim rmsnorm_impl rope_type rotary_scaling_factor
-        use_mamba_mem_eff_path v_head_dim
+        mamba_training_ssm_states_dtype mla_down_proj_fusion output_projection_groups
+        output_projection_lora_rank rmsnorm_impl use_mamba_mem_eff_path
     """,
     "read only with muP or a wider residual stream": """
         mhc_fused_backend mhc_init_gating_factor mhc_keep_mappings_in_fp32

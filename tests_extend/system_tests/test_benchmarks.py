@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from benchmarks import counts
+from benchmarks import conversion, counts
 from benchmarks.contenders import Contender, prepare, race, ways_around
 from benchmarks.models import MODELS
 from mindspeed_tp.backends.libraries import has_te
@@ -49,3 +49,10 @@ def test_our_te_layers_run_beside_padded_stock_with_te():
     with_te = {name: each for name, each in contenders.items() if "TE" in name}
     results = race(with_te, 2, reference="mindspeed-tp with TE")
     assert [each["heads"] for each in results.values()] == [9, 12]
+
+
+def test_conversions_are_measured(monkeypatch):
+    monkeypatch.setitem(conversion.CONFIG, "num_experts", 8)
+    found = conversion.measure(rounds=1, depths=[1], forms=["fused"])
+    assert [each["command"] for each in found] == ["import-hf", "export-hf"]
+    assert all(each["peak_bytes"] > each["bytes"] > 8 * 3 * 2**20 for each in found)

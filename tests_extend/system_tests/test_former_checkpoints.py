@@ -13,8 +13,11 @@ import torch.distributed.checkpoint as dcp
 
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.checkpoint import export_hf, import_hf
+from mindspeed_tp.checkpoint.pattern_folder import require_one_model
 from mindspeed_tp.checkpoint.torch_dist import read_metadata
 from tests_extend.harness import resume_program
+from tests_extend.harness.hf_models import assert_same_bits, save_tiny
 from tests_extend.harness.programs import ROOT, run
 
 pytestmark = [
@@ -96,3 +99,23 @@ def test_between_machines_with_and_without_te(paths, tmp_path):
         launch(action, tmp_path, path, jobs)
     for job in jobs:
         assert_resumed(tmp_path / job)
+
+
+@pytest.mark.history
+@pytest.mark.long
+@pytest.mark.skipif(has_te(), reason="It has nothing to do with Transformer Engine.")
+def test_what_the_first_release_imported(first_release, tmp_path):
+    names = "gpt2", "llama 3.2", "mistral", "glm", "bloom"
+    sources = [save_tiny(name, tmp_path / name) for name in names]
+    program = """import sys
+from mindspeed_tp.checkpoint import import_hf
+for source in sys.argv[1:]:
+    import_hf(source, source + " before")"""
+    path = os.pathsep.join(filter(None, map(str, [first_release, *WITHOUT_TE])))
+    run(sys.executable, "-P", "-c", program, *sources, PYTHONPATH=path)
+    for source in sources:
+        before, now = (source.with_name(f"{source.name} {when}") for when in ("before", "now"))
+        export_hf(before, tmp_path / "exported", overwrite=True)
+        assert_same_bits(tmp_path / "exported", source)
+        assert import_hf(source, now) == (before / "megatron_flags.txt").read_text().split()
+        require_one_model(now, save=before)

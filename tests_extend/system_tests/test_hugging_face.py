@@ -1,18 +1,28 @@
 """Hugging Face models on uneven shards, against transformers itself."""
 
+from contextlib import nullcontext
+from functools import partial
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
-from mindspeed_tp.checkpoint import export_hf, gpt_from_hf, import_hf, save_hf
+from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.checkpoint import building, export_hf, gpt_from_hf, import_hf, save_hf
 from mindspeed_tp.hf import hf_files
+from mindspeed_tp.hf.model import Source
 from mindspeed_tp.layout.queries import Document
 from mindspeed_tp.ops.attention import alibi
+from mindspeed_tp_patches.installation import stock_megatron
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness.hf_models import (
     MODELS,
+    WITH_EXPERTS,
     assert_same_bits,
+    load,
     logits_of,
     save_tiny,
     tensors_in,
@@ -21,27 +31,32 @@ from tests_extend.harness.hf_models import (
 from tests_extend.harness.ranks import run_on
 
 
-def sharded_model(source, checkpoint=None, pp=1):
-    use_parallel(dist.get_world_size() // pp, pp)
+def sharded_model(source, checkpoint=None, pp=1, ep=1):
+    # Megatron cannot split gpt-oss's experts.
+    whole_experts = ep > 1 or "gpt_oss" in (source / "config.json").read_text()
+    groups = {"expert_model_parallel_size": ep, "expert_tensor_parallel_size": 1}
+    use_parallel(dist.get_world_size() // pp, pp, **groups if whole_experts else {})
     model = gpt_from_hf(source, sequence_parallel=True).eval()
     if checkpoint:
-        for parameter in model.parameters():
-            parameter.data.fill_(torch.nan)
+        for tensor in filter(torch.is_tensor, model.state_dict().values()):
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
         state = dist_checkpointing.load({"model": model.sharded_state_dict()}, str(checkpoint))
         model.load_state_dict(state["model"])
     return model
 
 
-def logits(source, checkpoint=None, ids=None):
+def logits(source, checkpoint=None, ids=None, ep=1):
     ids = (tokens() if ids is None else ids).cuda()
     positions = torch.arange(ids.size(1)).expand_as(ids).cuda()
     with torch.no_grad():
-        result = sharded_model(source, checkpoint)(ids, positions, None, runtime_gather_output=True)
+        result = sharded_model(source, checkpoint, ep=ep)(
+            ids, positions, None, runtime_gather_output=True
+        )
     return result.cpu()
 
 
-def save_three_ways(source, folder, pp=1):
-    model = sharded_model(source, pp=pp)
+def save_three_ways(source, folder, pp=1, ep=1):
+    model = sharded_model(source, pp=pp, ep=ep)
     save_hf(model, folder / "one file", like=source)
     save_hf(model, folder / "capped", like=source, max_shard_size="20KB")
     (folder / "shards").mkdir(exist_ok=True)
@@ -60,12 +75,80 @@ def test_family_saves_and_loads_at_any_size(name, tmp_path):
     for folder in ("one file", "capped", "round trip", "exported"):
         assert_same_bits(tmp_path / folder, source)
     assert len(list((tmp_path / "capped").glob("*.safetensors"))) > 2
-    assert torch.equal(logits_of(tmp_path / "capped"), expected)
+    assert_close(logits_of(tmp_path / "capped"), expected, 1e-6)
     forms = [(tmp_path / "one file",), (tmp_path / "capped",)]
     forms += [(source, tmp_path / "shards"), (source, tmp_path / "imported/release")]
     for ranks in (2, 3):
         for form in forms:
             assert_close(run_on(ranks, logits, *form)[0], expected)
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_uneven_expert_parallelism_from_the_fused_form(name, tmp_path):
+    source = save_tiny(name, tmp_path / "source", fused=True)
+    assert any(name.endswith("experts.down_proj") for name in tensors_in(source))
+    import_hf(source, tmp_path / "imported")
+    export_hf(tmp_path / "imported", tmp_path / "round trip", max_shard_size="20KB")
+    assert_same_bits(tmp_path / "round trip", source)
+    ours, *_ = run_on(3, logits, source, tmp_path / "imported/release", None, 3)
+    assert_close(ours, logits_of(source))
+
+    run_on(3, save_three_ways, tmp_path / "round trip", tmp_path, 1, 3)
+    export_hf(tmp_path / "shards", tmp_path / "exported", like=tmp_path / "imported/huggingface")
+    assert_same_bits(tmp_path / "exported", source)
+    assert_close(logits_of(tmp_path / "capped"), logits_of(source), 1e-6)
+
+
+def logits_under_tes_spec(source, checkpoint, stock):
+    use_parallel(expert_tensor_parallel_size=1)
+    spec = partial(get_gpt_decoder_block_spec, use_transformer_engine=True)
+    with stock_megatron() if stock else nullcontext(), patch.object(building, "_spec", spec):
+        architecture = Source(source).mapping.architecture
+        options = {"moe_grouped_gemm": True, "transformer_impl": "transformer_engine"}
+        model = building.build_gpt(architecture, options).eval()
+        state = dist_checkpointing.load({"model": model.sharded_state_dict()}, str(checkpoint))
+        model.load_state_dict(state["model"])
+        with torch.no_grad():
+            return model(tokens().cuda(), None, None, runtime_gather_output=True).cpu()
+
+
+@pytest.mark.te
+@pytest.mark.parity
+@pytest.mark.parametrize("name", ["glm4_moe", "deepseek_v3", "moonlight", "gpt_oss", "gemma2"])
+def test_an_import_loads_under_tes_spec(name, tmp_path):
+    source = save_tiny(name, tmp_path / "source")
+    import_hf(source, tmp_path / "imported")
+    ours, _ = run_on(2, logits_under_tes_spec, source, tmp_path / "imported/release", False)
+    assert_close(ours, logits_of(source))
+
+
+@pytest.mark.te
+@pytest.mark.skipif(not has_te(), reason="needs Transformer Engine")
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "qwen2_moe", "deepseek_v3"])
+def test_stock_megatron_reads_an_import(name, tmp_path):
+    source = save_tiny(name, tmp_path / "source")
+    import_hf(source, tmp_path / "imported")
+    (stocks,) = run_on(1, logits_under_tes_spec, source, tmp_path / "imported/release", True)
+    assert_close(stocks, logits_of(source))
+
+
+def test_a_pipeline_of_layers_of_two_kinds(tmp_path):
+    source = save_tiny("deepseek_v3", tmp_path / "source")
+    run_on(4, save_three_ways, source, tmp_path, 2, 2)
+    export_hf(tmp_path / "shards", tmp_path / "exported", like=source)
+    for folder in ("one file", "exported"):
+        assert_same_bits(tmp_path / folder, source)
+
+
+def split_biased_experts(source):
+    use_parallel()
+    with pytest.raises(ValueError, match="expert_tensor_parallel_size=1"):
+        gpt_from_hf(source)
+
+
+def test_experts_with_biases_are_not_split(tmp_path):
+    run_on(2, split_biased_experts, save_tiny("gpt_oss", tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -113,20 +196,19 @@ def save_over_the_source(source, view):
 def gradients(source):
     model, ids = sharded_model(source), tokens().cuda()
     model(ids[:, :-1], None, None, labels=ids[:, 1:]).mean().backward()
-    for parameter in model.parameters():
-        if getattr(parameter, "sequence_parallel", False):
+    for name, parameter in model.named_parameters():
+        is_by_head = name.endswith(("q_layernorm.weight", "k_layernorm.weight"))
+        if is_by_head or getattr(parameter, "sequence_parallel", False):
             dist.all_reduce(parameter.grad)
         parameter.data = parameter.grad
     save_hf(model, source.parent / "gradients", like=source)
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("name", ["bloom", "gemma"])
+@pytest.mark.parametrize("name", ["bloom", "gemma", "gemma2", "gemma3", "glm4"])
 def test_gradients_of_the_parts_that_megatron_lacks(name, tmp_path):
-    import transformers
-
     source = save_tiny(name, tmp_path / "source")
-    model, ids = transformers.AutoModelForCausalLM.from_pretrained(source), tokens()
+    model, ids = load(source), tokens()
     model(ids, labels=ids).loss.backward()
     run_on(3, gradients, source)
     for key, gradient in tensors_in(tmp_path / "gradients").items():

@@ -114,8 +114,51 @@ def test_an_import_trains_with_its_printed_flags_and_exports(name, tmp_path):
     config = tmp_path / "run/huggingface/config.json"
     epsilon = {"gemma": "rms_norm_eps", "bloom": "layer_norm_epsilon"}[name]
     edit(config, **{epsilon: 0.25})
-    with pytest.raises(ValueError, match=r"was trained with .*epsilon=.*not 0\.25"):
+    with pytest.raises(ValueError, match=r"was trained with --norm-epsilon .*not 0\.25"):
         export_hf(tmp_path / "run", tmp_path / "refused")
+
+
+def mean_loss_of(folder, text):
+    ids = torch.tensor([list(text)])
+    return torch.nn.functional.cross_entropy(logits_of(folder, ids[:, :-1])[0], ids[0, 1:]).item()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gemma2",
+        "moonlight",
+        *(pytest.param(each, marks=pytest.mark.long) for each in ("gemma3", "glm4", "gpt_oss")),
+    ],
+)
+def test_the_printed_flags_give_the_loss_of_transformers(name, tmp_path):
+    source = save_tiny(name, tmp_path / "source")
+    flags = f"{one_step_of_an_import(source, tmp_path)} --load {tmp_path}/imported"
+    (tmp_path / "text").write_text("AB")
+    flags += " --sequence-parallel --moe-router-bias-update-rate 0"
+    loss, *_ = logged(pretrain(flags, tp=2, bare=True))
+    assert loss in [pytest.approx(mean_loss_of(source, each * 12), 2e-5) for each in (b"AB", b"BA")]
+    export_hf(tmp_path / "run", tmp_path / "exported")
+    assert_same_bits(tmp_path / "exported", source)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
+def test_experts_train_resume_at_another_size_and_export(name, tmp_path):
+    source = save_tiny(name, tmp_path / "source")
+    flags = f"""{one_step_of_an_import(source, tmp_path)} --lr 1e-2 --train-iters 4
+        --sequence-parallel --expert-tensor-parallel-size 1 --lr-decay-style constant
+        --pretrained-checkpoint {tmp_path}/imported --load {tmp_path}/run"""
+    (tmp_path / "text").write_text("AB")
+    losses = logged(pretrain(f"{flags} --expert-model-parallel-size 2", tp=2, bare=True))
+    go_back_to_step_2(tmp_path / "run")
+    resumed = logged(pretrain(f"{flags} --expert-model-parallel-size 3", tp=3, bare=True))
+    assert resumed[0] == pytest.approx(losses[2], rel=2e-5)
+    export_hf(tmp_path / "run/iter_0000003", tmp_path / "exported")
+    for folder, loss in ((source, losses[0]), (tmp_path / "exported", losses[3])):
+        expected = [mean_loss_of(folder, each * 12) for each in (b"AB", b"BA")]
+        assert loss in [pytest.approx(each, 2e-5) for each in expected]
+    assert losses[3] < 0.8 * losses[0]
 
 
 @pytest.mark.long

@@ -14,6 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file, save_file
+from tqdm import tqdm
 
 from benchmarks.memory import LiveTensors
 from mindspeed_tp.checkpoint import export_hf, import_hf
@@ -57,9 +58,9 @@ def test_round_trip_by_command(source, tmp_path, capsys):
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForSequenceClassification"),
         ({"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"use_sliding_window": True}, "use_sliding_window=True"),
+        ({"layer_types": ["chunked_attention"] * 2}, "layer_types"),
         ({"hidden_act": "relu"}, "hidden_act='relu'"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "linear"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"intermediate_size": 54}, "down_proj.weight is (36, 53), not (36, 54)"),
         ({"tie_word_embeddings": True}, "differs from the embedding"),
     ],
@@ -129,14 +130,21 @@ def test_a_disk_that_takes_no_more_keeps_the_old_output(source, tmp_path, comman
     assert os.listdir(tmp_path / "out") == ["mine"]
 
 
-def test_conversions_hold_a_shard_and_not_the_model(tmp_path):
-    source = save_tiny("qwen2", tmp_path / "source", num_hidden_layers=40)
-    sizes = [tensor.nbytes for tensor in tensors_in(source).values()]
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("qwen2", {"num_hidden_layers": 40}), ("qwen3_moe", {"num_experts": 150, "fused": True})],
+)
+def test_conversions_hold_neither_the_model_nor_a_layers_experts(name, changes, tmp_path, capsys):
+    source = save_tiny(name, tmp_path / "source", **changes)
+    sizes = {name: tensor.nbytes for name, tensor in tensors_in(source).items()}
+    largest = max(size for name, size in sizes.items() if ".experts." not in name)
     with LiveTensors() as memory:
         import_hf(source, tmp_path / "a")
-        assert memory.peak < 6 * max(sizes) < sum(sizes) / 20
-        export_hf(tmp_path / "a", tmp_path / "b", max_shard_size=100_000)
-        assert memory.peak < 100_000 + 6 * max(sizes)
+        export_hf(tmp_path / "a", tmp_path / "b")
+    assert memory.peak < 6 * largest < sum(sizes.values()) / 15
+    total, shown = tqdm.format_sizeof(sum(sizes.values())), capsys.readouterr().err
+    for title in ("Importing", "Exporting"):
+        assert re.search(f"{title}: 100%.* {total}/{total} .*B/s", shown)
 
 
 def test_an_export_drops_no_real_rows(source, tmp_path, fails):

@@ -1,8 +1,9 @@
 """A new Megatron version brings new flags, and each may change the model that is exported."""
 
 import argparse
+import copy
+import sys
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,43 +11,58 @@ import torch
 
 from mindspeed_tp.checkpoint import export_hf, import_hf, training_flags
 from mindspeed_tp.extras import Extras
-from mindspeed_tp.hf.architecture import Architecture
-from mindspeed_tp.layout import ModelShape
-from tests_extend.harness.hf_models import assert_same_bits, save_tiny
+from mindspeed_tp.hf.mapping import Mapping
+from mindspeed_tp.hf.options import OPTIONS, Role, names_in_args
+from tests_extend.harness.hf_models import MODELS, assert_same_bits, save_tiny
 from tests_extend.harness.launch_scripts import needs_training
 from tests_extend.harness.training_flags import HARMLESS, IN_THE_SHAPES
 
-MODEL = Architecture(ModelShape(8, 1, 1, 8, 8, True, 8), 1, 8, epsilon=1e-5, tied=True)
 
-
-def default_arguments():
+def parsed(monkeypatch, *flags):
     import mindspeed_tp.megatron_adaptor  # noqa: F401, I001
     from megatron.training import arguments
 
-    return arguments.add_megatron_arguments(argparse.ArgumentParser()).parse_args([])
+    monkeypatch.setattr(sys, "argv", ["train.py", *flags])
+    return arguments.parse_args()
 
 
 @needs_training
 @pytest.mark.training
 @pytest.mark.parity
-def test_every_flag_has_one_class():
+def test_every_flag_has_one_class(monkeypatch):
     classed = Counter(" ".join([IN_THE_SHAPES, *HARMLESS.values()]).split())
-    classed.update([*training_flags.carried_over(replace(MODEL, rope_scaling=True))])
-    classed.update([*vars(Extras()), *training_flags.REFUSED])
-    classed.update([*training_flags.REFUSED_WITH_ROPE, *training_flags.REFUSED_WITH_WINDOW])
-    assert [name for name in vars(default_arguments()) if classed[name] != 1] == []
+    compared = (name for name, option in OPTIONS.items() if option.role is Role.MATHS)
+    classed.update({each for name in compared for each in names_in_args(name)})
+    classed.update([*vars(Extras()), *training_flags.REFUSED, training_flags.BALANCING])
+    classed.update(list(training_flags.REFUSED_WITH_EXPERTS))
+    no_flags = {"rank", "world_size", "_is_global_batch_size_explicitly_specified"}
+    assert [
+        name for name in vars(parsed(monkeypatch)) if classed[name] != 1 and name not in no_flags
+    ] == []
 
 
 @needs_training
 @pytest.mark.training
-@pytest.mark.parity
-def test_no_default_is_refused():
-    args = default_arguments()
-    refused = training_flags.REFUSED | training_flags.REFUSED_WITH_ROPE
-    refused |= training_flags.REFUSED_WITH_WINDOW
-    assert [
-        name for name in refused if getattr(args, name, None) not in (None, refused[name])
-    ] == []
+@pytest.mark.parametrize("name", MODELS)
+def test_megatrons_parser_reads_the_printed_flags_as_they_are_meant(name, monkeypatch):
+    kind, sizes = MODELS[name]
+    model = Mapping.of(copy.deepcopy(sizes) | {"model_type": kind}).architecture
+    training_flags.check(parsed(monkeypatch, *model.flags()), model, "The run")
+    with pytest.raises(ValueError, match="The run was trained with"):
+        training_flags.check(parsed(monkeypatch), model, "The run")
+
+
+@needs_training
+@pytest.mark.training
+def test_a_scripts_own_flag_is_not_taken_for_ours(monkeypatch):
+    from megatron.training import arguments
+
+    def add_flag(parser):
+        parser.add_argument("--final-logit-softcapping", type=float)
+        return parser
+
+    assert Extras.from_flags(parsed(monkeypatch, "--final-logit-softcapping=3")) != Extras()
+    assert Extras.from_flags(arguments.parse_args(add_flag)) == Extras()
 
 
 @pytest.mark.parity
@@ -76,9 +92,20 @@ def export_a_run(name, flags, folder):
         ("qwen2", {"qk_l2_norm": True}, "--qk-l2-norm"),
         ("qwen2", {"use_mup": True}, "--use-mup"),
         ("qwen2", {"spec": ["their.module", "spec"]}, "--spec"),
-        ("qwen2", {"rotary_base": 77}, "rotary_base=77, not 10000"),
+        ("qwen2", {"rotary_base": 77}, r"--rotary-base \(77\), not 10000"),
         ("mistral", {"window_attn_skip_freq": 2}, "--window-attn-skip-freq"),
-        ("llama 3.1", {"rope_scaling_factor": 32.0}, "rope_scaling_factor=32.0, not 8"),
+        ("llama 3.1", {"rope_scaling_factor": 32.0}, r"-scaling-factor \(32.0\), not 8"),
+        ("mixtral", {"moe_router_topk": 3}, r"--moe-router-topk \(3\), not 2"),
+        ("mixtral", {"moe_router_pre_softmax": True}, "--moe-router-pre-softmax"),
+        ("mixtral", {"moe_router_load_balancing_type": "sinkhorn"}, "sinkhorn"),
+        ("mixtral", {"moe_apply_probs_on_input": True}, "--moe-apply-probs-on-input"),
+        (
+            "deepseek_v3",
+            {"beta_slow": 0.25, "original_max_position_embeddings": 16},
+            r"--mla-beta-fast \(32\), not 1.0 as",
+        ),
+        ("smollm3", {"no_rope_freq": [1, 0]}, "--no-rope-freq"),
+        ("qwen2", {"attn_logit_softcapping": 5.0}, "--attn-logit-softcapping"),
         ("gpt2", {"tanh_gelu": True, "squared_relu": True}, "--squared-relu"),
     ],
 )
@@ -93,6 +120,8 @@ def test_flags_that_change_the_model_but_no_shape(name, flags, message, tmp_path
     [
         ("qwen2", {"window_attn_skip_freq": 2, "rope_scaling_factor": 32.0}),
         ("qwen2", {"rotary_seq_len_interpolation_factor": 1, "mtp_num_layers": 0}),
+        ("qwen2", {"moe_router_topk": 3, "moe_latent_size": 4, "yarn_beta_fast": 2}),
+        ("smollm3", {"no_rope_freq": [0, 1], "window_attn_skip_freq": [0, 1]}),
         ("qwen2", {"apply_residual_connection_post_layernorm": True}),
         ("gpt2", {"tanh_gelu": True, "no_rope_freq": 2, "rotary_base": 77}),
     ],

@@ -1,13 +1,17 @@
 """A config.json means to `import-hf` what it means to transformers, or is refused by name."""
 
+import copy
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
 from mindspeed_tp.checkpoint import import_hf
-from mindspeed_tp.hf.mapping import Mapping
+from mindspeed_tp.cli.plan.hf_config import from_config
+from mindspeed_tp.hf.families import FAMILIES
+from mindspeed_tp.hf.mapping import Mapping, Naming
 from tests_extend.harness.hf_models import MODELS, edit, logits_of, save_tiny
 
 IGNORED_BY_ALL = {
@@ -37,7 +41,7 @@ IGNORED = {
 
 def config_of(name):
     kind, sizes = MODELS[name]
-    config = transformers.AutoConfig.for_model(kind, **sizes)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(sizes))
     return json.loads(config.to_json_string(use_diff=False))
 
 
@@ -47,7 +51,10 @@ def test_what_transformers_ignores_changes_nothing(name, tmp_path):
     logits, flags = logits_of(source), import_hf(source, tmp_path / "plain")
     config = transformers.AutoConfig.from_pretrained(source)
     config.to_json_file(source / "config.json", use_diff=False)
-    edit(source / "config.json", **IGNORED_BY_ALL | IGNORED.get(name, {}))
+    ignored = IGNORED_BY_ALL | IGNORED.get(name, {})
+    if name in ("gemma2", "gemma3"):
+        ignored["hidden_act"] = ignored.pop("hidden_activation")
+    edit(source / "config.json", **ignored)
     assert torch.equal(logits_of(source), logits)
     assert import_hf(source, tmp_path / "edited") == flags
 
@@ -78,16 +85,29 @@ def test_what_changes_transformers_logits_is_refused(name, change, tmp_path):
         ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("llama", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
         ("mistral", {"layer_types": ["full_attention"] * 2}, "layer_types"),
-        ("llama", {"rope_parameters": None, "rope_theta": None}, "rope_theta=None"),
-        ("llama", {"attention_dropout": None}, "attention_dropout=None"),
+        ("llama", {"rope_parameters": None, "rope_theta": None}, "rope_theta"),
+        ("llama", {"attention_dropout": None}, "attention_dropout in config.json is null"),
         ("qwen2", {"vocab_size": "101"}, "transformers rejects .*vocab_size.* expected int"),
-        ("qwen2", {"head_dim": None}, "head_dim=None"),
+        ("qwen2", {"head_dim": None}, "head_dim in config.json is null"),
         ("qwen2", {"num_key_value_heads": 2}, "a divisor of its 9 heads"),
         ("qwen2", {"num_attention_heads": 10**6}, "1,000,000, above .* limit of 1,024"),
         ("qwen2", {"num_hidden_layers": 10**7, "layer_types": None}, "limit of 10,000"),
         ("gpt2", {"num_hidden_layers": 10**7}, "limit of 10,000"),
         ("bloom", {"n_head": 10**6}, "limit of 1,024"),
         ("qwen2", {"hidden_size": 2**32, "vocab_size": 2**32}, "the size of embedding"),
+        ("mixtral", {"num_local_experts": 10**6}, "experts in all layers .* limit of 500,000"),
+        ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok=1"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise=0.1"),
+        ("deepseek_v3", {"num_experts_per_tok": 6}, "topk_group=2"),
+        ("deepseek_v3", {"norm_topk_prob": False}, "norm_topk_prob=False"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave=False"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax'"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq=2"),
+        ("deepseek_v3", {"auto_map": {"AutoModelForCausalLM": "theirs.Model"}}, "auto_map"),
+        ("gpt_oss", {"swiglu_alpha": 1.5}, "swiglu_alpha=1.5"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantised: .* for mxfp4"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.5}}, "factor .* is 2.5"),
     ],
 )
 def test_refusals_name_their_cause(name, change, message):
@@ -110,7 +130,10 @@ def with_each_field_as(value, config):
             yield from (config | {field: each} for each in with_each_field_as(value, old))
 
 
-@pytest.mark.parametrize("name", ["llama 3.2", "mistral", "qwen2", "glm", "gpt2", "bloom"])
+@pytest.mark.parametrize(
+    "name",
+    ["llama 3.2", "mistral", "qwen2", "glm", "gpt2", "bloom", "deepseek_v3", "gemma3", "gpt_oss"],
+)
 def test_any_value_in_any_field_gives_sound_flags_or_a_message(name):
     flags = set()
     for value in (None, "7", [[7]], {"a": 7}, True, 0, -7, float("nan"), 10**400):
@@ -134,4 +157,21 @@ def test_a_config_with_a_bom_gives_a_folder_that_transformers_reads(tmp_path):
 @pytest.mark.parametrize(("written", "limit"), [(4096, 4096), (None, 2048), ("long", 2048)])
 def test_bloom_may_train_at_the_length_that_its_config_notes(written, limit):
     config = config_of("bloom") | {"seq_length": written}
-    assert Mapping.of(config).architecture.max_positions == limit
+    assert Mapping.of(config).architecture["max_sequence_length"] == limit
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_default_config_has_the_tensors_of_transformers_and_the_sizes_of_plan(
+    model_type, tmp_path
+):
+    config = transformers.AutoConfig.for_model(model_type)
+    config.save_pretrained(tmp_path)
+    mapping = Mapping.of(json.loads((tmp_path / "config.json").read_text()))
+    assert replace(from_config(str(tmp_path), False), assumed=()) == mapping.architecture.sizes
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    expected = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    if config.tie_word_embeddings:
+        del expected["lm_head.weight"]
+    entries = mapping.entries(Naming(fused_experts=True))
+    assert {name: shape for e in entries for name, shape in e.hf_shapes().items()} == expected

@@ -13,10 +13,10 @@ from typing import Any
 from mindspeed_tp import environment
 from mindspeed_tp.cli.plan import hf_config, megatron_flags, tables
 from mindspeed_tp.cli.plan.description import describe
-from mindspeed_tp.cli.plan.model_sizes import ModelSizes
 from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf import hub
+from mindspeed_tp.hf.sizes.model import ModelSizes
 from mindspeed_tp.layout import cost, limits, sharing
 from mindspeed_tp.layout.planner import LAYOUT_VERSION
 from mindspeed_tp.layout.step import Step, device_count

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_tp.cli.plan.model_sizes import ModelSizes
+from mindspeed_tp.hf.sizes.model import ModelSizes
 from mindspeed_tp.layout import ModelLayout, ModelShape, Split, alternatives, sharing, traffic, work
 from mindspeed_tp.layout.cost import BYTES_PER_PARAMETER, Entries
 from mindspeed_tp.layout.decision import Unaligned, decide, stock_shape

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import ast
-from collections import Counter
 
 
-def expert_layers(text: str, layers: int) -> int:
+def layer_kinds(text: str, layers: int) -> list[int]:
     """For every so many layers, as in `2`, or for a pattern, as in `[0]*3+[1]*58`."""
     try:
         match ast.parse(text.strip(), mode="eval").body:
             case ast.Constant(int(every)) if every > 0:
-                return -(-layers // every)
-            case pattern if (kinds := _kinds(pattern)).total() == layers:
-                return kinds[1]
-    except (SyntaxError, TypeError, ValueError, RecursionError):
+                return [int(layer % every == 0) for layer in range(layers)]
+            case pattern if len(kinds := _kinds(pattern, layers)) == layers:
+                return kinds
+    except (SyntaxError, TypeError, ValueError, OverflowError, RecursionError):
         pass
     raise ValueError(
         f"--moe-layer-freq is {text!r:.80}. Give a number above 0, or a 0 or a 1 for each of the "
@@ -22,14 +21,15 @@ def expert_layers(text: str, layers: int) -> int:
     )
 
 
-def _kinds(pattern: ast.expr) -> Counter[int]:
+def _kinds(pattern: ast.expr, limit: int) -> list[int]:
     match pattern:
         case ast.List(entries) if set(values := list(map(ast.literal_eval, entries))) <= {0, 1}:
-            return Counter(values)
+            return values
         case ast.BinOp(first, ast.Add(), second):
-            return _kinds(first) + _kinds(second)
+            return _kinds(first, limit) + _kinds(second, limit)
         case ast.BinOp(part, ast.Mult(), ast.Constant(int(times))):
-            return Counter({kind: count * times for kind, count in _kinds(part).items()})
+            if len(once := _kinds(part, limit)) * times <= limit:
+                return once * times
         case ast.BinOp(ast.Constant() as count, ast.Mult(), ast.List() | ast.BinOp() as part):
-            return _kinds(ast.BinOp(part, ast.Mult(), count))
+            return _kinds(ast.BinOp(part, ast.Mult(), count), limit)
     raise ValueError

@@ -7,10 +7,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from mindspeed_tp.cli.plan.layer_pattern import expert_layers
-from mindspeed_tp.cli.plan.model_sizes import ModelSizes
+from mindspeed_tp.cli.plan.layer_pattern import layer_kinds
 from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.hf.sizes.model import ModelSizes
 from mindspeed_tp.layout import ModelShape, fp8, limits
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.reasons import Setting
@@ -177,7 +177,7 @@ def _with_experts(model: ModelSizes, flags: argparse.Namespace) -> ModelSizes:
         number=flags.num_experts,
         width=flags.moe_ffn_hidden_size or model.shape.ffn,
         shared_width=flags.moe_shared_expert_intermediate_size,
-        layers=expert_layers(flags.moe_layer_freq or "1", model.layers),
+        kinds=layer_kinds(flags.moe_layer_freq or "1", model.layers),
         top_k=flags.moe_router_topk or 2,
     )
 

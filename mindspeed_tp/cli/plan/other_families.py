@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from mindspeed_tp.cli.plan.config_values import ConfigValues
+from mindspeed_tp.hf.config import Config
 
 # By type, since `transformers` fills in the keys that would give these models away.
 _TYPES_BY_CAUSE = {
@@ -44,7 +44,7 @@ _KEYS_BY_CAUSE = {
     "layers that differ in size": r"per_layer_config",
     "cross-attention": r"add_cross_attention",
 }
-# Only the families in expert_families.py are read with these.
+# Only the families in hf/sizes/experts.py are read with these.
 _EXPERT_KEYS_BY_CAUSE = {
     "experts": r"num_experts|num_local_experts|n_routed_experts",
     "latent attention": r"kv_lora_rank",
@@ -61,13 +61,13 @@ _UNKNOWN_KEYS_BY_CAUSE = {
 _ORDINARY_LAYERS = ("attention", "full_attention", "sliding_attention", "chunked_attention")
 
 
-def refuse_by_type(config: ConfigValues, model_type: str) -> None:
+def refuse_by_type(config: Config, model_type: str) -> None:
     for cause, types in _TYPES_BY_CAUSE.items():
         if model_type in types.split():
             raise config.refusal(f"{cause} (model_type {model_type})")
 
 
-def refuse_by_keys(config: ConfigValues, known_type: bool, has_experts: bool) -> None:
+def refuse_by_keys(config: Config, known_type: bool, has_experts: bool) -> None:
     if not has_experts:
         _refuse_matching(config, _EXPERT_KEYS_BY_CAUSE)
     _refuse_matching(config, _KEYS_BY_CAUSE)
@@ -80,7 +80,7 @@ def refuse_by_keys(config: ConfigValues, known_type: bool, has_experts: bool) ->
             raise config.refusal(f"{kind} among its layer_types")
 
 
-def _refuse_matching(config: ConfigValues, keys_by_cause: dict[str, str]) -> None:
+def _refuse_matching(config: Config, keys_by_cause: dict[str, str]) -> None:
     for cause, pattern in keys_by_cause.items():
         for key, value in config.values.items():
             if value and re.fullmatch(pattern, key):

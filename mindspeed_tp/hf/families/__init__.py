@@ -1,15 +1,39 @@
-"""The model families, a file each: a table of names and transforms, and how to read the config."""
+"""The model families: for each, a table of names and transforms, and how to read the config."""
 
-from mindspeed_tp.hf.families import bloom, gemma, glm, gpt2, llama, mistral, qwen
+from mindspeed_tp.hf.families import (
+    bloom,
+    deepseek,
+    gemma,
+    glm,
+    gpt2,
+    gpt_oss,
+    llama,
+    mistral,
+    phi,
+    qwen,
+    qwen_moe,
+    smollm,
+)
 
 #: By `model_type`.
 FAMILIES = {
     "llama": llama.LLAMA,
     "mistral": mistral.MISTRAL,
+    "mixtral": mistral.MIXTRAL,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
-    "gemma": gemma.GEMMA,
+    "qwen2_moe": qwen_moe.QWEN2_MOE,
+    "qwen3_moe": qwen_moe.QWEN3_MOE,
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
     "glm": glm.GLM,
+    "glm4": glm.GLM4,
+    "glm4_moe": glm.GLM4_MOE,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "gemma": gemma.GEMMA,
+    "gemma2": gemma.GEMMA2,
+    "gemma3_text": gemma.GEMMA3,
+    "phi3": phi.PHI3,
+    "smollm3": smollm.SMOLLM3,
     "gpt2": gpt2.GPT2,
     "bloom": bloom.BLOOM,
 }

@@ -2,51 +2,40 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from mindspeed_tp.extras import Extras
-from mindspeed_tp.hf.architecture import Architecture
-from mindspeed_tp.hf.config_reader import ConfigReader, refusal
-from mindspeed_tp.hf.families.family import ATTENTION, MLP, Family
+from mindspeed_tp.hf.architecture import Settings
+from mindspeed_tp.hf.config import Config
+from mindspeed_tp.hf.families.family import Family
+from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.tensors import ATTENTION, MLP
 from mindspeed_tp.hf.transforms import (
     SAME,
     TRANSPOSED,
     TRANSPOSED_QKV,
 )
-from mindspeed_tp.layout import ModelShape
 
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-
 
 _MODULES = {
     "embedding.word_embeddings.": ("wte", SAME),
     "embedding.position_embeddings.": ("wpe", SAME),
-    f"{ATTENTION}linear_qkv.layer_norm_": ("ln_1", SAME),
+    "input_layernorm.": ("ln_1", SAME),
     f"{ATTENTION}linear_qkv.": ("attn.c_attn", TRANSPOSED_QKV),
     f"{ATTENTION}linear_proj.": ("attn.c_proj", TRANSPOSED),
-    f"{MLP}linear_fc1.layer_norm_": ("ln_2", SAME),
+    "pre_mlp_layernorm.": ("ln_2", SAME),
     f"{MLP}linear_fc1.": ("mlp.c_fc", TRANSPOSED),
     f"{MLP}linear_fc2.": ("mlp.c_proj", TRANSPOSED),
     "decoder.final_layernorm.": ("ln_f", SAME),
 }
 
 
-def gpt_shaped(config: ConfigReader, hidden: int, ffn: int | None, **rest: Any) -> Architecture:
-    heads, vocabulary = config.size("n_head"), config.size("vocab_size")
-    if hidden % heads:
-        raise refusal("n_head", heads, f"a divisor of the hidden size {hidden}")
-    return Architecture(
-        ModelShape(hidden, heads, heads, hidden // heads, ffn or 4 * hidden, False, vocabulary),
-        layers=config.size("n_layer"),
-        epsilon=config.fraction("layer_norm_epsilon"),
-        tied=bool(config["tie_word_embeddings"]),
-        normalization="LayerNorm",
-        bias=True,
-        **rest,
-    )
+def shaped(config: Config, sizes: ModelSizes) -> Settings:
+    if sizes.shape.hidden % sizes.shape.heads:
+        raise config.unsupported("n_head", f"a divisor of the hidden size {sizes.shape.hidden}")
+    epsilon = config.fraction("layer_norm_epsilon")
+    return {"normalization": "LayerNorm", "layernorm_epsilon": epsilon}
 
 
-def _read(config: ConfigReader) -> Architecture:
+def _read(config: Config, sizes: ModelSizes) -> Settings:
     config.require("activation_function", "gelu", *_TANH_GELUS)
     config.require("scale_attn_weights", True)
     config.require("scale_attn_by_inverse_layer_idx", False)
@@ -56,16 +45,21 @@ def _read(config: ConfigReader) -> Architecture:
     # For the heads of other tasks.
     config.ignore("hidden_dropout summary_activation summary_first_dropout summary_last_dropout")
     config.ignore("summary_proj_to_labels summary_type summary_use_proj")
-    return gpt_shaped(
-        config,
-        config.size("n_embd"),
-        config.size("n_inner") if "n_inner" in config else None,
-        positions="learned_absolute",
-        max_positions=config.size("n_positions"),
-        attention_dropout=config.fraction("attn_pdrop"),
-        hidden_dropout=config.fraction("resid_pdrop"),
-        extras=Extras(tanh_gelu=config["activation_function"] in _TANH_GELUS),
-    )
+    return shaped(config, sizes) | {
+        "position_embedding_type": "learned_absolute",
+        "max_sequence_length": config.size("n_positions"),
+        "attention_dropout": config.fraction("attn_pdrop"),
+        "hidden_dropout": config.fraction("resid_pdrop"),
+        "tanh_gelu": config["activation_function"] in _TANH_GELUS,
+    }
 
 
-GPT2 = Family("GPT2LMHeadModel", _read, "transformer.", "h", _MODULES)
+GPT2 = Family(
+    "GPT-2",
+    "GPT2LMHeadModel",
+    _read,
+    _MODULES,
+    base="transformer.",
+    layer="h",
+    notes="`embd_pdrop` and `resid_pdrop` must agree",
+)

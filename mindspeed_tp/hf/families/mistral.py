@@ -1,16 +1,29 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral is Llama with a sliding window, and Mixtral adds experts."""
 
 from __future__ import annotations
 
-from mindspeed_tp.hf.architecture import Architecture
-from mindspeed_tp.hf.config_reader import ConfigReader
+from mindspeed_tp.hf.architecture import Settings
+from mindspeed_tp.hf.config import Config
+from mindspeed_tp.hf.families import experts, llama, windows
 from mindspeed_tp.hf.families.family import Family
-from mindspeed_tp.hf.families.llama import MODULES, llama_shaped
+from mindspeed_tp.hf.sizes.model import ModelSizes
 
 
-def _read(config: ConfigReader) -> Architecture:
-    window = None if config["sliding_window"] is None else config.size("sliding_window")
-    return llama_shaped(config, window=window)
+def _mistral(config: Config, sizes: ModelSizes) -> Settings:
+    return llama.shaped(config) | windows.on_all_layers(config)
 
 
-MISTRAL = Family("MistralForCausalLM", _read, "model.", "layers", MODULES)
+def _mixtral(config: Config, sizes: ModelSizes) -> Settings:
+    config.require("router_jitter_noise", 0)  # Megatron's reaches only the router.
+    return _mistral(config, sizes) | experts.softmax_router(config, sizes, normalises=True)
+
+
+MISTRAL = Family("Mistral", "MistralForCausalLM", _mistral, llama.MODULES)
+MIXTRAL = Family(
+    "Mixtral",
+    "MixtralForCausalLM",
+    _mixtral,
+    experts.MODULES,
+    experts.one_by_one("block_sparse_moe", gate="w1", up="w3", down="w2"),
+    notes="Without `router_jitter_noise`",
+)

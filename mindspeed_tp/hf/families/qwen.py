@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from mindspeed_tp.hf.architecture import Architecture
-from mindspeed_tp.hf.config_reader import ConfigReader
+from mindspeed_tp.hf.architecture import Settings
+from mindspeed_tp.hf.config import Config
+from mindspeed_tp.hf.families import llama, windows
 from mindspeed_tp.hf.families.family import Family
-from mindspeed_tp.hf.families.llama import MODULES, llama_shaped
+from mindspeed_tp.hf.sizes.model import ModelSizes
 
 
-def _qwen(config: ConfigReader, **differences: Any) -> Architecture:
-    config.require("use_sliding_window", False)
-    config.require("layer_types", None, ["full_attention"] * config.size("num_hidden_layers"))
-    config.ignore("sliding_window max_window_layers")
-    return llama_shaped(config, **differences)
+def _qwen2(config: Config, sizes: ModelSizes) -> Settings:
+    return llama.shaped(config) | windows.by_layer_type(config, sizes) | {"add_qkv_bias": True}
 
 
-def _qwen2(config: ConfigReader) -> Architecture:
-    return _qwen(config, qkv_bias=True)
-
-
-def _qwen3(config: ConfigReader) -> Architecture:
+def _qwen3(config: Config, sizes: ModelSizes) -> Settings:
     config.require("attention_bias", False)
-    return _qwen(config, qk_norm=True)
+    return llama.shaped(config) | windows.by_layer_type(config, sizes) | {"qk_layernorm": True}
 
 
-QWEN2 = Family("Qwen2ForCausalLM", _qwen2, "model.", "layers", MODULES)
-QWEN3 = Family("Qwen3ForCausalLM", _qwen3, "model.", "layers", MODULES)
+QWEN2 = Family("Qwen2, Qwen2.5", "Qwen2ForCausalLM", _qwen2, llama.MODULES)
+QWEN3 = Family("Qwen3", "Qwen3ForCausalLM", _qwen3, llama.MODULES)

@@ -16,6 +16,7 @@ from mindspeed_tp.ops.attention import alibi
 from mindspeed_tp.ops.attention.documents import one_by_one, packed_rows
 from mindspeed_tp.ops.attention.masks import Mask
 from mindspeed_tp.ops.attention.sinks import with_sinks
+from mindspeed_tp.ops.attention.soft_cap import capped_attention
 from mindspeed_tp.ops.attention.tiles import plain_blocks, window_blocks
 from mindspeed_tp.ops.parts import rows_of
 
@@ -31,6 +32,7 @@ class FusedAttention:
     #: Each has an entry for each query head.
     sinks: Tensor | None = None
     alibi_slopes: Tensor | None = None
+    soft_cap: float | None = None
 
     def attend(
         self, mask: Mask, query: Tensor, key: Tensor, value: Tensor, documents: tuple[Document, ...]
@@ -57,7 +59,7 @@ class FusedAttention:
         runs = batch * sum(len(each.spans) for each in documents)
         tokens = batch * sum(len(each.keys) * len(each.spans) for each in documents)
         fits = packed_attention.fits(query, value, self.dropout, runs, tokens)
-        if not fits or self.sinks is not None:
+        if not fits or self.sinks is not None or self.soft_cap:
             return None
         documents = tuple(each.moved(n * len(key)) for n in range(batch) for each in documents)
         query, key, value = (end_to_end(each)[:, 0] for each in (query, key, value))
@@ -91,10 +93,11 @@ class FusedAttention:
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         if mask.blind is not None and not mask.blind_give_zeros:
             query = query.masked_fill(mask.blind, 0)
+        kernel = partial(capped_attention, self.soft_cap) if self.soft_cap else grouped_attention
         outputs, first = [], 0
         for q, k, v in self._calls(query, key, value):
             allowed = mask.of_heads(range(first, first + q.size(1))).allowed
-            output = grouped_attention(q, k, v, allowed, mask.causal, self.dropout, self.scale)
+            output = kernel(q, k, v, allowed, mask.causal, self.dropout, self.scale)
             outputs.append(output.permute(2, 0, 1, 3).flatten(2))
             first += q.size(1)
         return mask.without_blind(_cat(outputs, 2))

@@ -1,7 +1,8 @@
-"""What `plan` knows of a model, whether from a Hugging Face config or from Megatron's flags."""
+"""A model's sizes, whether from a Hugging Face config or from Megatron's flags."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from mindspeed_tp.layout import ModelShape, cost
@@ -18,23 +19,29 @@ class ModelSizes:
     replicated: int = 0
     #: In sentences, what the input does not settle and was taken for granted.
     assumed: tuple[str, ...] = ()
-    expert_layers: int = 0
+    #: For each layer, 1 if it has experts. Empty for a dense model.
+    layer_kinds: tuple[int, ...] = ()
     top_k: int = 0
 
+    @property
+    def expert_layers(self) -> int:
+        return sum(self.layer_kinds)
+
     def with_experts(
-        self, number: int, width: int, shared_width: int | None, layers: int, top_k: int
+        self, number: int, width: int, shared_width: int | None, kinds: Iterable[int], top_k: int
     ) -> ModelSizes:
-        if not layers:
+        kinds = tuple(map(int, kinds))
+        if not any(kinds):
             return self
         if top_k > number:
             raise ValueError(
                 f"A token is to visit {top_k} of {number} experts. Lower --moe-router-topk, or a "
                 "config's num_experts_per_tok."
             )
-        experts = Experts(width, 1, shared_width or None, layers == self.layers, number)
+        experts = Experts(width, 1, shared_width or None, all(kinds), number)
         shape = replace(self.shape, experts=experts)
-        routers = self.replicated + layers * cost.router(shape)
-        return replace(self, shape=shape, replicated=routers, expert_layers=layers, top_k=top_k)
+        routers = self.replicated + sum(kinds) * cost.router(shape)
+        return replace(self, shape=shape, replicated=routers, layer_kinds=kinds, top_k=top_k)
 
     def with_latent_attention(
         self, query_rank: int | None, kv_rank: int, plain: int, rotary: int, value: int

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from mindspeed_tp.cli.plan.config_values import ConfigValues
-from mindspeed_tp.cli.plan.model_sizes import ModelSizes
+from mindspeed_tp.hf.config import Config
+from mindspeed_tp.hf.sizes.model import ModelSizes
 
 
 @dataclass(frozen=True)
-class Family:
+class SizeKeys:
     """Each size has the keys that give it. With none, the family derives it or lacks it."""
 
     hidden: tuple[str, ...] = ("hidden_size",)
@@ -38,39 +38,39 @@ class Family:
     derives_ffn: bool = False
 
     #: Applies what only this family has, or refuses it.
-    correct: Callable[[ConfigValues, ModelSizes], ModelSizes] | None = None
+    correct: Callable[[Config, ModelSizes], ModelSizes] | None = None
 
 
 def _with_groups(model: ModelSizes, groups: int) -> ModelSizes:
     return replace(model, shape=replace(model.shape, groups=groups))
 
 
-def _multi_query(config: ConfigValues, model: ModelSizes) -> ModelSizes:
+def _multi_query(config: Config, model: ModelSizes) -> ModelSizes:
     return _with_groups(model, 1 if config.switch("multi_query", True) else model.shape.heads)
 
 
-def _falcon(config: ConfigValues, model: ModelSizes) -> ModelSizes:
+def _falcon(config: Config, model: ModelSizes) -> ModelSizes:
     return model if config.switch("new_decoder_architecture") else _multi_query(config, model)
 
 
-def _dense_before_logits(config: ConfigValues, model: ModelSizes) -> ModelSizes:
+def _dense_before_logits(config: Config, model: ModelSizes) -> ModelSizes:
     return replace(model, replicated=model.replicated + model.shape.hidden**2)
 
 
-def _bert(config: ConfigValues, model: ModelSizes) -> ModelSizes:
+def _bert(config: Config, model: ModelSizes) -> ModelSizes:
     types = config.size("type_vocab_size", default=2)
     model = replace(model, replicated=model.replicated + types * model.shape.hidden)
     return _dense_before_logits(config, model)
 
 
-def _opt(config: ConfigValues, model: ModelSizes) -> ModelSizes:
+def _opt(config: Config, model: ModelSizes) -> ModelSizes:
     width = config.size("word_embed_proj_dim", default=model.shape.hidden)
     if width != model.shape.hidden:
         raise config.refusal(f"embeddings not as wide as hidden_size (word_embed_proj_dim={width})")
     return model
 
 
-def _mpt(config: ConfigValues, model: ModelSizes) -> ModelSizes:
+def _mpt(config: Config, model: ModelSizes) -> ModelSizes:
     """MPT's own code obeys these two keys and `transformers` does not, so the count is open."""
     if (ratio := config.values.get("expansion_ratio")) not in (None, 4):
         raise config.refusal(f"expansion_ratio={ratio}")
@@ -81,7 +81,7 @@ def _mpt(config: ConfigValues, model: ModelSizes) -> ModelSizes:
     return model
 
 
-def _helium(config: ConfigValues, model: ModelSizes) -> ModelSizes:
+def _helium(config: Config, model: ModelSizes) -> ModelSizes:
     """Its output projection is square, whatever the heads are."""
     if model.shape.heads * model.shape.head_size != model.shape.hidden:
         raise config.refusal(
@@ -90,7 +90,7 @@ def _helium(config: ConfigValues, model: ModelSizes) -> ModelSizes:
     return model
 
 
-def _dense_granite(config: ConfigValues, model: ModelSizes) -> ModelSizes:
+def _dense_granite(config: Config, model: ModelSizes) -> ModelSizes:
     """Without experts and Mamba layers, each layer is attention and a shared MLP."""
     attention_only = [[kind] * model.layers for kind in ("attention", "full_attention")]
     layer_types, experts = map(config.values.get, ("layer_types", "num_local_experts"))
@@ -100,16 +100,16 @@ def _dense_granite(config: ConfigValues, model: ModelSizes) -> ModelSizes:
     return replace(model, shape=replace(model.shape, ffn=ffn))
 
 
-def _never_tied(config: ConfigValues, model: ModelSizes) -> ModelSizes:
+def _never_tied(config: Config, model: ModelSizes) -> ModelSizes:
     return replace(model, tied=False)
 
 
-def _llama(groups: int | None = None, head_size: int | None = None, tied: bool = False) -> Family:
-    return Family(default_groups=groups, default_head_size=head_size, tied=tied)
+def _llama(groups: int | None = None, head_size: int | None = None, tied: bool = False) -> SizeKeys:
+    return SizeKeys(default_groups=groups, default_head_size=head_size, tied=tied)
 
 
-_UNGATED = Family(gated=False)
-_NEOX = Family(groups=(), head_size=(), gated=False)
+_UNGATED = SizeKeys(gated=False)
+_NEOX = SizeKeys(groups=(), head_size=(), gated=False)
 _BERT = replace(
     _NEOX, positions=("max_position_embeddings",), default_positions=512, tied=True, correct=_bert
 )
@@ -169,7 +169,7 @@ DENSE_FAMILIES = {
     "gptj": _GPTJ,
     "granite": _llama(),
     "granite_swa": _llama(groups=4, tied=True),
-    "granitemoehybrid": Family(correct=_dense_granite),
+    "granitemoehybrid": SizeKeys(correct=_dense_granite),
     "helium": replace(_llama(groups=20, head_size=128), correct=_helium),
     "hunyuan_v1_dense": _llama(),
     "hyperclovax": _llama(),
@@ -182,7 +182,7 @@ DENSE_FAMILIES = {
     "ministral3": _llama(groups=8, head_size=128),
     "mistral": _llama(groups=8),
     # Its cross-attention layers have the sizes of its self-attention layers.
-    "mllama_text_model": Family(head_size=(), default_groups=8, correct=_never_tied),
+    "mllama_text_model": SizeKeys(head_size=(), default_groups=8, correct=_never_tied),
     "modernbert-decoder": replace(_NEOX, gated=True, tied=True, correct=_dense_before_logits),
     "mpt": replace(
         _GPTJ,
@@ -208,15 +208,15 @@ DENSE_FAMILIES = {
     "roberta-prelayernorm": _BERT,
     "seed_oss": _llama(groups=8, head_size=128),
     "smollm3": _llama(groups=4, tied=True),
-    "stablelm": Family(head_size=(), default_groups=32),
-    "starcoder2": Family(gated=False, default_groups=2, tied=True),
+    "stablelm": SizeKeys(head_size=(), default_groups=32),
+    "starcoder2": SizeKeys(gated=False, default_groups=2, tied=True),
     "vaultgemma": _llama(groups=4, head_size=256, tied=True),
     "xlm-roberta": _BERT,
     "xlm-roberta-xl": replace(_BERT, default_positions=514),
 }
 
 #: For a model type that is in no table: a Llama, under the names that remote code often uses.
-UNKNOWN = Family(
+UNKNOWN = SizeKeys(
     hidden=("hidden_size", "n_embd", "n_embed", "d_model"),
     layers=("num_hidden_layers", "n_layer", "num_layers", "n_layers"),
     heads=("num_attention_heads", "n_head", "n_heads"),

@@ -11,6 +11,7 @@ class Names(NamedTuple):
     fused: str
 
 
+ATTENTION_NORM = Names("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
 MLP_NORM = Names("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
 LATENT_NORMS = (
     Names("self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),

@@ -1,0 +1,119 @@
+"""Writes weights in Megatron's `torch_dist` format in one process, a few tensors at a time."""
+
+from __future__ import annotations
+
+import io
+import json
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Size, Tensor
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.futures import Future
+
+from mindspeed_tp.checkpoint.torch_dist import TRACKER, chunk_of
+from mindspeed_tp.hf.mapping import Entry
+
+
+def write(
+    root: Path,
+    entries: list[Entry],
+    dtypes: dict[str, torch.dtype],
+    read: Callable[[Entry], Tensor],
+) -> None:
+    """`--load root` then starts training from them, at iteration 0."""
+    by_index, items = {}, []
+    for entry in entries:
+        chunk = chunk_of(entry)
+        size, index = Size(entry.stack + entry.shape), MetadataIndex(entry.key, chunk.offsets)
+        data = TensorWriteData(chunk, TensorProperties(dtypes[entry.key]), size)
+        items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+        by_index[index] = entry
+    empty = (key for entry in entries for key in _extra_states(entry))
+    items += [dcp.WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in empty]
+    torch.save([None], nothing := io.BytesIO())
+
+    def resolve(index: MetadataIndex) -> Tensor | io.BytesIO:
+        entry = by_index.get(index)
+        return read(entry).contiguous().view(chunk_of(entry).sizes) if entry else nothing
+
+    folder = root / "release"
+    writer = _InSmallFiles(folder, sync_files=False, per_thread_copy_ahead=0)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            dcp.save({}, storage_writer=writer, planner=_OneAtATime(items, resolve), no_dist=True)
+    except dcp.CheckpointException as failure:
+        error, _ = failure.failures[0]
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise (OSError(cause) if isinstance(cause, RuntimeError) else cause) from failure
+    torch.save({"checkpoint_version": 3.0, "iteration": 0}, folder / "common.pt")
+    backend = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+    (folder / "metadata.json").write_text(json.dumps(backend))
+    (root / TRACKER).write_text("release")
+
+
+def _extra_states(entry: Entry) -> Iterator[str]:
+    """Stock's loader wants one for each module of TE's, though it is empty."""
+    if not (entry.key.startswith("decoder.") and entry.key.endswith(".weight")):
+        return
+    module = entry.key.removesuffix(".weight")
+    place, stack = (".".join(map(str, each)) for each in (entry.place or (0,), entry.stack or (1,)))
+    for each in dict.fromkeys([module, module.replace(".linear_proj", ".core_attention")]):
+        yield f"{each}._extra_state/shard_{place}_{stack}"
+
+
+class _OneAtATime(dcp.DefaultSavePlanner):
+    """Plans from shapes alone, and asks for each tensor only when it is written."""
+
+    def __init__(
+        self, items: list[dcp.WriteItem], resolve: Callable[[MetadataIndex], Tensor | io.BytesIO]
+    ) -> None:
+        super().__init__()
+        self._items, self._resolve = items, resolve
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        return dcp.SavePlan(self._items, planner_data={})
+
+    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[Any, dcp.Metadata]:
+        """Without torch's search for overlaps, which compares each expert with each other."""
+        plans, metadata = create_default_global_save_plan(all_plans)
+        return plans, replace(metadata, planner_data={})
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor | io.BytesIO:
+        return self._resolve(write_item.index)
+
+
+class _InSmallFiles(dcp.FileSystemWriter):
+    """torch keeps a file's tensors until it is finished, so none is larger than the largest."""
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[Any]:
+        sizes = [_bytes_of(item) for item in plan.items]
+        files: list[list[dcp.WriteItem]] = [[]]
+        largest, filled = max(sizes), 0
+        for item, size in zip(plan.items, sizes, strict=True):
+            if filled + size > largest:
+                files.append([])
+                filled = 0
+            files[-1].append(item)
+            filled += size
+        results = []
+        for number, items in enumerate(files):
+            name = replace(plan.storage_data, prefix=f"__{number}_")
+            part = replace(plan, items=items, storage_data=name)
+            results += super().write_data(part, planner).wait()
+        done: Future[Any] = Future()
+        done.set_result(results)
+        return done
+
+
+def _bytes_of(item: dcp.WriteItem) -> int:
+    data = item.tensor_data
+    return data.chunk.sizes.numel() * data.properties.dtype.itemsize if data else 0

@@ -1,0 +1,54 @@
+"""DeepSeek-V3: latent attention, and experts with a sigmoid router."""
+
+from __future__ import annotations
+
+from mindspeed_tp.hf.architecture import Settings
+from mindspeed_tp.hf.config import Config
+from mindspeed_tp.hf.families import experts, llama, rope
+from mindspeed_tp.hf.families.family import Family
+from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.tensors import ATTENTION
+from mindspeed_tp.hf.transforms import (
+    SAME,
+)
+
+_LATENT_EPSILON = 1e-6  # transformers has it for the latents' norms, whatever the config says.
+
+_MODULES = {
+    **experts.MODULES,
+    **experts.shared("mlp.shared_experts"),
+    f"{ATTENTION}linear_q_proj.": ("self_attn.q_proj", SAME),
+    f"{ATTENTION}linear_q_down_proj.": ("self_attn.q_a_proj", SAME),
+    f"{ATTENTION}q_layernorm.": ("self_attn.q_a_layernorm", SAME),
+    f"{ATTENTION}linear_q_up_proj.": ("self_attn.q_b_proj", SAME),
+    f"{ATTENTION}linear_kv_down_proj.": ("self_attn.kv_a_proj_with_mqa", SAME),
+    f"{ATTENTION}kv_layernorm.": ("self_attn.kv_a_layernorm", SAME),
+    f"{ATTENTION}linear_kv_up_proj.": ("self_attn.kv_b_proj", SAME),
+}
+
+
+def _read(config: Config, sizes: ModelSizes) -> Settings:
+    config.require("hidden_act", "silu")
+    config.require("attention_bias", False)
+    config.require("rope_interleave", True)
+    config.require("num_key_value_heads", sizes.shape.heads)
+    config.require("head_dim", config["qk_rope_head_dim"], None)
+    config.ignore("qk_head_dim")
+    # Only the models' own code reads these two.
+    config.as_written().require("scoring_func", "sigmoid", None)
+    config.as_written().require("topk_method", "noaux_tc", None)
+    settings = llama.layers(config) | rope.read_for_latents(rope.parameters(config))
+    if settings["layernorm_epsilon"] != _LATENT_EPSILON:
+        settings["latent_norm_epsilon"] = _LATENT_EPSILON
+    settings["no_query_norm"] = config["q_lora_rank"] is None
+    return settings | experts.sigmoid_router(config, sizes) | {"qk_layernorm": True}
+
+
+DEEPSEEK_V3 = Family(
+    "DeepSeek-V3, Kimi-K2, Moonlight",
+    "DeepseekV3ForCausalLM",
+    _read,
+    _MODULES,
+    experts.one_by_one(),
+    notes="Its layer for multi-token prediction is left out. `kimi_k2` is exported as this type",
+)

@@ -1,0 +1,81 @@
+"""What published models have beside the language model that is converted."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from mindspeed_tp.errors import UnsupportedError
+
+# Their own code builds what transformers' does.
+_KNOWN_CODE = {
+    "deepseek_v3": "modeling_deepseek.DeepseekV3ForCausalLM",
+    "phi3": "modeling_phi3.Phi3ForCausalLM",
+}
+_WITH_MTP = ("deepseek_v3", "glm4_moe")
+_OF_THE_WHOLE = "auto_map dtype torch_dtype eos_token_id quantization_config tie_word_embeddings"
+
+_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_MTP = re.compile(r"((?:model\.)?layers\.(\d+)\.)eh_proj\.weight")
+
+
+def trimmed_config(written: dict[str, Any]) -> dict[str, Any]:
+    """With no word of what an export lacks: vision, multi-token prediction and remote code."""
+    config = dict(written)
+    if _has_vision(written):
+        config = written["text_config"] | {
+            name: written[name] for name in _OF_THE_WHOLE.split() if name in written
+        }
+        config |= {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+    if quantisation := config.get("quantization_config"):
+        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+        raise quantised(f"config.json has a quantization_config{f', for {method}' * bool(method)}")
+    if config.get("model_type") == "kimi_k2":  # Only its remote code knows that name.
+        config["model_type"] = "deepseek_v3"
+    kind = str(config.get("model_type"))
+    if kind in _KNOWN_CODE and _remote_class(config) == _KNOWN_CODE[kind]:
+        del config["auto_map"]
+    if kind in _WITH_MTP:
+        config.pop("num_mtp_layers", None)
+        config["num_nextn_predict_layers"] = 0
+    return config
+
+
+def quantised(evidence: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The model is quantised: {evidence}. Only plain floating-point weights are converted. "
+        "Take its bf16 release, or dequantise it with transformers and save it without that field."
+    )
+
+
+def kept_tensors(
+    names: Collection[str], written: dict[str, Any], layers: int
+) -> tuple[dict[str, str], list[str]]:
+    """The stored name of each tensor of the language model, and in words what is left out."""
+    kept, left_out = {name: name for name in names}, []
+    if _has_vision(written):
+        kept = {_as_text_model(name): name for name in names if not _TOWER.match(name)}
+        left_out.append("the vision tower")
+    beyond = [found for name in kept if (found := _MTP.fullmatch(name)) and int(found[2]) >= layers]
+    if prefixes := tuple(found[1] for found in beyond):
+        kept = {name: stored for name, stored in kept.items() if not name.startswith(prefixes)}
+        left_out.append(f"multi-token prediction ({', '.join(f'{each}*' for each in prefixes)})")
+    return kept, left_out
+
+
+def _remote_class(config: dict[str, Any]) -> str:
+    """The name of another repository may stand before `--`."""
+    code = config.get("auto_map")
+    return str(isinstance(code, dict) and code.get("AutoModelForCausalLM")).rpartition("--")[2]
+
+
+def _has_vision(written: dict[str, Any]) -> bool:
+    classes = written.get("architectures") in (None, ["Gemma3ForConditionalGeneration"])
+    has_text = isinstance(written.get("text_config"), dict)
+    return written.get("model_type") == "gemma3" and classes and has_text
+
+
+def _as_text_model(name: str) -> str:
+    """Published files have the first form, and transformers 5's own modules the second."""
+    return name.removeprefix("language_model.").replace("model.language_model.", "model.")

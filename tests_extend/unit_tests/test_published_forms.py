@@ -1,0 +1,115 @@
+"""Models as their makers publish them: with more than the language model, and older configs."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from mindspeed_tp.checkpoint import export_hf, import_hf
+from mindspeed_tp.hf.mapping import Mapping
+from tests_extend.harness import hf_models
+from tests_extend.harness.hf_models import assert_same_bits, edit, logits_of, save_tiny, tensors_in
+
+
+def round_trip(source, tmp_path):
+    """The exported config."""
+    import_hf(source, tmp_path / "imported")
+    export_hf(tmp_path / "imported", tmp_path / "exported")
+    return json.loads((tmp_path / "exported/config.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe"])
+def test_multi_token_prediction_is_left_out_and_that_is_said(name, tmp_path, caplog):
+    plain, source = (save_tiny(name, tmp_path / folder) for folder in ("plain", "source"))
+    modules = "eh_proj", "enorm", "self_attn.o_proj", "shared_head.head"
+    more = {f"model.layers.2.{module}.weight": torch.ones(3) for module in modules}
+    save_file(tensors_in(plain) | more, source / "model.safetensors")
+    edit(source / "config.json", num_nextn_predict_layers=1)
+    round_trip(source, tmp_path)
+    assert "without multi-token prediction (model.layers.2.*)" in caplog.text
+    assert_same_bits(tmp_path / "exported", plain)
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "exported").num_mtp_layers == 0
+
+
+def test_an_ordinary_layer_is_not_taken_for_multi_token_prediction(tmp_path):
+    source = save_tiny("deepseek_v3", tmp_path / "source", num_hidden_layers=3)
+    edit(source / "config.json", num_hidden_layers=2)
+    with pytest.raises(ValueError, match=r"model\.layers\.2\..* not absent"):
+        import_hf(source, tmp_path / "out")
+
+
+def test_kimi_k2_becomes_a_model_that_needs_no_remote_code(tmp_path):
+    source = save_tiny("moonlight", tmp_path / "source")
+    expected, code = logits_of(source), "modeling_deepseek.DeepseekV3ForCausalLM"
+    own = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "ep_size": 1}
+    edit(
+        source / "config.json", model_type="kimi_k2", auto_map={"AutoModelForCausalLM": code}, **own
+    )
+    assert "auto_map" not in round_trip(source, tmp_path)
+    torch.testing.assert_close(logits_of(tmp_path / "exported"), expected)
+
+
+@pytest.mark.parametrize("as_published", [True, False])
+def test_the_language_model_of_gemma_3_with_vision(as_published, tmp_path, caplog):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    text = json.loads((save_tiny("gemma3", tmp_path / "text") / "config.json").read_text())
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model.save_pretrained(tmp_path / "source", save_original_format=as_published)
+    assert round_trip(tmp_path / "source", tmp_path)["model_type"] == "gemma3_text"
+    assert "without the vision tower" in caplog.text
+    torch.testing.assert_close(logits_of(tmp_path / "exported"), model(hf_models.tokens()).logits)
+
+
+def test_quantised_weights_are_refused_though_the_config_does_not_say_so(tmp_path):
+    source = save_tiny("mixtral", tmp_path / "source")
+    tensors, name = tensors_in(source), "model.layers.1.block_sparse_moe.experts.3.w1.weight"
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1)}
+    save_file(tensors, source / "model.safetensors")
+    with pytest.raises(ValueError, match=f"quantised: {name} is F8_E4M3"):
+        import_hf(source, tmp_path / "out")
+
+
+def test_a_float32_router_bias_beside_bf16_weights_keeps_its_bits(tmp_path):
+    source = save_tiny("glm4_moe", tmp_path / "source", torch.bfloat16)
+    bias = {"model.layers.1.mlp.gate.e_score_correction_bias": torch.randn(7)}
+    save_file(tensors_in(source) | bias, tmp_path / "mixed")
+    (tmp_path / "mixed").replace(source / "model.safetensors")
+    round_trip(source, tmp_path)
+    assert_same_bits(tmp_path / "exported", source)
+
+
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+LONG = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (
+            {"model_type": "qwen2", "rope_theta": 1e6, "rope_scaling": YARN},
+            "yarn --rotary-base 1000000 --rotary-scaling-factor 4.0 "
+            "--yarn-original-max-position-embeddings 32768",
+        ),
+        (
+            {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+            "interpolation-factor 8 --window-size 4095,0 --window-attn-skip-freq 6",
+        ),
+        ({"model_type": "gemma3_text", "rope_local_base_freq": 500.0}, "--local-rotary-base 500"),
+        ({"model_type": "smollm3"}, "--no-rope-freq 4"),
+        ({"model_type": "smollm3", "num_hidden_layers": 5}, "--no-rope-freq [0]*3+[1]*1+[0]*1"),
+        ({"model_type": "deepseek_v3"}, "--moe-layer-freq [0]*3+[1]*58"),
+    ],
+)
+def test_the_fields_of_transformers_4(config, flags):
+    assert flags in " ".join(Mapping.of(config).architecture.flags())
+
+
+def test_longrope_is_refused_by_name():
+    with pytest.raises(ValueError, match="rope_type='longrope'"):
+        Mapping.of({"model_type": "phi3", "rope_scaling": LONG})
