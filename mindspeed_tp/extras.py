@@ -6,9 +6,12 @@ import argparse
 from dataclasses import dataclass
 from typing import Any
 
-#: Before the later fields' names in `args`, so that a script's own flag is never taken for ours.
-PREFIX = "mindspeed_tp_"
 _UNPREFIXED = ("tanh_gelu", "alibi", "embedding_norm", "scale_embedding", "llama3_rope")
+
+
+def name_in_args(field: str) -> str:
+    """Most have a prefix, so that a script's own flag is never taken for ours."""
+    return field if field in _UNPREFIXED else f"mindspeed_tp_{field}"
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Extras:
     @classmethod
     def from_flags(cls, flags: argparse.Namespace) -> Extras:
         values: dict[str, Any] = {
-            name: getattr(flags, name if name in _UNPREFIXED else PREFIX + name, default)
+            name: getattr(flags, name_in_args(name), default)
             for name, default in vars(cls()).items()
         }
         values["llama3_rope"] = values["llama3_rope"] and tuple(values["llama3_rope"])

@@ -15,6 +15,7 @@ from mindspeed_tp.layout import record
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.migration import vocabulary
 from mindspeed_tp_patches.policy import modules
+from mindspeed_tp_patches.training import model_flags
 
 CHECKPOINTING = "megatron.training.checkpointing"
 
@@ -65,6 +66,17 @@ def load(call: Call, ddp_model: list[Module], optimizer: object, load_arg: str =
         if flags.auto_detect_ckpt_format and flags.ckpt_format == "torch" and is_distributed:
             return _load_distributed(call, flags)
         return call()
+
+
+@patch(
+    f"{CHECKPOINTING}:load_args_from_checkpoint",
+    reason="--use-checkpoint-args restores the flags that the adaptor adds, too.",
+)
+def load_flags(call: Call) -> object:
+    result = call()
+    if isinstance(result, tuple):  # Otherwise the checkpoint has no flags.
+        model_flags.restore(*result)
+    return result
 
 
 def _load_distributed(call: Call, flags: Namespace) -> object:

@@ -9,9 +9,10 @@ from typing import Any
 
 from megatron.core.extensions import transformer_engine as te
 
+from mindspeed_tp import environment
 from mindspeed_tp.backends.libraries import has_te
-from mindspeed_tp.extras import PREFIX, Extras
-from mindspeed_tp.hf.options import OPTIONS, names_in_args
+from mindspeed_tp.extras import Extras, name_in_args
+from mindspeed_tp.hf.options import OPTIONS, Role, as_text, flag_of, names_in_args
 from mindspeed_tp_patches.policy.job import job
 
 
@@ -23,7 +24,7 @@ def _positive(text: str) -> float:
 
 def _extra(name: str, meaning: str, **options: Any) -> dict[str, Any]:
     options = options or {"type": _positive, "metavar": "X"}
-    return {f"--{name.replace('_', '-')}": {"dest": PREFIX + name, "help": meaning, **options}}
+    return {f"--{name.replace('_', '-')}": {"dest": name_in_args(name), "help": meaning, **options}}
 
 
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -68,6 +69,29 @@ def add_missing(parser: ArgumentParser) -> None:
         positions.choices = [*positions.choices, "yarn"]
 
 
+def restore(args: Namespace, saved: Namespace) -> None:
+    """Megatron has taken a part of its own flags from the checkpoint, and none of ours."""
+    ours = {each.get("dest", flag[2:].replace("-", "_")) for flag, each in _FLAGS.items()}
+    for name in ours | set(map(name_in_args, vars(Extras()))):
+        if hasattr(saved, name) and not getattr(args, name, None):
+            setattr(args, name, getattr(saved, name))
+    lost = [
+        f"--{flag_of(name)} ({as_text(value)})"
+        for name, option in OPTIONS.items()
+        if option.role is Role.MATHS and (value := _value(saved, name)) != _value(args, name)
+    ]
+    if lost:
+        environment.warn_once_per_job(
+            f"mindspeed-tp WARNING: the checkpoint was trained with {', '.join(lost)}, which "
+            "--use-checkpoint-args does not restore. Give that too, unless you mean to change it."
+        )
+
+
+def _value(args: Namespace, option: str) -> Any:
+    values = (getattr(args, name, None) for name in names_in_args(option))
+    return next((value for value in values if value is not None), OPTIONS[option].default)
+
+
 def note(args: Namespace) -> None:
     job.extras = Extras.from_flags(args)
     # Megatron would stop at its own cap, since TE's attention has none.
@@ -75,9 +99,4 @@ def note(args: Namespace) -> None:
     if te_lacks_cap and args.transformer_impl != "local":
         job.extras = replace(job.extras, attn_logit_softcapping=args.attn_logit_softcapping)
     job.interpolation_factor = args.rotary_seq_len_interpolation_factor
-    given = {
-        name: getattr(args, names_in_args(name)[0], None)
-        for name, option in OPTIONS.items()
-        if option.needs == "yarn"
-    }
-    job.yarn = {name: OPTIONS[name].default if v is None else v for name, v in given.items()}
+    job.yarn = {name: _value(args, name) for name in OPTIONS if OPTIONS[name].needs == "yarn"}

@@ -143,6 +143,19 @@ def test_the_printed_flags_give_the_loss_of_transformers(name, tmp_path):
 
 
 @pytest.mark.long
+def test_a_checkpoints_flags_are_restored_or_named(tmp_path):
+    source = save_tiny("gemma2", tmp_path / "source")
+    flags = one_step_of_an_import(source, tmp_path)
+    loss, *_ = logged(pretrain(f"{flags} --load {tmp_path}/imported", tp=1, bare=True))
+    ours = r"--(tanh-gelu|scale-embedding|output-norms|(softmax-scale|\S+-softcapping) \S+)"
+    again = f"{re.sub(ours, '', flags)} --load {tmp_path}/run --use-checkpoint-args --finetune"
+    output = pretrain(again, tp=1, bare=True)
+    assert logged(output)[0] == loss and "does not restore" not in output
+    output = pretrain(re.sub(r"--norm-epsilon \S+", "", again), tp=1, bare=True)
+    assert "trained with --norm-epsilon (1e-06), which --use-checkpoint-args does not" in output
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
 def test_experts_train_resume_at_another_size_and_export(name, tmp_path):
     source = save_tiny(name, tmp_path / "source")
