@@ -65,7 +65,10 @@ def completed(written: dict[str, Any]) -> Config:
         if name in heeded and isinstance(written.get(name), int):
             require_at_most(limit, written[name], f"config.json's {name}")
     try:
-        complete = type(default)(**copy.deepcopy(written)).to_dict()
+        made = type(default)(**copy.deepcopy(written))
+        if "rope_parameters" in defaults:
+            made.standardize_rope_params()  # As the model does, when all fields are set.
+        complete = made.to_dict()
     except Exception as error:  # Its validators raise classes of their own.
         reason = " ".join(str(error).split())
         raise ValueError(f"transformers rejects this config.json: {reason}") from error

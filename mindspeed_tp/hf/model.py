@@ -46,7 +46,12 @@ class Source:
         stored = tensors_in(files)
         kept, self._left_out = published.kept_tensors(stored, written, sizes.layers)
         self._weights = {name: stored[as_stored] for name, as_stored in kept.items()}
-        self._buffers = {name: self._weights.pop(name) for name in kept if _BUFFER.fullmatch(name)}
+        self._buffers = {
+            name: self._weights.pop(name)
+            for name in kept
+            # A shared expert of no width has empty tensors.
+            if _BUFFER.fullmatch(name) or not self._weights[name].header.nbytes
+        }
         self.naming = Naming(
             base=any(name.startswith(self.mapping.family.base) for name in kept),
             tied_copy=sizes.tied and LM_HEAD in kept,
@@ -172,7 +177,8 @@ def _headers(tensors: dict[str, Stored]) -> dict[str, Header]:
 
 def _copy(tensors: dict[str, Stored], writer: Writer) -> None:
     for name, stored in tensors.items():
-        writer.write(name, stored.read())
+        if stored.header.nbytes:
+            writer.write(name, stored.read())
 
 
 def _write_config(config: dict[str, Any], folder: Path) -> None:

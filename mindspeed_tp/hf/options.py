@@ -133,6 +133,7 @@ OPTIONS = {
         moe_router_dtype=_free(),
         expert_tensor_parallel_size=_free(),
         bias_dropout_fusion=_free(True, "no-bias-dropout-fusion"),
+        bias_activation_fusion=_free(True, "no-bias-gelu-fusion"),
     ),
     "moe_router_pre_softmax": _maths(False, needs="softmax router"),
     "attention_dropout": _free(),

@@ -28,13 +28,14 @@ def trimmed_config(written: dict[str, Any]) -> dict[str, Any]:
             name: written[name] for name in _OF_THE_WHOLE.split() if name in written
         }
         config |= {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+        config["final_logit_softcapping"] = None  # Only the text model's own class applies it.
     if quantisation := config.get("quantization_config"):
         method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
         raise quantised(f"config.json has a quantization_config{f', for {method}' * bool(method)}")
     if config.get("model_type") == "kimi_k2":  # Only its remote code knows that name.
         config["model_type"] = "deepseek_v3"
     kind = str(config.get("model_type"))
-    if kind in _KNOWN_CODE and _remote_class(config) == _KNOWN_CODE[kind]:
+    if config.get("auto_map") == {} or _remote_class(config) == _KNOWN_CODE.get(kind):
         del config["auto_map"]
     if kind in _WITH_MTP:
         config.pop("num_mtp_layers", None)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from functools import partial
 
 import torch
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import Tensor
 from torch.nn import Module
 
+from mindspeed_tp import environment
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.ops.attention.soft_cap import capped
@@ -25,6 +27,13 @@ _WITH_LATENT_NORMS = (".q_layernorm", ".kv_layernorm", ".linear_q_up_proj", ".li
 def adjust_config(config: TransformerConfig) -> None:
     if extras_of(config).tanh_gelu:
         config.activation_func, config.bias_activation_fusion = tanh_gelu, False
+    is_fused = config.bias_activation_fusion and config.activation_func is quick_gelu
+    if is_fused and config.add_bias_linear and config.activation_func_clamp_value:
+        config.bias_activation_fusion = False
+        environment.warn_once_per_job(
+            "mindspeed-tp turns bias_activation_fusion off: Megatron's fused quick GeGLU clamps "
+            "before it adds the bias, and so computes another model than the unfused one."
+        )
 
 
 class EmbeddingFinish(torch.nn.Module):

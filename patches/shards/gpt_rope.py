@@ -18,7 +18,9 @@ from mindspeed_tp_patches.policy.job import extras_of, job
 
 
 def before_building(call: Call, config: TransformerConfig) -> Call:
-    if job.interpolation_factor and call.argument("seq_len_interpolation_factor") is None:
+    is_the_jobs = not hasattr(config, "mindspeed_tp_extras")  # Else `gpt_from_hf` has said all.
+    lacks_factor = call.argument("seq_len_interpolation_factor") is None
+    if job.interpolation_factor and is_the_jobs and lacks_factor:
         call = call.with_changes(seq_len_interpolation_factor=job.interpolation_factor)
     is_yarn = call.argument("position_embedding_type") == "yarn"
     if is_yarn and not config.multi_latent_attention:

@@ -22,14 +22,12 @@ FLAG = "enable-hf2mg-convert"
 _SIZES = ("num-layers", "hidden-size", "num-attention-heads")
 # These decide which tensors the model has, and what their rows mean.
 _SWITCHES = [
-    *(
-        flag_of(name)
-        for name, option in OPTIONS.items()
-        if isinstance(option.default, bool) and option.role is not Role.FREE
-        if name not in ("add_qkv_bias", "rope_scaling")  # Each can be said in two ways.
-    ),
-    *(name.replace("_", "-") for name, default in vars(Extras()).items() if default is False),
+    name
+    for name, option in OPTIONS.items()
+    if isinstance(option.default, bool) and option.role is not Role.FREE
+    if name not in ("add_qkv_bias", "rope_scaling")  # Each can be said in two ways.
 ]
+_OUR_SWITCHES = [name.replace("_", "-") for name, off in vars(Extras()).items() if off is False]
 # A run may mean to change these, as it does for a longer context. Each has its default.
 _SETTINGS = {
     **{
@@ -65,8 +63,10 @@ def source(line: Line, found: Translation) -> Source | None:
     except (ImportError, OSError, ValueError) as error:
         found.refuse(str(error).rstrip("."), f"--{FLAG}")
         return None
-    expected = Line(model.mapping.architecture.flags())
-    if differences := _differences(line, expected):
+    architecture = model.mapping.architecture
+    expected = Line(architecture.flags())
+    switches = [flag_of(name) for name in _SWITCHES if architecture.heeds(name)]
+    if differences := _differences(line, expected, switches + _OUR_SWITCHES):
         way_out = f"The model in {folder} needs {', '.join(differences)}"
         found.refuse(way_out, f"--{FLAG}")
     elif others := _other_settings(line, expected):
@@ -76,13 +76,13 @@ def source(line: Line, found: Translation) -> Source | None:
     return model
 
 
-def _differences(given: Line, expected: Line) -> list[str]:
+def _differences(given: Line, expected: Line, switches: list[str]) -> list[str]:
     """Sizes that are left to their defaults are checked when the tensors are loaded."""
 
     def has_qkv_bias(line: Line) -> bool:
         return "add-qkv-bias" in line or "disable-bias-linear" not in line
 
-    unlike = [name for name in _SWITCHES if (name in given) != (name in expected)]
+    unlike = [name for name in switches if (name in given) != (name in expected)]
     unlike += ["add-qkv-bias"] if has_qkv_bias(given) != has_qkv_bias(expected) else []
     found = [f"--{name}" if name in expected else f"no --{name}" for name in unlike]
     for name in (*_SIZES, "normalization"):

@@ -12,11 +12,13 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.checkpoint import building, export_hf, gpt_from_hf, import_hf, save_hf
+from mindspeed_tp.extras import Extras
 from mindspeed_tp.hf import hf_files
 from mindspeed_tp.hf.model import Source
 from mindspeed_tp.layout.queries import Document
 from mindspeed_tp.ops.attention import alibi
 from mindspeed_tp_patches.installation import stock_megatron
+from mindspeed_tp_patches.policy.job import job
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness.hf_models import (
     MODELS,
@@ -139,6 +141,28 @@ def test_a_pipeline_of_layers_of_two_kinds(tmp_path):
     export_hf(tmp_path / "shards", tmp_path / "exported", like=source)
     for folder in ("one file", "exported"):
         assert_same_bits(tmp_path / folder, source)
+
+
+def logits_beside_a_job(source):
+    use_parallel(expert_tensor_parallel_size=1)
+    with patch.multiple(job, interpolation_factor=8, extras=Extras(scale_embedding=True)):
+        model = gpt_from_hf(source, bias_activation_fusion=True).eval()
+    with torch.no_grad():
+        return model(tokens().cuda(), None, None, runtime_gather_output=True).cpu()
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("qwen3", {}),
+        ("gpt_oss", {}),
+        ("deepseek_v3", {"first_k_dense_replace": 2}),
+        ("glm4_moe", {"n_shared_experts": 0}),
+    ],
+)
+def test_neither_a_jobs_flags_nor_a_fusion_change_the_model(name, change, tmp_path):
+    source = save_tiny(name, tmp_path, **change)
+    assert_close(run_on(1, logits_beside_a_job, source)[0], logits_of(source))
 
 
 def split_biased_experts(source):

@@ -56,6 +56,7 @@ def test_the_language_model_of_gemma_3_with_vision(as_published, tmp_path, caplo
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
     text = json.loads((save_tiny("gemma3", tmp_path / "text") / "config.json").read_text())
+    text["final_logit_softcapping"] = 0.1  # That class does not apply it.
     config = transformers.Gemma3Config(
         text_config=text, vision_config=vision, mm_tokens_per_image=4
     )
@@ -100,6 +101,12 @@ LONG = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 4
             {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
             "interpolation-factor 8 --window-size 4095,0 --window-attn-skip-freq 6",
         ),
+        (
+            {"model_type": "qwen3", "rope_scaling": YARN, "original_max_position_embeddings": 16},
+            "--yarn-original-max-position-embeddings 16",
+        ),
+        ({"model_type": "phi3", "auto_map": {}}, "--swiglu"),
+        ({"model_type": "qwen3_moe", "layer_types": ["full_attention"] * 24}, "--num-experts"),
         ({"model_type": "gemma3_text", "rope_local_base_freq": 500.0}, "--local-rotary-base 500"),
         ({"model_type": "smollm3"}, "--no-rope-freq 4"),
         ({"model_type": "smollm3", "num_hidden_layers": 5}, "--no-rope-freq [0]*3+[1]*1+[0]*1"),
@@ -113,3 +120,10 @@ def test_the_fields_of_transformers_4(config, flags):
 def test_longrope_is_refused_by_name():
     with pytest.raises(ValueError, match="rope_type='longrope'"):
         Mapping.of({"model_type": "phi3", "rope_scaling": LONG})
+
+
+@pytest.mark.parametrize("change", [{"n_shared_experts": 0}, {"first_k_dense_replace": 2}])
+def test_deepseek_without_its_shared_experts_or_without_any(change, tmp_path):
+    source = save_tiny("deepseek_v3", tmp_path / "source", **change)
+    round_trip(source, tmp_path)
+    assert_same_bits(tmp_path / "exported", source)

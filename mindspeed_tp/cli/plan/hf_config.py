@@ -72,7 +72,7 @@ def _of_language_model(config: Config) -> ModelSizes:
     if model_type not in sizes.KEYS:
         return _guess(config, model_type)
     model = sizes.read(config, sizes.KEYS[model_type])
-    if config.gives("auto_map"):
+    if config["auto_map"]:
         same_code = (
             f"The code that auto_map names builds the same model as {model_type}'s usual code."
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families import llama
@@ -50,6 +51,9 @@ def softmax_router(config: Config, sizes: ModelSizes, normalises: bool) -> Setti
 
 
 def sigmoid_router(config: Config, sizes: ModelSizes) -> Settings:
+    if not sizes.shape.experts:
+        config.ignore("norm_topk_prob routed_scaling_factor n_group topk_group")
+        return {}
     # Megatron normalises the weights if there are several.
     config.require("norm_topk_prob", sizes.top_k > 1)
     settings = {
@@ -59,11 +63,15 @@ def sigmoid_router(config: Config, sizes: ModelSizes) -> Settings:
         "moe_router_dtype": "fp32",
     }
     groups, chosen = config.size("n_group"), config.size("topk_group")
-    if chosen == groups or not sizes.shape.experts:
+    if chosen == groups:
         return settings
     if chosen > groups or sizes.shape.experts.number % groups:
         raise config.unsupported("n_group", "a divisor of the experts, from topk_group up,")
     # transformers rates a group by its 2 best experts, and Megatron by so many.
     if sizes.top_k // chosen != 2:
-        raise config.unsupported("topk_group", "n_group, or half of num_experts_per_tok,")
+        raise UnsupportedError(
+            f"{config.file} has topk_group={chosen} and num_experts_per_tok={sizes.top_k}. "
+            "Megatron chooses the same groups as transformers only with two experts for each "
+            f"chosen group, or if all {groups} groups are chosen."
+        )
     return settings | {"moe_router_num_groups": groups, "moe_router_group_topk": chosen}

@@ -38,6 +38,7 @@ def _read(config: Config, sizes: ModelSizes) -> Settings:
         "quick_geglu": True,
         "glu_linear_offset": 1.0,
         "activation_func_clamp_value": config.number("swiglu_limit", 7.0),
+        "bias_activation_fusion": False,  # It would clamp before it adds the bias.
         # Megatron needs both for experts with biases.
         "expert_tensor_parallel_size": 1,
         "bias_dropout_fusion": False,

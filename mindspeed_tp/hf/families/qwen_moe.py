@@ -22,6 +22,7 @@ def _both(config: Config, sizes: ModelSizes) -> Settings:
 
 
 def _qwen2(config: Config, sizes: ModelSizes) -> Settings:
+    config.size("shared_expert_intermediate_size")  # Megatron has no gate without that expert.
     own = {"add_qkv_bias": config.switch("qkv_bias", True), "moe_shared_expert_gate": True}
     return _both(config, sizes) | windows.by_layer_type(config, sizes) | own
 
@@ -29,6 +30,8 @@ def _qwen2(config: Config, sizes: ModelSizes) -> Settings:
 def _qwen3(config: Config, sizes: ModelSizes) -> Settings:
     config.require("attention_bias", False)
     config.ignore("use_sliding_window")  # Without it, transformers has cleared the window.
+    kind = "sliding_attention" if config["sliding_window"] else "full_attention"
+    config.require("layer_types", None, [kind] * sizes.layers)  # Only its cache reads them.
     return _both(config, sizes) | windows.on_all_layers(config) | {"qk_layernorm": True}
 
 
