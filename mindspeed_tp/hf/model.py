@@ -28,7 +28,7 @@ _BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 
 
 def progress_in_bytes(title: str, total: int) -> tqdm:
-    return tqdm(desc=title, total=total, unit="B", unit_scale=True)
+    return tqdm(desc=title, total=total, unit="B", unit_scale=True, mininterval=1)
 
 
 class Source:
