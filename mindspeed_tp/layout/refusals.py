@@ -258,6 +258,15 @@ REFUSED: dict[str, Refused] = {
         "A custom linear, attention or expert layer",
         "Make the spec from Megatron's own classes, the local ones or those for TE",
     ),
+    "own_attention": Refused(
+        "A custom core attention, or a subclass that forms its own queries, keys and values, on "
+        "heads that stock cannot split",
+        "Use Megatron's own classes or a tensor-parallel size that divides the heads and KV groups",
+    ),
+    "own_head_norm": Refused(
+        "A custom query or key norm, on heads or KV groups that do not divide",
+        "If it treats each head by itself, set normalizes_each_head = True on its class",
+    ),
     "early_patch": Refused(
         "A patch of SelfAttention.get_query_key_value_tensors from before the adaptor's import",
         "Import the adaptor first",

@@ -5,8 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -20,21 +18,16 @@ from mindspeed_tp.layout.teams import TeamLayout
 from mindspeed_tp.ops import user_code
 from mindspeed_tp.ops.attention.assembly import assembled
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.policy import decisions, modules
-from mindspeed_tp_patches.shards.attention_parts import SINKS, build_by_head
+from mindspeed_tp_patches.policy import modules
+from mindspeed_tp_patches.shards.attention_parts import SINKS, build_by_head, decision_by_head
 
 ATTENTION = "megatron.core.transformer.attention:SelfAttention"
 _OVERLAPPING = (UnalignedColumnParallelLinear, UnalignedLayerNormColumnParallelLinear)
 
 
 @patch(f"{ATTENTION}.__init__", reason="It gives every rank the same number of whole groups.")
-def build_attention(
-    call: Call,
-    module: SelfAttention,
-    config: TransformerConfig,
-    pg_collection: ProcessGroupCollection | None,
-) -> None:
-    decision = decisions.decision_of_attention(config, modules.tp_group_of(pg_collection))
+def build_attention(call: Call, module: SelfAttention) -> None:
+    decision = decision_by_head(call, module)
     if decision is None:
         call()
         if torch.is_tensor(sinks := getattr(module.core_attention, SINKS, None)):
@@ -43,7 +36,6 @@ def build_attention(
         return None
     heads = decision.layout.attention
     build_by_head(call, module, decision, linear_qkv=heads.qkv, linear_proj=heads.projection)
-    module.linear_qkv_out_dim = module.linear_qkv.partition.split.total
 
 
 @patch(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 
 from megatron.core.extensions import transformer_engine as te
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import Attention, CrossAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
@@ -19,47 +21,93 @@ from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
 from mindspeed_tp.layers.holdings import Holding
 from mindspeed_tp.layers.mask_rules import LocalRules, TECrossRules, TERules
-from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
-from mindspeed_tp.layout import HeadLayout, Partition, Split, refusals
+from mindspeed_tp.layout import HeadLayout, ModelLayout, Partition, Split, refusals
 from mindspeed_tp.layout.cuts import Use, cuts
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.ops.attention.assembly import assembled
-from mindspeed_tp_patches.engine import Call, registry, versions
-from mindspeed_tp_patches.policy import decisions, specs
+from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.policy import decisions, modules, own_attention, specs
 from mindspeed_tp_patches.policy.job import extras_of
 from mindspeed_tp_patches.stand_ins import absent
 
 SINKS = "softmax_offset"
+STOCK = "megatron.core.transformer.attention"
+
+#: The attention that `build_by_head` is building.
+_by_head: ContextVar[Attention | None] = ContextVar("by_head", default=None)
+
+
+def decision_by_head(call: Call, module: Attention) -> Unaligned | None:
+    """For the call of an attention's constructor. It is None if stock's own cut is to be built."""
+    group = modules.tp_group_of(call.argument("pg_collection"))
+    decision = decisions.decision_of_attention(call.argument("config"), group)
+    stock, submodules = call.target.owner, call.argument("submodules")
+    if decision and own_attention.keeps_stocks_cut(module, stock, submodules, decision):
+        return None
+    return decision
+
+
+@patch(f"{STOCK}:Attention.__init__", reason="A subclass may call it and skip the patched classes.")
+def build_base(
+    call: Call,
+    module: Attention,
+    config: TransformerConfig,
+    pg_collection: ProcessGroupCollection | None,
+) -> None:
+    if _by_head.get() is not module:
+        decision = decisions.decision_of_attention(config, modules.tp_group_of(pg_collection))
+        if decision:
+            own_attention.require_stocks_cut(module, decision, f"attention={type(module).__name__}")
+    call()
+
+
+@patch(f"{STOCK}:divide", only_here=True, reason="It asserts that the heads divide.")
+def count_heads(call: Call, numerator: int, denominator: int) -> int:
+    """`build_by_head` puts the rank's true counts in the place of those that are rounded here."""
+    return call() if _by_head.get() is None else -(-numerator // denominator)
+
+
+@patch(
+    "megatron.core.transformer.spec_utils:build_module",
+    reason="A subclass of attention may add norms or linears after the patched constructor.",
+)
+def check_built(call: Call) -> object:
+    built = call()
+    if isinstance(built, Attention) and (decision := modules.unaligned_decision(built)):
+        own_attention.check_norms(built, decision)
+        own_attention.check_added_linears(built, decision)
+    return built
 
 
 def build_by_head(
     call: Call, module: Attention, decision: Unaligned, **linears: Partition | None
 ) -> None:
-    """Runs stock's constructor as if each rank had one head. Its linears get their true sizes.
+    """Runs stock's constructor on the true config, with linears that are split by head.
 
-    One without a partition gets, for each true head, as many features as stock asks for a head.
+    A linear without a partition is split by the features that each head has in it.
     """
     config, submodules = call.argument("config"), call.argument("submodules")
-    heads, cause = decision.layout.attention, decision.cause
+    heads = decision.layout.attention
     if heads.splits_heads and config.softmax_type == "learnable":
-        raise refusals.refusal("sinks_in_teams", cause)
+        raise refusals.refusal("sinks_in_teams", decision.cause)
+    own_attention.check_norms(submodules, decision)
     core = _core_attention(submodules.core_attention, module, config, decision)
-    stock: type[Attention] = call.target.owner  # type: ignore[assignment]
-    own = type(module).get_query_key_value_tensors
-    if own is not stock.get_query_key_value_tensors and not registry.is_patched(own):
-        raise specs.foreign_layer("attention", type(module), cause)
-
     resized: dict[str, dict[str, object]] = {
-        name: {"resize": partial(_true_partition, given, heads)} for name, given in linears.items()
+        name: {"resize": partial(_partition, given, decision.layout)}
+        for name, given in linears.items()
     }
     submodules = specs.with_unaligned_linears(submodules, decision, **resized)
-    stand_in = config_with(config, num_attention_heads=cause.ranks, num_query_groups=cause.ranks)
-    with decisions.constructing(decision):
-        call(config=stand_in, submodules=replace(submodules, core_attention=core))
+    token = _by_head.set(module)
+    try:
+        with decisions.constructing(decision):
+            call(submodules=replace(submodules, core_attention=core))
+    finally:
+        _by_head.reset(token)
+    own_attention.check_norms(module, decision)
 
-    for part in module.modules():
-        if getattr(part, "config", None) is stand_in:
+    # With fewer groups than ranks, stock gives the core attention a config with more groups.
+    for part in module.core_attention.modules():
+        if hasattr(part, "config"):
             part.config = config
     if extras_of(config).alibi:
         module.core_attention.use_alibi()
@@ -67,8 +115,6 @@ def build_by_head(
     by_head = Holding(0, Partition.of(heads.heads), module.linear_proj.shard_group)
     holdings.note(module.core_attention, {SINKS: by_head})
     cuts.note(module, module.linear_proj.partition.split, Use.INNER)
-    module.query_projection_size = module.linear_proj.partition.split.total
-    module.kv_projection_size = heads.groups * heads.head_size
     module.num_attention_heads_per_partition = len(heads.held[rank])
     module.num_query_groups_per_partition = len(heads.shares[rank])
     inner = linears.keys() - {"linear_qkv", "linear_proj"}
@@ -105,8 +151,8 @@ def _whole_head(
     return assembled(outputs[0], split, needed_by, group)[0], outputs[1]
 
 
-def _true_partition(given: Partition | None, layout: HeadLayout, stand_in_size: int) -> Partition:
-    return given or Partition.of(layout.features(stand_in_size // layout.heads.ranks))
+def _partition(given: Partition | None, layout: ModelLayout, features: int) -> Partition:
+    return given or Partition.of(layout.attention.features(features // layout.shape.heads))
 
 
 def _core_attention(
@@ -124,8 +170,6 @@ def _core_attention(
             from mindspeed_tp.layers.te.attention import UnalignedTEDotProductAttention
 
             kind = UnalignedTEDotProductAttention
-    elif asked_for is not LocalAttentionForTE:
-        raise specs.foreign_layer("core_attention", asked_for, decision.cause)
     options = {"layout": decision.layout, "rules": rules, "cause": decision.cause}
     if cap := _soft_cap(config):
         if extras_of(config).alibi or config.softmax_type != "vanilla":

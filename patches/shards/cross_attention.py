@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
-from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import Attention
 from torch import Tensor
@@ -12,20 +11,15 @@ from torch import Tensor
 from mindspeed_tp.collectives import forward_pass, sequence
 from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.policy import decisions, modules
-from mindspeed_tp_patches.shards.attention_parts import build_by_head
+from mindspeed_tp_patches.policy import modules
+from mindspeed_tp_patches.shards.attention_parts import build_by_head, decision_by_head
 
 CROSS = "megatron.core.transformer.attention:CrossAttention"
 
 
 @patch(f"{CROSS}.__init__", part="T5", reason="It gives every rank the same number of heads.")
-def build_cross_attention(
-    call: Call,
-    module: Attention,
-    config: TransformerConfig,
-    pg_collection: ProcessGroupCollection | None,
-) -> None:
-    decision = decisions.decision_of_attention(config, modules.tp_group_of(pg_collection))
+def build_cross_attention(call: Call, module: Attention, config: TransformerConfig) -> None:
+    decision = decision_by_head(call, module)
     # Stock rejects grouped queries here.
     if decision is None or config.num_query_groups != config.num_attention_heads:
         return call()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -18,29 +19,42 @@ from mindspeed_tp.layers.shard_descriptions import is_placed_by_us
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch, versions
-from mindspeed_tp_patches.policy import decisions
+from mindspeed_tp_patches.policy import decisions, specs
 
 MOE = "megatron.core.transformer.moe"
+
+#: The layer under construction, if its experts do not divide.
+_uneven_layer: ContextVar[object] = ContextVar("uneven_layer", default=None)
 
 
 @contextmanager
 def with_own_dispatcher(
     module: MegatronModule, config: TransformerConfig, counts: Split, pg_collection: Any
 ) -> Iterator[None]:
-    """Around the layer's constructor. Of stock's dispatchers, one can be built for any counts."""
+    """Goes around the layer's constructor, and then replaces the dispatcher that it has built."""
     if config.moe_shared_expert_overlap:
         config.moe_shared_expert_overlap = False
         environment.warn_once_per_job(
             "mindspeed-tp turns moe_shared_expert_overlap off, since the experts do not divide."
         )
-    kind, config.moe_token_dispatcher_type = config.moe_token_dispatcher_type, "allgather"
+    token = _uneven_layer.set(module)
     try:
         yield
     finally:
-        config.moe_token_dispatcher_type = kind
+        _uneven_layer.reset(token)
     groups = pg_collection or get_default_pg_collection()
     module.token_dispatcher = UnevenExpertsDispatcher(counts, config, groups)
     module.experts.expert_counts = counts
+
+
+@patch(
+    f"{MOE}.token_dispatcher:MoEAlltoAllTokenDispatcher.__init__",
+    part="MoE",
+    reason="It needs equally many experts on all ranks.",
+)
+def skip_stocks_dispatcher(call: Call, dispatcher: object) -> None:
+    if _uneven_layer.get() is None:
+        call()
 
 
 @contextmanager
@@ -68,6 +82,8 @@ def count_experts(
     decision = decisions.under_construction.get()
     if not (decision and (counts := decision.layout.expert_counts)):
         return call()
+    if _uneven_layer.get() != module:  # It would dispatch with one of stock's dispatchers.
+        raise specs.foreign_layer("mlp", type(module), decision.cause)
     own = counts.rows(pg_collection.ep.rank())
     call(config=config_with(config, num_moe_experts=len(own) * counts.ranks))
     module.config, module.local_expert_indices = config, list(own)

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.identity_op import IdentityOp
@@ -26,9 +25,9 @@ from mindspeed_tp.layout import Partition
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.model import LatentLayout
 from mindspeed_tp_patches.engine import Call, patch, versions
-from mindspeed_tp_patches.policy import decisions, modules, specs
+from mindspeed_tp_patches.policy import modules, specs
 from mindspeed_tp_patches.policy.job import extras_of
-from mindspeed_tp_patches.shards.attention_parts import build_by_head
+from mindspeed_tp_patches.shards.attention_parts import build_by_head, decision_by_head
 from mindspeed_tp_patches.stand_ins import absent
 
 MLA = "megatron.core.transformer.multi_latent_attention"
@@ -40,13 +39,8 @@ RESOLVER = "megatron.core.transformer.mla_qk_norm_config:QKNormConfigResolver"
     part="MLA",
     reason="It gives every rank the same number of heads, and needs TE's core attention.",
 )
-def build_latent_attention(
-    call: Call,
-    module: Attention,
-    config: TransformerConfig,
-    pg_collection: ProcessGroupCollection | None,
-) -> None:
-    decision = decisions.decision_of_attention(config, modules.tp_group_of(pg_collection))
+def build_latent_attention(call: Call, module: Attention, config: TransformerConfig) -> None:
+    decision = decision_by_head(call, module)
     if decision and decision.layout.latent:
         _build_by_head(call, module, decision, decision.layout.latent)
         heads = tuple(map(len, decision.layout.attention.held))

@@ -1,0 +1,108 @@
+"""Attention with parts of a user's or a framework's: it gets stock's cut, or is refused.
+
+Such code is written for equally many heads on each rank, and nothing tells us whether it needs
+that. So it never runs on another cut of the heads.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from megatron.core.extensions import transformer_engine as te
+from megatron.core.transformer.attention import Attention
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from torch.nn import Module
+
+from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
+from mindspeed_tp.layout import refusals, wishes
+from mindspeed_tp.layout.decision import Unaligned
+from mindspeed_tp_patches.engine import registry, versions
+from mindspeed_tp_patches.policy import specs
+
+#: Every norm of these packages treats each head by itself.
+_LIBRARIES = ("megatron.core.", "torch.", "transformer_engine.", "apex.", "mindspeed_tp")
+#: Megatron's own children of an attention, where they are split otherwise than by head.
+_STOCKS_PARTS = ("linear_qkv", "linear_q_down_proj", "linear_kv_down_proj")
+#: These reasons ask for what only our core attention can do.
+_NEED_OUR_ATTENTION = {
+    wishes.ALIBI,
+    wishes.SOFT_CAP,
+    wishes.LATENT_ATTENTION,
+    wishes.CONTEXT_PARALLELISM,
+}
+
+
+def keeps_stocks_cut(module: Attention, stock: Any, submodules: Any, decision: Unaligned) -> bool:
+    """Whether the constructor of the class `stock` is to run as it is, for a part of a user's."""
+    method = type(module).get_query_key_value_tensors
+    core = specs.class_in(submodules.core_attention)
+    of_te = (te.TEDotProductAttention,) if has_te() else ()
+    if method is not stock.get_query_key_value_tensors and not registry.is_patched(method):
+        require_stocks_cut(module, decision, f"attention={type(module).__name__}")
+    elif core not in (DotProductAttention, LocalAttentionForTE, *of_te):
+        require_stocks_cut(module, decision, f"core_attention={getattr(core, '__name__', core)}")
+    else:
+        return bool(_doubtful_norms(submodules, decision)) and not _obstacle(module, decision)
+    return True
+
+
+def require_stocks_cut(module: Attention, decision: Unaligned, part: str) -> None:
+    if obstacle := _obstacle(module, decision):
+        raise refusals.refusal(obstacle, decision.cause, part)
+
+
+def _obstacle(module: Attention, decision: Unaligned) -> str | None:
+    """The key of a refusal, if stock's constructor and `forward` cannot serve this attention."""
+    shape, ranks = decision.shape, decision.cause.ranks
+    can_share = ranks % shape.groups == 0 and versions.RANKS_CAN_SHARE_A_GROUP.hold()
+    if shape.output_gate and not versions.CUTS_GATES_OF_SHARED_GROUPS.hold():
+        can_share &= not registry.is_patched(type(module).get_query_key_value_tensors)
+    widths = [shape.heads * width for width in shape.widths_per_head]
+    widths += [] if shape.latent else [shape.qkv_rows]
+    divides = shape.heads % ranks == 0 and (shape.groups % ranks == 0 or can_share)
+    if not divides or any(width % (ranks * decision.unit) for width in widths):
+        return "own_attention"
+    return "other_layers" if _NEED_OUR_ATTENTION.intersection(decision.cause.reasons) else None
+
+
+def check_norms(holder: object, decision: Unaligned) -> None:
+    """Refuses a query or key norm that may span several heads, unless the heads divide.
+
+    `holder` is an attention, or its spec's submodules. A spec's factories are passed over, since
+    only the norms that they build can be judged.
+    """
+    for name, kind in _doubtful_norms(holder, decision).items():
+        if isinstance(kind, type) and issubclass(kind, Module):
+            raise refusals.refusal("own_head_norm", decision.cause, f"{name}={kind.__name__}")
+
+
+def check_added_linears(module: Attention, decision: Unaligned) -> None:
+    """Refuses a subclass's linear that has features for each head, but is not split by head."""
+    heads, count = decision.layout.attention, decision.shape.heads
+    for name, child in module.named_children():
+        holding = holdings.of_weight(child)
+        if name in _STOCKS_PARTS or not holding or getattr(child, "gather_output", False):
+            continue
+        split = holding.partition.split
+        if split.total % count == 0 and split != heads.features(split.total // count):
+            raise specs.foreign_layer(name, type(child), decision.cause)
+
+
+def _doubtful_norms(holder: object, decision: Unaligned) -> dict[str, object]:
+    """The classes or factories of the norms that our cut of the heads may not suit."""
+    layout = decision.layout
+    divides = layout.shape.groups % layout.ranks == 0 and layout.attention.heads.even
+    if divides or layout.latent:  # Latent attention has its norms before the heads are formed.
+        return {}
+    norms = {n: specs.class_in(getattr(holder, n, None)) for n in ("q_layernorm", "k_layernorm")}
+    kinds = {n: type(norm) if isinstance(norm, Module) else norm for n, norm in norms.items()}
+    return {name: kind for name, kind in kinds.items() if kind and not _is_per_head(kind)}
+
+
+def _is_per_head(kind: Any) -> bool:
+    """A subclass counts as the class whose `forward` it has."""
+    source = next((each for each in getattr(kind, "__mro__", ()) if "forward" in vars(each)), kind)
+    is_known = str(getattr(source, "__module__", "")).startswith(_LIBRARIES)
+    return getattr(kind, "normalizes_each_head", is_known)
