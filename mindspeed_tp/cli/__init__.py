@@ -11,6 +11,7 @@ from mindspeed_tp.cli import hf, run
 from mindspeed_tp.cli.demo import command as demo
 from mindspeed_tp.cli.doctor import command as doctor
 from mindspeed_tp.cli.plan import command as plan
+from mindspeed_tp.cli.plan import pasted
 from mindspeed_tp.errors import DeviceError, PatchError
 
 
@@ -23,11 +24,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (demo, plan, run, doctor, hf):
         command.register(commands)
-    arguments, unknown = parser.parse_known_args(argv)
-    if unknown and not hasattr(arguments, "other_flags"):
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    arguments.other_flags = unknown
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
+        if words[:1] == ["plan"]:
+            words = pasted.tidy(words, commands.choices["plan"])
+        arguments, unknown = parser.parse_known_args(words)
+        if unknown and not hasattr(arguments, "other_flags"):
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        arguments.other_flags = unknown
         return arguments.handler(arguments)
     except (ValueError, OSError, DeviceError, PatchError) as error:
         print(f"mindspeed-tp: {error}", file=sys.stderr)

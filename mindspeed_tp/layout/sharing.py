@@ -6,9 +6,8 @@ the stretch of its own heads, and a busy rank lends the beginning of its stretch
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -145,7 +144,7 @@ def _stretches(call: Call) -> Iterator[tuple[int, int, int, int]]:
     """A holder, a worker, and where on the line their stretch starts and stops."""
     own = [_own_stretch(call, rank) for rank in range(len(call.projections))]
     around = [each // call.per_pair for each in call.around()]
-    busy = [each + len(stretch) for each, stretch in zip(around, own, strict=True)]
+    busy = [each + stretch.stop - stretch.start for each, stretch in zip(around, own, strict=True)]
 
     def room_below(level: int) -> list[int]:
         # Borrowed work starts after the lender's QKV product, and must end before its projection.
@@ -154,7 +153,7 @@ def _stretches(call: Call) -> Iterator[tuple[int, int, int, int]]:
     def is_reachable(level: int) -> bool:
         return sum(max(each - level, 0) for each in busy) <= sum(room_below(level))
 
-    level = bisect_left(range(max(busy)), True, key=is_reachable)
+    level = _lowest(is_reachable, max(busy))
     room = room_below(level)
     for holder, stretch in enumerate(own):
         start, kept_from = stretch.start, stretch.start + max(busy[holder] - level, 0)
@@ -164,6 +163,15 @@ def _stretches(call: Call) -> Iterator[tuple[int, int, int, int]]:
                 yield worker if holds_it else holder, worker, start, start + amount
                 start, room[worker] = start + amount, room[worker] - amount
         yield holder, holder, start, stretch.stop
+
+
+def _lowest(suffices: Callable[[int], bool], enough: int) -> int:
+    """Finds the lowest number that suffices. `bisect` and `len` overflow above 2**63 pairs."""
+    low = 0
+    while low < enough:
+        middle = (low + enough) // 2
+        low, enough = (low, middle) if suffices(middle) else (middle + 1, enough)
+    return low
 
 
 def _own_stretch(call: Call, rank: int) -> range:

@@ -297,3 +297,60 @@ def test_a_plot_never_replaces_the_config(saved, tmp_path, capsys):
     assert main(["plan", folder, "--plot", str(tmp_path / "plan.png")]) == 2
     assert "is the model's config" in capsys.readouterr().err
     assert json.loads((tmp_path / "config.json").read_text()) == QWEN
+
+
+@pytest.mark.parametrize("form", ["{}\r", "{}\xa0", "\ufeff{}", " {}\t"])
+def test_white_space_around_words_changes_nothing(report, form):
+    words = f"{QWEN_FLAGS} --max-position-embeddings 64 --position-embedding-type learned_absolute"
+    expected = report(*words.split())
+    assert report(*words.replace("--swiglu", "").split(), form.format("--swiglu")) == expected
+    assert report(*map(form.format, words.split())) == expected
+
+
+def test_flags_after_a_launchers_double_dash_are_read(report):
+    assert report("srun", "--", *QWEN_FLAGS.split()) == report(*QWEN_FLAGS.split())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        *(
+            [f"--swiglu{after}"]
+            for after in ('"', "'", "\\", ",", "\u200b", "\xa0--bf16", "--bf16")
+        ),
+        *([f"{dashes}swiglu"] for dashes in ('"--', "\u201c--", "-", "\u2014", "\u2212\u2212")),
+        ["--SwiGLU"],
+        ["--bf16 --swiglu"],
+        ["--lr", "1e-4\xa0--swiglu"],
+        ["--optimizer=adam\xa0--swiglu"],
+        ["--spec", "local", "'--swiglu'"],
+        ["--ffn_hidden_size=64"],
+    ],
+    ids=ascii,
+)
+def test_a_mangled_flag_is_named(capsys, words):
+    assert main(["plan", *GPT_FLAGS.split(), *words]) == 2
+    assert f"{words[-1]!a} looks like --" in capsys.readouterr().err
+
+
+def test_skipped_words_are_named(capsys):
+    others = "--swilgu --lr 1e-4 --save runs/gpt--swiglu --wandb-exp-name gpt-swiglu --bf16\u200b"
+    assert main(["plan", *GPT_FLAGS.split(), *others.split()]) == 0
+    named = capsys.readouterr().err.split()
+    assert set(ascii(others)[1:-1].split()) - set(named) == {"1e-4"}
+
+
+def test_a_name_in_quotes_is_named(capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", *GPT_FLAGS.split(), "--position-embedding-type", '"learned_absolute"'])
+    assert "invalid choice" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("heads", "tp"), [(1000, 1024), (9, 2)])
+@pytest.mark.parametrize("width", [64, 2**32])
+def test_sizes_at_the_limits_are_planned(report, heads, tp, width):
+    flags = f"""--num-layers 2 --num-attention-heads {heads} --tp {tp} --vocab-size 32000
+        --hidden-size {width} --kv-channels {width} --ffn-hidden-size {32 * tp}
+        --seq-length {2**32}"""
+    (entry,) = report(*flags.split())["plans"]
+    assert entry["sharing"]["device_use_with"] == pytest.approx(1, abs=0.1)

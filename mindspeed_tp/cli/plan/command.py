@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_tp import environment
-from mindspeed_tp.cli.plan import hf_config, megatron_flags, tables
+from mindspeed_tp.cli.plan import hf_config, megatron_flags, pasted, tables
 from mindspeed_tp.cli.plan.description import describe
 from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
@@ -196,6 +196,7 @@ def _has_megatrons_flags(flags: argparse.Namespace) -> bool:
 def _read_input(flags: argparse.Namespace) -> tuple[ModelSizes, Wishes]:
     wishes = megatron_flags.wishes_of(flags, has_te=True)
     if _has_megatrons_flags(flags):
+        pasted.name_skipped([*flags.other_flags, flags.model or ""])
         return megatron_flags.model_of(flags), wishes
     if megatrons := megatron_flags.given(flags):
         raise ValueError(

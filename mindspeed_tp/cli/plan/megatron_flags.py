@@ -56,7 +56,14 @@ _SWITCHES = (
     "--use-megatron-fsdp",
     "--use-legacy-models",
 )
-_NAMES = ("--position-embedding-type", "--transformer-impl", "--optimizer", "--moe-layer-freq")
+_POSITIONS = ["learned_absolute", "rope", "yarn", "mrope", "relative", "alibi", "none"]
+# Each with its choices, where a misspelt name would silently change the plan.
+_NAMES = {
+    "--position-embedding-type": _POSITIONS,
+    "--transformer-impl": ["local", "transformer_engine", "inference_optimized"],
+    "--optimizer": None,
+    "--moe-layer-freq": None,
+}
 
 _UNPADDED = "a vocabulary that only --padded-vocab-size can state"
 # Each flag that plan refuses, under what it brings.
@@ -84,7 +91,7 @@ _CAUSES = {flag: cause for cause, flags in _REFUSED.items() for flag in flags.sp
 def add_to(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "Megatron's flags, in place of MODEL",
-        "Paste a whole command line. Other flags are ignored, or refused if they change the count.",
+        "Paste a whole command line. Other flags are skipped, or refused if they change the count.",
     )
     for flag in _SIZES:
         group.add_argument(flag, type=positive, metavar="N")
@@ -92,8 +99,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, type=_count, metavar="N")
     for flag in _SWITCHES:
         group.add_argument(flag, action="store_true")
-    for flag in _NAMES:
-        group.add_argument(flag, metavar="NAME")
+    for flag, choices in _NAMES.items():
+        group.add_argument(flag, choices=choices, metavar="NAME")
     # These two go with a MODEL as well.
     parser.add_argument("--fp8-format", dest="fp8", metavar="NAME", help="cut in FP8's units")
     parser.add_argument("--fp8-recipe", metavar="NAME", help="delayed or tensorwise")
