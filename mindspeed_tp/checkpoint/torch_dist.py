@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import re
+import zipfile
 from collections import defaultdict
 from dataclasses import replace
 from itertools import product
@@ -64,10 +65,34 @@ def read_metadata(folder: Path) -> dcp.Metadata:
 
 def read_object(folder: Path, metadata: dcp.Metadata, key: str) -> Any:
     """What Megatron stored as a `ShardedObject`."""
-    place = metadata.storage_data[MetadataIndex(key)]
-    with (folder / place.relative_path).open("rb") as file:
-        file.seek(place.offset)
-        return torch.load(io.BytesIO(file.read(place.length)), "cpu", weights_only=False)[0]
+    return torch.load(_read_item(folder, metadata, MetadataIndex(key)), "cpu", weights_only=False)[
+        0
+    ]
+
+
+def _read_item(folder: Path, metadata: dcp.Metadata, index: MetadataIndex) -> io.BytesIO:
+    place = metadata.storage_data[index]
+    return _read_verified(folder / place.relative_path, place.offset, place.length)
+
+
+def _read_verified(path: Path, offset: int = 0, length: int = -1) -> io.BytesIO:
+    """Reads what one `torch.save` wrote: a zip archive, whose CRCs `torch.load` does not check."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        saved = io.BytesIO(file.read(length))
+    try:
+        with zipfile.ZipFile(saved) as archive:
+            # After `torch.serialization.set_crc32_options(False)`, torch writes 0 for all of them.
+            has_checksums = any(member.CRC for member in archive.infolist())
+            if has_checksums and (member := archive.testzip()):
+                raise zipfile.BadZipFile(f"{member} does not match its checksum")
+    except Exception as error:  # A damaged archive can raise anything.
+        raise ValueError(
+            f"{path} is damaged after byte {offset}: {error}. Copy it again, or use an earlier "
+            "checkpoint."
+        ) from error
+    saved.seek(0)
+    return saved
 
 
 class Reader:
@@ -76,6 +101,7 @@ class Reader:
         self._folder, self._metadata = folder, metadata
         self._storage = dcp.FileSystemReader(folder)
         self._storage.set_up_storage_reader(metadata, True)
+        self._verified: set[MetadataIndex] = set()
         tensors = {
             key: stored
             for key, stored in metadata.state_dict_metadata.items()
@@ -109,7 +135,7 @@ class Reader:
 
     def _common_state(self) -> dict[str, Any]:
         if (self._folder / "common.pt").is_file():
-            return torch.load(self._folder / "common.pt", "cpu", weights_only=False)
+            return torch.load(_read_verified(self._folder / "common.pt"), "cpu", weights_only=False)
         for key in self._metadata.state_dict_metadata:  # Newer releases keep them among the shards.
             if key.startswith("common_state/"):
                 return read_object(self._folder, self._metadata, key)
@@ -123,11 +149,14 @@ class Reader:
         items = create_read_items_for_chunk_list(entry.key, stored, [chunk])
         if sum(math.prod(item.lengths) for item in items) != math.prod(entry.shape):
             raise ValueError(f"The checkpoint's shards do not cover {entry.key} exactly once.")
-        tensor = torch.empty(chunk.sizes, dtype=self.dtypes[entry.key])
         try:
+            for index in {item.storage_index for item in items} - self._verified:
+                _read_item(self._folder, self._metadata, index)
+                self._verified.add(index)  # A shard may hold many layers or experts.
+            tensor = torch.empty(chunk.sizes, dtype=self.dtypes[entry.key])
             self._storage.read_data(dcp.LoadPlan(items), _Into(tensor)).wait()
         except Exception as error:
-            raise ValueError(f"{entry.key} is damaged in the checkpoint: {error}") from error
+            raise ValueError(f"{entry.key} cannot be read from the checkpoint: {error}") from error
         return tensor.view(entry.shape)
 
 

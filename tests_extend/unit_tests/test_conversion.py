@@ -14,6 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.utils.serialization import config as serialization_config
 from tqdm import tqdm
 
 from benchmarks.memory import LiveTensors
@@ -96,6 +97,30 @@ def test_damaged_checkpoints(source, tmp_path, fails):
     file.unlink()
     fails(f"{file.name} is missing", *command)
     fails("no .metadata", "export-hf", source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("damage", [bytes(8192), b"\xff"], ids=["8 KiB of zeros", "one byte"])
+def test_damage_inside_a_checkpoints_file(tmp_path, fails, damage):
+    import_hf(save_tiny("qwen2", tmp_path / "source", vocab_size=1001), tmp_path / "a")
+    file = max((tmp_path / "a/release").glob("*.distcp"), key=os.path.getsize)
+    whole = file.read_bytes()
+    for start in (len(whole) // 2, 0, len(whole) - 22):  # among the values, the header, the index
+        file.write_bytes(whole[:start] + damage + whole[start + len(damage) :])
+        fails(f"{file.name} is damaged", "export-hf", tmp_path / "a", tmp_path / "out")
+
+
+def test_damage_among_a_checkpoints_flags(source, tmp_path, fails):
+    import_hf(source, tmp_path / "a")
+    file = tmp_path / "a/release/common.pt"
+    file.write_bytes(file.read_bytes().replace(b"iteration", b"iteratiom"))
+    fails("common.pt is damaged", "export-hf", tmp_path / "a", tmp_path / "out")
+
+
+def test_a_checkpoint_that_was_saved_without_checksums(source, tmp_path):
+    with serialization_config.patch({"save.compute_crc32": False}):
+        import_hf(source, tmp_path / "a")
+    export_hf(tmp_path / "a", tmp_path / "b")
+    assert_same_bits(tmp_path / "b", source)
 
 
 def test_nothing_is_overwritten_unasked(source, tmp_path, fails):
