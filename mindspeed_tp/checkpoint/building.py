@@ -10,27 +10,32 @@ import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.extras import Extras
 from mindspeed_tp.hf.architecture import Architecture, Settings
 from mindspeed_tp.hf.options import OF_THE_MODEL
-from mindspeed_tp.layers.config import ConfigWithExtras, LatentConfigWithExtras
+from mindspeed_tp.layers.config import ConfigWithExtras, ConfigWithYarn, LatentConfigWithExtras
 
 
-def build_gpt(architecture: Architecture, config_options: Settings) -> GPTModel:
-    """This rank's part, on the device."""
+def build_gpt(architecture: Architecture, config_options: Settings) -> GPTModel | list[GPTModel]:
+    """Builds this rank's part on the device. An interleaved pipeline gets a list of chunks."""
     options = architecture.options()
     of_model = {name: options.pop(name) for name in OF_THE_MODEL.split() if name in options}
     config = _config(architecture, options, config_options)
-    stage = {
-        "pre_process": parallel_state.is_pipeline_first_stage(),
-        "post_process": parallel_state.is_pipeline_last_stage(),
-    }
-    model = GPTModel(config, _spec(config), **stage, **of_model)
-    return model.to(torch.cuda.current_device(), config.params_dtype)
+
+    def chunk(vp_stage: int | None) -> GPTModel:
+        stage = {
+            "pre_process": parallel_state.is_pipeline_first_stage(False, vp_stage),
+            "post_process": parallel_state.is_pipeline_last_stage(False, vp_stage),
+            "vp_stage": vp_stage,
+        }
+        model = GPTModel(config, _spec(config, vp_stage=vp_stage), **stage, **of_model)
+        return model.to(torch.cuda.current_device(), config.params_dtype)
+
+    chunks = config.virtual_pipeline_model_parallel_size
+    return [chunk(number) for number in range(chunks)] if chunks else chunk(None)
 
 
 def _config(architecture: Architecture, options: Settings, of_user: Settings) -> TransformerConfig:
@@ -38,29 +43,43 @@ def _config(architecture: Architecture, options: Settings, of_user: Settings) ->
     options |= {
         "gated_linear_unit": swiglu or quick_geglu,
         "activation_func": F.silu if swiglu else quick_gelu if quick_geglu else F.gelu,
-        "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
-        "pipeline_model_parallel_size": parallel_state.get_pipeline_model_parallel_world_size(),
         "pipeline_dtype": of_user.get("params_dtype", torch.float32),
         "transformer_impl": "local",
         "perform_initialization": False,
     }
-    if architecture.sizes.shape.experts:
-        options |= _expert_groups(architecture)
     if architecture.sizes.shape.latent:
         # Without its flag there is no such rank, but the config has a default.
         options |= {name: architecture[name] for name in ("rotary_base", "q_lora_rank")}
-    options |= of_user
-    # Megatron reads these from the config, though it has no such fields.
-    yarn = {name: options.pop(name) for name in list(options) if name.startswith("yarn_")}
-    extras, is_latent = architecture.extras, architecture.sizes.shape.latent
-    if extras == Extras():
-        config = (MLATransformerConfig if is_latent else TransformerConfig)(**options)
-        config.mindspeed_tp_extras = extras  # Else the flags' would count.
-    else:
-        kind = LatentConfigWithExtras if is_latent else ConfigWithExtras
-        config = kind(**options, mindspeed_tp_extras=extras)
-    vars(config).update(yarn)
-    return config
+    sizes = _group_sizes(architecture)
+    for name, size in sizes.items():
+        if of_user.get(name) not in (None, size):
+            raise ValueError(
+                f"{name} is {of_user[name]}, but Megatron's process groups have {size}. "
+                "Give it to initialize_model_parallel instead."
+            )
+    kind = ConfigWithYarn if architecture["position_embedding_type"] == "yarn" else ConfigWithExtras
+    if architecture.sizes.shape.latent:
+        kind = LatentConfigWithExtras
+    # Even where the model has no extras, that must be said: else the job's flags would count.
+    return kind(**options | of_user | sizes, mindspeed_tp_extras=architecture.extras)
+
+
+def _group_sizes(architecture: Architecture) -> Settings:
+    """Returns the config's fields that have to agree with Megatron's process groups."""
+    for name in ("get_gtp_weight_remat_world_size", "get_expert_gtp_weight_remat_world_size"):
+        if (ranks := getattr(parallel_state, name, lambda: 1)()) > 1:  # from Megatron 0.21 on
+            raise UnsupportedError(
+                f"gpt_from_hf cannot load weights that generalised tensor parallelism splits over "
+                f"{ranks} more ranks. Initialise the groups without it, or use import-hf."
+            )
+    chunks = parallel_state.get_virtual_pipeline_model_parallel_world_size()
+    sizes = {
+        "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
+        "context_parallel_size": parallel_state.get_context_parallel_world_size(),
+        "pipeline_model_parallel_size": parallel_state.get_pipeline_model_parallel_world_size(),
+        "virtual_pipeline_model_parallel_size": chunks,
+    }
+    return sizes | (_expert_groups(architecture) if architecture.sizes.shape.experts else {})
 
 
 def _expert_groups(architecture: Architecture) -> Settings:
@@ -77,9 +96,11 @@ def _expert_groups(architecture: Architecture) -> Settings:
     }
 
 
-def _spec(config: TransformerConfig) -> Any:
+def _spec(config: TransformerConfig, vp_stage: int | None) -> Any:
     if config.num_moe_experts:
-        block = gpt_layer_specs.get_gpt_decoder_block_spec(config, False, config.normalization)
+        block = gpt_layer_specs.get_gpt_decoder_block_spec(
+            config, False, config.normalization, vp_stage=vp_stage
+        )
         return replace(block, layer_norm=WrappedTorchNorm)  # Apex's has no RMSNorm.
     return gpt_layer_specs.get_gpt_layer_local_spec(
         qk_layernorm=config.qk_layernorm,

@@ -19,11 +19,12 @@ from mindspeed_tp.hf.model import Pattern, Source
 from mindspeed_tp.hf.tensors import stacked_axes
 
 
-def gpt_from_hf(source: str | Path, **config_options: Any) -> Module:
+def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:
     """This rank's part of the model as a Megatron `GPTModel`, on the device and with its weights.
 
-    It needs Megatron's process groups, and loads the adaptor if that is still to do.
-    `config_options` go to `TransformerConfig`.
+    It takes all parallel sizes from Megatron's process groups, and loads the adaptor if that is
+    still to do. `config_options` go to `TransformerConfig`. For an interleaved pipeline it returns
+    the list of this rank's chunks.
     """
     from mindspeed_tp_patches import install
 

@@ -16,3 +16,19 @@ class ConfigWithExtras(TransformerConfig):
 @dataclass
 class LatentConfigWithExtras(MLATransformerConfig):
     mindspeed_tp_extras: Extras = field(default_factory=Extras)
+
+
+@dataclass
+class ConfigWithYarn(ConfigWithExtras):
+    """Has fields for YaRN's numbers, which Megatron reads from plain attributes of its config.
+
+    It is a class of its own because attention applies YaRN's scale wherever it finds them.
+    """
+
+    yarn_rotary_scaling_factor: float = 1.0
+    yarn_original_max_position_embeddings: int = 4096
+    yarn_beta_fast: float = 32.0
+    yarn_beta_slow: float = 1.0
+    yarn_mscale: float = 1.0
+    yarn_mscale_all_dim: float = 0.0
+    yarn_correction_range_round_to_int: bool = True

@@ -28,7 +28,8 @@ def before_building(call: Call, config: TransformerConfig) -> Call:
             vars(config).setdefault(name, value)
     if not extras_of(config).partial_yarn:
         return call
-    if not is_yarn:
+    # A model that is built like an earlier one names RoPE, since that is what it finds there.
+    if not hasattr(config, "yarn_rotary_scaling_factor"):
         raise UnsupportedError("--partial-yarn needs --position-embedding-type yarn.")
     # Attention takes YaRN's scale from the config, whichever module gives the angles.
     return call.with_changes(position_embedding_type="rope")

@@ -1,17 +1,20 @@
 """Hugging Face models on uneven shards, against transformers itself."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from mindspeed_tp.backends.libraries import has_te
-from mindspeed_tp.checkpoint import building, export_hf, gpt_from_hf, import_hf, save_hf
+from mindspeed_tp.checkpoint import building, export_hf, gpt_from_hf, import_hf, load_hf, save_hf
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.hf import hf_files
 from mindspeed_tp.hf.model import Source
@@ -163,6 +166,84 @@ def logits_beside_a_job(source):
 def test_neither_a_jobs_flags_nor_a_fusion_change_the_model(name, change, tmp_path):
     source = save_tiny(name, tmp_path, **change)
     assert_close(run_on(1, logits_beside_a_job, source)[0], logits_of(source))
+
+
+def logits_with_a_replaced_config(source):
+    use_parallel(expert_tensor_parallel_size=1)
+    first = gpt_from_hf(source)
+    names = """vocab_size max_sequence_length position_embedding_type rotary_base rotary_percent
+        share_embeddings_and_output_weights"""
+    arguments = {name: getattr(first, name) for name in names.split()}
+    with patch.multiple(job, interpolation_factor=8, extras=Extras(scale_embedding=True)):
+        model = GPTModel(replace(first.config), first.transformer_layer_spec, **arguments).cuda()
+    load_hf(model, source)
+    with torch.no_grad():
+        return model.eval()(tokens().cuda(), None, None, runtime_gather_output=True).cpu()
+
+
+@pytest.mark.parametrize("name", ["qwen2.5 with yarn", "glm4", "gpt_oss", "deepseek_v3", "qwen2"])
+def test_a_replaced_config_gives_the_same_model(name, tmp_path):
+    source = save_tiny(name, tmp_path)
+    assert_close(run_on(1, logits_with_a_replaced_config, source)[0], logits_of(source))
+
+
+def logits_at_own_positions(source):
+    tp = use_parallel(dist.get_world_size() // 2, context_parallel_size=2).size()
+    rank, chunks = parallel_state.get_context_parallel_rank(), torch.arange(20).chunk(4)
+    positions = torch.cat([chunks[rank], chunks[-1 - rank]])
+    ids, model = tokens()[:, positions].cuda(), gpt_from_hf(source, sequence_parallel=tp > 1).eval()
+    with torch.no_grad():
+        found = model(ids, positions.expand_as(ids).cuda(), None, runtime_gather_output=True)
+    return positions, found.cpu()
+
+
+@pytest.mark.parametrize(
+    ("name", "tp"),
+    [("gpt2", 1), ("llama that divides", 2), ("bloom", 2), ("gemma3", 1), ("deepseek_v3", 2)],
+)
+def test_groups_with_context_parallelism(name, tp, tmp_path):
+    source = save_tiny(name, tmp_path)
+    expected = logits_of(source)
+    for positions, found in run_on(2 * tp, logits_at_own_positions, source):
+        assert_close(found, expected[:, positions])
+
+
+def ask_for_other_groups(source):
+    use_parallel(2)
+    with pytest.raises(ValueError, match=r"context_parallel_size is 2, but .* groups have 1"):
+        gpt_from_hf(source, context_parallel_size=2)
+
+
+def test_a_size_that_the_groups_do_not_have(tmp_path):
+    run_on(2, ask_for_other_groups, save_tiny("gpt2", tmp_path))
+
+
+def logits_of_an_interleaved_pipeline(source):
+    use_parallel(2, 2, virtual_pipeline_model_parallel_size=2)
+    chunks, found = [chunk.eval() for chunk in gpt_from_hf(source)], []
+
+    def forward_step(_, chunk):
+        output = chunk(tokens().cuda(), None, None, runtime_gather_output=True)
+        if chunk.post_process:
+            found.append(output.cpu())
+        return output, lambda output: (output.sum(), {})
+
+    sizes = {"num_microbatches": 2, "micro_batch_size": 2, "seq_length": tokens().size(1)}
+    with torch.no_grad():
+        get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[None, None],
+            model=chunks,
+            forward_only=True,
+            **sizes,
+        )
+    return found
+
+
+@pytest.mark.parametrize("name", ["qwen2", "deepseek_v3"])
+def test_groups_of_an_interleaved_pipeline(name, tmp_path):
+    source = save_tiny(name, tmp_path, num_hidden_layers=4)
+    assert_close(run_on(4, logits_of_an_interleaved_pipeline, source)[-1][0], logits_of(source))
 
 
 def split_biased_experts(source):
