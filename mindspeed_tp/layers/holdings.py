@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 from weakref import WeakSet, ref
 
@@ -64,6 +64,7 @@ class _Note:
     def __init__(self, layer: Module, holdings: dict[str, Holding]) -> None:
         self.layer, self.holdings = ref(layer), holdings
         _notes.add(self)
+        _new_notes.add(self)
 
     def __deepcopy__(self, memo: dict[int, Module]) -> _Note:
         layer = memo.get(id(self.layer()))
@@ -74,12 +75,22 @@ class _Note:
 
 
 _notes: WeakSet[_Note] = WeakSet()
-#: From the last search, by `_keys`. An entry may be out of date.
+#: Those that no search has seen yet.
+_new_notes: WeakSet[_Note] = WeakSet()
+#: Each parameter's module and name, by `_keys`. An entry may be out of date.
 _index: dict[object, tuple[ref[Module], str]] = {}
 
 
 def note(layer: Module, holdings: dict[str, Holding]) -> None:
     vars(layer)["tp_holdings"] = _Note(layer, holdings)
+
+
+def include_in_index(module: Module) -> None:
+    """Makes searches index all parameters within `module`, also those that are not split.
+
+    A search for a parameter that is not in the index has to visit every layer.
+    """
+    vars(module)["tp_indexed"] = _Note(module, {})
 
 
 def note_equal(
@@ -111,14 +122,15 @@ def of_weight(layer: object) -> Holding | None:
 
 def owner_of(tensor: Tensor) -> tuple[Module, str] | None:
     """For a parameter or its `.data`, if its layer is one that splits some parameter."""
-    if found := _look_up(tensor):
-        return found
-    _index.clear()
-    for each in list(_notes):
-        for name, parameter in getattr(each.layer(), "_parameters", {}).items():
-            if parameter is not None:
-                _index.update(dict.fromkeys(_keys(parameter), (each.layer, name)))
-    return _look_up(tensor)
+    found = _look_up(tensor)
+    if not found:  # Its layer may be new, as when adapters are added one by one.
+        _add_to_index(_new_notes)
+        found = _look_up(tensor)
+    if not found:  # It may have been replaced, or its data moved.
+        _index.clear()
+        _add_to_index(_notes)
+        found = _look_up(tensor)
+    return found if found and _has_holdings(found[0]) else None
 
 
 def of(tensor: Tensor) -> Holding | None:
@@ -129,6 +141,21 @@ def of(tensor: Tensor) -> Holding | None:
 def needing_care(holding: Holding | None) -> Holding | None:
     """`holding`, unless code for stock's equal shards is right for it."""
     return holding if holding and holding.unaligned and holding.group.size() > 1 else None
+
+
+def _has_holdings(module: Module) -> bool:
+    return vars(module).get("tp_holdings") is not None
+
+
+def _add_to_index(notes: Iterable[_Note]) -> None:
+    roots = [root for each in list(notes) if (root := each.layer()) is not None]
+    _new_notes.clear()
+    seen: set[Module] = set()
+    for _, module in (each for root in roots for each in root.named_modules(seen)):
+        for name, parameter in module._parameters.items():
+            # Where a plain module shares a parameter with a layer, only the layer knows its rows.
+            if parameter is not None and (_has_holdings(module) or not _look_up(parameter)):
+                _index.update(dict.fromkeys(_keys(parameter), (ref(module), name)))
 
 
 def _look_up(tensor: Tensor) -> tuple[Module, str] | None:

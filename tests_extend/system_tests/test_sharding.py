@@ -1,5 +1,8 @@
 """`mindspeed_tp.sharding`, against the tensors of stock Megatron on one rank."""
 
+import cProfile
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -104,6 +107,32 @@ def test_linears_that_line_up(sizes):
             assert_close(torch.from_numpy(ours), torch.from_numpy(theirs))
 
 
+def calls_to_visit_all(layers, visit):
+    model, _ = model_and_batch(Case(layers=layers, config=MOE))
+    gc.collect()  # Other tests' models are searched too.
+    with cProfile.Profile() as profile:
+        visit(model)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+def shard_parameters(model):
+    for parameter in model.parameters():
+        parameter.data = sharding.shard(parameter, parameter.detach().clone())
+
+
+def adapt_linears(model):
+    for layer in model.decoder.layers:
+        for expert in layer.mlp.experts.local_experts:
+            expert.adapter = sharding.linear_like(expert.linear_fc1, input_size=3)
+            assert sharding.dim(expert.adapter.weight) == 0
+
+
+@pytest.mark.parametrize("visit", [shard_parameters, adapt_linears])
+def test_the_work_is_linear_in_the_layers(visit):
+    (few,), (many,) = (run_on(1, calls_to_visit_all, layers, visit) for layers in (3, 30))
+    assert many < 11 * few
+
+
 class TestMisuse(DistributedTest):
     def test_other_shapes(self):
         linear = model_and_batch()[0].decoder.layers[0].mlp.linear_fc1
@@ -125,6 +154,12 @@ class TestMisuse(DistributedTest):
         tensor_parallel.copy_tensor_model_parallel_attributes(stray, weight)
         with pytest.raises(UnsupportedError, match="marked as split"):
             sharding.gather(stray)
+
+    def test_a_parameter_that_a_plain_module_shares(self):
+        model = model_and_batch()[0]
+        model.others = torch.nn.ParameterList(model.decoder.parameters())
+        assert sharding.dim(model.decoder.layers[0].mlp.linear_fc2.weight) == 1
+        assert sharding.dim(model.decoder.final_layernorm.weight) is None
 
     def test_a_parameter_that_was_replaced_or_converted(self):
         linear = model_and_batch()[0].decoder.layers[0].mlp.linear_fc1

@@ -1,0 +1,17 @@
+"""Lets `mindspeed_tp.sharding` find the parameters that are not split, as fast as the others."""
+
+from __future__ import annotations
+
+from torch.nn import Module
+
+from mindspeed_tp.layers import holdings
+from mindspeed_tp_patches.engine import Call, patch
+
+
+@patch(
+    "megatron.core.transformer.module:MegatronModule.__init__",
+    reason="A parameter does not know its module, so each norm would cost a search of all layers.",
+)
+def register(call: Call, module: Module) -> None:
+    call()
+    holdings.include_in_index(module)
