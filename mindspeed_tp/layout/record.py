@@ -14,6 +14,16 @@ from mindspeed_tp.layout.planner import LAYOUT_VERSION
 from mindspeed_tp.layout.split import Split
 
 RECORD = "mindspeed_tp_layout.json"
+#: What to do about per-rank files that do not fit, and about a per-rank optimizer alone.
+CONVERT_WEIGHTS = (
+    "Resume with the flags that saved it. To change them, first add --ckpt-convert-format "
+    "torch_dist --ckpt-convert-save FOLDER --dist-ckpt-optim-fully-reshardable for one run. If "
+    "only the optimizer differs, --no-load-optim leaves it behind."
+)
+RESHARD_OPTIMIZER = (
+    "Resume with the flags that saved it, and save once with --dist-ckpt-optim-fully-reshardable; "
+    "or add --no-load-optim to load the weights alone."
+)
 
 
 def write(folder: Path, layout: ModelLayout, *, weights: bool, optimizer: bool) -> None:
@@ -38,22 +48,36 @@ def require_same(
     if not (folder / RECORD).is_file():
         # Stock's layers wrote it. Megatron checks the TP size; even shards follow from that.
         if any(folder.glob("mp_rank_*")):
-            _require_equal(folder, _uneven(ranks, {}), ours)
+            _require_equal(folder, _uneven(ranks, {}), ours, CONVERT_WEIGHTS)
         return
 
     record = json.loads((folder / RECORD).read_text())
-    if not (record["per_rank"]["weights"] or (record["per_rank"]["optimizer"] and with_optimizer)):
+    if not _is_per_rank(record, with_optimizer):
         return
     if record["layout_version"] != LAYOUT_VERSION:
         raise UnsupportedError(
             f"{folder} is in a per-rank format of layout version {record['layout_version']}, but "
             f"this mindspeed-tp has version {LAYOUT_VERSION}. Resume with the one that saved it."
         )
+    hint = CONVERT_WEIGHTS if record["per_rank"]["weights"] else RESHARD_OPTIMIZER
     if "splits" in record:
         saved = {name: Split(tuple(sizes)) for name, sizes in record["splits"].items()}
-        _require_equal(folder, _uneven(record["shards"]["tp"], saved), ours)
+        _require_equal(folder, _uneven(record["shards"]["tp"], saved), ours, hint)
     else:  # from 0.1.0
-        _require_equal(folder, record["shards"], _uneven(ranks, _main_splits(layout)))
+        _require_equal(folder, record["shards"], _uneven(ranks, _main_splits(layout)), hint)
+
+
+def needs_uneven_shards(folder: Path, ranks: int, with_optimizer: bool) -> bool:
+    """Whether per-rank files are to be loaded that only the unaligned layers fit."""
+    if not (folder / RECORD).is_file():
+        return False
+    record = json.loads((folder / RECORD).read_text())
+    shards = record["shards"]
+    return _is_per_rank(record, with_optimizer) and shards["tp"] == ranks and len(shards) > 1
+
+
+def _is_per_rank(record: dict, with_optimizer: bool) -> bool:
+    return record["per_rank"]["weights"] or (record["per_rank"]["optimizer"] and with_optimizer)
 
 
 class OtherCut(NamedTuple):
@@ -88,10 +112,11 @@ def _uneven(ranks: int, splits: Mapping[str, Split]) -> dict[str, object]:
     return {"tp": ranks, **{name: list(s.sizes) for name, s in splits.items() if not s.even}}
 
 
-def _require_equal(folder: Path, saved: dict[str, object], ours: dict[str, object]) -> None:
+def _require_equal(
+    folder: Path, saved: dict[str, object], ours: dict[str, object], hint: str
+) -> None:
     if saved != ours:
         raise UnsupportedError(
             f"{folder} is in a per-rank format, with the layout {saved}, but this run has "
-            f"{ours}. Resume at that layout, and save as torch_dist with a fully_reshardable "
-            "optimizer. If only the optimizer is per rank, --no-load-optim leaves it behind."
+            f"{ours}. {hint}"
         )

@@ -55,3 +55,7 @@ def _excuse_extra_states(module: Module, keys: Any) -> None:
     """Which modules have one depends on whose they are. It holds only FP8's running scales."""
     for listed in (keys.missing_keys, keys.unexpected_keys):
         listed[:] = [key for key in listed if "_extra_state" not in key]
+
+
+def take_former_cut(model: Module) -> None:
+    """For a `LanguageModule` whose `vocabulary_cut` has just been set."""

@@ -18,6 +18,8 @@ class Job:
     masks_are_lengths: bool = False
     masks_have_documents: bool = False
     vocabulary_multiple: int = 128
+    #: The padded vocabulary of the checkpoint that the job resumes.
+    saved_vocabulary: int | None = None
     #: MindSpeed's flags on the command line, each with its words.
     of_mindspeed: dict[str, list[str]] = field(default_factory=dict)
     extras: Extras = field(default_factory=Extras)

@@ -21,7 +21,7 @@ from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf import norm_keys
 from mindspeed_tp.layers.shard_descriptions import is_placed_by_us
 from mindspeed_tp.layout.alternatives import round_up
-from mindspeed_tp.layout.record import RECORD
+from mindspeed_tp.layout.record import RECORD, RESHARD_OPTIMIZER
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.migration import flat_buffers
 from mindspeed_tp_patches.policy import modules
@@ -67,14 +67,15 @@ def load(
     # verl has a folder of the pattern's name too, but no tracker.
     is_import = (folder.parent / PATTERN_FOLDER).is_dir() and (folder.parent / TRACKER).is_file()
     ours = (folder / RECORD).is_file() or is_import
-    if any(of_all_ranks(ours or any(map(is_placed_by_us, described)))):
-        problem = None
-        try:
-            _require_fit(described, stored(), folder)
-        except (ValueError, UnsupportedError) as error:
-            problem = error
-        if first := next(filter(None, of_all_ranks(problem)), None):
-            raise first
+    ours = ours or any(map(is_placed_by_us, described))
+    of_buffers = _error_of(lambda: _require_same_buffers(tensors, stored, folder))
+    of_vocabulary = _error_of(lambda: _require_same_vocabulary(tensors, stored))
+    found = of_all_ranks((ours, of_buffers, of_vocabulary))
+    ours = any(each[0] for each in found)
+    for _, of_buffers, of_vocabulary in found:
+        # A stock checkpoint on stock's layers keeps stock's leniency.
+        if error := of_buffers or (of_vocabulary if ours else None):
+            raise error
     return call(sharded_state_dict=sharded_state_dict)
 
 
@@ -86,23 +87,43 @@ def _if_stored(stored: Callable[[], dict[str, Any]], wanted: Any) -> object:
     )
 
 
-def _require_fit(described: list[object], stored: dict[str, Any], folder: Path) -> None:
-    # `dp_reshardable` stores each model-parallel rank's flat buffers.
-    per_rank = any(".gbuf_idx_" in key for key in stored)
-    for shard in (each for each in described if isinstance(each, ShardedTensor)):
-        found = stored.get(shard.key)
-        if per_rank and ".gbuf_idx_" in shard.key:
+def _error_of(check: Callable[[], None]) -> Exception | None:
+    try:
+        check()
+    except (ValueError, UnsupportedError) as error:
+        return error
+    return None
+
+
+def _require_same_buffers(
+    tensors: list[ShardedTensor], stored: Callable[[], dict[str, Any]], folder: Path
+) -> None:
+    """`dp_reshardable` stores each model-parallel rank's flat buffers, bucket by bucket."""
+    for shard in tensors:
+        if ".gbuf_idx_" in shard.key and not shard.allow_shape_mismatch:
+            found = stored().get(shard.key)
             if found is None or tuple(found.size) != shard.global_shape:
                 raise UnsupportedError(
-                    f"The optimizer in {folder} is in a per-rank format, of another layout. Resume "
-                    "at that layout and save it as fully_reshardable, or load the weights alone."
+                    f"The optimizer in {folder} is not in this job's per-rank format: {shard.key} "
+                    f"has {found.size[0] if found else 'no'} values there, and "
+                    f"{shard.global_shape[0]} here. {RESHARD_OPTIMIZER} In a program of your own, "
+                    "save with metadata={'distrib_optim_sharding_type': 'fully_reshardable'}."
                 )
-        elif found is not None and shard.allow_shape_mismatch:
-            _require_padding_only(shard, found)
+
+
+def _require_same_vocabulary(
+    tensors: list[ShardedTensor], stored: Callable[[], dict[str, Any]]
+) -> None:
+    entries = stored()
+    for shard in tensors:
+        if shard.allow_shape_mismatch and shard.key in entries and ".gbuf_idx_" not in shard.key:
+            _require_padding_only(shard, entries[shard.key])
 
 
 def _require_padding_only(shard: ShardedTensor, stored: TensorStorageMetadata) -> None:
     """The larger vocabulary must be the smaller one, padded as Megatron pads for some TP size."""
+    if shard.global_shape == tuple(stored.size):
+        return
     (rows, *rest), (stored_rows, *stored_rest) = shard.global_shape, stored.size
     group = modules.tp_group(None)
     ranks = len(stored.chunks) if stored_rows > rows else group.size() if group else 1

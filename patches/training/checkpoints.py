@@ -7,15 +7,15 @@ from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
-import torch
 from torch.nn import Module
 
 from mindspeed_tp import environment
 from mindspeed_tp.layout import record
-from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.migration import vocabulary
 from mindspeed_tp_patches.policy import modules
-from mindspeed_tp_patches.training import model_flags
+from mindspeed_tp_patches.training import model_flags, per_rank_files
+from mindspeed_tp_patches.training.saved_run import SavedRun, latest
 
 CHECKPOINTING = "megatron.training.checkpointing"
 
@@ -48,24 +48,41 @@ def _write_record(folder: Path, chunks: list[Module], flags: Namespace) -> None:
         record.write(folder, layout, weights=weights, optimizer=_optimizer_is_per_rank(flags))
 
 
-@patch(f"{CHECKPOINTING}:load_checkpoint", reason="Refuses per-rank files of another layout.")
-def load(call: Call, ddp_model: list[Module], optimizer: object, load_arg: str = "load") -> object:
+@patch(f"{CHECKPOINTING}:load_checkpoint", reason="Refuses per-rank files that do not fit the job.")
+def load(call: Call, ddp_model: list[Module], optimizer: object, strict: bool) -> object:
     flags = _flags()
-    root, starts_afresh = getattr(flags, load_arg), flags.finetune
-    if not _latest(root):
-        root, starts_afresh = flags.pretrained_checkpoint, True
-    folder = _latest(root, getattr(flags, "ckpt_step", None))
-    if folder is None:
+    saved = SavedRun.find(flags, **_own_choices(call, flags))
+    if saved is None:
         return call()
+    is_per_rank = not saved.is_distributed and not (saved.folder / ".metadata").is_file()
+    if is_per_rank:
+        per_rank_files.require_same_files(saved, flags, ddp_model)
+    per_rank_files.require_same_optimizer(saved, flags, optimizer)
     layout, ranks = modules.layout_in(*ddp_model), flags.tensor_model_parallel_size
-    other = record.other_cut(folder, layout)
-    with_optimizer = not (starts_afresh or flags.no_load_optim)
-    record.require_same(folder, other.layout if other else layout, ranks, with_optimizer)
+    other = record.other_cut(saved.folder, layout)
+    with_optimizer = saved.with_optimizer and optimizer is not None
+    record.require_same(saved.folder, other.layout if other else layout, ranks, with_optimizer)
     with vocabulary.cut_anew(ddp_model, optimizer, other) if other else nullcontext():
-        is_distributed = (folder / "metadata.json").is_file()
-        if flags.auto_detect_ckpt_format and flags.ckpt_format == "torch" and is_distributed:
+        if is_per_rank:
+            has_adapters = call.argument("adapter_key_filter", None) is not None
+            may_lack = has_adapters or not (strict and saved.is_resumed)
+            with per_rank_files.checking_weights(saved, flags, ddp_model, may_lack):
+                return call()
+        if flags.auto_detect_ckpt_format and flags.ckpt_format == "torch" and saved.is_distributed:
             return _load_distributed(call, flags)
         return call()
+
+
+def _own_choices(call: Call, flags: Namespace) -> dict[str, object]:
+    """The flags that this load replaces, as it does for a teacher's or a reference's weights."""
+    choices = {"load": getattr(flags, call.argument("load_arg", "load"))}
+    folders = "load_dir", "ckpt_step", "pretrained_checkpoint", "non_persistent_ckpt_type"
+    for name in (*folders, "finetune", "load_optim"):
+        if (value := call.argument(name, None)) is not call.target.defaults.get(name):
+            choices[name.removesuffix("_dir")] = value
+    if not (choices.get("load_optim", True) and call.argument("restore_training_state", True)):
+        choices["no_load_optim"] = True
+    return choices
 
 
 @patch(
@@ -94,18 +111,6 @@ def _optimizer_is_per_rank(flags: Namespace) -> bool:
     return flags.use_distributed_optimizer and not flags.dist_ckpt_optim_fully_reshardable
 
 
-def _latest(root: str | None, iteration: int | None = None) -> Path | None:
-    tracker = Path(str(root), "latest_checkpointed_iteration.txt")
-    if root is None or not tracker.is_file():
-        return None
-    latest, second = tracker.read_text().strip(), tracker.with_name("latest_train_state.pt")
-    if versions.PREFERS_SECOND_TRACKER.hold() and second.is_file():
-        state = torch.load(second, "cpu", weights_only=True)
-        latest = "release" if state.get("release") else str(int(state["step"]))
-    latest = str(iteration or latest)
-    return tracker.parent / (f"iter_{int(latest):07d}" if latest.isdecimal() else latest)
-
-
 @patch(
     "megatron.training.training:train",
     reason="Refuses a --save folder that has another model's config and tokenizer.",
@@ -128,7 +133,7 @@ def _pass_on_pattern(flags: Namespace) -> None:
 
 def _loaded_folder(flags: Namespace) -> Path | None:
     for root in (flags.load, flags.pretrained_checkpoint):
-        if _latest(root):
+        if latest(root):
             return Path(root)
     return None
 

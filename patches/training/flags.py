@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import argparse
 import os
+from dataclasses import replace
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
-from mindspeed_tp.layout import refusals
+from mindspeed_tp.layout import record, refusals
+from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp.layout.wishes import Wishes
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions
 from mindspeed_tp_patches.policy.job import job
 from mindspeed_tp_patches.stand_ins import absent
 from mindspeed_tp_patches.training import model_flags
+from mindspeed_tp_patches.training.saved_run import SavedRun
 
 TRAINING = "megatron.training"
+_UNEVEN_FILES = Reason("per-rank files with uneven shards", "convert those files to torch_dist")
 
 _MINDSPEED_FLAGS = {
     "--unaligned-linear": "Use the unaligned layers even where all sizes divide.",
@@ -70,9 +74,9 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     job.wishes = Wishes.of_flags(args, has_te=has_te())
     job.vocabulary_multiple = args.make_vocab_size_divisible_by
     model_flags.note(args)
-    vocabulary = getattr(
-        args, "padded_vocab_size", None
-    )  # Unless it is given, it follows from this.
+    _follow_the_checkpoint(args)
+    # Where neither is known, the padding follows from the decision.
+    vocabulary = getattr(args, "padded_vocab_size", None) or job.saved_vocabulary
     decision = decisions.decision_for(config, ranks, vocabulary, preferred=job.wishes.preferred)
     job.unaligned = decision is not None
     # Apex's kernels, in stock's local attention, read the mask's memory.
@@ -88,6 +92,18 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
         if not (local or getattr(args, "no_dist_ckpt_optim_fully_reshardable", False)):
             args.dist_ckpt_optim_fully_reshardable = True
     return result
+
+
+def _follow_the_checkpoint(args: argparse.Namespace) -> None:
+    """A resumed run has the saved vocabulary, and per-rank files need the layers that cut them."""
+    saved, job.saved_vocabulary = SavedRun.find(args), None
+    if saved is None:
+        return
+    if saved.is_resumed and not getattr(args, "padded_vocab_size", None):
+        job.saved_vocabulary = saved.padded_vocabulary()
+    ranks = args.tensor_model_parallel_size
+    if job.wishes and record.needs_uneven_shards(saved.folder, ranks, saved.with_optimizer):
+        job.wishes = replace(job.wishes, required=(*job.wishes.required, _UNEVEN_FILES))
 
 
 def _warn_of_documents_that_mix(args: argparse.Namespace) -> None:

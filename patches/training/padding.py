@@ -1,4 +1,7 @@
-"""The vocabulary's padding. On the unaligned layers it is that of one rank."""
+"""The vocabulary's padding, whose rows enter the softmax and so are part of the model.
+
+A resumed run keeps the checkpoint's. A new run on the unaligned layers pads as one rank does.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +31,9 @@ REASON = "Padding to a multiple of the TP size would make the model depend on th
 )
 def pad_vocabulary(call: Call, args: Namespace | None = None) -> int:
     """Some take the flags, and some the sizes."""
+    tokens = call.argument(call.target.names[0])
+    if job.saved_vocabulary and tokens <= job.saved_vocabulary:
+        return job.saved_vocabulary
     if not job.unaligned:
         return call()
     if args is None:

@@ -39,18 +39,20 @@ def pretrain(
     without="",
     torchrun=False,
     indexed=False,
+    script=None,
     **variables,
 ):
     """Returns the output. `bare` takes our entry script, and no flags but the given ones.
 
-    `indexed` takes a script that reads --data-path.
+    `indexed` takes a script that reads --data-path. `script` stands in for our entry script.
     On the CPU the ranks are forked, unless `torchrun` asks for the whole command of a user.
     """
-    script = [ROOT / "examples/pretrain_text.py", "--text-file", ROOT / "examples/train_text.py"]
+    text = "--text-file", ROOT / "examples/train_text.py"
+    is_given, script = bool(script), [script or ROOT / "examples/pretrain_text.py", *text]
     if indexed:
         ours = ROOT / "tests_extend/harness/pretrain_indexed.py"
         script = [f"{CHECKOUT}/pretrain_gpt.py" if CHECKOUT else ours]
-    elif CHECKOUT and not bare:
+    elif CHECKOUT and not (bare or is_given):
         script = [f"{CHECKOUT}/pretrain_gpt.py", "--mock-data"]
     sizes = f"--tensor-model-parallel-size {tp} --pipeline-model-parallel-size {pp}"
     usual = "" if bare else FLAGS.replace(without, "")

@@ -1,18 +1,25 @@
 """`--save` and `--load` of `megatron.training`."""
 
 import json
+import math
 import re
 
 import pytest
 import torch
 
 from mindspeed_tp.checkpoint import export_hf, import_hf
+from mindspeed_tp.checkpoint.torch_dist import read_metadata
 from mindspeed_tp.layout.record import RECORD
 from tests_extend.harness.hf_models import assert_same_bits, edit, logits_of, save_tiny
 from tests_extend.harness.launch_scripts import logged, needs_training, pretrain
+from tests_extend.harness.programs import ROOT
 
 pytestmark = [needs_training, pytest.mark.training]
 
+DIVIDING = """--transformer-impl local --num-attention-heads 6 --num-query-groups 6
+    --ffn-hidden-size 48 --seq-length 30"""
+EXPERTS = "--num-experts 8 --moe-token-dispatcher-type alltoall --micro-batch-size 1"
+REPORT_REFUSAL = ROOT / "tests_extend/harness/pretrain_refused.py"
 DIE_IN_THE_SECOND_SAVE = """
 import os, sys
 if os.environ.get("RANK") == "1":
@@ -66,6 +73,54 @@ def test_the_legacy_format_resumes_only_at_its_layout(tmp_path):
     go_back_to_step_2(tmp_path)
     assert third_step_and_validation(pretrain(flags, tp=2)) == whole
     assert "is in a per-rank format" in pretrain(flags, tp=1, code=1)
+
+
+def padded_vocabulary(folder):
+    return read_metadata(folder).state_dict_metadata["output_layer.weight"].size[0]
+
+
+def test_a_resumed_run_keeps_its_vocabulary(tmp_path):
+    """Stock pads 1100 tokens to 1280 rows at TP 2, and to 1152 at TP 1 and TP 3."""
+    flags = f"""{DIVIDING} --vocab-size 1100 --untie-embeddings-and-output-weights
+        --load {tmp_path} --save-interval 2"""
+    whole = third_step_and_validation(pretrain(f"{flags} --save {tmp_path}", tp=2))
+    go_back_to_step_2(tmp_path)
+    assert third_step_and_validation(pretrain(flags, tp=3)) == pytest.approx(whole, rel=2e-5)
+    pretrain(f"{flags} --finetune --save {tmp_path}/new")
+    assert padded_vocabulary(tmp_path / "new/iter_0000004") == 1152
+
+
+def assert_refused_on_all_ranks(message, flags, **sizes):
+    output = pretrain(flags, script=REPORT_REFUSAL, **sizes)
+    refusals = re.findall(r"^REFUSED (.*)", output, re.MULTILINE)
+    assert len(refusals) == math.prod(sizes.values()) and not logged(output), output
+    assert all(re.search(message, each) for each in refusals), refusals
+
+
+@pytest.mark.long
+def test_per_rank_files_of_other_experts_or_another_spec_are_refused(tmp_path):
+    flags = f"{EXPERTS} --ckpt-format torch --load {tmp_path} --save-interval 4 --no-load-optim"
+    pretrain(f"{flags} --save {tmp_path} --expert-model-parallel-size 4", dp=4)
+    message = r"--expert-model-parallel-size 4 \(now 2\).*--ckpt-convert-format torch_dist"
+    assert_refused_on_all_ranks(message, f"{flags} --expert-model-parallel-size 2", dp=2)
+    flags += " --expert-model-parallel-size 4 --transformer-impl local --finetune"
+    assert_refused_on_all_ranks(r"lacks \S+input_layernorm.*--transformer-impl", flags, dp=4)
+
+
+@pytest.mark.long
+def test_per_rank_files_of_other_stages_are_refused(tmp_path):
+    flags = f"--num-layers 4 --ckpt-format torch --load {tmp_path} --save-interval 4"
+    pretrain(f"{flags} --save {tmp_path}", pp=2)
+    flags += " --finetune --decoder-first-pipeline-num-layers 1"
+    assert_refused_on_all_ranks("other numbers of layers", flags, pp=2)
+
+
+@pytest.mark.long
+def test_an_optimizer_that_cannot_be_resharded_names_the_flag(tmp_path):
+    flags = f"{DIVIDING} --use-distributed-optimizer --load {tmp_path} --save-interval 4"
+    pretrain(f"{flags} --save {tmp_path}", tp=2)
+    message = r"--tensor-model-parallel-size 2 \(now 1\).* --dist-ckpt-optim-fully-reshardable"
+    assert_refused_on_all_ranks(message, flags, tp=1)
 
 
 @pytest.mark.long
