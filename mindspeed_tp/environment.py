@@ -2,13 +2,11 @@
 
 import logging
 import os
-import sys
 from collections.abc import Collection
 
 DEVICE = "MINDSPEED_TP_DEVICE"
 FORCE = "MINDSPEED_TP_FORCE"
 COLLECTIVES = "MINDSPEED_TP_COLLECTIVES"
-EVEN_LOGITS = "MINDSPEED_TP_EVEN_LOGITS"
 SHARE = "MINDSPEED_TP_SHARE"
 PLAIN = "MINDSPEED_TP_PLAIN"
 KERNELS = (
@@ -21,8 +19,6 @@ KERNELS = (
     "adamw",
     "gradient-norm",
 )
-#: Frameworks that take a shard's first token to be its rank times the logits' width.
-_NEED_EVEN_LOGITS = ("mcore_bridge", "megatron.bridge", "mbridge", "verl", "slime", "nemo_rl")
 
 logger = logging.getLogger("mindspeed_tp")
 
@@ -41,13 +37,6 @@ def choice(variable: str, choices: Collection[str]) -> str | None:
 def forced() -> bool:
     """Whether shapes that divide get the unaligned layers too."""
     return _is_on(FORCE)
-
-
-def even_logits() -> bool:
-    """Whether a model's parallel logits are equally wide on all ranks."""
-    if os.environ.get(EVEN_LOGITS, "").strip():
-        return _is_on(EVEN_LOGITS)
-    return any(package in sys.modules for package in _NEED_EVEN_LOGITS)
 
 
 def shares() -> bool | None:

@@ -39,7 +39,6 @@ def install() -> None:
         wrapt.register_post_import_hook(_refuse_rival, rival)
     # A mistyped value should stop the job now, not at the first model.
     environment.forced()
-    environment.even_logits()
     environment.plain_kernels()
     device = current_backend().device
     if device == "cpu":
@@ -96,6 +95,7 @@ def _patches_of(package: str) -> list[registry.Patch]:
         for each in registry.declared_patches()
         if each.package == package and each.device in devices
         if not each.with_te or libraries.has_te()
+        if each.only_if is None or each.only_if()
     ]
 
 

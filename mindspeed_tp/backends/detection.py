@@ -41,7 +41,6 @@ def installation_facts() -> dict[str, object]:
         "the device": current_backend().device,
         environment.COLLECTIVES: os.environ.get(environment.COLLECTIVES, "").strip().lower()
         or None,
-        environment.EVEN_LOGITS: environment.even_logits(),
         environment.SHARE: environment.shares(),
     }
 

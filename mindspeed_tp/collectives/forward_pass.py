@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from mindspeed_tp.layout import Split
+from mindspeed_tp.layout.cuts import Cut
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -57,8 +58,10 @@ class ForwardPass(NamedTuple):
     dispatched_tokens: Split | None = None
     #: In the router: what its z-loss is to be multiplied by, in value and in the gradient alone.
     z_loss_factors: tuple[Tensor | float, int] | None = None
-    #: In one of Megatron's losses: the targets have been moved to suit equal shards.
-    targets_are_moved: bool = False
+    #: In a model's loss: that model's vocabulary.
+    vocabulary: Cut | None = None
+    #: In a loss: the logits and the targets need nothing more to suit stock's code.
+    logits_are_stocks: bool = False
 
     #: The module whose hook entered this state, and the state that it found.
     entered_by: tuple[Module, ForwardPass] | None = None

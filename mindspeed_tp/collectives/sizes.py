@@ -1,6 +1,8 @@
-"""Learning the other ranks' sizes, where nothing on record tells them."""
+"""Learning the other ranks' sizes: from the layers that were built, or by an exchange."""
 
 from __future__ import annotations
+
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -9,6 +11,17 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import forward_pass
 from mindspeed_tp.layout import Split
+from mindspeed_tp.layout.cuts import Cuts
+
+#: By tensor-parallel group.
+recorded_cuts: WeakKeyDictionary[ProcessGroup, Cuts] = WeakKeyDictionary()
+
+
+def cuts_of(group: ProcessGroup) -> Cuts:
+    """The cuts of all layers that were built on `group`."""
+    if group not in recorded_cuts:
+        recorded_cuts[group] = Cuts()
+    return recorded_cuts[group]
 
 
 def note_features(split: Split, group: ProcessGroup) -> Split:

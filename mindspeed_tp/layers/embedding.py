@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from megatron.core import ModelParallelConfig
 from megatron.core.tensor_parallel.layers import VocabParallelEmbedding
@@ -53,11 +54,27 @@ class UnalignedVocabParallelEmbedding(ShardedLayer, VocabParallelEmbedding):
             **options,
         )
         self.num_embeddings = num_embeddings
-        self.vocab_start_index, self.vocab_end_index = rows.start, rows.stop
         self._adopt_shard(config, partition, init_method)
 
+    def _mark_shard(self, config: ModelParallelConfig, partition: Partition, stride: int) -> None:
+        super()._mark_shard(config, partition, stride)
+        rows = partition.split.rows(self.tp_group.rank())
+        self.vocab_start_index, self.vocab_end_index = rows.start, rows.stop
+        self.num_embeddings_per_partition = len(rows)
+
+    @torch.compiler.disable
+    def forward(self, input_: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if len(self.weight):
+            return self._look_up(input_, *args, **kwargs)
+        # The ids of other ranks are looked up as row 0 and then zeroed, so there must be one.
+        object.__setattr__(self, "weight", F.pad(self.weight, (0, 0, 0, 1)))
+        try:
+            return self._look_up(input_, *args, **kwargs)
+        finally:
+            object.__delattr__(self, "weight")
+
     @unless_patched
-    def forward(self, input_: Tensor) -> Tensor:
+    def _look_up(self, input_: Tensor) -> Tensor:
         """`[batch, sequence]` ids to vectors: sequence first if reduce-scattered, as in stock."""
         require_in_vocabulary(input_, self.num_embeddings, "Token id")
         ids = input_.transpose(0, 1) if self.reduce_scatter_embeddings else input_

@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import functions, sequence
 from mindspeed_tp.collectives.kv_exchange import KVExchange
-from mindspeed_tp.collectives.sizes import note_features
+from mindspeed_tp.collectives.sizes import cuts_of, note_features
 from mindspeed_tp.layers.sharded import (
     InitMethod,
     ShardedLayer,
@@ -121,6 +121,10 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
 
     sharded_dims, split_size = COLUMN_DIMS, "output_size"
 
+    def _mark_shard(self, config: ModelParallelConfig, partition: Partition, stride: int) -> None:
+        super()._mark_shard(config, partition, stride)
+        self.output_size_per_partition = partition.split.sizes[self.tp_group.rank()]
+
     @unless_patched
     def forward(
         self,
@@ -157,6 +161,9 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         if self.tp_group.size() == 1:
             return output_parallel
         self._require_consecutive("gather_output")
+        cuts_of(self.tp_group).record_gather(
+            getattr(self, "logits_width", output_parallel.size(-1))
+        )
         return functions.gather(output_parallel, self.partition.split, self.tp_group, dim=-1)
 
     def _checked_weight(self, supplied: Tensor | None) -> Tensor:

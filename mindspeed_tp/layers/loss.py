@@ -1,12 +1,13 @@
-"""Cross entropy over a sharded vocabulary, as torch, Megatron and a model each define it."""
+"""Cross entropy over a sharded vocabulary, as torch and Megatron each define it."""
 
 from __future__ import annotations
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp.collectives import forward_pass
+from mindspeed_tp.collectives.sizes import cuts_of
 from mindspeed_tp.layers.sharded import tp_group_or_default
-from mindspeed_tp.layout.cuts import Cut, cuts
 from mindspeed_tp.ops.cross_entropy import LossOptions, token_losses
 from mindspeed_tp.ops.indices import require_in_vocabulary
 
@@ -31,9 +32,7 @@ def cross_entropy(
     if not 0.0 <= label_smoothing <= 1.0:
         raise ValueError(f"label_smoothing is {label_smoothing}; use a value from 0 to 1.")
     group = tp_group_or_default(group)
-    options = LossOptions(
-        group, _spare_columns(logits, group), weight, smoothed=label_smoothing > 0
-    )
+    options = LossOptions(group, own_classes(logits, group), weight, smoothed=label_smoothing > 0)
     loss, spread, classes = token_losses(logits, target, options)
 
     counted = target != ignore_index
@@ -60,19 +59,13 @@ def megatron_cross_entropy(
     """
     if not 0.0 <= label_smoothing < 1.0:
         raise ValueError(f"label_smoothing is {label_smoothing}; use a value from 0 to below 1.")
-    options = LossOptions(group, _spare_columns(logits, group), smoothed=True)
+    options = LossOptions(group, own_classes(logits, group), smoothed=True)
     loss, spread, classes = token_losses(logits, target, options)
     per_class = label_smoothing / (classes - 1)
     return (1 - per_class * classes) * loss + per_class * spread
 
 
-def model_cross_entropy(logits: Tensor, target: Tensor, group: ProcessGroup, cut: Cut) -> Tensor:
-    """The per-token loss of a model, whose logits may also be gathered, and then trimmed."""
-    padded = cut.padded and logits.size(-1) == cut.split.largest
-    spare = cut.split.largest - cut.split.sizes[-1] if padded else 0
-    return token_losses(logits, target, LossOptions(group, spare, vocabulary=cut))[0]
-
-
-def _spare_columns(logits: Tensor, group: ProcessGroup) -> int:
-    true_shards = cuts.without_padding(logits.size(-1), group.rank(), group.size())
-    return 0 if true_shards is None else true_shards.largest - true_shards.sizes[-1]
+def own_classes(logits: Tensor, group: ProcessGroup) -> int:
+    """How many columns of this rank's `[..., width]` logits are classes, and not spare."""
+    vocabulary = forward_pass.current().vocabulary
+    return cuts_of(group).classes_in(logits.size(-1), group.rank(), vocabulary)

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.mapping import ReplicaId, ShardedTensor, ShardedTensorFactory
+from megatron.core.dist_checkpointing.mapping import (
+    LocalNonpersistentObject,
+    ReplicaId,
+    ShardedTensor,
+    ShardedTensorFactory,
+)
 from torch import Tensor
 
 
@@ -23,11 +29,13 @@ class Placement:
 
     def __call__(
         self, key: str, shard: Tensor, replica_id: ReplicaId, flattened_range: slice | None
-    ) -> list[ShardedTensor]:
+    ) -> list[Any]:
         if flattened_range is not None:
             raise ValueError(
                 "Save the optimizer as fully_reshardable: flat ranges need even shards."
             )
+        if not any(self.ranges):  # A rank may hold no row of a small vocabulary.
+            return [LocalNonpersistentObject(shard)]
         pieces = shard.detach().split([len(rows) for rows in self.ranges], self.dim)
         total = self.total // (len(self.suffixes) or 1)
         return [
@@ -66,7 +74,7 @@ def describe_uneven(
     """Corrects the `ShardedTensor` that stock made as if all shards were this one's size."""
     stacked = even.prepend_axis_num
     place = Placement(dim, ranges, total, even.global_shape[:stacked], even.global_offset[:stacked])
-    if stacked or len(ranges) > 1:
+    if stacked or len(ranges) > 1 or not ranges[0]:
         # A factory keeps the parameter itself as its data, which is how optimizers find it.
         return ShardedTensorFactory(even.key, even.data, place, place.merge, even.replica_id)
     uneven = place.describe(even.key, even.data, ranges[0].start, total, even.replica_id)

@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
-from mindspeed_tp.collectives.sizes import note_features
+from mindspeed_tp.collectives.sizes import cuts_of, note_features
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.holdings import Holding, take_shard
 from mindspeed_tp.layers.shard_descriptions import describe_uneven
 from mindspeed_tp.layout import Partition, Split, refusals
-from mindspeed_tp.layout.cuts import Use, cuts
+from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.limits import require_one_per_rank
 from mindspeed_tp.layout.reasons import Cause
 from mindspeed_tp.ops.user_code import is_users
@@ -109,6 +109,27 @@ class ShardedLayer:
         """Whether a user has patched a method of Megatron's class that our `forward` skips."""
         return is_users(super().forward)  # type: ignore[misc]
 
+    @classmethod
+    def direct_cut(cls, split: Split) -> Cut:
+        """How a layer of this class is recorded if it was built outside any model."""
+        return Cut(split, Use.INNER if cls.sharded_dims["weight"] else Use.DIRECT)
+
+    def register_forward_hook(self, hook: Callable[..., object], **options: Any) -> Any:
+        """A user's hook may gather the output, which then must not be taken for logits."""
+        is_logits = hasattr(self, "logits_width")
+        if self.sharded_dims.get("weight") == 0 and self.partition.split.even and not is_logits:
+            cuts_of(self.shard_group).record(Cut(self.partition.split, Use.INNER))
+        return super().register_forward_hook(hook, **options)  # type: ignore[misc]
+
+    @torch.no_grad()
+    def cut_anew(self, partition: Partition) -> None:
+        """Moves the rows of a newly built layer. All ranks of its group call it."""
+        cuts_of(self.shard_group).withdraw(self.direct_cut(self.partition.split))
+        for name, held in holdings.of_layer(self).items():
+            if (parameter := getattr(self, name)) is not None and partition != held.partition:
+                parameter.data = held._replace(partition=partition).shard(held.gather(parameter))
+        self._mark_shard(self.config, partition, stride=1)
+
     def _choose_partition(
         self, given: Partition | None, features: int, stride: int, group: ProcessGroup
     ) -> Partition:
@@ -119,7 +140,7 @@ class ShardedLayer:
                 raise ValueError(f"{features} features do not form stride={stride} equal blocks.")
             require_one_per_rank(features // stride, "features", ranks)
             given = Partition.of(Split.balanced(features // stride, ranks), stride)
-            cuts.note(self, given.split, Use.DIRECT)
+            cuts_of(group).record(self.direct_cut(given.split))
         if (given.split.total, given.split.ranks) != (features, ranks):
             raise ValueError(
                 f"Shards {given.split.sizes} are not {features} features on {ranks} ranks."

@@ -1,162 +1,168 @@
-"""The cuts of the layers in this process, for calls that are given a width and no layer."""
+"""The cuts of one group's layers, for calls that are given a width and no layer."""
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterable
 from enum import Enum, auto
-from functools import cache
 from typing import NamedTuple
-from weakref import WeakSet
 
-from mindspeed_tp import environment
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layout.split import Split
-
-_ONE_CUT = f"Set {environment.EVEN_LOGITS}=1, so that a vocabulary's cut follows from its size"
+from mindspeed_tp.layout.split import Split, logits_width
 
 
 class Use(Enum):
+    #: A model's vocabulary. Its logits are equally wide on all ranks.
     VOCABULARY = auto()
-    #: A vocabulary whose logits are as wide as its largest shard on all ranks.
-    PADDED_VOCABULARY = auto()
-    #: Inside attention or an MLP.
-    INNER = auto()
-    #: A layer that chose its own cut: equal shards, or the first ranks taking one more.
+    #: A column layer or an embedding that was built directly. It may be a head of the user's.
     DIRECT = auto()
+    #: Features that are never logits, such as those inside attention or an MLP.
+    INNER = auto()
 
 
 class Cut(NamedTuple):
     split: Split
     use: Use
 
+    @classmethod
+    def of_vocabulary(cls, tokens: int, ranks: int) -> Cut:
+        return cls(Split.of_vocabulary(tokens, ranks), Use.VOCABULARY)
+
     @property
-    def padded(self) -> bool:
-        return self.use is Use.PADDED_VOCABULARY
+    def widths(self) -> tuple[int, ...]:
+        """The width of each rank's activations, with any spare columns."""
+        split = self.split
+        if self.use is Use.VOCABULARY:
+            return (logits_width(split.total, split.ranks),) * split.ranks
+        return split.sizes
 
-    def width(self, rank: int) -> int:
-        """Of the tensors that it gives `rank`."""
-        return self.split.largest if self.padded else self.split.sizes[rank]
-
-
-class _Claim:
-    """Lives as long as its layer, or any copy of it."""
-
-    def __deepcopy__(self, memo: object) -> _Claim:
-        return self
+    @property
+    def has_spare_columns(self) -> bool:
+        return self.widths != self.split.sizes
 
 
 class Cuts:
-    """All ranks must get the same answers, but each collects its garbage when it likes.
+    """Each cut is recorded when its layer is built, and never expires.
 
-    So a cut outlives its layers until it is in the way of another, and all ranks then collect.
+    All ranks of the group build the same layers, so they all get the same answers.
     """
 
     def __init__(self) -> None:
-        self._owners: dict[Cut, WeakSet[_Claim]] = {}
-        self._has_news = False
+        self._layers: Counter[Cut] = Counter()
+        #: Whether the group has gathered some model's logits.
+        self._has_gathered_logits = False
 
-    def note(self, owner: object, split: Split, use: Use) -> None:
-        claim = vars(owner).setdefault("_claim_on_cut", _Claim())
-        self._owners.setdefault(Cut(split, use), WeakSet()).add(claim)
-        self._has_news = True
+    def __bool__(self) -> bool:
+        return bool(self._layers)
+
+    def record(self, cut: Cut) -> None:
+        self._layers[cut] += 1
+
+    def withdraw(self, cut: Cut) -> None:
+        """Takes back one record, for a layer that is being cut anew."""
+        self._layers -= Counter([cut])
+
+    def record_gather(self, width: int) -> None:
+        if not self._has_gathered_logits:
+            self._has_gathered_logits = any(width in c.widths for c in self._of(Use.VOCABULARY))
 
     def of_whole(self, total: int, ranks: int) -> Cut:
         """How to cut `total` features so that they line up with the layers of that size."""
-        default = Cut(Split.balanced(total, ranks), Use.DIRECT)
-        if default.split.even:
-            return default
+        found = {(cut.split, cut.widths): cut for cut in self._layers if cut.split.total == total}
+        if len(found) > 1:
+            hint = "Slice the tensor yourself, by mindspeed_tp.sharding.rows of the layer's weight"
+            raise _ambiguous(f"a tensor of {total} features", found.values(), hint)
+        return next(iter(found.values()), Cut(Split.balanced(total, ranks), Use.DIRECT))
 
-        def find() -> list[Cut]:
-            cuts = [cut for cut in self._on(ranks) if cut.split.total == total]
-            return list({(cut.split, cut.padded): cut for cut in cuts}.values())
+    def of_vocabulary(self, tokens: int, ranks: int) -> Split:
+        """A model's cut, unless only layers that were built directly have that size."""
+        found = {
+            c.split: c for c in self._of(Use.VOCABULARY, Use.DIRECT) if c.split.total == tokens
+        }
+        if len(found) > 1:
+            hint = "Take the range from the embedding's vocab_start_index and vocab_end_index"
+            raise _ambiguous(f"a vocabulary of {tokens}", found.values(), hint)
+        return next(iter(found), Split.of_vocabulary(tokens, ranks))
 
-        cuts = self._current(find)
-        if not cuts:
-            return default
-        if default in self._owners and not any(cut.padded for cut in cuts):
-            if len(cuts) > 1:
-                _warn_of_two_cuts(default.split)
-            return default
-        return self._only(find, f"{total} features", f"{_ONE_CUT}, or slice the tensor yourself")
+    def first_token(self, width: int, rank: int) -> int:
+        """Where the logits, or the rows of a weight, begin that are `width` wide on `rank`."""
+        found = {}
+        for cut in self._of(Use.VOCABULARY, Use.DIRECT):
+            if cut.use is Use.VOCABULARY and width == cut.widths[rank]:
+                found[rank * width] = cut
+            elif width == cut.split.sizes[rank]:
+                found[cut.split.starts[rank]] = cut
+        if len(found) > 1:
+            hint = "For a model's logits, take the first token to be rank x width"
+            raise _ambiguous(f"a shard of {width} tokens", found.values(), hint)
+        return next(iter(found), rank * width)
 
-    def of_vocabulary(self, total: int, ranks: int) -> Split | None:
-        def find() -> list[Cut]:
-            cuts = [cut for cut in self._vocabularies(ranks) if cut.split.total == total]
-            return list({cut.split: cut for cut in cuts}.values())
-
-        way_out = "Take the range from the embedding's vocab_start_index and vocab_end_index"
-        return self._only(find, f"a vocabulary of {total}", way_out).split if find() else None
-
-    def first_token(self, width: int, rank: int, ranks: int) -> int:
-        """Of the vocabulary shard that is `width` wide on `rank`."""
-
-        def find() -> list[Cut]:
-            cuts = self._vocabularies(ranks)
-            fitting = [cut for cut in cuts if width in (cut.width(rank), cut.split.sizes[rank])]
-            return list({cut.split.starts[rank]: cut for cut in fitting}.values())
-
-        way_out = f"{_ONE_CUT}, or take the start from the embedding's vocab_start_index"
-        if find():
-            return self._only(find, f"a shard of {width} tokens", way_out).split.starts[rank]
-        for cut in self._vocabularies(ranks):
-            if width in cut.split.sizes:
-                raise UnsupportedError(
-                    f"A vocabulary of {cut.split.total} is cut as {cut.split.sizes}, so rank "
-                    f"{rank} has no shard of {width} tokens. {way_out}."
-                )
-        return rank * width
-
-    def without_padding(self, width: int, rank: int, ranks: int) -> Split | None:
-        """The true shards, if a tensor that is `width` wide on `rank` holds padded logits."""
-
-        def find() -> list[Cut]:
-            cuts = [cut for cut in self._on(ranks) if cut.width(rank) == width]
-            return list({cut.padded and cut.split: cut for cut in cuts}.values())
-
-        if not any(cut.padded for cut in find()):
-            return None
-        way_out = "Cut the logits' spare columns off yourself, or change one of those sizes"
-        cut = self._only(find, f"a shard of {width} features", way_out)
-        return cut.split if cut.padded else None
-
-    def _on(self, ranks: int) -> list[Cut]:
-        return [cut for cut in self._owners if cut.split.ranks == ranks]
-
-    def _vocabularies(self, ranks: int) -> list[Cut]:
-        """An answer about them needs no agreement, so the living ones are enough."""
-        return [cut for cut in self._on(ranks) if cut.use is not Use.INNER and self._owners[cut]]
-
-    def _current(self, find: Callable[[], list[Cut]]) -> list[Cut]:
-        if self._has_news and len(find()) > 1:
-            self._forget_the_dead()
-        return find()
-
-    def _only(self, find: Callable[[], list[Cut]], what: str, way_out: str) -> Cut:
-        before = find()
-        if len(before) > 1:
-            self._forget_the_dead()
-        cuts = find() or before[-1:]
-        if len(cuts) > 1:
-            raise UnsupportedError(
-                f"Cannot tell which layer {what} belongs to: this process has the cuts "
-                f"{' and '.join(str(cut.split.sizes) for cut in cuts)}. {way_out}."
+    def without_spare_columns(self, width: int) -> Split | None:
+        """The true shards, if features that are `width` wide on all ranks have spare columns."""
+        found = {cut.split: cut for cut in self._layers if set(cut.widths) == {width}}
+        if len(found) > 1:
+            hint = (
+                "Gather logits with runtime_gather_output=True, and other features with "
+                "torch.distributed.all_gather"
             )
-        return cuts[0]
+            raise _ambiguous(f"a shard of {width} features", found.values(), hint)
+        return next((split for split in found if not split.even), None)
 
-    def _forget_the_dead(self) -> None:
-        gc.collect()
-        self._owners = {cut: owners for cut, owners in self._owners.items() if owners}
-        self._has_news = False
+    def classes_in(self, width: int, rank: int, vocabulary: Cut | None = None) -> int:
+        """How many columns of a rank's logits are not spare. `vocabulary` is their model's."""
+        vocabularies = [vocabulary] if vocabulary else self._of(Use.VOCABULARY)
+        classes = width
+        for padded in (cut for cut in vocabularies if cut.has_spare_columns):
+            for other in (*vocabularies, *self._of(Use.DIRECT)):
+                # Each rank that may hold a shard of either refuses, so that none waits for another.
+                is_met = width in (*padded.widths, *padded.split.sizes, *other.widths)
+                if is_met and _disagree(padded, other):
+                    hint = (
+                        "Change one of those sizes, or give a model's logits to its "
+                        "compute_language_model_loss"
+                    )
+                    raise _ambiguous(f"a shard of {width} logits", (padded, other), hint)
+            if width == padded.widths[rank]:
+                classes = padded.split.sizes[rank]
+        return classes
+
+    def may_be_unequal(self, width: int) -> bool:
+        """Whether a head of the user's gives some rank `width` logits, and another rank not."""
+        return any(width in cut.widths and not cut.split.even for cut in self._of(Use.DIRECT))
+
+    def are_gathered(self, width: int, rank: int, vocabulary: Cut) -> bool:
+        """Whether a model's loss has been given whole logits, perhaps trimmed, and not a shard."""
+        tokens, shard, heads = vocabulary.split.total, vocabulary.widths[rank], self._of(Use.DIRECT)
+        if width == tokens:
+            if rivals := [cut for cut in heads if width in cut.widths]:
+                hint = "Give the loss each rank's shard, and change that layer's size"
+                raise _ambiguous(f"a tensor of {width} logits", (vocabulary, *rivals), hint)
+            return True
+        if width in (shard, vocabulary.split.sizes[rank], *(cut.widths[rank] for cut in heads)):
+            return False
+        if shard < width < tokens or any(cut.split.total == width for cut in heads):
+            return True
+        if width < shard and self._has_gathered_logits:
+            raise UnsupportedError(
+                f"Cannot tell whether {width} logits are a shard, or gathered and trimmed: the "
+                f"model's shards have {shard} of {tokens}. For gathered ones, use "
+                "torch.nn.functional.cross_entropy; for shards, mindspeed_tp.layers.cross_entropy."
+            )
+        return False
+
+    def _of(self, *uses: Use) -> list[Cut]:
+        return [cut for cut in self._layers if cut.use in uses]
 
 
-@cache
-def _warn_of_two_cuts(split: Split) -> None:
-    environment.warn_once_per_job(
-        f"mindspeed-tp scatters {split.total} features as {split.sizes}, to suit a layer that was "
-        "built directly. A model in this process cuts that size otherwise; to match the model, "
-        "slice the tensor yourself."
+def _disagree(first: Cut, second: Cut) -> bool:
+    """Whether some rank gets the same width from both, but not the same number of classes."""
+    ranks = zip(first.widths, second.widths, first.split.sizes, second.split.sizes, strict=True)
+    return any(width == other and size != other_size for width, other, size, other_size in ranks)
+
+
+def _ambiguous(what: str, cuts: Iterable[Cut], hint: str) -> UnsupportedError:
+    listed = " and ".join(str(cut.split.sizes) for cut in cuts)
+    return UnsupportedError(
+        f"Cannot tell which layer {what} belongs to: layers that were built on this "
+        f"tensor-parallel group are cut as {listed}. {hint}."
     )
-
-
-cuts = Cuts()

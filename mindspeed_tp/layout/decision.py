@@ -59,17 +59,15 @@ def decide(shape: ModelShape, ranks: int, wishes: Wishes) -> Stock | Unaligned:
         return Stock(on_stock)
     cause = Cause(tuple(dict.fromkeys(reasons)), ranks)
     if wishes.refused:
-        plan(shape, ranks, wishes.even_logits)  # A shape that cannot be split comes first.
+        plan(shape, ranks)  # A shape that cannot be split comes first.
         raise refusal(wishes.refused.key, cause, wishes.refused.text)
-    layout = plan_in_units(shape, ranks, wishes.even_logits, wishes.unit)
+    layout = plan_in_units(shape, ranks, wishes.unit)
     return Unaligned(layout, cause, wishes.unit)
 
 
-def plan_in_units(
-    shape: ModelShape, ranks: int, even_logits: bool = False, unit: int = 1
-) -> ModelLayout:
+def plan_in_units(shape: ModelShape, ranks: int, unit: int = 1) -> ModelLayout:
     """Raises if some width cannot be a multiple of `unit`."""
-    layout = plan(shape, ranks, even_logits, unit)
+    layout = plan(shape, ranks, unit)
     if misfit := _misfit(layout, unit):
         raise _fp8_refusal(shape, ranks, unit, misfit)
     return layout

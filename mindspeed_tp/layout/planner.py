@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import cache
 from math import gcd
 
-from mindspeed_tp import environment
-from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import cost, limits
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.limits import check_heads, require_one_per_rank
@@ -17,14 +15,14 @@ from mindspeed_tp.layout.split import Split
 from mindspeed_tp.layout.teams import TeamLayout
 
 #: Per-rank checkpoints depend on the layout: raise this whenever `plan` changes an answer.
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 
 _ALIGNMENTS = (128, 64, 32, 16, 8)
 _ALIGNMENT_MAY_COST = 0.01
 
 
 @cache
-def plan(shape: ModelShape, ranks: int, even_logits: bool = False, unit: int = 1) -> ModelLayout:
+def plan(shape: ModelShape, ranks: int, unit: int = 1) -> ModelLayout:
     """The layout of `shape` on `ranks` ranks. It depends on nothing else.
 
     The shards of the layers' linears are multiples of `unit` wherever that can be done.
@@ -36,31 +34,22 @@ def plan(shape: ModelShape, ranks: int, even_logits: bool = False, unit: int = 1
 
     # Each block ends in a collective, so each is balanced by itself. Only the remainders are
     # free to move, and they go to the ranks that hold the fewest parameters.
-    held = [
-        shape.hidden * (qkv + projection)
-        for qkv, projection in zip(
-            attention.qkv.split.sizes, attention.projection.split.sizes, strict=True
-        )
-    ]
-    ffn = _split_aligned(shape.ffn, held, unit)
-    vocabulary = None
-    if shape.vocabulary is not None:
-        require_one_per_rank(shape.vocabulary, "vocabulary rows", ranks)
-        held = [
-            n + own * cost.ffn_column_cost(shape) for n, own in zip(held, ffn.sizes, strict=True)
-        ]
-        if even_logits:
-            vocabulary = _split_for_even_logits(shape.vocabulary, ranks)
-        else:
-            vocabulary = _split_aligned(shape.vocabulary, held)
+    ffn = split_aligned(shape.ffn, attention_parameters(shape, attention), unit)
+    vocabulary = Split.of_vocabulary(shape.vocabulary, ranks) if shape.vocabulary else None
     return _with_other_parts(ModelLayout(shape, attention, ffn, vocabulary), unit)
+
+
+def attention_parameters(shape: ModelShape, attention: HeadLayout) -> list[int]:
+    """How many of a layer's attention weights each rank holds."""
+    sizes = zip(attention.qkv.split.sizes, attention.projection.split.sizes, strict=True)
+    return [shape.hidden * (qkv + projection) for qkv, projection in sizes]
 
 
 def _attention(shape: ModelShape, ranks: int, unit: int) -> HeadLayout:
     sizes = shape.groups, shape.head_size, shape.output_gate
     if ranks <= shape.heads:
         return HeadLayout(_split_heads(shape, ranks, unit), *sizes)
-    qkv_rows = _split_aligned(shape.qkv_rows, [0] * ranks, unit)
+    qkv_rows = split_aligned(shape.qkv_rows, [0] * ranks, unit)
     return TeamLayout(
         TeamLayout.first_members(shape.heads, ranks), *sizes, qkv_rows=qkv_rows, unit=unit
     )
@@ -96,22 +85,10 @@ def _with_other_parts(layout: ModelLayout, unit: int) -> ModelLayout:
     return layout
 
 
-def _split_for_even_logits(total: int, ranks: int) -> Split:
-    """A rank's first token is then its rank times the largest shard."""
-    share = -(-total // ranks)
-    if share * (ranks - 1) >= total:
-        raise UnsupportedError(
-            f"{environment.EVEN_LOGITS}=1, which frameworks imply, gives each rank {share} tokens "
-            f"of the vocabulary of {total}, which leaves none for the last of {ranks} ranks. Pad "
-            f"the vocabulary to {share * ranks}, use fewer ranks, or set the variable to 0."
-        )
-    return Split.of_sequence(total, ranks)
-
-
 def split_width(width: int, ranks: int, unit: int = 1) -> Split:
     """For an MLP of another width than the model's own, such as an expert."""
     require_one_per_rank(width, "FFN columns", ranks)
-    return _split_aligned(width, [0] * ranks, unit)
+    return split_aligned(width, [0] * ranks, unit)
 
 
 def _require_within_limits(shape: ModelShape, ranks: int) -> None:
@@ -183,7 +160,7 @@ def _greedy_boundaries(prefix: list[int], ranks: int, limit: int) -> list[int]:
     return boundaries
 
 
-def _split_aligned(total: int, held: list[int], least_unit: int = 1) -> Split:
+def split_aligned(total: int, held: list[int], least_unit: int = 1) -> Split:
     """In the largest units that cost under 1% of balance. The last rank takes the odd end."""
     ranks = len(held)
     if total % least_unit or total < least_unit * ranks:

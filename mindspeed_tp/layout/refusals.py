@@ -234,9 +234,8 @@ REFUSED: dict[str, Refused] = {
         "Use one that is, such as GPTModel",
     ),
     "own_models": Refused(
-        "A model other than GPTModel, BertModel or T5Model, with equally wide logits or in a "
-        "sequence-parallel pipeline",
-        "Pad the vocabulary or the sequence, or subclass GPTModel",
+        "A model other than GPTModel, BertModel or T5Model, in a sequence-parallel pipeline",
+        "Pad the sequence, or subclass GPTModel",
     ),
     "lora_layers": Refused(
         "ms-swift's LoRA on layers other than Transformer Engine's",

@@ -7,6 +7,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+_LOGITS_ALIGNMENT = 8
+
+
+def logits_width(tokens: int, ranks: int) -> int:
+    """How wide a model's logits are on every rank, with their spare columns.
+
+    It depends on nothing else, so that the logits of two models with one vocabulary line up.
+    """
+    if tokens % ranks == 0:
+        return tokens // ranks
+    width = -(-tokens // (ranks * _LOGITS_ALIGNMENT)) * _LOGITS_ALIGNMENT
+    # A shard must not be as wide as gathered logits, which are known by their width.
+    return width + _LOGITS_ALIGNMENT if width == tokens else width
+
 
 @dataclass(frozen=True)
 class Split:
@@ -30,6 +44,12 @@ class Split:
         share = -(-length // ranks)
         rest = length - share * (ranks - 1)
         return cls((share,) * (ranks - 1) + (rest,)) if rest > 0 else cls.balanced(length, ranks)
+
+    @classmethod
+    def of_vocabulary(cls, tokens: int, ranks: int) -> Split:
+        """Rank `r` begins at `r` x `logits_width`, and may get none: 41 on 4 is 16, 16, 9, 0."""
+        width = logits_width(tokens, ranks)
+        return cls(tuple(min(max(tokens - rank * width, 0), width) for rank in range(ranks)))
 
     @cached_property
     def starts(self) -> tuple[int, ...]:

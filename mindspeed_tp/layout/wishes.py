@@ -30,7 +30,6 @@ class Wishes:
     sequence: int | None = None
     #: Stock's layers pad the vocabulary to this times the TP size. None if its size is fixed.
     vocabulary_multiple: int | None = None
-    even_logits: bool = False
     #: What FP8 needs each width to be a multiple of.
     unit: int = 1
     #: Whether stock lets ranks share a KV group, and whether it cuts the output gate then.
@@ -62,9 +61,7 @@ class Wishes:
 
     def with_environment(self) -> Wishes:
         forced = (FORCED,) if environment.forced() else ()
-        return replace(
-            self, required=(*self.required, *forced), even_logits=environment.even_logits()
-        )
+        return replace(self, required=(*self.required, *forced))
 
 
 def those_that_hold(reasons: dict[Reason, bool]) -> tuple[Reason, ...]:

@@ -12,19 +12,16 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp.backends import backend_of
 from mindspeed_tp.collectives.first_order import first_order
-from mindspeed_tp.layout.cuts import Cut
-from mindspeed_tp.ops.logits import are_whole, survey_entry
 
 
 @dataclass(frozen=True)
 class LossOptions:
-    group: ProcessGroup
-    #: How many columns at the end of the last rank's logits are no classes.
-    spare: int
+    #: The ranks with the other shards. None if the logits are whole.
+    group: ProcessGroup | None
+    #: How many of this rank's columns are classes. The rest are spare.
+    own_classes: int
     class_weight: Tensor | None = None
     smoothed: bool = False
-    #: The model's shards, if the logits may be whole instead.
-    vocabulary: Cut | None = None
 
 
 def token_losses(
@@ -37,14 +34,14 @@ def token_losses(
             f"{tuple(logits.shape[:-1])}, but the target is {target.dtype} of shape "
             f"{tuple(target.shape)}. The vocabulary is the last dimension."
         )
-    matrix = logits.reshape(-1, logits.size(-1))
+    matrix = logits.reshape(target.numel(), logits.size(-1))
     loss, spread, classes = _TokenLosses.apply(matrix, target.reshape(-1).long(), options)
     return loss.view(target.shape), spread.view(target.shape), classes
 
 
 def _chunks(logits: Tensor) -> list[slice]:
     """Temporaries are of this size, and not a second copy of the logits."""
-    rows = max(1, backend_of(logits).chunk // logits.size(1))
+    rows = max(1, backend_of(logits).chunk // max(1, logits.size(1)))
     return [slice(start, start + rows) for start in range(0, len(logits), rows)]
 
 
@@ -75,38 +72,36 @@ class _TokenLosses(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, target: Tensor, options: LossOptions
     ) -> tuple[Tensor, Tensor, Tensor]:
-        group, (tokens, width) = options.group, logits.shape
-        if group.rank() == group.size() - 1:
-            width -= options.spare
+        group, tokens, width = options.group, len(logits), options.own_classes
+        rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
         dtype = torch.promote_types(logits.dtype, torch.float32)
 
-        # The survey of the shards rides along with the maxima, so it costs no collective.
-        maxima = torch.cat([logits.amax(1).to(dtype), survey_entry(logits, group).flatten()])
-        dist.all_reduce(maxima, dist.ReduceOp.MAX, group)
-        peak, survey = maxima[:tokens], maxima[tokens:].view(group.size(), -1)
-        whole = logits.new_zeros((), dtype=torch.bool)
-        if options.vocabulary:
-            whole = are_whole(survey, logits, target, options.vocabulary)
-        start = survey[: group.rank(), 0].sum().long() * ~whole
+        # The ranks' numbers of classes ride along with the maxima, so they cost no collective.
+        maxima = logits.new_full((tokens + ranks,), -torch.inf, dtype=dtype)
+        maxima[tokens + rank].fill_(width)
+        if width:
+            maxima[:tokens] = logits[:, :width].amax(1)
+        if group is not None:
+            dist.all_reduce(maxima, dist.ReduceOp.MAX, group)
+        peak, widths = maxima[:tokens], maxima[tokens:]
+        start, classes = widths[:rank].sum().long(), widths.sum()
 
         column = target - start
-        here = (column >= 0) & (column < torch.where(whole, logits.size(1), width))
+        here = (column >= 0) & (column < width)
         column = (column * here)[:, None]
-        # The last rank has no spare columns if they were cut off, or never added.
-        classes = survey[:, 0].sum() - options.spare * (survey[-1, 0] == logits.size(1))
         class_weight = _local_class_weight(options, start, width, classes)
         total_weight = classes if options.class_weight is None else options.class_weight.sum()
 
-        own = logits.new_zeros((3 if options.smoothed else 2, tokens), dtype=dtype)
-        own[0] = (logits.gather(1, column)[:, 0] - peak).masked_fill_(~here, 0)
+        sums = logits.new_zeros((3 if options.smoothed else 2, tokens), dtype=dtype)
+        if width:
+            sums[0] = (logits.gather(1, column)[:, 0] - peak).masked_fill_(~here, 0)
         for rows in _chunks(logits):
-            shifted = logits[rows] - peak[rows, None]
+            shifted = logits[rows, :width] - peak[rows, None]
             if options.smoothed:
-                own[2, rows] = (shifted[:, :width] * class_weight).sum(1)
-            own[1, rows] = _without_spare(shifted.exp_(), width, whole).sum(1)
-        sums = own.clone()
-        dist.all_reduce(sums, group=group)
-        sums = torch.where(whole, own, sums)
+                sums[2, rows] = (shifted * class_weight).sum(1)
+            sums[1, rows] = shifted.exp_().sum(1)
+        if group is not None:
+            dist.all_reduce(sums, group=group)
 
         log_sum = sums[1].log()
         loss = log_sum - sums[0]
@@ -114,7 +109,7 @@ class _TokenLosses(torch.autograd.Function):
         # Detached, so that the caller's tensors on the same memory can be told from this one.
         # It is then `loss` that leads a second derivative to its refusal.
         ctx.save_for_backward(
-            logits.detach(), peak, sums[1], column, here, whole, class_weight, total_weight, loss
+            logits.detach(), peak, sums[1], column, here, class_weight, total_weight, loss
         )
         ctx.width, ctx.smoothed = width, options.smoothed
         ctx.mark_non_differentiable(classes)
@@ -125,21 +120,15 @@ class _TokenLosses(torch.autograd.Function):
     def backward(
         ctx: Any, saved: tuple, loss_grad: Tensor, spread_grad: Tensor, _: Tensor
     ) -> tuple[Tensor, None, None]:
-        logits, peak, exp_sum, column, here, whole, class_weight, total_weight, _ = saved
+        logits, peak, exp_sum, column, here, class_weight, total_weight, _ = saved
         gradient = logits if _are_ours_alone(logits) else torch.empty_like(logits)
         softmax_scale = ((loss_grad + total_weight * spread_grad) / exp_sum)[:, None]
         at_target, width = (-loss_grad * here)[:, None], ctx.width
-        for rows in _chunks(logits):
-            chunk = _without_spare((logits[rows] - peak[rows, None]).exp_(), width, whole)
+        for rows in _chunks(logits) if width else ():
+            chunk = (logits[rows, :width] - peak[rows, None]).exp_()
             chunk.mul_(softmax_scale[rows]).scatter_add_(1, column[rows], at_target[rows])
             if ctx.smoothed:
-                chunk[:, :width].addr_(spread_grad[rows], class_weight, alpha=-1)
-            gradient[rows] = chunk
+                chunk.addr_(spread_grad[rows], class_weight, alpha=-1)
+            gradient[rows, :width] = chunk
+        gradient[:, width:].zero_()
         return gradient, None, None
-
-
-def _without_spare(exponentials: Tensor, width: int, whole: Tensor) -> Tensor:
-    """Zeros the spare columns, which a soft cap may have lifted. Whole logits have none."""
-    if width < exponentials.size(1):
-        exponentials[:, width:].masked_fill_(~whole, 0)
-    return exponentials

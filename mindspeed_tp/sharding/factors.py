@@ -24,7 +24,6 @@ from mindspeed_tp.layers.like_te import experts
 from mindspeed_tp.layers.like_te.linear import new_parameter
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
 from mindspeed_tp.layers.sharded import InitMethod, config_with
-from mindspeed_tp.layout import Split
 
 
 def leaves_communication_to_caller(base: Any) -> bool:
@@ -53,18 +52,18 @@ def split_like(
         layer = _grouped_like(base, is_column, sizes, options)
     else:
         layer = _single_like(base, is_column, sizes, options | {"tp_group": holding.group}, shared)
-    if getattr(base, "has_spare_columns", False):
-        layer.register_forward_hook(partial(_with_spare_zeros, holding.partition.split))
+    if hasattr(base, "logits_width"):
+        layer.register_forward_hook(partial(_with_spare_zeros, base.logits_width))
     reduce_as(base, layer)
     return layer
 
 
 def _with_spare_zeros(
-    split: Split, layer: Module, inputs: object, outputs: tuple[Tensor, object]
+    width: int, layer: Module, inputs: object, outputs: tuple[Tensor, object]
 ) -> tuple[Tensor, object]:
     """So that the result can be added to equally wide logits."""
     result, bias = outputs
-    return F.pad(result, (0, max(split.largest - result.size(-1), 0))), bias
+    return F.pad(result, (0, max(width - result.size(-1), 0))), bias
 
 
 def _te_classes(base: Module) -> Any:

@@ -51,6 +51,8 @@ class Patch:
     part: str | None = None
     #: Whether its target is real only where Transformer Engine is.
     with_te: bool = False
+    #: Says whether it applies, where that depends on another optional library.
+    only_if: Callable[[], bool] | None = None
     #: Patches a function for the module that imported it, and not for the others that did.
     only_here: bool = False
 

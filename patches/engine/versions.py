@@ -66,7 +66,6 @@ ROUTER_SCALES_BY_RANKS = Releases(since="0.17")
 ROUTER_COUNTS_AFTER_SUMMING = Releases(before="0.20")
 ROUTER_MASKS_ALONG_EXPERTS = Releases(before="0.20")
 NAMES_EXPERTS_IN_METRICS = Releases(since="0.20")
-MTP_HAS_ARGMAX = Releases(since="0.19")
 
 # Other models
 LLAVA_NEEDS_AN_EVEN_SEQUENCE = Releases(before="0.19")

@@ -119,5 +119,5 @@ def _construct(call: Call, model: LanguageModule, decision: Unaligned | None) ->
         te_specs.add_extra_states(model, has_tes_shape)
     weights.take_former_names(model, had_them=bool(decision) or not has_te())
     passes.attach_to_model(model)
-    vocabulary.publish(model, decision.layout if decision else None)
+    vocabulary.publish(model, model.vocab_size)
     absent.report()

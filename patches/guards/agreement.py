@@ -10,7 +10,6 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp import environment
 from mindspeed_tp.backends import consensus, installation_facts
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp_patches.engine import Call, patch
@@ -47,8 +46,6 @@ def check_model(model: LanguageModule) -> None:
     facts["layers"] = "unaligned" if decision else "stock"
     facts["keeping TE's layers"] = has_te() and (decision is None or decision.keeps_te)
     facts["FP8"] = model.config.fp8 and (model.config.fp8, model.config.fp8_recipe)
-    cut = getattr(model, "vocabulary_cut", None)
-    facts[f"the effect of {environment.EVEN_LOGITS}"] = cut is not None and cut.padded
     _require_same("model", facts, group)
 
 

@@ -14,9 +14,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch.nn import Module
 
-from mindspeed_tp import environment
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layers import holdings
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.reasons import Cause
 from mindspeed_tp_patches.engine import Call, patch, versions
@@ -77,19 +75,6 @@ def _require_block(
 @cache
 def _parameters(function: Callable[..., object]) -> list[str]:
     return list(inspect.signature(function).parameters)
-
-
-@patch(f"{LANGUAGE}.setup_embeddings_and_output_layer", reason=OTHERS)
-def other_vocabulary(call: Call, model: LanguageModule) -> None:
-    """Constructors end with it."""
-    if not _is_supported(model):
-        if not modules.first_in(model, TransformerBlock):
-            _refuse("other_models", model, setting=type(model).__name__)
-        output = holdings.of_weight(getattr(model, "output_layer", None))
-        if output and not output.partition.split.even and environment.even_logits():
-            cause = Cause.of_shards(output.partition.split)
-            raise refusals.refusal("own_models", cause, f"{environment.EVEN_LOGITS}=1")
-    call()
 
 
 @patch(

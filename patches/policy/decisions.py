@@ -21,15 +21,18 @@ from mindspeed_tp_patches.policy.job import extras_of, job
 
 #: The decision of the model whose constructor is running, if it gets the unaligned layers.
 under_construction: ContextVar[Unaligned | None] = ContextVar("decision", default=None)
+#: Whether the constructor of a model is running, whichever layers that gets.
+is_in_a_model = ContextVar("is in a model", default=False)
 
 
 @contextmanager
 def constructing(decision: Unaligned | None) -> Iterator[None]:
-    token = under_construction.set(decision)
+    tokens = under_construction.set(decision), is_in_a_model.set(True)
     try:
         yield
     finally:
-        under_construction.reset(token)
+        under_construction.reset(tokens[0])
+        is_in_a_model.reset(tokens[1])
 
 
 def decision_for(

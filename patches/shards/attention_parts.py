@@ -17,12 +17,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.collectives.sizes import cuts_of
 from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
 from mindspeed_tp.layers.holdings import Holding
 from mindspeed_tp.layers.mask_rules import LocalRules, TECrossRules, TERules
 from mindspeed_tp.layout import HeadLayout, ModelLayout, Partition, Split, refusals
-from mindspeed_tp.layout.cuts import Use, cuts
+from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.ops.attention.assembly import assembled
 from mindspeed_tp_patches.engine import Call, patch, versions
@@ -114,7 +115,7 @@ def build_by_head(
     module.tp_decision, rank = decision, module.linear_proj.shard_group.rank()
     by_head = Holding(0, Partition.of(heads.heads), module.linear_proj.shard_group)
     holdings.note(module.core_attention, {SINKS: by_head})
-    cuts.note(module, module.linear_proj.partition.split, Use.INNER)
+    cuts_of(by_head.group).record(Cut(module.linear_proj.partition.split, Use.INNER))
     module.num_attention_heads_per_partition = len(heads.held[rank])
     module.num_query_groups_per_partition = len(heads.shares[rank])
     inner = linears.keys() - {"linear_qkv", "linear_proj"}

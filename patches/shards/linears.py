@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
 from mindspeed_tp.collectives import functions, sequence
+from mindspeed_tp.collectives.sizes import cuts_of
 from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
 from mindspeed_tp.layers.linear import (
@@ -21,7 +22,7 @@ from mindspeed_tp.layers.linear import (
 )
 from mindspeed_tp.layers.sharded import ShardedLayer, config_with
 from mindspeed_tp.layout import Partition, Split, refusals
-from mindspeed_tp.layout.cuts import Use, cuts
+from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.reasons import Cause, Reason
 from mindspeed_tp.ops.products import column_product
 from mindspeed_tp_patches.engine import Call, never_compiled, patch
@@ -65,7 +66,7 @@ def build_layer(
     is_vocabulary = decision is not None and size == decision.shape.vocabulary
     needed = is_vocabulary or (size // stride) % group.size() != 0
     if not needed and not ((decision or environment.forced()) and type(module) is stock):
-        cuts.note(module, Split.balanced(size, group.size()), Use.DIRECT)
+        record_equal_cut(unaligned, size, group)
         _build_stock(call, module, config)
         return holdings.note_equal(
             module, unaligned.sharded_dims, group, size // group.size(), stride
@@ -76,10 +77,15 @@ def build_layer(
         raise refusals.refusal("other_layers", cause, type(module).__name__)
     if decision and stride == 1 and (split := decision.layout.of_linear(size, group.size())):
         options["partition"] = Partition.of(split)
-        if not is_vocabulary:  # The model notes that one.
-            cuts.note(module, split, Use.DIRECT)
     module.__class__ = unaligned
     unaligned.construct(module, allocate, *args, **options)
+
+
+def record_equal_cut(kind: type[ShardedLayer], size: int, group: ProcessGroup) -> None:
+    """Records the cut of a layer of stock's, whose unaligned class would be `kind`."""
+    split = Split.balanced(size, group.size())
+    cut = Cut(split, Use.INNER) if decisions.is_in_a_model.get() else kind.direct_cut(split)
+    cuts_of(group).record(cut)
 
 
 def _build_stock(

@@ -7,9 +7,8 @@ from torch.distributed import ProcessGroup, get_backend_config
 
 from mindspeed_tp.collectives import forward_pass, functions, sequence
 from mindspeed_tp.collectives.forward_pass import SEEN_IN_THIS_PROCESS
-from mindspeed_tp.collectives.sizes import exchange_sizes, note_features
+from mindspeed_tp.collectives.sizes import cuts_of, exchange_sizes, note_features
 from mindspeed_tp.layout import Split
-from mindspeed_tp.layout.cuts import cuts
 from mindspeed_tp.ops.logits import with_spare_columns
 from mindspeed_tp_patches.engine import Call, never_compiled, patch, versions
 from mindspeed_tp_patches.policy import modules
@@ -138,9 +137,25 @@ def all_gather_features(call: Call, input_: Tensor, group: ProcessGroup | None) 
 )
 @never_compiled
 def gather_output(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
-    if peers(group) not in forward_pass.current().seen.uneven_features:
+    if (group := peers(group)) is None:
         return call()
-    return gather_features(call, input_, group)
+    cuts_of(group).record_gather(input_.size(-1))
+    if group not in forward_pass.current().seen.uneven_features:
+        return call()
+    split = exchange_sizes(input_, -1, group)
+    return call() if split.even else functions.gather(input_, split, group, dim=-1)
+
+
+@patch(
+    "megatron.core.tensor_parallel.layers:scatter_to_tensor_model_parallel_region",
+    only_here=True,
+    reason="Here it cuts the input of a layer that was built directly, whatever other layers do.",
+)
+@never_compiled
+def scatter_input(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
+    if (group := peers(group)) is None or input_.size(-1) % group.size() == 0:
+        return call()
+    return functions.scatter(input_, Split.balanced(input_.size(-1), group.size()), group, dim=-1)
 
 
 @patch(
@@ -160,20 +175,23 @@ def _cut_features(
     """As the layers of that size are cut. With a vocabulary's size, they are taken for logits."""
     if group is None:
         return call()
-    cut = cuts.of_whole(whole.size(-1), group.size())
+    cut = cuts_of(group).of_whole(whole.size(-1), group.size())
     if note_features(cut.split, group).even:
         return call()
-    return with_spare_columns(cut_by(whole, cut.split, group, -1), cut.width(group.rank()))
+    return with_spare_columns(cut_by(whole, cut.split, group, -1), cut.widths[group.rank()])
 
 
 def _gather_features(
     call: Call, local: Tensor, group: ProcessGroup | None, sum_gradients: bool
 ) -> Tensor:
-    if group is None or group not in SEEN_IN_THIS_PROCESS.uneven_features:
+    if group is None:
+        return call()
+    cuts_of(group).record_gather(local.size(-1))
+    if group not in SEEN_IN_THIS_PROCESS.uneven_features:
         return call()
     split = exchange_sizes(local, -1, group)
     if split.even:
-        true_shards = cuts.without_padding(split.largest, split.ranks - 1, split.ranks)
+        true_shards = cuts_of(group).without_spare_columns(split.largest)
         if true_shards is None:
             return call()
         split, local = true_shards, local[..., : true_shards.sizes[group.rank()]]

@@ -6,10 +6,11 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp.collectives.sizes import cuts_of
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import holdings
 from mindspeed_tp.layout import Partition, Split
-from mindspeed_tp.layout.cuts import Use, cuts
+from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.planner import split_width
 from mindspeed_tp_patches.engine import Call, patch
@@ -40,7 +41,7 @@ def build_mlp(
     split = split_of_mlp(width, group.size(), decision)
     call(submodules=specs.with_unaligned_linears(submodules, decision, **partitions(split, config)))
     module.tp_decision = decision
-    cuts.note(module, split, Use.INNER)
+    cuts_of(group).record(Cut(split, Use.INNER))
 
 
 def note_gates(module: MLP) -> None:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import torch.distributed as dist
 from megatron.core.models.gpt.gpt_model import GPTModel
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import forward_pass, functions
-from mindspeed_tp.collectives.sizes import sizes_on_device
 from mindspeed_tp.layers.sharded import ShardedLayer
-from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import modules
 from mindspeed_tp_patches.shards import mappings
 
@@ -43,22 +41,3 @@ def embedding_copy(call: Call, model: GPTModel, prefix: str) -> dict[str, object
         key = f"{prefix}embedding.word_embeddings.weight"
         described[key] = layer.describe_shard(described[key], "weight")
     return described
-
-
-@patch(
-    f"{MTP}:_vocab_parallel_argmax",
-    releases=versions.MTP_HAS_ARGMAX,
-    part="MTP",
-    reason="It starts a rank's vocabulary at rank x its own width.",
-)
-def predictions(call: Call, vocab_parallel_logits: Tensor, tp_group: ProcessGroup) -> Tensor:
-    state = forward_pass.current()
-    if not modules.unaligned_decision(state.model) and tp_group not in state.seen.uneven_features:
-        return call()
-    widths = sizes_on_device(vocab_parallel_logits, -1, tp_group)
-    peak, column = vocab_parallel_logits.max(dim=-1)
-    best = peak.clone()
-    dist.all_reduce(best, dist.ReduceOp.MAX, tp_group)
-    token = (column + widths[: tp_group.rank()].sum()).where(peak == best, widths.sum())
-    dist.all_reduce(token, dist.ReduceOp.MIN, tp_group)
-    return token

@@ -23,6 +23,7 @@ from mindspeed_tp.layout.reasons import Cause
 from mindspeed_tp.ops.slots import Slots, with_rows
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, modules, specs
+from mindspeed_tp_patches.shards.linears import record_equal_cut
 from mindspeed_tp_patches.shards.recomputation import AND_PARAMETERS, recomputable
 
 TE = "megatron.core.extensions.transformer_engine"
@@ -50,6 +51,7 @@ def build_linear(
     size = call.argument(unaligned.split_size)
     if type(module) is not stock or (decision is None and size // stride % group.size() == 0):
         call()
+        record_equal_cut(unaligned, size, group)
         return holdings.note_equal(
             module, unaligned.sharded_dims, group, size // group.size(), stride
         )

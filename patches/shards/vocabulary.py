@@ -1,75 +1,91 @@
-"""A model's vocabulary, as code outside the model reads it."""
+"""A model's logits follow stock's convention: they are equally wide, and begin at rank x width."""
 
 from __future__ import annotations
 
 import operator
-from functools import cache, partial
+from functools import partial
+from typing import Any
 
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.parallel_state import get_tensor_model_parallel_group
+from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
-from torch.distributed import ProcessGroup
-from torch.utils._pytree import tree_leaves
 
-from mindspeed_tp import environment
 from mindspeed_tp.collectives import forward_pass
-from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layout import ModelLayout, Split
-from mindspeed_tp.layout.cuts import Cut, Use, cuts
-from mindspeed_tp.ops.logits import with_spare_columns
+from mindspeed_tp.collectives.sizes import cuts_of
+from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp.layout import Partition, refusals
+from mindspeed_tp.layout.cuts import Cut, Cuts
+from mindspeed_tp.ops.logits import reset_spare_columns, with_spare_columns
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import modules
 
 UTILITY = "megatron.core.tensor_parallel.utils:VocabUtility"
-REASON = "It starts a rank's vocabulary at rank x its own width."
+WithBias = tuple[Tensor, Tensor | None]
 
 
-def publish(model: LanguageModule, layout: ModelLayout | None) -> None:
-    """Puts a new model's cut on record, and sees to logits that are not equally wide."""
-    group = modules.tp_group_of(model.pg_collection)
-    if group is None:
+def publish(model: LanguageModule, tokens: int) -> None:
+    """Records a new model's vocabulary for its group, and gives its logits their spare columns."""
+    if (group := modules.tp_group_of(model.pg_collection)) is None:
         return
-    split = (layout and layout.vocabulary) or Split.balanced(model.vocab_size, group.size())
-    padded = environment.even_logits() and not split.even
-    model.vocabulary_cut = Cut(split, Use.PADDED_VOCABULARY if padded else Use.VOCABULARY)
-    cuts.note(model, *model.vocabulary_cut)
-    if model.post_process and padded:
-        model.output_layer.register_forward_hook(partial(_pad, split))
-        model.output_layer.has_spare_columns = True
-    elif model.post_process and not split.even and _speaks_for_the_job(model, group):
-        model.register_forward_hook(partial(_watch_for_logits, split))
+    model.vocabulary_cut = cut = Cut.of_vocabulary(tokens, group.size())
+    cuts_of(group).record(cut)
+    layer = getattr(model, "output_layer", None)
+    if cut.has_spare_columns and layer is not None:
+        classes, layer.logits_width = cut.split.sizes[group.rank()], cut.widths[0]
+        layer.register_forward_hook(_pad, with_kwargs=True)
+        last = layer.register_forward_hook(partial(_reset_after_other_hooks, classes))
+        layer.register_forward_pre_hook(partial(_move_hook_to_the_end, last.id))
 
 
-def _pad(
-    split: Split, layer: object, inputs: object, outputs: tuple[Tensor, object]
-) -> tuple[Tensor, object]:
-    logits, bias = outputs
-    gathered = logits.size(-1) == split.total
-    return logits if gathered else with_spare_columns(logits, split.largest), bias
+def _pad(layer: Any, args: tuple, kwargs: dict, outputs: WithBias) -> WithBias:
+    """The width cannot tell whether they are gathered: the first rank may hold every token."""
+    gathers = kwargs.get("runtime_gather_output", args[2] if len(args) > 2 else None)
+    if layer.gather_output if gathers is None else gathers:
+        return outputs
+    return with_spare_columns(outputs[0], layer.logits_width), outputs[1]
 
 
-def _speaks_for_the_job(model: LanguageModule, group: ProcessGroup) -> bool:
-    """The job's first rank may be on another pipeline stage."""
-    replicas = getattr(model.pg_collection, "dp_cp", None)
-    return group.rank() == 0 and (replicas is None or replicas.rank() == 0)
+def _reset_after_other_hooks(classes: int, layer: Any, args: tuple, outputs: WithBias) -> WithBias:
+    if len(layer._forward_hooks) == 2 or outputs[0].size(-1) != layer.logits_width:
+        return outputs
+    return reset_spare_columns(outputs[0], classes), outputs[1]
 
 
-def _watch_for_logits(split: Split, model: object, inputs: object, outputs: object) -> None:
-    for each in tree_leaves(outputs):
-        if isinstance(each, Tensor) and each.dim() == 3 and each.size(-1) == split.sizes[0]:
-            warn_of_unequal_logits(split)
+def _move_hook_to_the_end(hook: int, layer: Any, args: tuple) -> None:
+    layer._forward_hooks.move_to_end(hook)
 
 
-@cache
-def warn_of_unequal_logits(split: Split) -> None:
-    environment.logger.warning(
-        f"mindspeed-tp: this model returns logits of the widths {split.sizes} on its ranks. Code "
-        "that takes a shard's first token as rank x width reads other tokens' logits. Set "
-        f"{environment.EVEN_LOGITS}=1 to make them equally wide."
-    )
+@patch(
+    "megatron.core.models.common.language_module.language_module"
+    ":LanguageModule.setup_embeddings_and_output_layer",
+    reason="A model of the user's own has built its vocabulary's layers directly.",
+)
+def finish_own_model(call: Call, model: LanguageModule) -> None:
+    """A constructor ends with this call. GPT, BERT and T5 had their cut from the start."""
+    if "tp_decision" in vars(model):
+        return call()
+    if not modules.first_in(model, TransformerBlock) and (cause := modules.cause_in(model)):
+        raise refusals.refusal("other_models", cause, type(model).__name__)
+    embedding = getattr(getattr(model, "embedding", None), "word_embeddings", None)
+    output = getattr(model, "output_layer", None)
+    last = holdings.of_weight(output if model.post_process else embedding)
+    if last and last.dim == 0 and not hasattr(model, "vocabulary_cut"):
+        tokens = last.partition.split.total
+        split = Cut.of_vocabulary(tokens, last.group.size()).split
+        for layer in (embedding, output):
+            if isinstance(layer, ShardedLayer) and layer.partition.split.total == tokens:
+                layer.cut_anew(Partition.of(split))
+        publish(model, tokens)
+    return call()
 
 
-@patch(f"{UTILITY}.vocab_range_from_per_partition_vocab_size", reason=REASON)
+@patch(
+    f"{UTILITY}.vocab_range_from_per_partition_vocab_size",
+    reason="A weight's rows, or the logits of a layer that was built directly, begin elsewhere.",
+)
 def range_of_width(
     call: Call, per_partition_vocab_size: int, rank: int, world_size: int
 ) -> tuple[int, int]:
@@ -86,17 +102,19 @@ def range_of_size(
 
 @torch.compiler.assume_constant_result
 def _first_token(width: int, rank: int, ranks: int) -> int:
-    if forward_pass.current().targets_are_moved:
+    if forward_pass.current().logits_are_stocks:
         return rank * width
-    return cuts.first_token(width, rank, ranks)
+    return _cuts_on(ranks).first_token(width, rank)
 
 
 @torch.compiler.assume_constant_result
 def _tokens(size: int, rank: int, ranks: int) -> tuple[int, int]:
-    split = cuts.of_vocabulary(size, ranks) if size % ranks else Split.balanced(size, ranks)
-    if split is None:
-        raise UnsupportedError(
-            f"A vocabulary of {size} does not divide by {ranks}, so its cut depends on the model, "
-            "and this process has none with that vocabulary. Build it first."
-        )
-    return split.starts[rank], split.starts[rank] + split.sizes[rank]
+    cuts = _cuts_on(ranks) if size % ranks else Cuts()
+    rows = cuts.of_vocabulary(size, ranks).rows(rank)
+    return rows.start, rows.stop
+
+
+def _cuts_on(ranks: int) -> Cuts:
+    """These calls name no group, so they mean Megatron's own."""
+    group = get_tensor_model_parallel_group(check_initialized=False)
+    return cuts_of(group) if group is not None and group.size() == ranks else Cuts()

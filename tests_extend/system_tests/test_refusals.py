@@ -1,6 +1,5 @@
 """What has no parity test is refused, on every rank, with the numbers and a way out."""
 
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -158,9 +157,6 @@ class TestRefusals(DistributedTest):
         use_parallel()
         with refused("not made of.*WithoutBlocks"):
             WithoutBlocks(make_config(Case(), 2))(torch.ones(2, 12))
-        os.environ["MINDSPEED_TP_EVEN_LOGITS"] = "1"
-        with refused("with equally wide logits"):
-            model_of(Case(kind="own"))
 
     def test_wrappers_and_optimizers(self):
         model = model_of(Case())

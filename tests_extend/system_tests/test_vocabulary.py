@@ -2,8 +2,7 @@
 
 import copy
 import gc
-import logging
-import os
+from types import MethodType
 
 import pytest
 import torch
@@ -13,64 +12,76 @@ from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel.utils import VocabUtility
 
 from mindspeed_tp import UnsupportedError
+from mindspeed_tp.extras import Extras
 from mindspeed_tp.layers import cross_entropy
-from mindspeed_tp_patches.shards.vocabulary import warn_of_unequal_logits
-from tests_extend.commons import assert_close, initialize_model_parallel, use_parallel
+from mindspeed_tp_patches.shards import gpt_parts
+from tests_extend.commons import assert_close
 from tests_extend.harness.cases import BF16, EVEN, FP16, Case, Parallel
 from tests_extend.harness.direct import UNEVEN, assert_same_as_one_rank, logits_of, model_and_batch
-from tests_extend.harness.models import make_config, make_model
-from tests_extend.harness.training import assert_matches_one_rank
+from tests_extend.harness.ranks import run_on
+from tests_extend.harness.training import aimed, assert_matches_one_rank
+from tests_extend.harness.user_programs import Program
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity
-EVEN_LOGITS = "MINDSPEED_TP_EVEN_LOGITS"
-either_cut = pytest.mark.parametrize("even_logits", ["0", "1"], ids=["unequal", "equally wide"])
 both_cases = pytest.mark.parametrize("case", [UNEVEN, EVEN], ids=["our layers", "stock's layers"])
-# On two ranks its vocabulary is cut as 51, 50, and that of UNEVEN as 50, 51.
-LARGER_FIRST = UNEVEN.but(ffn=60)
+# On 4 ranks its vocabulary is cut as 16, 16, 9, 0, so two ranks have spare columns.
+SMALL = UNEVEN.but(vocabulary=41, groups=9, head_size=6)
+TIED = {"share_embeddings_and_output_weights": True}
 scatter = tensor_parallel.scatter_to_tensor_model_parallel_region
 gather = tensor_parallel.gather_from_tensor_model_parallel_region
+by_width = VocabUtility.vocab_range_from_per_partition_vocab_size
+by_size = VocabUtility.vocab_range_from_global_vocab_size
 
 
 def summed(term):
     return tensor_parallel.reduce_from_tensor_model_parallel_region(term)
 
 
-def loss_of_gathered(case, width, even_logits="0"):
+def loss_of_gathered(case, width, patched=False):
     """With a learned temperature, whose gradient needs all the logits."""
-    os.environ[EVEN_LOGITS] = even_logits
     model, batch = model_and_batch(case)
     model.temperature = torch.nn.Parameter(torch.tensor(1.5).cuda())
     logits = logits_of(model, batch, runtime_gather_output=True).transpose(0, 1)
     trimmed = (logits[..., :width] / model.temperature).contiguous()
     labels = batch["labels"] % width
-    if width not in (48, 51):  # Else they could be shards that were drawn from one seed.
-        labels[0, 0] = case.vocabulary - 1  # padding, which a script masks afterwards
-    return model, model.compute_language_model_loss(labels, trimmed)
+    labels[0, 0] = case.vocabulary - 1  # padding, which a script masks afterwards
+    with pytest.MonkeyPatch.context() as patch:
+        if patched:
+            plain = tensor_parallel.vocab_parallel_cross_entropy
+
+            def doubled(*args, **kwargs):
+                return 2 * plain(*args, **kwargs)
+
+            patch.setattr(tensor_parallel, "vocab_parallel_cross_entropy", doubled)
+            patch.setattr(model, "vocab_parallel_cross_entropy", doubled, raising=False)
+        return model, model.compute_language_model_loss(labels, trimmed)
 
 
-@pytest.mark.parametrize("width", [101, 97, 51, 50, 20])
-@either_cut
-def test_gathered_and_trimmed_logits(width, even_logits):
-    assert_same_as_one_rank(loss_of_gathered, UNEVEN, width, even_logits)
+@pytest.mark.parametrize(
+    ("case", "width", "patched"),
+    [
+        *((UNEVEN, width, False) for width in (101, 97, 57)),
+        *((EVEN, width, False) for width in (96, 93)),
+        (UNEVEN, 97, True),
+        (EVEN, 93, True),
+    ],
+)
+def test_gathered_and_trimmed_logits(case, width, patched):
+    assert_same_as_one_rank(loss_of_gathered, case, width, patched)
 
 
-@pytest.mark.parametrize("width", [96, 93, 48, 20])
-def test_gathered_and_trimmed_logits_of_stocks_layers(width):
-    if width == 48 and torch.zeros(()).cuda().is_cuda:
-        pytest.skip("an assertion on the device refuses logits that are just a shard wide")
-    assert_same_as_one_rank(loss_of_gathered, EVEN, width)
-
-
-def loss_of_a_blank_head(case):
+def loss_of_a_repeated_head(case):
     model, batch = model_and_batch(case)
-    model.output_layer.weight.data.zero_()
+    weight, generator = model.output_layer.weight.data, torch.Generator().manual_seed(0)
+    half = torch.randn(case.vocabulary // 2, case.hidden, generator=generator)
+    weight.copy_(half.repeat(len(weight) // len(half), 1))
     return model, model(**batch | {"labels": batch["labels"] % 7})
 
 
 @pytest.mark.parametrize("case", [UNEVEN.but(vocabulary=102), EVEN], ids=["ours", "stock's"])
-def test_shards_that_are_all_zero_are_still_shards(case):
-    assert_same_as_one_rank(loss_of_a_blank_head, case)
+def test_shards_with_equal_values_are_still_shards(case):
+    assert_same_as_one_rank(loss_of_a_repeated_head, case)
 
 
 def loss_of_own_head(case, through_the_model):
@@ -112,50 +123,78 @@ def test_logits_that_one_rank_has_edited(case):
     assert_same_as_one_rank(ban_a_token_on_its_rank, case)
 
 
-def log_probabilities(case, even_logits, find_start):
-    """As code for reinforcement learning takes them, with the entropy, at a temperature."""
-    os.environ[EVEN_LOGITS] = even_logits
-    model, batch = model_and_batch(case)
-    logits, rank, ranks = logits_of(model, batch) / 0.7, dist.get_rank(), dist.get_world_size()
-    width = logits.size(-1)
-    start = {
-        "by width": VocabUtility.vocab_range_from_per_partition_vocab_size(width, rank, ranks)[0],
-        "by size": VocabUtility.vocab_range_from_global_vocab_size(101, rank, ranks)[0],
-        "rank x width": rank * width,
-    }[find_start]
-    is_label = batch["labels"][..., None] == start + torch.arange(width).cuda()
+def log_probability_and_entropy(logits, labels, start):
+    """As code for reinforcement learning takes them, at a temperature."""
+    logits = logits / 0.7
+    is_label = labels[..., None] == start + torch.arange(logits.size(-1)).cuda()
     total = summed(logits.exp().sum(-1))
     entropy = total.log() - summed((logits.exp() * logits).sum(-1)) / total
-    return model, summed((logits * is_label).sum(-1)) - total.log() + entropy
+    return summed((logits * is_label).sum(-1)) - total.log() + entropy
 
 
-@pytest.mark.parametrize(("case", "ranks"), [(UNEVEN, 2), (LARGER_FIRST, 2), (UNEVEN, 4)])
-@pytest.mark.parametrize(
-    ("even_logits", "find_start"),
-    [
-        ("0", "by width"),
-        ("0", "by size"),
-        ("1", "by width"),
-        ("1", "by size"),
-        ("1", "rank x width"),
-    ],
-)
-def test_a_shards_first_token(case, ranks, even_logits, find_start):
-    assert_same_as_one_rank(log_probabilities, case, even_logits, find_start, ranks=ranks)
-
-
-def distil(case, even_logits):
-    os.environ[EVEN_LOGITS] = even_logits
+def log_probabilities(case, find_start):
     model, batch = model_and_batch(case)
-    student = logits_of(model, batch)
-    teacher = scatter(torch.randn(2, 13, 101, generator=torch.Generator().manual_seed(1)).cuda())
+    logits, rank, ranks = logits_of(model, batch), dist.get_rank(), dist.get_world_size()
+    if find_start == "by the weight's rows":
+        logits = logits[..., : len(model.output_layer.weight)]
+    start = {
+        "rank x width": rank * logits.size(-1),
+        "by size": by_size(case.vocabulary, rank, ranks)[0],
+    }.get(find_start, by_width(logits.size(-1), rank, ranks)[0])
+    return model, log_probability_and_entropy(logits, batch["labels"], start)
+
+
+@pytest.mark.parametrize(("case", "ranks"), [(UNEVEN, 3), (SMALL, 4)])
+@pytest.mark.parametrize(
+    "find_start", ["rank x width", "by width", "by size", "by the weight's rows"]
+)
+def test_a_shards_first_token(case, ranks, find_start):
+    assert_same_as_one_rank(log_probabilities, case, find_start, ranks=ranks)
+
+
+def loss_by_rank_and_width(model, labels, logits):
+    start = dist.get_rank() * logits.size(-1)
+    return log_probability_and_entropy(logits.transpose(0, 1), labels, start)
+
+
+def with_own_loss(case):
+    model, batch = model_and_batch(case)
+    model.compute_language_model_loss = MethodType(loss_by_rank_and_width, model)
+    return model, model(**batch)
+
+
+@pytest.mark.parametrize("case", [UNEVEN, UNEVEN.but(kind="own")], ids=["gpt", "own model"])
+def test_a_models_own_loss_takes_rank_x_width(case):
+    assert_same_as_one_rank(with_own_loss, case, ranks=3)
+
+
+def entropy_under_a_cap(of_the_adaptor):
+    model, batch = model_and_batch(SMALL)
+    if of_the_adaptor:
+        model.config.mindspeed_tp_extras = Extras(final_logit_softcapping=2.0)
+        gpt_parts.add_to(model)
+    else:
+        model.output_layer.register_forward_hook(lambda _, x, y: (2 * (y[0] / 2).tanh(), y[1]))
+    logits = logits_of(model, batch)
+    start = dist.get_rank() * logits.size(-1)
+    return model, log_probability_and_entropy(logits, batch["labels"], start)
+
+
+@pytest.mark.parametrize("of_the_adaptor", [False, True])
+def test_a_cap_on_the_output_layer_lifts_no_spare_column(of_the_adaptor):
+    assert_same_as_one_rank(entropy_under_a_cap, of_the_adaptor, ranks=4)
+
+
+def distil(case):
+    model, batch = model_and_batch(case)
+    student, generator = logits_of(model, batch), torch.Generator().manual_seed(1)
+    teacher = scatter(torch.randn(2, 13, case.vocabulary, generator=generator).cuda())
     return model, summed((teacher.exp() * (teacher - student)).sum(-1))
 
 
-@either_cut
-@pytest.mark.parametrize("case", [UNEVEN, LARGER_FIRST])
-def test_whole_logits_are_cut_as_the_models(case, even_logits):
-    assert_same_as_one_rank(distil, case, even_logits)
+@pytest.mark.parametrize(("case", "ranks"), [(UNEVEN, 2), (SMALL, 4)])
+def test_whole_logits_are_cut_as_the_models(case, ranks):
+    assert_same_as_one_rank(distil, case, ranks=ranks)
 
 
 def scale_ffn_columns():
@@ -170,10 +209,10 @@ def test_a_whole_ffn_vector_is_cut_as_the_mlp():
 
 
 def use_padded_logits(use):
-    os.environ[EVEN_LOGITS] = "1"
-    model, batch = model_and_batch()
+    model, batch = model_and_batch(SMALL)
     logits, labels = logits_of(model, batch), batch["labels"]
-    options = {"weight": torch.linspace(1, 2, 101).cuda(), "label_smoothing": 0.2}
+    trimmed = logits[..., : len(model.output_layer.weight)]
+    options = {"weight": torch.linspace(1, 2, 41).cuda(), "label_smoothing": 0.2}
     if use == "weights and smoothing" and dist.get_world_size() == 1:
         return model, F.cross_entropy(logits.movedim(-1, 1), labels, reduction="none", **options)
     uses = {
@@ -182,7 +221,13 @@ def use_padded_logits(use):
             logits.clone(), labels, 0.2
         ),
         "Megatron's smoothing, unpadded": lambda: tensor_parallel.vocab_parallel_cross_entropy(
-            logits[..., : len(model.output_layer.weight)].clone(), labels, 0.2
+            trimmed.clone(), labels, 0.2
+        ),
+        "Megatron's, unpadded": lambda: tensor_parallel.vocab_parallel_cross_entropy(
+            trimmed.clone(), labels
+        ),
+        "a label in a spare column": lambda: tensor_parallel.vocab_parallel_cross_entropy(
+            logits.clone(), labels + 3
         ),
         "Megatron's soft cap": lambda: tensor_parallel.vocab_parallel_cross_entropy(
             2 * (logits / 2).tanh(), labels
@@ -206,16 +251,28 @@ def use_padded_logits(use):
         "soft cap",
         "Megatron's soft cap",
         "Megatron's smoothing, unpadded",
+        "Megatron's, unpadded",
+        "a label in a spare column",
     ],
 )
 def test_spare_columns_are_left_out(use):
     assert_same_as_one_rank(use_padded_logits, use, ranks=4)
 
 
-@pytest.mark.parametrize("kind", ["gpt", "bert", "t5"])
-def test_training_with_equally_wide_logits(kind):
-    case = Case(kind=kind, groups=9, model={"share_embeddings_and_output_weights": True})
-    assert_matches_one_rank(case, Parallel(4, sequence=True, environment={EVEN_LOGITS: "1"}))
+@pytest.mark.parametrize("kind", ["gpt", "bert", "t5", "own"])
+def test_training_with_a_rank_that_holds_no_token(kind):
+    assert_matches_one_rank(SMALL.but(kind=kind, model=TIED), Parallel(4, sequence=True))
+
+
+@pytest.mark.parametrize("target", ["embedding.word_embeddings", "output_layer"])
+def test_a_patched_layer_on_a_rank_that_holds_no_token(target):
+    (case,) = run_on(1, aimed, SMALL.but(program=Program("class patch", target), steps=1))
+    assert_matches_one_rank(case, Parallel(4, sequence=True))
+
+
+@pytest.mark.parametrize("vocabulary", [2, 8])
+def test_a_vocabulary_that_fits_one_rank(vocabulary):
+    assert_same_as_one_rank(loss_of_gathered, Case(vocabulary=vocabulary), vocabulary, ranks=3)
 
 
 class TestOnFourRanks(DistributedTest):
@@ -223,97 +280,79 @@ class TestOnFourRanks(DistributedTest):
 
     @pytest.mark.parametrize(("precision", "coldest"), [({}, 1e-8), (BF16, 1e-8), (FP16, 0.07)])
     def test_spare_columns_at_a_low_temperature(self, precision, coldest):
-        os.environ[EVEN_LOGITS] = "1"
         model, batch = model_and_batch(UNEVEN.but(config=precision))
         logits = logits_of(model.to(model.config.params_dtype), batch)
         rows = len(model.output_layer.weight)
-        assert (logits.size(-1), rows) == (26, [26, 26, 26, 23][dist.get_rank()])
+        assert (logits.size(-1), rows) == (32, [32, 32, 32, 5][dist.get_rank()])
         assert (logits / coldest).isfinite().all()
         for temperature in (coldest, 1, 10):
             assert not (logits / temperature).softmax(-1)[..., rows:].any()
 
-    def test_a_cut_that_would_empty_a_rank(self):
-        os.environ[EVEN_LOGITS] = "1"
-        with pytest.raises(UnsupportedError, match=r"3 tokens .* of 9, .* none for the last of 4"):
-            model_and_batch(UNEVEN.but(vocabulary=9))
-
-    def test_ranks_that_disagree_on_the_variable(self):
-        use_parallel()
-        os.environ[EVEN_LOGITS] = str(int(dist.get_rank() == 2))
-        model, batch = make_model(UNEVEN, make_config(UNEVEN, 4)), {"labels": None}
-        with pytest.raises(UnsupportedError, match=f"{EVEN_LOGITS} is False on rank 0 and True"):
-            model(torch.zeros(1, 3, dtype=torch.long).cuda(), None, None, **batch)
-        with pytest.raises(UnsupportedError, match=f"{EVEN_LOGITS} is False on rank 0 and True"):
-            initialize_model_parallel(4)
+    def test_a_vocabulary_that_divides_keeps_stocks_width(self):
+        model, batch = model_and_batch(UNEVEN.but(vocabulary=100))
+        assert logits_of(model, batch).size(-1) == 25
 
 
 class TestOnTwoRanks(DistributedTest):
-    @either_cut
-    def test_unequal_logits_bring_one_warning(self, even_logits):
-        os.environ[EVEN_LOGITS] = even_logits
-        lines, handler = [], logging.Handler()
-        handler.emit = lambda record: lines.append(record.getMessage())
-        warn_of_unequal_logits.cache_clear()
-        model, batch = model_and_batch()
-        logging.getLogger("mindspeed_tp").addHandler(handler)
-        model(**batch), logits_of(model, batch, runtime_gather_output=True)
-        assert lines == []
-        logits_of(model, batch), logits_of(model, batch)
-        logging.getLogger("mindspeed_tp").removeHandler(handler)
-        assert len(lines) == ((dist.get_rank(), even_logits) == (0, "0"))
-        assert all(f"{EVEN_LOGITS}=1" in line for line in lines)
+    def test_a_range_outlives_its_model(self):
+        def ranges():
+            return by_size(101, 1, 2), by_width(56, 1, 2), by_width(45, 1, 2)
 
-    def test_ranges_that_cannot_be_told_raise(self):
-        gc.collect()
-        by_width = VocabUtility.vocab_range_from_per_partition_vocab_size
-        models = [model_and_batch(LARGER_FIRST)]
-        assert [by_width(51, 0, 2), by_width(50, 1, 2)] == [(0, 51), (51, 101)]
-        with pytest.raises(UnsupportedError, match="has none with that vocabulary"):
-            VocabUtility.vocab_range_from_global_vocab_size(103, 0, 2)
-
-        models.append(model_and_batch(EVEN.but(vocabulary=100)))
-        assert models[1][0].embedding.word_embeddings.vocab_start_index == 50 * dist.get_rank()
-        with pytest.raises(
-            UnsupportedError, match=r"\(51, 50\).*\(50, 50\)|\(50, 50\).*\(51, 50\)"
-        ):
-            by_width(50, 1, 2)
-
-        models[1] = model_and_batch()
-        for unclear in (
-            lambda: VocabUtility.vocab_range_from_global_vocab_size(101, 0, 2),
-            lambda: scatter(torch.zeros(101).cuda()),
-        ):
-            with pytest.raises(UnsupportedError, match=r"Cannot tell .*\(50, 51\)"):
-                unclear()
-
-        del models[0]
-        assert len(scatter(torch.zeros(101).cuda())) == 50 + dist.get_rank()
-        with pytest.raises(UnsupportedError, match="rank 1 has no shard of 50 tokens"):
-            by_width(50, 1, 2)
-
-    def test_a_copy_keeps_its_range_and_compiled_code_gets_it(self):
         model, _ = model_and_batch()
-        groups = {id(group): group for group in dist.distributed_c10d._world.pg_map}
-        model = copy.deepcopy(model, groups)
+        while_it_lives = ranges()
+        del model
         gc.collect()
+        assert ranges() == while_it_lives == ((56, 101), (56, 112), (56, 101))
+
+    def test_widths_that_two_models_share_are_refused(self):
+        model, batch = model_and_batch()
+        other, _ = model_and_batch(UNEVEN.but(vocabulary=103))
+        logits, labels = logits_of(model, batch), batch["labels"]
+        for unclear in (
+            lambda: gather(logits),
+            lambda: cross_entropy(logits, labels),
+            lambda: tensor_parallel.vocab_parallel_cross_entropy(logits, labels),
+        ):
+            with pytest.raises(UnsupportedError, match=r"Cannot tell .*\(56, 45\) and \(56, 47\)"):
+                unclear()
+        for each in (model, other):  # A model knows its own.
+            whole = logits_of(each, batch, runtime_gather_output=True).movedim(-1, 1)
+            assert_close(each(**batch), F.cross_entropy(whole, labels, reduction="none"))
+
+    @both_cases
+    def test_gathered_logits_that_are_narrower_than_a_shard_are_refused(self, case):
+        with pytest.raises(UnsupportedError, match="whether 20 logits are a shard, or gathered"):
+            loss_of_gathered(case, 20)
+
+    def test_features_that_a_hook_gathers_are_not_taken_for_logits(self):
+        model, batch = model_and_batch(UNEVEN.but(heads=10, groups=2))
+        qkv = model.decoder.layers[0].self_attention.linear_qkv  # 56 rows on each rank
+        qkv.register_forward_hook(lambda _, x, y: gather(y[0]) is None or None)
+        with pytest.raises(UnsupportedError, match=r"\(56, 45\) and \(56, 56\)"):
+            model(**batch)
+
+    def test_a_copy_keeps_its_logits_and_compiled_code_gets_their_range(self):
+        model, batch = model_and_batch()
+        groups = {id(group): group for group in dist.distributed_c10d._world.pg_map}
+        assert torch.equal(logits_of(copy.deepcopy(model, groups), batch), logits_of(model, batch))
 
         @torch.compile(fullgraph=True, backend="eager")
         def tokens(logits):
             first, _ = VocabUtility.vocab_range_from_per_partition_vocab_size(logits.size(-1), 1, 2)
             return logits + first + VocabUtility.vocab_range_from_global_vocab_size(101, 1, 2)[1]
 
-        assert [tokens(torch.zeros(width))[0] for width in (51, 30)] == [50 + 101, 30 + 101]
+        assert [tokens(torch.zeros(width))[0] for width in (45, 30)] == [56 + 101, 30 + 101]
 
-    def test_a_layer_of_ones_own_keeps_its_cut_beside_a_model(self):
+    @pytest.mark.parametrize("features", [101, 72], ids=["the vocabulary's", "the heads'"])
+    def test_a_layer_of_ones_own_keeps_its_cut_beside_a_model(self, features):
         model, _ = model_and_batch()
-        options = {"bias": False, "input_is_parallel": True, "skip_bias_add": False}
+        options = {"bias": False, "input_is_parallel": False, "skip_bias_add": False}
+        model.config.sequence_parallel = False
         layer = tensor_parallel.RowParallelLinear(
-            101, 3, config=model.config, init_method=torch.nn.init.ones_, **options
+            features, 3, config=model.config, init_method=torch.nn.init.ones_, **options
         )
-        output, _ = layer.cuda()(scatter(torch.ones(2, 1, 101).cuda()))
-        assert_close(output, torch.full((1, 1, 3), 101.0))
-
-        os.environ[EVEN_LOGITS] = "1"
-        model, _ = model_and_batch()
-        with pytest.raises(UnsupportedError, match="Cannot tell which layer 101 features"):
-            scatter(torch.ones(101).cuda())
+        assert layer.weight.size(1) == (features + 1 - dist.get_rank()) // 2
+        output, _ = layer.cuda()(torch.ones(2, 1, features).cuda())
+        assert_close(output, torch.full((2, 1, 3), float(features)))
+        with pytest.raises(UnsupportedError, match=f"which layer a tensor of {features} features"):
+            scatter(torch.ones(features).cuda())

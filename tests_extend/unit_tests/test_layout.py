@@ -91,7 +91,6 @@ def test_a_size_that_divides_is_split_as_in_stock(drawn):
         (ModelShape(64, 1, 1, 3, 64, False), "of 3 features over 4 .* at most 3"),
         (ModelShape(64, 9, 2, 8, 64, False), "9 attention heads do not form 2"),
         (ModelShape(64, 4, 4, 8, 3, False), "3 FFN columns over 4"),
-        (ModelShape(64, 4, 4, 8, 8, False, 2), "2 vocabulary rows over 4"),
     ],
 )
 def test_impossible_shapes(shape, message):

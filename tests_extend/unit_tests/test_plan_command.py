@@ -285,10 +285,9 @@ def test_it_needs_no_torch_and_draws(saved, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-def test_equally_wide_logits_change_the_vocabularys_cut(saved, report, monkeypatch):
-    monkeypatch.setenv("MINDSPEED_TP_EVEN_LOGITS", "1")
+def test_a_ranks_vocabulary_begins_at_rank_x_width(saved, report):
     (entry,) = report(saved(QWEN), "--tp", "7")["plans"]
-    assert [rank["vocabulary"][0] for rank in entry["ranks"]] == [n * 21724 for n in range(7)]
+    assert [rank["vocabulary"][0] for rank in entry["ranks"]] == [n * 21728 for n in range(7)]
 
 
 def test_a_plot_never_replaces_the_config(saved, tmp_path, capsys):

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from benchmarks.models import MODELS
 from mindspeed_tp import UnsupportedError
-from mindspeed_tp.layout import ModelShape, alternatives, cost, limits, plan, work
+from mindspeed_tp.layout import ModelShape, alternatives, cost, limits, plan, version_1, work
 from mindspeed_tp.layout.sharing import PRICES
+from mindspeed_tp.layout.split import Split, logits_width
 from mindspeed_tp.layout.step import Step
 
 
@@ -106,15 +107,24 @@ def test_real_models_are_aligned_and_balanced(name):
 def test_remainders_go_to_the_rank_with_less_attention():
     layout = plan(ModelShape(64, 3, 3, 8, 11, False, 11), 2)
     assert layout.attention.heads.sizes == (1, 2)
-    assert layout.ffn.sizes == layout.vocabulary.sizes == (6, 5)
+    assert layout.ffn.sizes == (6, 5)
 
 
-def test_layouts_of_version_1():
+@given(st.integers(1, 300), st.integers(1, 9))
+def test_a_ranks_tokens_begin_at_rank_x_width(tokens, ranks):
+    split, width = Split.of_vocabulary(tokens, ranks), logits_width(tokens, ranks)
+    assert split.total == tokens and split.largest <= width
+    assert all(split.starts[rank] == rank * width for rank in range(ranks) if split.sizes[rank])
+    assert width * ranks == tokens if tokens % ranks == 0 else width % 8 == 0 and width != tokens
+
+
+def test_layouts_of_version_2():
     """Per-rank checkpoints rely on these. A planner that changes them needs a new version."""
     qwen, gpt2 = plan(MODELS["Qwen2.5-7B"][0], 7), plan(MODELS["GPT-2-XL"][0], 3)
     assert qwen.attention.heads.sizes == (4,) * 7
     assert qwen.ffn.sizes == (2720, 2720, 2720, 2688, 2720, 2688, 2688)
-    assert (gpt2.attention.heads.sizes, gpt2.vocabulary.sizes) == ((8, 8, 9), (16768, 16768, 16721))
+    assert (gpt2.attention.heads.sizes, gpt2.vocabulary.sizes) == ((8, 8, 9), (16760, 16760, 16737))
+    assert version_1.vocabulary_splits(gpt2)[0].sizes == (16768, 16768, 16721)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,28 @@
+"""The kernels of Transformer Engine and Apex that take a list of tensors, such as fused Adam."""
+
+from __future__ import annotations
+
+import inspect
+
+from megatron.core.optimizer import optimizer
+from torch import Tensor
+
+from mindspeed_tp_patches.engine import Call, patch
+
+
+def _has_launcher() -> bool:
+    """Without either library, Megatron has a plain function in its place."""
+    return not inspect.isfunction(optimizer.multi_tensor_applier)
+
+
+@patch(
+    "megatron.core.optimizer.optimizer:multi_tensor_applier.__class__.__call__",
+    only_if=_has_launcher,
+    reason="Its kernels skip or corrupt other tensors when one is empty, as a vocabulary's may be.",
+)
+def without_empty_tensors(call: Call, launcher: object, tensor_lists: list[list[Tensor]]) -> object:
+    """See https://github.com/NVIDIA/TransformerEngine/issues/3207."""
+    kept = [number for number, tensor in enumerate(tensor_lists[0]) if tensor.numel()]
+    if len(kept) in (0, len(tensor_lists[0])):
+        return call()
+    return call(tensor_lists=[[tensors[number] for number in kept] for tensors in tensor_lists])
