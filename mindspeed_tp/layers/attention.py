@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ from mindspeed_tp.ops.attention.fused import FusedAttention, end_to_end, side_by
 from mindspeed_tp.ops.attention.lending import attend_together
 from mindspeed_tp.ops.attention.masks import Grid, Mask, Packing, Window
 from mindspeed_tp.ops.attention.soft_cap import capped
+from mindspeed_tp.ops.parts import zeros_from
 from mindspeed_tp.ops.products import autocast_dtype
 
 #: From a mask, a task, and its query, key, value and perhaps sinks to `[rows, batch, features]`.
@@ -199,9 +200,16 @@ class UnalignedDotProductAttention(UnfusedAttention):
         sizes = inputs[0].size(1), key.size(-1), value.size(-1), inputs[0].element_size()
         call = sharing.Call(self.layout, self._projections, Queries(found, mask.reach), *sizes)
 
+        if not any(each.spans for each in found):
+            return self._own_columns(_for_padding(*inputs))
+
+        def compute(task: Task, *tensors: Tensor) -> Tensor:
+            has_queries = any(each.spans for each in task.documents)
+            return kernels(mask, task, *tensors) if has_queries else _for_padding(*tensors)
+
         is_watched = self._probabilities_are_watched()
         if tasks := self._tasks(call, query, is_watched):
-            output = attend_together(call, tasks, self.tp_group, inputs, partial(kernels, mask))
+            output = attend_together(call, tasks, self.tp_group, inputs, compute)
         elif is_watched:
             return self._attend_watched(mask, query, key, value, documents)
         else:
@@ -303,6 +311,12 @@ class UnalignedDotProductAttention(UnfusedAttention):
             or bool(softmax.window_size or softmax.scale)
             or user_code.is_watched(self.attention_dropout, torch.nn.Dropout)
         )
+
+
+def _for_padding(query: Tensor, key: Tensor, value: Tensor, *sinks: Tensor) -> Tensor:
+    """The output where all rows are padding, which no kernel would tie to the inputs."""
+    rows, batch, heads, _ = query.shape
+    return zeros_from((rows, batch, heads * value.size(-1)), query, key, value, *sinks)
 
 
 def repeat_groups(groups: Tensor, copies: list[int]) -> Tensor:

@@ -29,6 +29,15 @@ def joined(shape: Sequence[int], parts: Sequence[tuple[Region, Tensor]], follows
     return _Joined.apply(shape, regions, follows, *tensors)
 
 
+def zeros_from(shape: Sequence[int], *inputs: Tensor) -> Tensor:
+    """Zeros that depend on `inputs` in the autograd graph, and give each a gradient of zeros.
+
+    A rank with nothing to compute thus still runs the collectives and the DDP hooks of the
+    backward pass, for which the other ranks wait. The result has the type of the first input.
+    """
+    return _ZerosFrom.apply(shape, *inputs)
+
+
 def _view(tensor: Tensor, region: Region) -> Tensor:
     return tensor[
         tuple(slice(None) if run is None else slice(run.start, run.stop) for run in region)
@@ -66,3 +75,15 @@ class _Joined(torch.autograd.Function):
         (follows,) = ctx.saved_tensors
         parts = (_view(gradient, region) for region in ctx.regions)
         return None, None, torch.zeros_like(follows), *parts
+
+
+class _ZerosFrom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shape: Sequence[int], *inputs: Tensor) -> Tensor:
+        # torch recomputes a part, with its collectives, only when a saved tensor is asked for.
+        ctx.save_for_backward(*inputs)
+        return inputs[0].new_zeros(shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *map(torch.zeros_like, ctx.saved_tensors)

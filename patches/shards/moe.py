@@ -17,6 +17,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from mindspeed_tp.collectives import sequence
+from mindspeed_tp.collectives.sizes import sum_on_device
 from mindspeed_tp.layers.like_te.experts import ColumnParallelGroupedLinear
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import Split
@@ -109,8 +110,39 @@ def build_grouped_experts(
     return mark_experts(module)
 
 
-@patch(f"{LAYER}.forward", part="MoE", reason="It fails on a rank that has no token.")
-def with_a_token_on_each_rank(
+@patch(
+    f"{LAYER}.forward",
+    part="MoE",
+    reason="It fails on a rank that has no token, and hangs if only some ranks train an expert.",
+)
+def run_moe(
+    call: Call, module: MegatronModule, hidden_states: Tensor, padding_mask: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    if _only_some_ranks_train(module, hidden_states):
+        hidden_states = hidden_states.detach().requires_grad_()
+        call = call.with_changes(hidden_states=hidden_states)
+    return _with_a_token_on_each_rank(call, module, hidden_states, padding_mask)
+
+
+def _only_some_ranks_train(module: MegatronModule, hidden_states: Tensor) -> bool:
+    """Whether ranks with frozen experts would skip the backward pass that others wait for.
+
+    The ranks have to ask each other, but only where all that comes before the experts is frozen.
+    """
+    group = module.ep_group
+    if not (modules.unaligned_decision(module) and torch.is_grad_enabled()) or group.size() == 1:
+        return False
+    if hidden_states.requires_grad or _is_trained(module.router):
+        return False
+    training = sum_on_device(_is_trained(module.experts), hidden_states, group)
+    return 0 < training.item() < group.size()
+
+
+def _is_trained(module: torch.nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _with_a_token_on_each_rank(
     call: Call, module: MegatronModule, hidden_states: Tensor, padding_mask: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """Such a rank brings one row of padding, which no loss counts and no gradient comes from."""

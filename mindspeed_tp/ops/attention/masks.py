@@ -182,7 +182,7 @@ class Packing(Protocol):
 
 
 def read_documents(packing: Packing, tokens: int) -> list[tuple[int, int]]:
-    """For each document: its tokens, and the padding after it."""
+    """For each document that takes up any row: its tokens, and the padding after it."""
     ends, padded = packing.cu_seqlens_q, packing.cu_seqlens_q_padded
     slots = ends if padded is None else padded
     return once((ends, slots), tokens, lambda: _documents(ends, slots, tokens))
@@ -198,4 +198,4 @@ def _documents(true_ends: Tensor, padded_ends: Tensor, tokens: int) -> list[tupl
             f"cu_seqlens_q is {ends}; it must rise from 0 and, with any padding, stay within the "
             f"{tokens} tokens of the whole sequence."
         )
-    return documents
+    return [document for document in documents if sum(document)]
