@@ -11,6 +11,10 @@ from mindspeed_tp.collectives import forward_pass, sequence
 from mindspeed_tp.collectives.sizes import sum_on_device
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.shards.mappings import uneven
+from mindspeed_tp_patches.upstream_fixes.experts import (
+    ROUTER_SCALES_BY_RANKS,
+    average_logged_z_loss,
+)
 
 if TYPE_CHECKING:
     from megatron.core.transformer.moe.router import TopKRouter
@@ -45,32 +49,38 @@ def count(call: Call, routing_map: Tensor, topk: int, with_padding_mask: bool) -
 @patch(
     f"{ROUTER}.apply_z_loss",
     part="MoE",
-    reason="It averages the ranks' means, whatever their counts.",
+    reason="It averages the ranks' means, whatever their counts, or logs one rank's.",
 )
 def weigh_z_loss(call: Call, router: TopKRouter, padding_mask: Tensor | None) -> Tensor:
-    with forward_pass.changed(z_loss_factors=_z_loss_factors(router, padding_mask)):
-        return call()
-
-
-def _z_loss_factors(router: TopKRouter, mask: Tensor | None) -> tuple[Tensor | float, int] | None:
-    group = router.tp_cp_group
+    ranks = router.tp_cp_group.size()
     active = router.config.moe_z_loss_coeff is not None and router.training
-    if not (active and torch.is_grad_enabled()) or group.size() == 1:
-        return None
-    if router.calculate_per_token_loss:
-        return None if versions.ROUTER_SCALES_BY_RANKS.hold() else (1, group.size())
-    if mask is not None:
-        own = (~mask).sum()
-        return own * group.size() / sum_on_device(own, mask, group).clamp(min=1), 1
+    if not (active and torch.is_grad_enabled()) or ranks == 1:
+        return call()
+    in_log = in_gradient = _tokens_over_mean(router, padding_mask)
+    if router.calculate_per_token_loss:  # Stock then weighs the gradient by this rank's tokens.
+        in_gradient = 1 if ROUTER_SCALES_BY_RANKS.hold() else ranks
+    is_plain = not torch.is_tensor(in_log) and in_log == in_gradient == 1
+    with forward_pass.changed(z_loss_factors=None if is_plain else (in_log, in_gradient)):
+        logits = call()
+    average_logged_z_loss(router)
+    return logits
+
+
+def _tokens_over_mean(router: TopKRouter, padding_mask: Tensor | None) -> Tensor | float:
+    """This rank's number of tokens, divided by the mean of all ranks' numbers."""
+    if padding_mask is not None:
+        own, group = (~padding_mask).sum(), router.tp_cp_group
+        return own * group.size() / sum_on_device(own, padding_mask, group).clamp(min=1)
     if split := uneven(forward_pass.current().sequence):
-        return split.sizes[router.tp_group.rank()] * split.ranks / split.total, 1
-    return None
+        return split.sizes[router.tp_group.rank()] * split.ranks / split.total
+    return 1
 
 
 @patch(f"{UTILS}:z_loss_func", part="MoE", reason="It is a mean over one rank's tokens.")
 def z_loss(call: Call) -> Tensor:
+    """The router logs this tensor's value, and trains on its gradient."""
     loss, factors = call(), forward_pass.current().z_loss_factors
     if factors is None:
         return loss
-    share, unlogged = factors
-    return share * (loss.detach() + unlogged * (loss - loss.detach()))
+    in_log, in_gradient = factors
+    return in_log * loss.detach() + in_gradient * (loss - loss.detach())

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from megatron.core.transformer.moe.router import TopKRouter
 
 ROUTER = "megatron.core.transformer.moe.router:TopKRouter"
+ROUTER_SCALES_BY_RANKS = versions.Releases(since="0.19")
+ROUTER_LOGS_OWN_Z_LOSS = versions.Releases(before="0.19")
+HAS_MOE_METRICS_TRACKER = versions.Releases(since="0.18")
 
 
 def mark_experts(module: MegatronModule) -> None:
@@ -26,6 +29,20 @@ def mark_experts(module: MegatronModule) -> None:
         parameter.allreduce = False
         if parameter.dim() == 1 and module.tp_group.size() == 1:  # the bias of a whole expert
             parameter.sequence_parallel, parameter.tensor_model_parallel = False, True
+
+
+def average_logged_z_loss(router: TopKRouter) -> None:
+    """Stock logs the z-loss of one rank's tokens. This has it averaged when the log is written."""
+    if not ROUTER_LOGS_OWN_Z_LOSS.hold() or router.layer_number is None:
+        return
+    if HAS_MOE_METRICS_TRACKER.hold():
+        from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+
+        get_moe_metrics_tracker().metrics["z_loss"].avg_group = router.tp_dp_cp_group
+    else:
+        from megatron.core.transformer.moe.moe_utils import get_moe_layer_wise_logging_tracker
+
+        get_moe_layer_wise_logging_tracker()["z_loss"]["avg_group"] = router.tp_dp_cp_group
 
 
 @patch(
@@ -42,7 +59,7 @@ def scale_by_all_tokens(
         return call()
     own = len(activation) if valid_token_count is None else valid_token_count
     total = sum_on_device(own, activation, group)
-    if versions.ROUTER_SCALES_BY_RANKS.hold():
+    if ROUTER_SCALES_BY_RANKS.hold():
         return call(valid_token_count=total / group.size())
     _warn_of_new_scale(group.size())
     return call(valid_token_count=total)
@@ -52,7 +69,7 @@ def scale_by_all_tokens(
 def _warn_of_new_scale(ranks: int) -> None:
     environment.warn_once_per_job(
         "mindspeed-tp gives the router's losses the weight that they have on one rank. With a "
-        f"per-token loss, stock Megatron 0.16 would divide it by {ranks}, which is TP x CP."
+        f"per-token loss, stock Megatron before 0.19 would divide it by {ranks}, or TP x CP."
     )
 
 
