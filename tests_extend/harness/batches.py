@@ -1,12 +1,14 @@
 """The data of a `Case`, and the forward step that takes it."""
 
 import inspect
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, utils
 from megatron.core.models.multimodal.llava_model import DEFAULT_IMAGE_TOKEN_INDEX
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch.utils._pytree import tree_map_only
 
 from mindspeed_tp.ops.attention.document_mask import DocumentMask
@@ -31,6 +33,8 @@ def make_batch(case, step, index):
         )
     if case.config.get("mrope_section"):
         batch["position_ids"] = torch.randint(9, (3, case.batch, length), generator=generator)
+    if case.packs:
+        batch |= _packing(*zip(*case.packs[index % len(case.packs)], strict=True))
     adapt = {"bert": _for_bert, "t5": _for_t5, "clip": _for_clip, "llava": _for_llava}
     if case.kind in adapt:
         batch = adapt[case.kind](batch, case, generator)
@@ -96,7 +100,7 @@ def own_positions(lengths):
 def _own_context(batch, counted):
     packing, mask = batch.get("packed_seq_params"), batch["attention_mask"]
     lengths = packing.cu_seqlens_q_padded.diff().tolist() if packing else [batch["labels"].size(1)]
-    own = own_positions(lengths)
+    own = own_positions([length for length in lengths if length])
     cut = {name: batch[name][:, own] for name in batch.keys() & _PER_TOKEN}
     if isinstance(mask, DocumentMask):
         names = inspect.signature(utils.get_batch_on_this_cp_rank).parameters
@@ -144,44 +148,99 @@ def _document_lengths(length):
     return [size for size in (length // 2, 1, length - length // 2 - 1) if size]
 
 
-def _packed(batch, padded):
-    """The batch as documents in one row, and which tokens count: padding does not."""
-    lengths = _document_lengths(batch["labels"].size(1))
-    # Context parallelism on up to 3 ranks needs multiples of 12.
-    widths = [n + 12 - n % 12 if padded else n for n in lengths]
+def _packing(lengths, widths, padded=True):
+    """The inputs that say that a row has documents of `lengths`, in slots of `widths`."""
     ends, slots = (torch.tensor([0, *sizes]).cumsum(0).int().cuda() for sizes in (lengths, widths))
-
-    def spread(row):
-        pieces = zip(row.split(lengths, dim=1), widths, strict=True)
-        return torch.cat([F.pad(piece, (0, n - piece.size(1))) for piece, n in pieces], dim=1)
-
     packing = PackedSeqParams(
         qkv_format="thd",
         **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), ends),
         **dict.fromkeys(("cu_seqlens_q_padded", "cu_seqlens_kv_padded"), slots if padded else None),
         **dict.fromkeys(("max_seqlen_q", "max_seqlen_kv"), max(widths)),
     )
-    changes = {name: spread(batch[name]) for name in ("input_ids", "labels")}
-    changes["position_ids"] = torch.cat([torch.arange(n) for n in widths])[None].cuda()
-    counted = spread(torch.ones_like(batch["labels"])).bool()
-    return batch | changes | {"packed_seq_params": packing}, counted
+    positions = torch.cat([torch.arange(n) for n in widths])[None].cuda()
+    return {"packed_seq_params": packing, "position_ids": positions}
 
 
-def _documents_apart(model, batch):
+def _packed(batch, padded):
+    """The batch as documents in one row."""
     lengths = _document_lengths(batch["labels"].size(1))
-    pieces = zip(*(batch[name].split(lengths, 1) for name in ("input_ids", "labels")), strict=True)
-    positions = batch["position_ids"]
-    return torch.cat([model(x, positions[:, : x.size(1)], None, labels=y) for x, y in pieces], 1)
+    # Context parallelism on up to 3 ranks needs multiples of 12.
+    widths = [n + 12 - n % 12 if padded else n for n in lengths]
+
+    def spread(row):
+        pieces = zip(row.split(lengths, dim=1), widths, strict=True)
+        return torch.cat([F.pad(piece, (0, n - piece.size(1))) for piece, n in pieces], dim=1)
+
+    changes = {name: spread(batch[name]) for name in ("input_ids", "labels")}
+    return batch | changes | _packing(lengths, widths, padded)
+
+
+def _documents_of(batch):
+    """Each document's tokens and slot."""
+    if packing := batch.get("packed_seq_params"):
+        ends, slots = packing.cu_seqlens_q, packing.cu_seqlens_q_padded
+        return ends.diff().tolist(), (ends if slots is None else slots).diff().tolist()
+    return (_document_lengths(batch["labels"].size(1)),) * 2
+
+
+def _counted(batch):
+    """Which tokens count in the loss: the padding of a pack does not."""
+    if "packed_seq_params" not in batch:
+        return ...
+    runs = [torch.arange(slot) < n for n, slot in zip(*_documents_of(batch), strict=True)]
+    return torch.cat(runs)[None].cuda()
+
+
+def _documents_apart(run, batch):
+    """Each document by itself. An empty one runs a token of its padding, which does not count."""
+    lengths, slots = _documents_of(batch)
+    ids, labels = (batch[name].split(slots, 1) for name in ("input_ids", "labels"))
+    losses = []
+    for x, y, length, slot in zip(ids, labels, lengths, slots, strict=True):
+        if n := min(max(length, 1), slot):
+            alone = {"input_ids": x[:, :n], "labels": y[:, :n], "attention_mask": None}
+            positions = torch.arange(n).expand(len(x), -1).cuda()
+            losses.append(F.pad(run(alone | {"position_ids": positions}), (0, slot - n)))
+    return torch.cat(losses, 1)
+
+
+def loss_by_rank_times_width(logits, labels):
+    """The cross entropy of `[batch, sequence, width]` shards, as frameworks write it for stock."""
+    group, width = parallel_state.get_tensor_model_parallel_group(), logits.size(-1)
+    peak = logits.detach().amax(-1, keepdim=True)
+    torch.distributed.all_reduce(peak, torch.distributed.ReduceOp.MAX, group)
+    logits, column = logits - peak, labels - group.rank() * width
+    picked = logits.gather(-1, column.clamp(0, width - 1)[..., None])[..., 0]
+    terms = torch.stack([logits.exp().sum(-1), picked.where((column >= 0) & (column < width), 0)])
+    total, target = reduce_from_tensor_model_parallel_region(terms)
+    return total.log() - target
+
+
+def with_own_loss(model):
+    """Makes the model one of a subclass that has that loss."""
+
+    class WithOwnLoss(type(model)):
+        def compute_language_model_loss(self, labels, logits):
+            return loss_by_rank_times_width(logits.transpose(0, 1), labels)
+
+    model.__class__ = WithOwnLoss
+
+
+def _run(case, model, batch):
+    if case.own_loss != "outside" or not utils.unwrap_model(model).post_process:
+        return model(**batch)
+    return loss_by_rank_times_width(model(**batch | {"labels": None}), batch["labels"])
 
 
 def forward_step(case, batches, model):
-    batch, counted = next(batches), ...
+    batch, run = next(batches), partial(_run, case, model)
     tokens = batch.get("labels", batch.get("lm_labels", batch.get("x"))).numel()
     if case.documents in ("packed", "padded"):
-        batch, counted = _packed(batch, padded=case.documents == "padded")
+        batch = _packed(batch, padded=case.documents == "padded")
+    counted = _counted(batch)
     if parallel_state.get_context_parallel_world_size() > 1:
         batch, counted = _own_context(batch, counted)
-    output = _documents_apart(model, batch) if case.documents == "apart" else model(**batch)
+    output = _documents_apart(run, batch) if case.documents == "apart" else run(batch)
     if case.kind == "clip":
         output = output.square()
     elif case.kind == "llava":

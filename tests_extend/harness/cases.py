@@ -57,11 +57,17 @@ class Case:
     mask_type: str = "causal"
     #: What a user does to the model: a `user_programs.Program`.
     program: object = None
+    #: Freezes all parameters but those whose name in the one-rank model contains this.
     frozen: str | None = None
     #: Draws each weight from its name, because stock's own draws depend on the pipeline size.
     named_weights: bool = False
     #: Cuts each microbatch into documents: "packed", "padded" (packed with gaps) or "apart".
     documents: str | None = None
+    #: For each microbatch of one row, its documents as `(tokens, slot)`. The slots fill its length.
+    #: They are packed, unless `documents` is "apart".
+    packs: tuple = ()
+    #: A user's loss that takes a shard's first token as rank x width: "outside" or in a "subclass".
+    own_loss: str | None = None
     te_spec: bool = False
     #: "gpt", "bert", "t5", whose encoder gets another length, or one of `other_models`.
     kind: str = "gpt"

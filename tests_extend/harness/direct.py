@@ -13,6 +13,7 @@ from tests_extend.harness.batches import make_batch
 from tests_extend.harness.cases import Case
 from tests_extend.harness.models import make_config, make_model, perturb
 from tests_extend.harness.ranks import run_on
+from tests_extend.harness.rounding import OtherRounding, assert_each_close
 
 UNEVEN = Case(ffn=61)
 
@@ -41,14 +42,19 @@ def _result_and_gradients(program, args):
         return result.detach().cpu().numpy(), shards.snapshot([model], lambda each: each.grad)
 
 
+def _gradients_with_other_rounding(program, args, seed):
+    with OtherRounding(seed):
+        return _result_and_gradients(program, args)[1]
+
+
 def assert_same_as_one_rank(program, *args, ranks=2):
     """`program` returns a model, and a tensor that is whole on every rank."""
+
+    def rerun(seed):
+        return shards.assemble(run_on(1, _gradients_with_other_rounding, program, args, seed))
+
     ((expected, gradients),) = run_on(1, _result_and_gradients, program, args)
     results, snapshots = zip(*run_on(ranks, _result_and_gradients, program, args), strict=True)
     for result in results:
         assert_close(torch.from_numpy(result), torch.from_numpy(expected))
-    ours, theirs = shards.assemble(snapshots), shards.assemble([gradients])
-    assert ours.keys() == theirs.keys()
-    largest = max((float(each.abs().max()) for each in theirs.values()), default=0)
-    for name in theirs:  # A key's bias has no gradient but rounding.
-        assert_close(ours[name], theirs[name], name=name, least_scale=largest / 100)
+    assert_each_close(shards.assemble(snapshots), shards.assemble([gradients]), rerun)

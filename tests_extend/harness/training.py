@@ -5,7 +5,7 @@ import os
 import re
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 
 import torch
@@ -25,12 +25,13 @@ from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelpe
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp_patches import stock_megatron
-from tests_extend.commons import assert_close, use_parallel
+from tests_extend.commons import use_parallel
 from tests_extend.harness import shards, te_attention
-from tests_extend.harness.batches import forward_step, make_batch
+from tests_extend.harness.batches import forward_step, make_batch, with_own_loss
 from tests_extend.harness.cases import Parallel
 from tests_extend.harness.models import make_config, make_model, perturb
 from tests_extend.harness.ranks import run_on
+from tests_extend.harness.rounding import OtherRounding, assert_each_close
 
 
 @dataclass
@@ -43,6 +44,8 @@ class Run:
     unaligned: bool
     #: The names of its modules' classes.
     classes: frozenset = frozenset()
+    #: If asked for, the first step's auxiliary losses as Megatron logs them.
+    logged: dict | None = None
 
 
 def wrap_and_optimize(config, models, ddp_options, optimizer_options):
@@ -94,6 +97,12 @@ def _forget_logged_losses():
     MTPLossLoggingHelper.tracker.clear()
 
 
+def _router_losses(config):
+    kinds = config.moe_router_load_balancing_type
+    kinds = [kinds] if isinstance(kinds, str) else kinds
+    return ["z_loss", *(kind.replace("aux", "load_balancing") for kind in kinds if "aux" in kind)]
+
+
 class Trainer:
     def __init__(self, case, parallel, seed=1234):
         self.case, self.parallel = case, parallel
@@ -124,8 +133,10 @@ class Trainer:
         # TE draws these from the device's stream, or not at all.
         by_te = {"num_moe_experts", "multi_latent_attention", "softmax_type"} & case.config.keys()
         perturb(models, matrices=case.named_weights or bool(by_te and case.te_spec and has_te()))
-        for name, parameter in (each for model in models for each in model.named_parameters()):
+        for name, parameter, _, _ in shards.named_shards(models):
             parameter.requires_grad = case.frozen is None or case.frozen in name
+        for model in models if case.own_loss == "subclass" else ():
+            with_own_loss(model)
         for model in models if case.program else ():
             case.program.apply_to(model)
         self.chunks, self.optimizer = wrap_and_optimize(
@@ -162,6 +173,19 @@ class Trainer:
             loss, group=parallel_state.get_data_parallel_group(with_context_parallel=True)
         )
         return loss.item()
+
+    def logged(self):
+        """The routers' losses and those of multi-token prediction, as Megatron would log them."""
+        config, values = self.chunks[0].config, {}
+        options = {"iteration": 1, "writer": None, "total_loss_dict": values}
+        options["loss_scale"] = self.parallel.dp / len(self.case.lengths)
+        if config.num_moe_experts:
+            layers = {name: getattr(config, name) for name in ("num_layers", "mtp_num_layers")}
+            names = {"force_initialize": True, "track_names": _router_losses(config)}
+            moe_utils.track_moe_metrics(**options, **layers, **names)
+        if config.mtp_num_layers:
+            MTPLossLoggingHelper.track_mtp_metrics(**options)
+        return {name: float(value) for name, value in values.items()}
 
     def update(self):
         succeeded, gradient_norm, _ = self.optimizer.step()
@@ -253,7 +277,8 @@ def _gradients(chunks):
     return found
 
 
-def train_on_rank(case, parallel):
+def train_on_rank(case, parallel, log=False, save=None):
+    """`save` is called with the trainer after its first step."""
     with set_up(case, parallel):
         trainer = Trainer(case, parallel)
         unaligned = any(isinstance(part, ShardedLayer) for part in trainer.chunks[0].modules())
@@ -263,13 +288,16 @@ def train_on_rank(case, parallel):
             run.losses.append(trainer.backward(step))
             if step == 0:
                 run.gradients = shards.snapshot(trainer.chunks, _gradients(trainer.chunks).get)
+                run.logged = trainer.logged() if log else None
             run.gradient_norms.append(trainer.update())
+            if step == 0 and save:
+                save(trainer)
         run.final = trainer.snapshot()
         return run
 
 
-def train(case, parallel):
-    return gathered(run_on(parallel.world_size, train_on_rank, case, parallel))
+def train(case, parallel, log=False):
+    return gathered(run_on(parallel.world_size, train_on_rank, case, parallel, log))
 
 
 def gathered(runs):
@@ -279,7 +307,7 @@ def gathered(runs):
         name: shards.assemble([getattr(run, name) for run in runs])
         for name in ("initial", "gradients", "final")
     }
-    return replace(runs[0], **whole)
+    return replace(runs[0], **whole, logged=runs[-1].logged)  # The last rank writes the log.
 
 
 _oracles = {}
@@ -292,21 +320,27 @@ def oracle(case):
     return _oracles[repr(case)]
 
 
-def assert_same_training(run, expected, tolerance=2e-5, noise_floor=False):
-    """`noise_floor` is for gradients that may be zero but for rounding, as with a single token.
+def _oracle_with_other_rounding(case, seed):
+    with OtherRounding(seed):
+        return train_on_rank(case, Parallel(stock=True))
 
-    It measures a tensor against a hundredth of the model's largest entry, if that is more.
-    """
-    for name in ("losses", "gradient_norms"):
+
+def reruns_of(case):
+    """For a case with gradients that may be zero but for rounding, as with a single token."""
+    return cache(lambda seed: gathered(run_on(1, _oracle_with_other_rounding, case, seed)))
+
+
+def assert_same_training(run, expected, tolerance=2e-5, reruns=None):
+    """Each tensor is measured against its own largest entry, or its change in `reruns_of`."""
+    for name in ("losses", "gradient_norms", "logged"):
         torch.testing.assert_close(
             getattr(run, name), getattr(expected, name), rtol=tolerance, atol=0
         )
-    for name, allowed in (("initial", 0), ("gradients", tolerance), ("final", tolerance)):
-        ours, theirs = getattr(run, name), getattr(expected, name)
-        assert ours and ours.keys() == theirs.keys(), name
-        floor = noise_floor * max(each.abs().max() for each in theirs.values()) / 100
-        for key in ours:
-            assert_close(ours[key], theirs[key], allowed, f"{name} {key}", float(floor))
+    assert run.initial and run.gradients and run.final
+    assert_each_close(run.initial, expected.initial, tolerance=0, label="initial")
+    for name in ("gradients", "final"):
+        rerun = reruns and (lambda seed, name=name: getattr(reruns(seed), name))
+        assert_each_close(getattr(run, name), getattr(expected, name), rerun, tolerance, name)
 
 
 def gradient_error(run, expected):

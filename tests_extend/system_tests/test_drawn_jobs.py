@@ -17,6 +17,7 @@ from tests_extend.harness.training import (
     aimed,
     assert_same_training,
     gathered,
+    reruns_of,
     train_on_rank,
 )
 
@@ -67,7 +68,7 @@ def check(case, parallel):
         for run in runs:
             assert any(words in run for words in allowed_refusals(case, parallel)), run
         return ["refused"]
-    assert_same_training(gathered(runs), gathered([expected]), noise_floor=True)
+    assert_same_training(gathered(runs), gathered([expected]), reruns=reruns_of(case))
     outcomes = ["compared", f"with {case.program.kind if case.program else 'no program'}"]
     outcomes += kinds_of(case, parallel)
     if is_causal(case):

@@ -92,6 +92,26 @@ def test_losses_count_the_true_tokens(case, masked, per_token):
     )
 
 
+@pytest.mark.brief
+@pytest.mark.parametrize(
+    ("case", "per_token"),
+    [
+        (EXPERTS, False),
+        (EXPERTS.but(lengths=(2, 13)), True),
+        (EXPERTS.but(padding_mask=True), True),
+        (EVEN_EXPERTS.but(heads=6, groups=3, config={"moe_ffn_hidden_size": 24}), False),
+        (EXPERTS.but(config={"mtp_num_layers": 1}), False),
+    ],
+    ids=["13 tokens", "a rank with no token", "padding", "all divides", "mtp"],
+)
+def test_the_log_has_one_ranks_losses(case, per_token):
+    config = FEATURES["all auxiliary losses"] | {"calculate_per_token_loss": per_token}
+    case = case.but(steps=1, layers=1, config=config)
+    expected = train(case, Parallel(stock=True), log=True)
+    assert len(expected.logged) >= 4 and all(expected.logged.values())
+    assert_same_training(train(case, Parallel(3, sequence=True), log=True), expected)
+
+
 @either_dispatcher
 def test_stocks_layers_on_an_uneven_sequence(kind):
     case = EVEN_EXPERTS.but(lengths=(13, 12), config=kind)

@@ -12,7 +12,7 @@ from tests_extend.harness.direct import logits_of, model_and_batch
 from tests_extend.harness.lending import train_sharing
 from tests_extend.harness.models import make_config, make_model
 from tests_extend.harness.ranks import run_on
-from tests_extend.harness.training import assert_same_training, oracle, train
+from tests_extend.harness.training import assert_same_training, oracle, reruns_of, train
 from tests_extend.system_tests.test_checkpoints import STOCK, stop_and_resume
 
 pytestmark = [pytest.mark.parity, pytest.mark.te]
@@ -50,7 +50,7 @@ def test_packed_latent_attention():
 def test_a_member_with_no_query_still_has_all_gradients():
     case = BASE.but(heads=1, lengths=(2, 2), te_spec=False, config=NORMS)
     parallel = Parallel(3, dp=2, ddp={"overlap_grad_reduce": True})
-    assert_same_training(train_sharing(case, parallel), oracle(case), noise_floor=True)
+    assert_same_training(train_sharing(case, parallel), oracle(case), reruns=reruns_of(case))
 
 
 @pytest.mark.long

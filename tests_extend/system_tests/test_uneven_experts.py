@@ -16,6 +16,7 @@ from tests_extend.harness.training import (
     assert_matches_one_rank,
     assert_same_training,
     oracle,
+    reruns_of,
     train,
 )
 from tests_extend.system_tests.test_checkpoints import SHARDED, stop_and_resume
@@ -59,7 +60,7 @@ def test_features(feature):
 def test_grouped_experts_and_a_rank_that_gets_no_token():
     case = EIGHT.but(batch=1, lengths=(1, 3))
     grouped = case.but(te_spec=True, config={"moe_grouped_gemm": True})
-    assert_same_training(train(grouped, THREE), oracle(case), noise_floor=True)
+    assert_same_training(train(grouped, THREE), oracle(case), reruns=reruns_of(case))
 
 
 TWO = Parallel(2, sequence=True, ep=2, expert_tp=1)

@@ -61,7 +61,7 @@ FEATURES = {
     "sinks under a mask": TE.but(mask="square", config={"softmax_type": "learnable"}),
     "output gate": TE.but(config={"attention_output_gate": True}),
     "documents' mask": TE.but(mask="square"),
-    "frozen": TE.but(frozen="layer_norm"),
+    "frozen": TE.but(frozen="layernorm"),
 }
 
 

@@ -1,0 +1,74 @@
+"""A rank with nothing to compute or to train still joins every collective."""
+
+import pytest
+
+from mindspeed_tp.backends.libraries import has_te
+from tests_extend.harness.cases import LLAMA, MLA, MOE, Case, Parallel
+from tests_extend.harness.lending import SHARE
+from tests_extend.harness.ranks import run_on
+from tests_extend.harness.training import (
+    aimed,
+    assert_same_training,
+    gathered,
+    oracle,
+    reruns_of,
+    train_on_rank,
+)
+from tests_extend.harness.user_programs import Program
+
+pytestmark = [pytest.mark.parity, pytest.mark.te]
+BASE = Case(layers=1, steps=2, batch=1, named_weights=True, te_spec=has_te(), config=LLAMA)
+CORE = "decoder.layers.*.self_attention.core_attention"
+SINKS = {"softmax_type": "learnable", "qk_layernorm": True}
+OVERLAP = {"overlap_grad_reduce": True}
+
+
+def check(case, parallel):
+    if case.program:
+        (case,) = run_on(1, aimed, case)
+    apart = case.but(documents="apart") if case.packs else case
+    runs = run_on(parallel.world_size, train_on_rank, case, parallel)
+    assert_same_training(gathered(runs), oracle(apart), reruns=reruns_of(apart))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"config": SINKS},
+        {"program": Program("checkpoint_wrapper", CORE)},
+        {"program": Program("hook", f"{CORE}.attention_dropout"), "te_spec": False},
+        {"frozen": "linear_qkv"},
+    ],
+    ids=["plain", "sinks", "recomputed", "watched", "frozen"],
+)
+def test_a_context_parallel_rank_with_only_padding(changes):
+    case = BASE.but(lengths=(16,), packs=(((4, 16),),), **changes)
+    check(case, Parallel(2, cp=2, sequence=True))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"config": SINKS}, {"heads": 1, "groups": 1, "config": MLA}],
+    ids=["plain", "sinks", "teams"],
+)
+def test_a_microbatch_of_padding_alone(changes):
+    case = BASE.but(lengths=(13, 13), packs=(((9, 13),), ((0, 13),)), **changes)
+    check(case, Parallel(2, dp=2, sequence=True, ddp=OVERLAP))
+
+
+@pytest.mark.parametrize("heads", [1, 3])
+def test_empty_documents_in_shared_work(heads):
+    """The second pack is cut so that a task has only the padding at its start."""
+    packs = ((0, 0), (0, 3), (5, 6), (0, 0), (0, 2), (2, 2), (0, 0)), ((0, 9), (0, 3), (1, 1))
+    case = BASE.but(heads=heads, groups=1, lengths=(13, 13), packs=packs)
+    check(case, Parallel(2, sequence=True, environment=SHARE))
+
+
+@pytest.mark.parametrize(
+    ("experts", "dispatcher"), [(3, "alltoall"), (4, "alltoall"), (4, "allgather")]
+)
+def test_an_expert_that_is_trained_alone(experts, dispatcher):
+    config = MOE | {"num_moe_experts": experts, "moe_token_dispatcher_type": dispatcher}
+    case = BASE.but(layers=2, batch=2, frozen="local_experts.0.", config=config)
+    check(case, Parallel(2, sequence=True, ep=2, expert_tp=1))
