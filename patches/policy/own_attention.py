@@ -23,8 +23,8 @@ from mindspeed_tp_patches.policy import specs
 
 #: Every norm of these packages treats each head by itself.
 _LIBRARIES = ("megatron.core.", "torch.", "transformer_engine.", "apex.", "mindspeed_tp")
-#: Megatron's own children of an attention, where they are split otherwise than by head.
-_STOCKS_PARTS = ("linear_qkv", "linear_q_down_proj", "linear_kv_down_proj")
+#: The children of Megatron's attention that have a cut of their own.
+_STOCKS_PARTS = ("core_attention", "linear_qkv", "linear_q_down_proj", "linear_kv_down_proj")
 #: These reasons ask for what only our core attention can do.
 _NEED_OUR_ATTENTION = {
     wishes.ALIBI,
