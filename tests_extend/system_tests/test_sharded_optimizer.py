@@ -82,12 +82,27 @@ class Variant(MegatronModule):
         return self.gpt[0](**batch)
 
 
+def master_weight(optimizer, parameter):
+    """In float32, and whole: a sharded optimizer leaves each data-parallel rank a slice of it."""
+    (optimizer,) = getattr(optimizer, "chained_optimizers", [optimizer])
+    if not optimizer.config.use_distributed_optimizer:
+        return parameter.main_param
+    whole = torch.zeros_like(parameter, dtype=torch.float32)
+    if parameter in optimizer.model_param_gbuf_map:
+        own = optimizer._get_model_param_range_map(parameter)["param"]
+        master = optimizer._get_main_param_and_optimizer_states(parameter)["param"]
+        whole.view(-1)[own.start : own.end] = master.detach()
+    dist.all_reduce(whole, group=parallel_state.get_data_parallel_group())
+    return whole
+
+
 def three_steps(kind, precision, ddp, optimizer_options):
+    """After each: the loss, the parameters, and how far the master weights have moved."""
     use_parallel(tp=2)
     config = make_config(Case(config=precision), 2, sequence=True)
     options = {"loss_scale": 128, "adam_eps": 1e-8} | optimizer_options
     (model,), optimizer = wrap_and_optimize(config, [Variant(config, kind)], ddp, options)
-    history = []
+    history, initial = [], {each: each.detach().float() for each in model.parameters()}
     for step in range(3):
         model.zero_grad_buffer()
         optimizer.zero_grad()
@@ -97,7 +112,13 @@ def three_steps(kind, precision, ddp, optimizer_options):
         assert optimizer.step()[0]
         if ddp.get("overlap_param_gather"):
             model.start_param_sync(force_sync=True)
-        history.append((loss.item(), shards.snapshot([model])))
+        masters = {each: master_weight(optimizer, each) for each in model.parameters()}
+        for parameter, master in masters.items():
+            assert torch.equal(parameter, master.to(parameter)), "The model lags the optimizer."
+        changes = {each: master - initial[each] for each, master in masters.items()}
+        history.append(
+            (loss.item(), shards.snapshot([model]), shards.snapshot([model], changes.get))
+        )
     dist.barrier()
     return history
 
@@ -107,11 +128,19 @@ def assert_like_plain_data_parallelism(kind, precision, ddp, optimizer=None):
     plain = run_on(4, three_steps, kind, precision, {}, {})
     sharded = run_on(4, three_steps, kind, precision, ddp, optimizer or {})
     for step in range(3):
-        ours, theirs = (
-            shards.assemble([rank[step][1] for rank in run]) for run in (sharded, plain)
+        ours, theirs, our_changes, their_changes = (
+            shards.assemble([rank[step][part] for rank in run])
+            for part in (1, 2)
+            for run in (sharded, plain)
         )
         torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol)
         assert sharded[0][step][0] == pytest.approx(plain[0][step][0], abs=4e-2)
+        # Three steps move a weight by less than `atol`, so only this shows a step that is wrong.
+        # From the second on, a weight may have been rounded to its neighbour in half precision.
+        tolerance = 2e-2 if step else 2e-5
+        for name in their_changes.keys() - {"unused"}:
+            error = (our_changes[name] - their_changes[name]).norm() / their_changes[name].norm()
+            assert error <= tolerance, f"step {step}, {name}: off by {error:.3g} of its change"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-"""FP8 on uneven shards. Its rounding is coarse, so the yardstick is stock's own equal shards."""
+"""FP8 on uneven shards, against stock on one rank. Each case has one fixed text and model."""
 
-from functools import cache
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -11,11 +11,12 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.backends import current_backend
 from tests_extend.commons import use_parallel
+from tests_extend.harness import shards
 from tests_extend.harness.batches import make_batch
 from tests_extend.harness.cases import FULL_RECOMPUTE, LLAMA, MLA, MOE, Case, Parallel
 from tests_extend.harness.models import make_config, make_model, perturb
 from tests_extend.harness.ranks import run_on
-from tests_extend.harness.training import oracle, train
+from tests_extend.harness.training import Trainer, set_up
 from tests_extend.system_tests.te import MARKS
 from tests_extend.unit_tests.common import DistributedTest
 
@@ -28,11 +29,13 @@ FP8 = Case(
     hidden=32,
     head_size=16,
     ffn=144,
+    vocabulary=101,  # a prime, which no TP size divides
     lengths=(5,),
     batch=16,
     steps=2,
     config={"fp8": "hybrid", "fp8_amax_history_len": 4},
 )
+ONE_RANK = Parallel(stock=True)
 EXPERTS = MOE | {"moe_ffn_hidden_size": 144, "moe_shared_expert_intermediate_size": 176}
 LATENT = MLA | {
     "q_lora_rank": 16,
@@ -41,40 +44,69 @@ LATENT = MLA | {
     "qk_pos_emb_head_dim": 16,
     "v_head_dim": 16,
 }
+# With scales of 1, float32 holds the sums of FP8's products almost exactly, in any order. A GPU
+# keeps fewer bits of them.
+FIRST_STEP = 2e-5 if current_backend().device == "cpu" else 0.1
+# Later, another order of a sum now and then rounds a value to the next FP8 number. That was seen to
+# move a gradient by up to 0.05 of its norm, while other scales move it by 0.2.
+LATER_STEP = 0.1
 
 
-def error(run, expected):
-    """The largest in any gradient or parameter, over that tensor's largest entry."""
-    assert run.gradients.keys() == expected.gradients.keys()
-    return max(
-        float((getattr(run, kind)[name] - tensor).abs().max() / tensor.abs().max())
-        for kind in ("gradients", "final")
-        for name, tensor in getattr(expected, kind).items()
-    )
+class Step(NamedTuple):
+    gradients: dict
+    #: Delayed scaling's factors for the next step, by module and direction.
+    scales: dict
 
 
-def stocks_error(case, tp):
-    """Of the nearest case that divides."""
-    widths = {name: 32 * tp for name in case.config if name.endswith(("ffn_hidden_size", "_size"))}
-    even = case.but(
-        heads=2 * tp, groups=tp, ffn=32 * tp, vocabulary=96, lengths=(tp,), batch=16, config=widths
-    )
-    return error(train(even, Parallel(tp, sequence=True, stock=True)), oracle(even))
+def scales_of(model):
+    return {
+        f"{name} {direction}": part.fp8_meta[direction].scale.tolist()
+        for name, part in model.named_modules()
+        for direction in ("scaling_fwd", "scaling_bwd")
+        if hasattr(getattr(part, "fp8_meta", {}).get(direction), "scale")
+    }
 
 
-def errors(case, parallel):
-    """For several texts and weights. Another order of a float32 sum now and then rounds one value
-    to the next FP8 number, on stock's shards too. A fault of ours would show in every draw."""
-    for draw in range(6):
-        drawn = case.but(vocabulary=case.vocabulary + draw)
-        run = train(drawn, parallel)
-        assert "UnalignedTERowParallelLinear" in run.classes
-        yield error(run, oracle(drawn))
+def steps_on_rank(case, parallel):
+    with set_up(case, parallel):
+        trainer, steps = Trainer(case, parallel), []
+        (model,) = trainer.chunks
+        classes = {type(part).__name__ for part in model.modules()}
+        assert parallel.stock or "UnalignedTERowParallelLinear" in classes
+        for step in range(case.steps):
+            trainer.backward(step)
+            gradients = shards.snapshot([model], lambda each: getattr(each, "main_grad", None))
+            steps.append(Step(gradients, scales_of(model)))
+            trainer.update()
+        return steps
 
 
-def assert_as_close_as_stock(case, parallel):
-    stocks = cache(lambda: stocks_error(case, parallel.tp))
-    assert any(each <= 2e-5 or each <= 2 * stocks() for each in errors(case, parallel))
+def steps_of(case, parallel=ONE_RANK):
+    """The first step has scales of 1. Only the second shows how they were reduced."""
+    steps = []
+    for of_ranks in zip(*run_on(parallel.world_size, steps_on_rank, case, parallel), strict=True):
+        assert all(each.scales == of_ranks[0].scales for each in of_ranks), "The scales differ."
+        steps.append(Step(shards.assemble(each.gradients for each in of_ranks), of_ranks[0].scales))
+    return steps
+
+
+def errors(steps, expected):
+    """For each step, the worst error of any gradient, over that gradient's own norm."""
+    found = []
+    for (ours, _), (theirs, _) in zip(steps, expected, strict=True):
+        assert ours.keys() == theirs.keys()
+        found.append(max(float((ours[name] - x).norm() / x.norm()) for name, x in theirs.items()))
+    return found
+
+
+def assert_like_one_rank(case, parallel):
+    ours, theirs = steps_of(case, parallel), steps_of(case)
+    first, second = errors(ours, theirs)
+    assert first <= FIRST_STEP
+    assert second <= LATER_STEP
+    assert ours[0].scales
+    for name, scales in ours[0].scales.items():
+        assert scales == pytest.approx(theirs[0].scales[name], rel=FIRST_STEP), name
 
 
 @pytest.mark.parametrize(
@@ -83,7 +115,7 @@ def assert_as_close_as_stock(case, parallel):
 @pytest.mark.parametrize(("heads", "groups", "tp"), [(9, 3, 2), (15, 5, 3), (7, 1, 4), (28, 4, 8)])
 def test_delayed_scaling(heads, groups, tp, config):
     case = FP8.but(heads=heads, groups=groups, config=config)
-    assert_as_close_as_stock(case, Parallel(tp, sequence=True))
+    assert_like_one_rank(case, Parallel(tp, sequence=True))
 
 
 ON_THREE = FP8.but(heads=10, groups=2, ffn=112)
@@ -96,24 +128,35 @@ FEATURES = {
     "recomputed microbatches": ON_THREE.but(lengths=(5, 3), config=FULL_RECOMPUTE),
     "tokens in no unit": ON_THREE.but(lengths=(8,), batch=2),
     "heads in pairs": FP8.but(heads=14, groups=7, head_size=8),
-    "current scaling": ON_THREE.but(config={"fp8_recipe": "tensorwise"}),
 }
 
 
 @pytest.mark.parametrize("name", FEATURES)
 def test_features(name):
-    assert_as_close_as_stock(FEATURES[name], Parallel(3, sequence=True))
+    assert_like_one_rank(FEATURES[name], Parallel(3, sequence=True))
+
+
+def test_current_scaling():
+    """Each shard has its own scale, as in stock, so the yardstick is stock's on equal shards."""
+    case = ON_THREE.but(config={"fp8_recipe": "tensorwise"})
+    even = case.but(heads=6, groups=3, ffn=96, vocabulary=96, lengths=(6,))
+    ours, stocks = (
+        max(errors(steps_of(each, Parallel(3, sequence=True, stock=stock)), steps_of(each)))
+        for each, stock in ((case, False), (even, True))
+    )
+    assert ours <= min(1.5 * stocks, 0.3)
 
 
 def test_a_recomputed_mlp_with_biases_changes_nothing():
     selective = {"recompute_granularity": "selective", "recompute_modules": ["mlp"]}
     parallel = Parallel(2, sequence=True)
-    assert error(train(FP8.but(config=selective), parallel), train(FP8, parallel)) <= 2e-5
+    recomputed = steps_of(FP8.but(config=selective), parallel)
+    assert max(errors(recomputed, steps_of(FP8, parallel))) <= 2e-5
 
 
 def test_fp8_is_really_on():
     plain = FP8.but(config={"fp8": None})
-    assert error(train(FP8, Parallel(2, sequence=True)), oracle(plain)) > 1e-2
+    assert min(errors(steps_of(FP8, Parallel(2, sequence=True)), steps_of(plain))) > LATER_STEP
 
 
 @pytest.mark.parametrize("sequence", [False, True])
