@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -18,7 +18,6 @@ from torch.distributed import Store
 
 from mindspeed_tp.errors import UnsupportedError
 
-_AGREED = "agreed"
 _LINGER = timedelta(seconds=5)
 
 
@@ -26,27 +25,43 @@ def require_same(
     subject: str, facts: Mapping[str, object], store: Store, members: list[int], rank: int
 ) -> None:
     """Raises on all `members`, given by their global ranks, unless their facts are equal."""
+
+    def judge(notes: list[dict[str, Any]]) -> str | None:
+        return next(filter(None, (_difference(subject, notes[0], each) for each in notes)), None)
+
+    if verdict := settle(subject, {"rank": rank, "facts": facts}, judge, store, members, rank):
+        raise UnsupportedError(verdict)
+
+
+def settle(
+    subject: str,
+    finding: Any,
+    judge: Callable[[list], Any],
+    store: Store,
+    members: list[int],
+    rank: int,
+) -> Any:
+    """The first member calls `judge` with all members' findings, and all get its verdict."""
     topic = f"mindspeed_tp/{subject}"
-    note = {"rank": rank, "reply_to": f"{topic}/{uuid.uuid4().hex}", "facts": facts}
-    written = json.dumps(note, default=str)
+    reply_to = f"{topic}/{uuid.uuid4().hex}"
+    note = json.dumps({"reply_to": reply_to, "finding": finding}, default=str)
     try:
         if rank == members[0]:
-            verdict = _judge(subject, topic, json.loads(written), store, members[1:])
-        else:
-            verdict = _ask(topic, written, str(note["reply_to"]), store, rank, len(members))
+            return json.loads(_answer(topic, json.loads(note), judge, store, members[1:]))
+        return json.loads(_ask(topic, note, reply_to, store, rank, len(members)))
     except RuntimeError as error:  # how stores time out
         raise UnsupportedError(
             f"Not all {len(members)} ranks came to compare their {subject}. Check that each is "
             "alive, and loads the same version of mindspeed-tp."
         ) from error
-    if verdict != _AGREED:
-        raise UnsupportedError(verdict)
 
 
-def _judge(subject: str, topic: str, own: dict[str, Any], store: Store, others: list[int]) -> str:
+def _answer(
+    topic: str, own: dict[str, Any], judge: Callable[[list], Any], store: Store, others: list[int]
+) -> str:
     store.set(topic, own["reply_to"])
     notes = [json.loads(store.get(f"{own['reply_to']}/{rank}")) for rank in others]
-    verdict = next(filter(None, (_difference(subject, own, note) for note in notes)), _AGREED)
+    verdict = json.dumps(judge([note["finding"] for note in (own, *notes)]))
     for note in notes:
         store.set(note["reply_to"], verdict)
     with suppress(RuntimeError):  # The store may live in this process, which may be about to end.

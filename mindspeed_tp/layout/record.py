@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.model import ModelLayout
@@ -54,17 +53,23 @@ def require_same(
     record = json.loads((folder / RECORD).read_text())
     if not _is_per_rank(record, with_optimizer):
         return
-    if record["layout_version"] != LAYOUT_VERSION:
+    if record["layout_version"] > LAYOUT_VERSION:
         raise UnsupportedError(
             f"{folder} is in a per-rank format of layout version {record['layout_version']}, but "
             f"this mindspeed-tp has version {LAYOUT_VERSION}. Resume with the one that saved it."
         )
     hint = CONVERT_WEIGHTS if record["per_rank"]["weights"] else RESHARD_OPTIMIZER
     if "splits" in record:
-        saved = {name: Split(tuple(sizes)) for name, sizes in record["splits"].items()}
-        _require_equal(folder, _uneven(record["shards"]["tp"], saved), ours, hint)
+        splits = {name: Split(tuple(sizes)) for name, sizes in record["splits"].items()}
+        saved = _uneven(record["shards"]["tp"], splits)
     else:  # from 0.1.0
-        _require_equal(folder, record["shards"], _uneven(ranks, _main_splits(layout)), hint)
+        saved, ours = record["shards"], _uneven(ranks, _main_splits(layout))
+    if record["layout_version"] == 1 and "vocabulary" in ours:
+        # The rows of the vocabulary, and of any layer that shares its cut, move as they are loaded.
+        for name in [name for name in ours if ours[name] == ours["vocabulary"] and name in saved]:
+            if name not in ("qkv", "ffn") and sum(saved[name]) == sum(ours[name]):
+                saved[name] = ours[name]
+    _require_equal(folder, saved, ours, hint)
 
 
 def needs_uneven_shards(folder: Path, ranks: int, with_optimizer: bool) -> bool:
@@ -80,25 +85,6 @@ def _is_per_rank(record: dict, with_optimizer: bool) -> bool:
     return record["per_rank"]["weights"] or (record["per_rank"]["optimizer"] and with_optimizer)
 
 
-class OtherCut(NamedTuple):
-    """Per-rank files that differ from the run only in how the vocabulary is cut."""
-
-    layout: ModelLayout
-    has_weights: bool
-
-
-def other_cut(folder: Path, layout: ModelLayout | None) -> OtherCut | None:
-    """Equally wide logits change that cut, and frameworks turn them on by themselves."""
-    if layout is None or layout.vocabulary is None or not (folder / RECORD).is_file():
-        return None
-    record = json.loads((folder / RECORD).read_text())
-    saved, ours = Split(tuple(record["shards"].get("vocabulary", ()))), layout.vocabulary
-    fits = (saved.total, saved.ranks) == (ours.total, ours.ranks)
-    if not any(record["per_rank"].values()) or not fits or saved == ours:
-        return None
-    return OtherCut(replace(layout, vocabulary=saved), record["per_rank"]["weights"])
-
-
 def _main_splits(layout: ModelLayout | None) -> dict[str, Split]:
     """What the key `shards` holds, in every release."""
     if layout is None:
@@ -107,7 +93,7 @@ def _main_splits(layout: ModelLayout | None) -> dict[str, Split]:
     return {name: split for name, split in splits.items() if split}
 
 
-def _uneven(ranks: int, splits: Mapping[str, Split]) -> dict[str, object]:
+def _uneven(ranks: int, splits: Mapping[str, Split]) -> dict[str, Any]:
     """Equal shards are left out, since stock's layers have them too."""
     return {"tp": ranks, **{name: list(s.sizes) for name, s in splits.items() if not s.even}}
 

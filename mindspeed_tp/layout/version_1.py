@@ -11,12 +11,21 @@ from mindspeed_tp.layout.planner import attention_parameters, split_aligned
 from mindspeed_tp.layout.split import Split
 
 
-def vocabulary_splits(layout: ModelLayout) -> tuple[Split, Split]:
-    """The default cut, and the one that was made for equally wide logits."""
-    shape, tokens = layout.shape, layout.shape.vocabulary or 0
+def vocabulary_splits(today: Split, layout: ModelLayout | None) -> tuple[Split, ...]:
+    """The cuts that version 1 could have made of a vocabulary that is now cut as `today`.
+
+    A model with a layout had a default cut, and one for equally wide logits. A user's own model,
+    which has no layout, had the cut of a layer that is built directly.
+    """
+    tokens, ranks = today.total, today.ranks
+    if tokens < ranks:
+        return ()
+    if layout is None:
+        return (Split.balanced(tokens, ranks),)
+    shape = layout.shape
     of_attention = attention_parameters(shape, layout.attention)
     held = [
         count + columns * cost.ffn_column_cost(shape)
         for count, columns in zip(of_attention, layout.ffn.sizes, strict=True)
     ]
-    return split_aligned(tokens, held), Split.of_sequence(tokens, layout.ranks)
+    return tuple(dict.fromkeys([split_aligned(tokens, held), Split.of_sequence(tokens, ranks)]))

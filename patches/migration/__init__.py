@@ -1,1 +1,1 @@
-"""Loads what was saved when TE's spec gave the parameters of the local spec, as it did in 0.1.0."""
+"""Loads per-rank state that earlier releases saved: in the local spec's shape, or in layout 1."""

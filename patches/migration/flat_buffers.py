@@ -1,4 +1,4 @@
-"""The distributed optimizer's flat buffers, which keep their size when their contents move."""
+"""The distributed optimizer's flat buffers, whose parameters may lie in another order or cut."""
 
 from __future__ import annotations
 
@@ -7,62 +7,102 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import Tensor
 from torch.nn import Parameter
 
+from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.migration.names import Shards
-from mindspeed_tp_patches.migration.optimizers import MARK, VERDICT, Order, misfit, order_of
+from mindspeed_tp_patches.migration.optimizers import (
+    BY_NAME,
+    MARK,
+    VERDICT,
+    Order,
+    may_be_version_1,
+    misfit,
+    order_of,
+)
+from mindspeed_tp_patches.migration.vocabulary import Vocabulary
+from mindspeed_tp_patches.policy import buckets
 
 _PARAMETER_ALIGNMENT = 64
-_BY_NAME = ("fully_reshardable", "fully_sharded_model_space")
+_FORMATS_BY_NAME = ("fully_reshardable", "fully_sharded_model_space")
 
 
 @patch(
     "megatron.core.optimizer.distrib_optimizer"
     ":DistributedOptimizer.load_parameter_state_from_dp_zero",
-    reason="Its buffers may be in the former order.",
+    reason="Its buffers may be in the former order or cut. It fails on an empty bucket.",
 )
 def load_whole_buffers(call: Call, optimizer: DistributedOptimizer, state_dict: Any) -> None:
-    order = order_of(optimizer)
-    if not (order and order.differs) or optimizer.data_parallel_group.rank() > 0:
-        return call()
-    former, state = order.former_parameters(), dict(state_dict)
-    for index, buffer in enumerate(optimizer.buffers):
-        (dtypes,), (saved,) = optimizer.gbuf_ranges[index], state[index].values()
-        state[index] = {dtypes: _moved(saved, buffer, order, former)}
-    return call(state_dict=state)
+    if (order := order_of(optimizer)) and order.differs:
+        state_dict = _moved_buffers(optimizer, order, state_dict)
+    with buckets.without_empty_ones(optimizer):
+        call(state_dict=state_dict)
 
 
-def _moved(
-    saved: dict[str, Any], buffer: Any, order: Order, former: dict[Parameter, Shards | None]
-) -> dict[str, Any]:
+def _moved_buffers(optimizer: DistributedOptimizer, order: Order, state_dict: Any) -> Any:
+    group, state, errors = optimizer.data_parallel_group_gloo, state_dict, list[Any]([None])
+    if group.rank() == 0:  # Only it has the state, and the others must not wait for it in vain.
+        try:
+            state = dict(state_dict)
+            for index, buffer in enumerate(optimizer.buffers):
+                (dtypes,), (saved,) = optimizer.gbuf_ranges[index], state[index].values()
+                state[index] = {dtypes: _moved(saved, buffer, order)}
+        except UnsupportedError as error:
+            errors = [error]
+    dist.broadcast_object_list(errors, group=group, group_src=0)
+    if errors[0]:
+        raise errors[0]
+    return state
+
+
+def _moved(saved: dict[str, Any], buffer: Any, order: Order) -> dict[str, Any]:
     """One buffer's master weights and moments."""
     chunk: Any = next(c for c in order.chunks if buffer.params[0] in set(c.parameters()))
-    members = set(buffer.params)
-    sizes = {
-        each: shards.own_rows * each[0].numel() if shards else each.numel()
-        for each, shards in former.items()
-        if each in members
-    }
-    sources, size = _places(sizes, chunk.bucket_size)
+    names = sorted(saved.keys() - {"numel_unpadded"})
+    # A list has the buckets of `dp_reshardable`.
+    flats = {n: torch.cat(saved[n]) if isinstance(saved[n], list) else saved[n] for n in names}
+    stored, stored_size = order.as_stored(list(buffer.params)), len(flats[names[0]])
+
+    moves = order.split_as_stored()
+
+    def places(more: dict[Parameter, Shards]) -> tuple[dict[Parameter, slice], int]:
+        rows = {each: shards.own_rows for each, shards in (moves | more).items()}
+        sizes = {p: rows[p] * p.shape[1:].numel() if p in rows else p.numel() for p in stored}
+        return _places(sizes, chunk.bucket_size)
+
+    for vocabulary in order.vocabularies if order.may_be_version_1 else ():
+        if not set(stored).isdisjoint(vocabulary.parameters.values()):
+            moves.update(_moves_of(vocabulary, lambda own: places(own)[1] == stored_size))
+    sources, size = places({})
+    if stored_size != size:
+        raise misfit(f"a buffer of {stored_size} values, where {size} are due")
     targets, _ = _places({each: each.numel() for each in buffer.params}, chunk.bucket_size)
     moved: dict[str, Any] = {"numel_unpadded": buffer.numel_unpadded}
-    for name in sorted(saved.keys() - moved.keys()):
-        # A list has the buckets of `dp_reshardable`.
-        flat = torch.cat(saved[name]) if isinstance(saved[name], list) else saved[name]
-        if len(flat) != size:
-            raise misfit(f"a buffer of {len(flat)} values, where {size} are due")
+    for name, flat in flats.items():
         moved[name] = torch.zeros(buffer.numel_unpadded, device="cpu")
         for parameter, source in sources.items():
             values: Tensor = flat[source]
-            if shards := former[parameter]:
+            if shards := moves.get(parameter):
                 values = shards.gather(values.view(shards.own_rows, -1)).flatten()
             moved[name][targets[parameter]] = values
     return moved
+
+
+def _moves_of(
+    vocabulary: Vocabulary, fits: Callable[[dict[Parameter, Shards]], bool]
+) -> dict[Parameter, Shards]:
+    """For the one cut of version 1 with which the buffers of all ranks have their stored size."""
+    found = vocabulary.fitting_all_ranks(vocabulary.former, lambda s: fits(vocabulary.shards(s)))
+    if len(found) != 1:
+        cuts = " and ".join(str(each.sizes) for each in vocabulary.former)
+        raise misfit(f"buffers that fit {len(found)} of the vocabulary's former cuts, {cuts}")
+    return vocabulary.shards(found[0])
 
 
 def _places(
@@ -87,12 +127,20 @@ def _has_own_bucket(parameter: Parameter) -> bool:
 
 def ask_for_verdict(optimizer: DistributedOptimizer, described: dict[str, Any]) -> None:
     """For a description that is made in order to load. Only the checkpoint can tell its order."""
-    if order_of(optimizer) and described["param_state_sharding_type"] not in _BY_NAME:
+    order, is_by_name = (
+        order_of(optimizer),
+        described["param_state_sharding_type"] in _FORMATS_BY_NAME,
+    )
+    if order and (order.histories or order.vocabularies) and not is_by_name:
         described[VERDICT] = LocalNonpersistentObject(optimizer)
 
 
 def verdict_in(loaded: dict[str, Any]) -> object:
-    return False if loaded.get("param_state_sharding_type") in _BY_NAME else loaded.get(VERDICT)
+    return (
+        BY_NAME
+        if loaded.get("param_state_sharding_type") in _FORMATS_BY_NAME
+        else loaded.get(VERDICT)
+    )
 
 
 def give_verdicts(
@@ -113,7 +161,8 @@ def give_verdicts(
         is_ours or (order.had_former_names and not _is_from_te(stored, read))
     )
     described[VERDICT] = LocalNonpersistentObject(is_former)
-    if (is_former or order.moves) and described["param_state_sharding_type"] == "dp_reshardable":
+    differs = is_former or may_be_version_1(order, groups)
+    if differs and described["param_state_sharding_type"] == "dp_reshardable":
         prefix = described["optimizer"].key.removesuffix("optimizer")
         described["param_state"] = _whole_buckets(optimizer, prefix, stored)
 

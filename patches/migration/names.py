@@ -41,7 +41,7 @@ class Shards(NamedTuple):
     def gather(self, own: Tensor) -> Tensor:
         """All ranks of the group call it."""
         whole = Holding(0, Partition.of(self.split), self.group).gather(own)
-        return whole[self.kept.start : self.kept.stop].clone() if self.kept else whole
+        return whole if self.kept is None else whole[self.kept.start : self.kept.stop].clone()
 
 
 def layers_of(model: Module) -> Iterator[tuple[str, TransformerLayer]]:

@@ -1,43 +1,108 @@
-"""Per-rank files whose vocabulary is cut otherwise: its rows move to their new ranks."""
+"""Per-rank state of layout version 1, whose vocabulary's rows move to their new ranks.
+
+A program's own files have no layout record, so the cut is told from the sizes of the shards.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
 from torch.nn import Module, Parameter
 
 from mindspeed_tp.layers.sharded import ShardedLayer
-from mindspeed_tp.layout.record import OtherCut
+from mindspeed_tp.layout import Partition, Split, version_1
+from mindspeed_tp.layout.planner import LAYOUT_VERSION
+from mindspeed_tp_patches.migration import names
 from mindspeed_tp_patches.migration.names import Shards
-from mindspeed_tp_patches.migration.optimizers import Order, order_of
+from mindspeed_tp_patches.policy import modules
 
-_LAYERS = ("word_embeddings", "output_layer")
-
-
-@contextmanager
-def cut_anew(chunks: list[Module], optimizer: Any, other: OtherCut) -> Iterator[None]:
-    """For the span of one load."""
-    saved, moves = other.layout.vocabulary, dict[Parameter, Shards]()
-    with ExitStack() as stack:
-        for name, layer in (pair for chunk in chunks for pair in chunk.named_modules()):
-            is_vocabulary = isinstance(layer, ShardedLayer) and set(_LAYERS) & set(name.split("."))
-            if saved and is_vocabulary and layer.partition.split.total == saved.total:
-                shards = Shards(saved, layer.shard_group, kept=layer.rows[0])
-                moves |= dict.fromkeys(layer.parameters(recurse=False), shards)
-                if other.has_weights:
-                    hook = layer.register_load_state_dict_pre_hook(partial(_move, shards))
-                    stack.callback(hook.remove)
-        for part in getattr(optimizer, "chained_optimizers", [optimizer] if optimizer else []):
-            order = part.tp_order = order_of(part) or Order(chunks, [])
-            order.moves = moves
-            stack.callback(setattr, order, "moves", {})
-        yield
+#: In the metadata of a `state_dict()`, and in an optimizer's parameter groups.
+VERSION = "mindspeed_tp_layout_version"
 
 
-def _move(shards: Shards, layer: Module, state: dict, prefix: str, *_: object) -> None:
-    for name, _parameter in layer.named_parameters(recurse=False):
-        if prefix + name in state:
-            state[prefix + name] = shards.gather(state[prefix + name])
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """The parameters of one model that version 1 may have cut otherwise."""
+
+    parameters: dict[str, Parameter]
+    group: ProcessGroup
+    split: Split
+    #: The cuts that version 1 could have made. Today's may be among them.
+    former: tuple[Split, ...]
+
+    @classmethod
+    def of(cls, model: Module) -> Vocabulary | None:
+        """None if this stage has no such parameter, or if the cut has never been another."""
+        if (split := uneven_split(model)) is None:
+            return None
+        decision = modules.unaligned_decision(model)
+        former = version_1.vocabulary_splits(split, decision.layout if decision else None)
+        inner = {part for _, layer in names.layers_of(model) for part in layer.modules()}
+        # A projection of MTP or MLA that is as wide as the vocabulary has always shared its cut.
+        layers: dict[str, Any] = {
+            path: layer
+            for path, layer in model.named_modules()
+            if isinstance(layer, ShardedLayer) and (layer not in inner or "_down_proj" in path)
+            if layer.partition == Partition.of(split) and layer.sharded_dims.get("weight") == 0
+        }
+        parameters = {
+            name: parameter
+            for path, layer in layers.items()
+            for name, parameter in layer.named_parameters(path, recurse=False)
+        }
+        if not parameters or set(former) <= {split}:
+            return None
+        return cls(parameters, next(iter(layers.values())).shard_group, split, former)
+
+    def shards(self, stored: Split) -> dict[Parameter, Shards]:
+        """Says how each parameter gets its rows from shards that are cut as `stored`."""
+        shards = Shards(stored, self.group, kept=self.split.rows(self.group.rank()))
+        return {} if stored == self.split else dict.fromkeys(self.parameters.values(), shards)
+
+    def shards_for_rows(self, rows: int) -> dict[Parameter, Shards]:
+        """For a stored shard with so many rows. It is empty if no row has to move.
+
+        A rank whose former shard is as large as today's cannot tell them apart. Only if the group
+        has such a rank does it communicate about shards of today's size.
+        """
+        others, rank = [each for each in self.former if each != self.split], self.group.rank()
+        pairs = (pair for each in others for pair in zip(each.sizes, self.split.sizes, strict=True))
+        in_doubt = [*others, self.split] if any(old == new for old, new in pairs) else others
+        if all(each.sizes[rank] != rows for each in in_doubt):
+            return {}
+        found = self.fitting_all_ranks(others, lambda split: split.sizes[rank] == rows)
+        return self.shards(found[0]) if found else {}
+
+    def fitting_all_ranks(
+        self, splits: Sequence[Split], fits: Callable[[Split], bool]
+    ) -> list[Split]:
+        """All ranks of the group call it."""
+        votes = torch.tensor(list(map(fits, splits)), dtype=torch.int32).cuda()
+        dist.all_reduce(votes, dist.ReduceOp.MIN, self.group)
+        return [split for split, vote in zip(splits, votes.tolist(), strict=True) if vote]
+
+
+def uneven_split(model: Module) -> Split | None:
+    """Today's cut of a `LanguageModule`'s vocabulary, unless it divides."""
+    cut = getattr(model, "vocabulary_cut", None)
+    return cut.split if cut is not None and not cut.split.even else None
+
+
+def note_version(model: Module, state: dict, prefix: str, metadata: dict[str, Any]) -> None:
+    """A hook of `state_dict`. With this note, a rank can load its own file alone."""
+    metadata[VERSION] = LAYOUT_VERSION
+
+
+def move_rows(model: Module, state: dict, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    """A hook before `load_state_dict`."""
+    if VERSION in metadata or (vocabulary := Vocabulary.of(model)) is None:
+        return
+    for name, parameter in vocabulary.parameters.items():
+        stored = state.get(prefix + name)
+        if stored is not None and (moves := vocabulary.shards_for_rows(len(stored))):
+            state[prefix + name] = moves[parameter].gather(stored)

@@ -8,7 +8,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from megatron.core.dist_checkpointing.mapping import (
     LocalNonpersistentObject,
@@ -24,7 +23,7 @@ from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.record import RECORD, RESHARD_OPTIMIZER
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.migration import flat_buffers
-from mindspeed_tp_patches.policy import modules
+from mindspeed_tp_patches.policy import modules, verdicts
 from mindspeed_tp_patches.policy.job import job
 
 
@@ -46,14 +45,6 @@ def load(
     def stored() -> dict[str, Any]:
         return metadata().state_dict_metadata
 
-    def of_all_ranks(value: object) -> list[Any]:
-        # Without this check of Megatron's, a rank may be loading alone.
-        if not (validate_access_integrity and dist.is_initialized()):
-            return [value]
-        values: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value)
-        return values
-
     with suppress(ValueError):  # Damage is reported below, by all ranks together.
         sharded_state_dict = dict_list_map_outplace(partial(_if_stored, stored), sharded_state_dict)
         read = partial(read_object, folder, metadata())
@@ -68,14 +59,18 @@ def load(
     is_import = (folder.parent / PATTERN_FOLDER).is_dir() and (folder.parent / TRACKER).is_file()
     ours = (folder / RECORD).is_file() or is_import
     ours = ours or any(map(is_placed_by_us, described))
-    of_buffers = _error_of(lambda: _require_same_buffers(tensors, stored, folder))
-    of_vocabulary = _error_of(lambda: _require_same_vocabulary(tensors, stored))
-    found = of_all_ranks((ours, of_buffers, of_vocabulary))
-    ours = any(each[0] for each in found)
-    for _, of_buffers, of_vocabulary in found:
-        # A stock checkpoint on stock's layers keeps stock's leniency.
-        if error := of_buffers or (of_vocabulary if ours else None):
-            raise error
+    finding = {
+        "ours": ours,
+        "buffers": _error_of(lambda: _require_same_buffers(tensors, stored, folder)),
+        "vocabulary": _error_of(lambda: _require_same_vocabulary(tensors, stored)),
+    }
+    # Without this check of Megatron's, a rank may be loading alone.
+    if validate_access_integrity:
+        error = verdicts.shared("checkpoint", finding, _judge, call.argument("process_group", None))
+    else:
+        error = _judge([finding])
+    if error:
+        raise (UnsupportedError if error["is_refusal"] else ValueError)(error["message"])
     return call(sharded_state_dict=sharded_state_dict)
 
 
@@ -87,12 +82,18 @@ def _if_stored(stored: Callable[[], dict[str, Any]], wanted: Any) -> object:
     )
 
 
-def _error_of(check: Callable[[], None]) -> Exception | None:
+def _error_of(check: Callable[[], None]) -> dict[str, object] | None:
     try:
         check()
     except (ValueError, UnsupportedError) as error:
-        return error
+        return {"is_refusal": isinstance(error, UnsupportedError), "message": str(error)}
     return None
+
+
+def _judge(findings: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """A stock checkpoint on stock's layers keeps stock's leniency about the vocabulary."""
+    kinds = ("buffers", "vocabulary") if any(each["ours"] for each in findings) else ("buffers",)
+    return verdicts.first([each[kind] for kind in kinds for each in findings])
 
 
 def _require_same_buffers(

@@ -20,6 +20,7 @@ from mindspeed_tp.layout import Partition, refusals
 from mindspeed_tp.layout.cuts import Cut, Cuts
 from mindspeed_tp.ops.logits import reset_spare_columns, with_spare_columns
 from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.migration import weights
 from mindspeed_tp_patches.policy import modules
 
 UTILITY = "megatron.core.tensor_parallel.utils:VocabUtility"
@@ -32,6 +33,7 @@ def publish(model: LanguageModule, tokens: int) -> None:
         return
     model.vocabulary_cut = cut = Cut.of_vocabulary(tokens, group.size())
     cuts_of(group).record(cut)
+    weights.take_former_cut(model)
     layer = getattr(model, "output_layer", None)
     if cut.has_spare_columns and layer is not None:
         classes, layer.logits_width = cut.split.sizes[group.rank()], cut.widths[0]

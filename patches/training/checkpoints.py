@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 from argparse import Namespace
-from contextlib import nullcontext
 from pathlib import Path
 
 from torch.nn import Module
@@ -12,7 +11,6 @@ from torch.nn import Module
 from mindspeed_tp import environment
 from mindspeed_tp.layout import record
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.migration import vocabulary
 from mindspeed_tp_patches.policy import modules
 from mindspeed_tp_patches.training import model_flags, per_rank_files
 from mindspeed_tp_patches.training.saved_run import SavedRun, latest
@@ -59,18 +57,15 @@ def load(call: Call, ddp_model: list[Module], optimizer: object, strict: bool) -
         per_rank_files.require_same_files(saved, flags, ddp_model)
     per_rank_files.require_same_optimizer(saved, flags, optimizer)
     layout, ranks = modules.layout_in(*ddp_model), flags.tensor_model_parallel_size
-    other = record.other_cut(saved.folder, layout)
-    with_optimizer = saved.with_optimizer and optimizer is not None
-    record.require_same(saved.folder, other.layout if other else layout, ranks, with_optimizer)
-    with vocabulary.cut_anew(ddp_model, optimizer, other) if other else nullcontext():
-        if is_per_rank:
-            has_adapters = call.argument("adapter_key_filter", None) is not None
-            may_lack = has_adapters or not (strict and saved.is_resumed)
-            with per_rank_files.checking_weights(saved, flags, ddp_model, may_lack):
-                return call()
-        if flags.auto_detect_ckpt_format and flags.ckpt_format == "torch" and saved.is_distributed:
-            return _load_distributed(call, flags)
-        return call()
+    record.require_same(saved.folder, layout, ranks, saved.with_optimizer and optimizer is not None)
+    if is_per_rank:
+        has_adapters = call.argument("adapter_key_filter", None) is not None
+        may_lack = has_adapters or not (strict and saved.is_resumed)
+        with per_rank_files.checking_weights(saved, flags, ddp_model, may_lack):
+            return call()
+    if flags.auto_detect_ckpt_format and flags.ckpt_format == "torch" and saved.is_distributed:
+        return _load_distributed(call, flags)
+    return call()
 
 
 def _own_choices(call: Call, flags: Namespace) -> dict[str, object]:

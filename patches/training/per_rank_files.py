@@ -12,17 +12,15 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch.distributed as dist
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch.nn import Module
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.record import CONVERT_WEIGHTS, RESHARD_OPTIMIZER
+from mindspeed_tp_patches.policy import verdicts
 from mindspeed_tp_patches.training.saved_run import SavedRun
-
-T = TypeVar("T")
 
 _SIZES = (
     "tensor_model_parallel_size",
@@ -48,13 +46,16 @@ def require_same_files(saved: SavedRun, flags: Namespace, chunks: list[Module]) 
     own = Path(checkpointing.get_checkpoint_name("", 0)).parent.name
     visible = [file.parent.name for file in saved.rank_files]
     stored_chunks = sum(bool(re.fullmatch(r"model\d*", key)) for key in saved.state)
-    ranks = _of_all_ranks((own, visible, stored_chunks))
-    wanted, stored = {each[0] for each in ranks}, {name for each in ranks for name in each[1]}
-    if stored and wanted != stored:
-        problem = f"It has the folders {_some(stored)}, but the ranks read {_some(wanted)}"
-        raise _misfit(saved, flags, problem)
-    if other := {each[2] for each in ranks} - {0, len(chunks)}:
-        problem = f"It has {other.pop()} virtual stages on each rank, not {len(chunks)}"
+
+    def judge(ranks: list[tuple[str, list[str], int]]) -> str | None:
+        wanted, stored = {each[0] for each in ranks}, {name for each in ranks for name in each[1]}
+        if stored and wanted != stored:
+            return f"It has the folders {_some(stored)}, but the ranks read {_some(wanted)}"
+        if other := {each[2] for each in ranks} - {0, len(chunks)}:
+            return f"It has {other.pop()} virtual stages on each rank, not {len(chunks)}"
+        return None
+
+    if problem := verdicts.shared("files", (own, visible, stored_chunks), judge):
         raise _misfit(saved, flags, problem)
 
 
@@ -83,16 +84,18 @@ class _WeightsCheck:
     def __init__(self, saved: SavedRun, flags: Namespace, may_lack: bool) -> None:
         self.saved, self.flags, self.may_lack = saved, flags, may_lack
         self.errors: list[str] = []
-        self.problems: list[str | None] | None = None
+        self.has_compared, self.problem = False, None
 
     def before(self, *arguments: Any) -> None:
         self.errors = arguments[-1]  # torch adds each wrong shape to this list.
 
     def after(self, model: Module, keys: Any) -> None:
         # Megatron swallows an error and loads again, on those ranks only. So they compare once.
-        self.problems = self.problems or _of_all_ranks(self._problem(model, keys))
-        if problem := next(filter(None, self.problems), None):
-            raise _misfit(self.saved, self.flags, problem)
+        if not self.has_compared:
+            self.problem = verdicts.shared("weights", self._problem(model, keys), verdicts.first)
+            self.has_compared = True
+        if self.problem:
+            raise _misfit(self.saved, self.flags, self.problem)
 
     def _problem(self, model: Module, keys: Any) -> str | None:
         parameters = dict(model.named_parameters())
@@ -170,9 +173,3 @@ def _misfit(saved: SavedRun, flags: Namespace, problem: str) -> UnsupportedError
 def _some(names: set[str]) -> str:
     first = ", ".join(sorted(names)[:4])
     return f"{first} and {len(names) - 4} more" if len(names) > 4 else first
-
-
-def _of_all_ranks(value: T) -> list[T]:
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values

@@ -8,6 +8,7 @@ import mindspeed_tp.megatron_adaptor  # noqa: F401
 
 # isort: split
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -34,6 +35,8 @@ COMMON = {
 }
 MODELS = {
     "dense": {"num_query_groups": 3},
+    "even-logits": {"num_query_groups": 3},
+    "few-tokens": {"num_query_groups": 3},
     # All its shards are equal, so its buffers keep their size.
     "dividing": {"num_attention_heads": 8, "hidden_size": 64, "ffn_hidden_size": 64},
     "latent-experts": {
@@ -52,8 +55,11 @@ MODELS = {
         "moe_token_dispatcher_type": "alltoall",
     },
 }
+# With 7 tokens, the second rank has no row today.
+TOKENS = {"dividing": 96, "few-tokens": 7, "even-logits": 103}
 #: `torch` has the files of `--ckpt-format torch`; the others are distributed checkpoints. `mixed`
-#: takes its weights from one of those, and its optimizer from each rank's file.
+#: takes its weights from one of those, and its optimizer from each rank's file. `adamw` has
+#: torch's own optimizer in each rank's file.
 PLAIN = ("torch", "torch-bf16", "torch_dist", "mixed")
 SHARDED = ("torch-sharded", "dp_reshardable", "fully_reshardable")
 
@@ -62,6 +68,7 @@ class Job:
     def __init__(self, name, folder, seed):
         model, self.format = name.split("/")
         self.folder, half = folder / name, self.format.endswith("bf16")
+        os.environ["MINDSPEED_TP_EVEN_LOGITS"] = str(int(model == "even-logits"))  # for 0.2.0
         torch.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
         kind = MLATransformerConfig if "latent" in model else TransformerConfig
@@ -69,7 +76,7 @@ class Job:
         config = kind(**COMMON | MODELS[model] | precision)
         spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_transformer_engine=True)
         options = {"position_embedding_type": "rope", "share_embeddings_and_output_weights": True}
-        self.gpt = GPTModel(config, spec, 96 if model == "dividing" else 101, 13, **options)
+        self.gpt = GPTModel(config, spec, TOKENS.get(model, 101), 13, **options)
         sharded = {"use_distributed_optimizer": self.format in SHARDED}
         ddp = distributed.DistributedDataParallelConfig(
             **sharded, grad_reduce_in_fp32=True, overlap_grad_reduce=True, bucket_size=3000
@@ -77,16 +84,25 @@ class Job:
         wrapped = Float16Module(config, self.gpt) if half else self.gpt
         self.model = distributed.DistributedDataParallel(config, ddp, wrapped)
         settings = OptimizerConfig(lr=1e-2, adam_eps=1e-4, **sharded, **precision)
-        self.optimizer = get_megatron_optimizer(settings, [self.model])
+        if self.format == "adamw":
+            groups = [[p for p in self.gpt.parameters() if p.dim() == dim] for dim in (1, 2)]
+            self.optimizer = torch.optim.AdamW(
+                [{"params": each} for each in groups], 1e-2, eps=1e-4
+            )
+        else:
+            self.optimizer = get_megatron_optimizer(settings, [self.model])
 
     def step(self, number):
         seed = 10 * number + parallel_state.get_data_parallel_rank()
         text = torch.randint(96, (2, 14), generator=torch.Generator().manual_seed(seed))
+        text %= self.gpt.vocab_size
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
         loss = self.model(text[:, :-1], None, None, labels=text[:, 1:]).mean()
         loss.backward()
         distributed.finalize_model_grads([self.model])
+        for parameter in self.gpt.parameters() if self.format == "adamw" else ():
+            parameter.grad = parameter.main_grad
         self.optimizer.step()
         return loss.item()
 
@@ -101,7 +117,8 @@ class Job:
 
     def save_distributed(self, name, optimizer_format="fully_reshardable"):
         (self.folder / name).mkdir(parents=True, exist_ok=True)
-        dist_checkpointing.save(self.described(optimizer_format), str(self.folder / name))
+        if self.format != "adamw":
+            dist_checkpointing.save(self.described(optimizer_format), str(self.folder / name))
 
     def own_file(self, name):
         return self.folder / f"{name}_{parallel_state.get_tensor_model_parallel_rank()}.pt"
@@ -117,7 +134,7 @@ class Job:
             torch.save(state, self.own_file("model_optim"))
 
     def resume(self):
-        if self.format in ("torch", "torch-bf16", "torch-sharded"):
+        if self.format in ("torch", "torch-bf16", "torch-sharded", "adamw"):
             state = torch.load(self.own_file("model_optim"), weights_only=False)
         else:
             folder = self.folder / ("per_rank" if self.format == "dp_reshardable" else "saved")

@@ -207,6 +207,14 @@ def test_the_per_rank_optimizer_format_resumes_only_at_its_layout(tmp_path):
     run_on(4, refused_load, GATED, Parallel(4, ddp=SHARDED), tmp_path, metadata, "per-rank format")
 
 
+def test_the_per_rank_optimizer_format_on_a_rank_with_no_row_of_the_vocabulary(tmp_path):
+    """A tied embedding has a bucket of its own, which is then empty."""
+    parallel, case = Parallel(2, pp=2, ddp=SHARDED), GATED.but(hidden=64, vocabulary=7, model=TIED)
+    stop_and_resume(
+        case, parallel, parallel, tmp_path, {"distrib_optim_sharding_type": "dp_reshardable"}
+    )
+
+
 def refused_load(case, parallel, folder, metadata, message):
     with pytest.raises(BaseException, match=message):
         leg(case, parallel, (), folder, None, metadata)

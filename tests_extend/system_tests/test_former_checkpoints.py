@@ -3,9 +3,7 @@
 import inspect
 import json
 import os
-import subprocess
 import sys
-import tarfile
 
 import pytest
 import torch
@@ -16,27 +14,35 @@ from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.checkpoint import export_hf, import_hf
 from mindspeed_tp.checkpoint.pattern_folder import require_one_model
 from mindspeed_tp.checkpoint.torch_dist import read_metadata
-from tests_extend.harness import resume_program
+from tests_extend.harness import releases, resume_program
 from tests_extend.harness.hf_models import assert_same_bits, save_tiny
-from tests_extend.harness.programs import ROOT, run
+from tests_extend.harness.programs import run
 
 pytestmark = [
     pytest.mark.te,
     pytest.mark.parity,
     pytest.mark.skipif(not current_backend().is_host, reason="The program is for the CPU."),
 ]
-FIRST_RELEASE = "5d15fd6"
 FORMATS = resume_program.PLAIN + resume_program.SHARDED
 JOBS = [
     *(f"latent-experts/{each}" for each in FORMATS),
     *(f"dense/{each}" for each in ("torch", "dp_reshardable")),
     *(f"dividing/{each}" for each in ("torch", "torch-sharded", "mixed")),
 ]
+JOBS_OF = {
+    "0.1.0": [*JOBS, "dense/adamw"],
+    # It had today's order, so only the vocabulary's rows move.
+    "0.2.0": [
+        *(f"dense/{each}" for each in ("torch-bf16", "adamw", "fully_reshardable")),
+        "even-logits/torch-sharded",
+        "few-tokens/dp_reshardable",
+    ],
+}
 PATH = os.environ.get("PYTHONPATH", "").split(os.pathsep)
 WITHOUT_TE = [each for each in PATH if "te_stand_in" not in each and "transformer-eng" not in each]
 
 
-def launch(action, folder, path, jobs=JOBS):
+def launch(action, folder, path, jobs):
     # As text, or each process that Megatron spawns to save would import the whole program again.
     program = sys.executable, "-P", "-c", inspect.getsource(resume_program)
     run(*program, action, folder, *jobs, PYTHONPATH=os.pathsep.join(filter(None, map(str, path))))
@@ -54,36 +60,27 @@ def tensors_in(folder):
 
 
 def assert_resumed(folder):
+    expected, found = (json.loads((folder / f"{n}.json").read_text()) for n in ("save", "resume"))
+    assert found == pytest.approx(expected, rel=1e-2 if "bf16" in folder.name else 2e-5), folder
+    if folder.name == "adamw":  # Its state has no names.
+        return
     saved, resumed = tensors_in(folder / "saved"), tensors_in(folder / "resumed")
     assert saved.keys() == resumed.keys()
     assert sum("exp_avg_sq" in key and bool(saved[key].any()) for key in saved) >= 10
     for key in saved:
         assert torch.equal(saved[key], resumed[key]), f"{folder}: {key}"
-    expected, found = (json.loads((folder / f"{n}.json").read_text()) for n in ("save", "resume"))
-    assert found == pytest.approx(expected, rel=1e-2 if "bf16" in folder.name else 2e-5), folder
-
-
-@pytest.fixture
-def first_release(tmp_path):
-    """A folder to put on the path."""
-    archive, folder = tmp_path / "release.tar", tmp_path / "release"
-    command = "git", "archive", "-o", archive, FIRST_RELEASE, "mindspeed_tp", "patches"
-    if subprocess.run(command, cwd=ROOT, check=False).returncode:
-        pytest.skip(f"This checkout lacks the commit {FIRST_RELEASE}.")
-    with tarfile.open(archive) as files:
-        files.extractall(folder, filter="data")
-    (folder / "patches").rename(folder / "mindspeed_tp_patches")
-    return folder
 
 
 @pytest.mark.history
 @pytest.mark.long
-def test_what_the_first_release_saved(first_release, tmp_path):
-    launch("save", tmp_path, [first_release, *WITHOUT_TE])
-    former = torch.load(tmp_path / "dense/torch/model_optim_0.pt", weights_only=False)["model"]
-    assert "decoder.layers.0.input_layernorm.weight" in former
-    launch("resume", tmp_path, PATH)
-    for job in JOBS:
+@pytest.mark.parametrize("release", releases.COMMITS)
+def test_what_an_earlier_release_saved(release, tmp_path):
+    launch("save", tmp_path, [releases.unpack(release, tmp_path), *WITHOUT_TE], JOBS_OF[release])
+    former = torch.load(tmp_path / "dense/adamw/model_optim_0.pt", weights_only=False)["model"]
+    assert ("decoder.layers.0.input_layernorm.weight" in former) == (release == "0.1.0")
+    assert len(former["embedding.word_embeddings.weight"]) == 50  # It is 56 now.
+    launch("resume", tmp_path, PATH, JOBS_OF[release])
+    for job in JOBS_OF[release]:
         assert_resumed(tmp_path / job)
 
 
@@ -104,14 +101,20 @@ def test_between_machines_with_and_without_te(paths, tmp_path):
 @pytest.mark.history
 @pytest.mark.long
 @pytest.mark.skipif(has_te(), reason="It has nothing to do with Transformer Engine.")
-def test_what_the_first_release_imported(first_release, tmp_path):
-    names = "gpt2", "llama 3.2", "mistral", "glm", "bloom"
+@pytest.mark.parametrize(
+    ("release", "names"),
+    [
+        ("0.1.0", ["gpt2", "llama 3.2", "mistral", "glm", "bloom"]),
+        ("0.2.0", ["gemma2", "qwen3_moe", "deepseek_v3"]),
+    ],
+)
+def test_what_an_earlier_release_imported(release, names, tmp_path):
     sources = [save_tiny(name, tmp_path / name) for name in names]
     program = """import sys
 from mindspeed_tp.checkpoint import import_hf
 for source in sys.argv[1:]:
     import_hf(source, source + " before")"""
-    path = os.pathsep.join(filter(None, map(str, [first_release, *WITHOUT_TE])))
+    path = os.pathsep.join(filter(None, [str(releases.unpack(release, tmp_path)), *WITHOUT_TE]))
     run(sys.executable, "-P", "-c", program, *sources, PYTHONPATH=path)
     for source in sources:
         before, now = (source.with_name(f"{source.name} {when}") for when in ("before", "now"))
@@ -119,3 +122,7 @@ for source in sys.argv[1:]:
         assert_same_bits(tmp_path / "exported", source)
         assert import_hf(source, now) == (before / "megatron_flags.txt").read_text().split()
         require_one_model(now, save=before)
+        # Training starts from the same model as after an import of today's.
+        torch.testing.assert_close(
+            *(tensors_in(each / "release") for each in (before, now)), rtol=0, atol=0
+        )

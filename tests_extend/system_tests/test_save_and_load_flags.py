@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from mindspeed_tp.checkpoint import export_hf, import_hf
 from mindspeed_tp.checkpoint.torch_dist import read_metadata
 from mindspeed_tp.layout.record import RECORD
+from tests_extend.harness import releases
 from tests_extend.harness.hf_models import assert_same_bits, edit, logits_of, save_tiny
 from tests_extend.harness.launch_scripts import logged, needs_training, pretrain
 from tests_extend.harness.programs import ROOT
@@ -99,8 +101,9 @@ def assert_refused_on_all_ranks(message, flags, **sizes):
 
 @pytest.mark.long
 def test_per_rank_files_of_other_experts_or_another_spec_are_refused(tmp_path):
-    flags = f"{EXPERTS} --ckpt-format torch --load {tmp_path} --save-interval 4 --no-load-optim"
+    flags = f"{EXPERTS} --ckpt-format torch --load {tmp_path} --save-interval 2 --no-load-optim"
     pretrain(f"{flags} --save {tmp_path} --expert-model-parallel-size 4", dp=4)
+    go_back_to_step_2(tmp_path)
     message = r"--expert-model-parallel-size 4 \(now 2\).*--ckpt-convert-format torch_dist"
     assert_refused_on_all_ranks(message, f"{flags} --expert-model-parallel-size 2", dp=2)
     flags += " --expert-model-parallel-size 4 --transformer-impl local --finetune"
@@ -123,23 +126,25 @@ def test_an_optimizer_that_cannot_be_resharded_names_the_flag(tmp_path):
     assert_refused_on_all_ranks(message, flags, tp=1)
 
 
+@pytest.mark.history
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "stored",
+    "job",
     [
-        "--ckpt-format torch",
-        "--ckpt-format torch --use-distributed-optimizer",
-        "--use-distributed-optimizer --no-dist-ckpt-optim-fully-reshardable",
+        "--no-dist-ckpt-optim-fully-reshardable --make-vocab-size-divisible-by 1 --vocab-size 301",
+        # A new run of this gets stock's layers, whose ranks share a KV group in another way.
+        f"--ckpt-format torch {DIVIDING} --num-query-groups 1 --use-flash-attn",
     ],
+    ids=["the vocabulary's former cut", "the former choice of layers"],
 )
-def test_per_rank_files_resume_under_the_other_cut_of_the_vocabulary(tmp_path, stored):
-    flags = f"{stored} --save {tmp_path} --load {tmp_path} --save-interval 2"
-    flags += " --make-vocab-size-divisible-by 1 --vocab-size 301"
-    whole = third_step_and_validation(pretrain(flags, tp=2))
+def test_per_rank_files_of_the_last_release_resume(job, tmp_path):
+    path = f"{releases.unpack('0.2.0', tmp_path)}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")
+    flags = f"{job} --use-distributed-optimizer --load {tmp_path} --save-interval 2"
+    former = {"torchrun": True, "PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
+    whole = third_step_and_validation(pretrain(f"{flags} --save {tmp_path}", tp=2, **former))
+    assert json.loads((tmp_path / "iter_0000002" / RECORD).read_text())["layout_version"] == 1
     go_back_to_step_2(tmp_path)
-    resumed = pretrain(flags, tp=2, MINDSPEED_TP_EVEN_LOGITS="1")
-    records = [json.loads(file.read_text()) for file in tmp_path.glob(f"iter_*/{RECORD}")]
-    assert records[0]["shards"]["vocabulary"] != records[1]["shards"]["vocabulary"]
+    resumed = pretrain(flags, tp=2)
     assert "at iteration 2" in resumed
     assert third_step_and_validation(resumed) == pytest.approx(whole, rel=2e-5)
 

@@ -34,7 +34,7 @@ def test_a_new_record_only_adds_to_the_released_form(tmp_path):
     record.write(tmp_path, plan(SHAPE, 2), weights=True, optimizer=False)
     written = json.loads((tmp_path / record.RECORD).read_text())
     assert written.pop("splits")["heads"] == [5, 4]
-    assert written == json.loads(RELEASED)
+    assert written == json.loads(RELEASED) | {"layout_version": 2}
 
 
 def test_experts_that_are_cut_otherwise_are_refused(tmp_path):
@@ -47,10 +47,10 @@ def test_experts_that_are_cut_otherwise_are_refused(tmp_path):
         record.require_same(tmp_path, other, 2, with_optimizer=True)
 
 
-def test_another_layout_version_matters_only_to_per_rank_files(tmp_path):
-    later = RELEASED.replace('"layout_version": 1', '"layout_version": 2')
+def test_a_later_layout_version_matters_only_to_per_rank_files(tmp_path):
+    later = RELEASED.replace('"layout_version": 1', '"layout_version": 3')
     (tmp_path / record.RECORD).write_text(later)
-    with refused("layout version 2, but this mindspeed-tp has version 1"):
+    with refused("layout version 3, but this mindspeed-tp has version 2"):
         record.require_same(tmp_path, plan(SHAPE, 2), 2, with_optimizer=True)
     (tmp_path / record.RECORD).write_text(later.replace("true", "false"))
     record.require_same(tmp_path, plan(SHAPE, 3), 3, with_optimizer=True)
