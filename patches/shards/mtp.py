@@ -37,7 +37,8 @@ def gather_projected(call: Call, input_: Tensor, group: ProcessGroup | None) -> 
 )
 def embedding_copy(call: Call, model: GPTModel, prefix: str) -> dict[str, object]:
     described = call()
-    if model.mtp_process and (layer := modules.first_in(model.embedding, ShardedLayer)):
+    has_copy = model.mtp_process and not model.pre_process
+    if has_copy and (layer := modules.first_in(model.embedding, ShardedLayer)):
         key = f"{prefix}embedding.word_embeddings.weight"
         described[key] = layer.describe_shard(described[key], "weight")
     return described

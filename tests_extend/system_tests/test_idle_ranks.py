@@ -15,6 +15,7 @@ from tests_extend.harness.training import (
     train_on_rank,
 )
 from tests_extend.harness.user_programs import Program
+from tests_extend.system_tests.test_checkpoints import stop_and_resume
 
 pytestmark = [pytest.mark.parity, pytest.mark.te]
 BASE = Case(layers=1, steps=2, batch=1, named_weights=True, te_spec=has_te(), config=LLAMA)
@@ -72,3 +73,8 @@ def test_an_expert_that_is_trained_alone(experts, dispatcher):
     config = MOE | {"num_moe_experts": experts, "moe_token_dispatcher_type": dispatcher}
     case = BASE.but(layers=2, batch=2, frozen="local_experts.0.", config=config)
     check(case, Parallel(2, sequence=True, ep=2, expert_tp=1))
+
+
+def test_saving_mtp_from_a_rank_with_no_vocabulary(tmp_path):
+    case = BASE.but(vocabulary=7, steps=4, config={"mtp_num_layers": 1})
+    stop_and_resume(case, Parallel(2, sequence=True), Parallel(2), tmp_path)
