@@ -1,9 +1,10 @@
 """Random shapes, layouts and combinations of features."""
 
 import random
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch.nn.functional as F
-from hypothesis import strategies as st
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.multi_token_prediction import SUPPORTED_ATTN_MASK
 
@@ -12,7 +13,7 @@ from mindspeed_tp.collectives.strategies import STRATEGIES
 from mindspeed_tp.layout.refusals import REFUSED
 from tests_extend.harness.cases import FULL_RECOMPUTE, MLA, MOE, Case, Parallel
 from tests_extend.harness.te_attention import UNREADABLE, refuses_mask
-from tests_extend.harness.user_programs import KINDS, Program
+from tests_extend.harness.user_programs import KINDS, WRAPPERS, Program
 
 CONFIGS = [
     {"normalization": "RMSNorm"},
@@ -27,7 +28,8 @@ CONFIGS = [
     {"window_size": (3, 0)},
     {"window_size": (2, 1), "window_attn_skip_freq": 2},
     FULL_RECOMPUTE,
-    {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]},
+    dict.fromkeys(FULL_RECOMPUTE)
+    | {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]},
 ]
 GPT_CONFIGS = [
     {"attention_output_gate": True},
@@ -53,13 +55,20 @@ MASKS = [None, None, "causal", "keys only", "left padding", "random"]
 TE_MASKS = [*MASKS, "open", "no padding", "right padding", "square", "dummy", *UNREADABLE]
 
 
-def _some(draw, options, at_most):
-    chosen = draw(st.lists(st.sampled_from(options), max_size=at_most))
+class Job(NamedTuple):
+    case: Case
+    parallel: Parallel
+    #: Where it goes on from a checkpoint of its first step, if anywhere.
+    resumed: Parallel | None
+
+
+def _some(chance, options, at_most):
+    chosen = chance.sample(options, chance.randint(0, at_most))
     return {name: value for option in chosen for name, value in option.items()}
 
 
-def _one_in(draw, count):
-    return draw(st.sampled_from([False] * (count - 1) + [True]))
+def _one_in(chance, count):
+    return chance.randrange(count) == 0
 
 
 def _beside_te(case, parallel):
@@ -74,12 +83,8 @@ def _beside_te(case, parallel):
     return case.but(mask_type="causal", mask=None)
 
 
-def _as_a_user_runs_it(case, sizes):
-    """With a program, and for GPT with a spec and a type and form of mask.
-
-    These follow from the rest of the job, because hypothesis favours the first few of any list.
-    """
-    chance = random.Random(repr((case, sizes)))
+def _as_a_user_runs_it(case, sizes, chance):
+    """With a program, and for GPT with a spec and a type and form of mask."""
     if kind := chance.choice([None, *KINDS]):
         case = case.but(program=Program(kind, chance.randrange(10**6)))
     if case.kind != "gpt":
@@ -99,80 +104,134 @@ def _as_a_user_runs_it(case, sizes):
     return case.but(mask=None) if "pp" in sizes and refuses_mask(case) else case
 
 
-@st.composite
-def jobs(draw):
-    """A case, and the ranks to train it on. About a quarter have weights that divide."""
-    kind = draw(st.sampled_from(["gpt", "experts", "mla", "gpt", "experts", "bert", "t5"]))
-    tp, divides = draw(st.sampled_from([2, 3, 4, 2, 3, 5, 8])), _one_in(draw, 4)
+def _with_own_loss(case, chance):
+    if chance.random() < 0.6:
+        return case
+    # The other models and multi-token prediction compute their losses inside.
+    gives_logits = case.kind == "gpt" and "mtp_num_layers" not in case.config
+    return case.but(own_loss=chance.choice(["subclass", "outside"]) if gives_logits else "subclass")
+
+
+def _pack(length, unit, chance):
+    """Up to four documents in slots of a multiple of `unit`. Most are short, and some empty."""
+    cuts = sorted(unit * chance.randint(0, length // unit) for _ in range(chance.randrange(4)))
+    slots = [stop - start for start, stop in pairwise([0, *cuts, length])]
+    return tuple((chance.choice([0, min(1, n), n // 4, chance.randint(0, n)]), n) for n in slots)
+
+
+def _with_packs(case, parallel, chance):
+    """Only the unaligned layers take packs. The oracle runs each document apart."""
+    takes_packs = case.kind == "gpt" and case.heads % parallel.tp
+    if not takes_packs or "mtp_num_layers" in case.config or chance.random() < 0.6:
+        return case
+    unit = 2 * parallel.cp if parallel.cp > 1 else 1
+    while True:
+        packs = tuple(_pack(length, unit, chance) for length in case.lengths)
+        if any(tokens for pack in packs for tokens, _ in pack):
+            break
+    # What a router adds up over a microbatch would differ between a pack and its documents.
+    quiet = {"moe_aux_loss_coeff": 0, "moe_z_loss_coeff": None, "moe_router_bias_update_rate": 0}
+    config = quiet if "num_moe_experts" in case.config else {}
+    return case.but(packs=packs, batch=1, mask=None, mask_type="causal", config=config)
+
+
+def _another_layout(case, parallel, chance):
+    """A wrapper renames parameters, so its checkpoints are a matter of the user's."""
+    if chance.random() < 0.7 or (case.program and case.program.kind in WRAPPERS):
+        return None
+    sharded = {"use_distributed_optimizer": parallel.ddp.get("use_distributed_optimizer", False)}
+    # Experts on other ranks than the rest have their own optimizer, which stock cannot merge.
+    experts = {"expert_tp": 1} if parallel.ep > 1 or parallel.expert_tp else {}
+    layouts = [
+        Parallel(tp, sequence=tp > 1 and parallel.sequence, ddp=sharded, **experts)
+        for tp in range(2 if experts else 1, 6)
+        if tp != parallel.tp and (case.heads % tp or not case.packs)
+    ]
+    fitting = [
+        each
+        for each in layouts
+        if _beside_te(case, each) == case and not allowed_refusals(case, each)
+    ]
+    return chance.choice(fitting) if fitting else None
+
+
+def draw(number):
+    """The `Job` with this number. About a quarter have weights that divide."""
+    chance = random.Random(number)
+    kind = chance.choice(["gpt", "experts", "mla", "gpt", "experts", "bert", "t5"])
+    tp, divides = chance.choice([2, 3, 4, 2, 3, 5, 8]), _one_in(chance, 4)
     others = [{}, {"dp": 2}, {"pp": 2}, {"cp": 2}] if tp <= 4 else [{}]
-    sizes = draw(st.sampled_from([*others, {"pp": 2, "dp": 2}] if tp == 2 else others))
+    sizes = chance.choice([*others, {"pp": 2, "dp": 2}] if tp == 2 else others)
     if kind == "t5":  # Stock has no pipeline for it.
         sizes = {name: size for name, size in sizes.items() if name != "pp"}
     unit, context = (tp if divides else 1), 2 * sizes["cp"] if "cp" in sizes else 1
 
     def size(least, most):
-        return -(-draw(st.integers(least, most)) // unit) * unit
+        return -(-chance.randint(least, most) // unit) * unit
 
-    config = _some(draw, CONFIGS, 4)
+    config = _some(chance, CONFIGS, 4)
     if kind in ("gpt", "experts", "mla"):
-        config |= _some(draw, GPT_CONFIGS, 2)
-    if kind == "mla" or (kind == "experts" and _one_in(draw, 4)):
+        config |= _some(chance, GPT_CONFIGS, 2)
+    if kind == "mla" or (kind == "experts" and _one_in(chance, 4)):
         config |= MLA | {"rotary_interleaved": False, "attention_output_gate": False}
     if kind == "experts":
-        config |= MOE | _some(draw, EXPERT_CONFIGS, 3)
-        if not divides and _one_in(draw, 8):
-            config |= draw(st.sampled_from(REFUSED_EXPERT_CONFIGS)) | {"moe_ffn_hidden_size": 19}
+        config |= MOE | _some(chance, EXPERT_CONFIGS, 3)
+        if not divides and _one_in(chance, 8):
+            config |= chance.choice(REFUSED_EXPERT_CONFIGS) | {"moe_ffn_hidden_size": 19}
         whole_experts = {"expert_tp": 1} | ({"ep": 2} if tp % 2 == 0 else {})
-        sizes |= draw(st.sampled_from([{}, whole_experts, {"ep": sizes.get("dp", 1)}]))
+        sizes |= chance.choice([{}, whole_experts, {"ep": sizes.get("dp", 1)}])
         devices = tp * sizes.get("dp", 1)
-        if not divides and _one_in(draw, 2):  # The experts do not divide.
-            config["num_moe_experts"] = devices + draw(st.integers(1, devices - 1))
+        if not divides and _one_in(chance, 2):  # The experts do not divide.
+            config["num_moe_experts"] = devices + chance.randint(1, devices - 1)
             sizes |= {"expert_tp": 1, "ep": devices}
 
-    heads = size(1, tp - 1) if _one_in(draw, 3) else size(tp, 4 * tp)
+    heads = size(1, tp - 1) if _one_in(chance, 3) else size(tp, 4 * tp)
     divisors = [n for n in range(1, heads + 1) if heads % n == 0]
-    microbatches = 2 if sizes.keys() & {"dp", "pp"} else draw(st.integers(1, 2))
-    lengths = [context * draw(st.integers(1, 17)) for _ in range(microbatches)]
-    if "pp" in sizes and (
-        config.get("moe_token_dispatcher_type") == "allgather" or _one_in(draw, 2)
-    ):
+    microbatches = 2 if sizes.keys() & {"dp", "pp"} else chance.randint(1, 2)
+    lengths = [context * chance.randint(1, chance.choice([4, 17, 17])) for _ in range(microbatches)]
+    # Stock's allgather dispatcher takes no variable lengths, nor replicas that differ in length.
+    allgather = config.get("moe_token_dispatcher_type") == "allgather"
+    if ("pp" in sizes and (allgather or _one_in(chance, 2))) or (allgather and divides):
         lengths = lengths[:1] * microbatches
+    # With 8 tokens or fewer for each rank but one, the last ranks have no row of the vocabulary.
+    vocabulary = size(tp + 1, 8 * (tp - 1)) if _one_in(chance, 4) else size(16, 130)
     needs_rope = config.keys() & {"q_lora_rank", "mtp_num_layers"}  # as megatron.training demands
-    positions = "rope" if needs_rope or _one_in(draw, 2) else "learned_absolute"
+    positions = "rope" if needs_rope or _one_in(chance, 2) else "learned_absolute"
     case = Case(
         kind=kind if kind in ("bert", "t5") else "gpt",
         heads=heads,
-        groups=heads if kind == "t5" else draw(st.sampled_from(divisors)),
+        groups=heads if kind == "t5" else chance.choice(divisors),
         hidden=size(16, 40),
-        head_size=draw(st.sampled_from([4, 6, 8])),
+        head_size=chance.choice([4, 6, 8]),
         ffn=size(8, 70),
-        vocabulary=size(16, 130),
+        vocabulary=vocabulary,
         lengths=tuple(lengths),
-        batch=draw(st.integers(1, 3)),
+        batch=chance.randint(1, 3),
         steps=2,
-        mask=draw(st.sampled_from(MASKS)),
+        mask=chance.choice(MASKS),
         named_weights=True,
         config=config,
         model={
             "position_embedding_type": positions,
-            "share_embeddings_and_output_weights": draw(st.booleans()),
+            "share_embeddings_and_output_weights": _one_in(chance, 2),
         },
     )
     ddp = {
-        name: draw(st.booleans()) for name in ("use_distributed_optimizer", "overlap_grad_reduce")
+        name: _one_in(chance, 2) for name in ("use_distributed_optimizer", "overlap_grad_reduce")
     }
     parallel = Parallel(
         tp,
-        sequence=kind == "experts" or not _one_in(draw, 3),
+        sequence=kind == "experts" or not _one_in(chance, 3),
         ddp=ddp if "dp" in sizes else {},
         environment={
-            "MINDSPEED_TP_COLLECTIVES": draw(st.sampled_from(list(STRATEGIES))),
-            "MINDSPEED_TP_SHARE": "0" if _one_in(draw, 5) else "1",
-            "MINDSPEED_TP_EVEN_LOGITS": str(int(_one_in(draw, 4))),
+            "MINDSPEED_TP_COLLECTIVES": chance.choice(list(STRATEGIES)),
+            "MINDSPEED_TP_SHARE": "0" if _one_in(chance, 5) else "1",
         },
         **sizes,
     )
-    return _beside_te(_as_a_user_runs_it(case, sizes), parallel), parallel
+    case = _beside_te(_as_a_user_runs_it(case, sizes, chance), parallel)
+    case = _with_packs(_with_own_loss(case, chance), parallel, chance)
+    return Job(case, parallel, _another_layout(case, parallel, chance))
 
 
 def allowed_refusals(case, parallel):
@@ -191,8 +250,16 @@ def allowed_refusals(case, parallel):
         words.append("Give None, or a torch.bool mask")
     if case.heads * min(case.head_size, config.get("v_head_dim", 99)) < parallel.tp:
         words.append("each rank needs at least one feature")
-    share = -(-case.vocabulary // parallel.tp)
-    even_logits = parallel.environment["MINDSPEED_TP_EVEN_LOGITS"] == "1"
-    if even_logits and share * (parallel.tp - 1) >= case.vocabulary:
-        words.append("leaves none for the last")
     return words
+
+
+def limit_of_stock(case, error):
+    """The name of the known limit that keeps stock from running the case on one rank, if any."""
+    mtp, program = "mtp_num_layers" in case.config, case.program and case.program.kind
+    limits = {
+        "MTP with no_rope_freq": (mtp and "no_rope_freq" in case.config, "index out of range"),
+        "MTP on one token": (mtp and 1 in case.lengths, "not a number"),
+        "a patch of a cached forward": (program == "class patch", "no attribute 'cache_clear'"),
+    }
+    met = (name for name, (applies, words) in limits.items() if applies and words in str(error))
+    return next(met, None)
