@@ -33,13 +33,26 @@ def gate_and_up(
 @patch(
     "megatron.core.models.common.language_module.language_module"
     ":LanguageModule.tie_embeddings_and_output_weights_state_dict",
-    reason="It places the last stage's copy of a tied embedding at an even offset.",
+    reason="It places the last stage's copy of a tied embedding at an even offset, and fails "
+    "beside multi-token prediction.",
 )
 def tied_copy(
-    call: Call, model: LanguageModule, sharded_state_dict: dict, output_layer_weight_key: str
+    call: Call,
+    model: LanguageModule,
+    sharded_state_dict: dict,
+    output_layer_weight_key: str,
+    first_stage_word_emb_key: str,
 ) -> None:
-    call()
     described, key = sharded_state_dict, output_layer_weight_key
+    if getattr(model, "mtp_process", False) and key in described:
+        # This stage uses its own embedding, but stock has allocated the output layer's weight too.
+        # The optimizer needs a place for that, so it is one more replica, which is never stored.
+        unused = described.pop(key)
+        call()
+        unused.key, unused.replica_id = first_stage_word_emb_key, (2, *unused.replica_id[1:])
+        unused.allow_shape_mismatch, described[key] = True, unused
+        return
+    call()
     if key in described and (layer := modules.first_in(model.output_layer, ShardedLayer)):
         described[key] = layer.describe_shard(described[key], "weight")
 
