@@ -56,8 +56,8 @@ class ForwardPass(NamedTuple):
 
     #: In the allgather dispatcher: how the tokens of all ranks of its group are split.
     dispatched_tokens: Split | None = None
-    #: In the router: what its z-loss is to be multiplied by, in value and in the gradient alone.
-    z_loss_factors: tuple[Tensor | float, int] | None = None
+    #: In the router: the factors of its z-loss, in the log and in the gradient.
+    z_loss_factors: tuple[Tensor | float, Tensor | float] | None = None
     #: In a model's loss: that model's vocabulary.
     vocabulary: Cut | None = None
     #: In a loss: the logits and the targets need nothing more to suit stock's code.

@@ -69,13 +69,19 @@ def uneven_split_of_local(local: Tensor, group: ProcessGroup) -> Split | None:
     if record := recorded_split(group):
         may_differ = not record.even
     elif state.cuts is not None and not state.cuts:  # They come from outside the model's pass.
-        may_differ = group.size() > 1 and not torch.cuda.is_current_stream_capturing()
+        may_differ = has_carried_uneven_rows(group)
     else:
         may_differ = group in state.seen.uneven_rows
     if not may_differ:
         return None
     split = split_of_local(local, group)
     return None if split.even else split
+
+
+def has_carried_uneven_rows(group: ProcessGroup) -> bool:
+    """Until it has, stock's layers take rows of an unknown origin to be even, as stock does."""
+    is_seen = group in SEEN_IN_THIS_PROCESS.uneven_rows
+    return is_seen and not torch.cuda.is_current_stream_capturing()
 
 
 def exchanged_split(local: Tensor, group: ProcessGroup) -> Split:

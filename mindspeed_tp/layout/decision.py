@@ -10,7 +10,7 @@ from mindspeed_tp.layout.model import ModelLayout, ModelShape
 from mindspeed_tp.layout.planner import plan
 from mindspeed_tp.layout.reasons import Cause, Reason
 from mindspeed_tp.layout.refusals import refusal
-from mindspeed_tp.layout.wishes import FORCED, UNALIGNED_FLAG, Wishes
+from mindspeed_tp.layout.wishes import FORCED, UNALIGNED_FLAG, Part, Wishes
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,7 @@ class Unaligned:
 def decide(shape: ModelShape, ranks: int, wishes: Wishes) -> Stock | Unaligned:
     """It depends on nothing else. Raises if the unaligned layers are needed, but cannot serve."""
     on_stock = stock_shape(shape, ranks, wishes)
-    reasons = [Reason(size) for size in on_stock.uneven_sizes(ranks)]
-    if shape.groups % ranks and not wishes.stock_shares_groups:
-        reasons.append(Reason(f"{shape.groups} KV groups"))
-    if shape.output_gate and shape.groups % ranks and not wishes.stock_cuts_gates:
-        reasons.append(Reason(f"gated KV groups {shape.groups}"))
-    if shape.experts and shape.experts.number % shape.experts.parallel:
-        reasons.append(Reason.of_experts(shape.experts.number, shape.experts.parallel))
-    if not reasons and wishes.unit > 1:
-        reasons += map(Reason, _stock_widths_off_unit(shape, ranks, wishes.unit))
+    reasons = _sizes_that_stock_cannot_split(_in_use(on_stock, ranks, wishes), ranks, wishes)
     if wishes.sequence and wishes.sequence % ranks:
         reasons.append(Reason.of_sequence(wishes.sequence))
     reasons += wishes.required
@@ -63,6 +55,33 @@ def decide(shape: ModelShape, ranks: int, wishes: Wishes) -> Stock | Unaligned:
         raise refusal(wishes.refused.key, cause, wishes.refused.text)
     layout = plan_in_units(shape, ranks, wishes.unit)
     return Unaligned(layout, cause, wishes.unit)
+
+
+def _in_use(shape: ModelShape, ranks: int, wishes: Wishes) -> ModelShape:
+    """`shape`, with a size that divides in place of each that no layer uses."""
+    unused, dividing = wishes.unused, ranks * wishes.unit
+    if Part.HEADS in unused:
+        shape = replace(shape, heads=ranks, groups=ranks, head_size=wishes.unit, latent=None)
+    return replace(
+        shape,
+        ffn=dividing if Part.FFN in unused else shape.ffn,
+        experts=None if Part.EXPERTS in unused else shape.experts,
+        mtp=shape.mtp and Part.MTP not in unused,
+    )
+
+
+def _sizes_that_stock_cannot_split(shape: ModelShape, ranks: int, wishes: Wishes) -> list[Reason]:
+    reasons = [Reason(size) for size in shape.uneven_sizes(ranks)]
+    if shape.groups % ranks and not wishes.stock_shares_groups:
+        reasons.append(Reason(f"{shape.groups} KV groups"))
+    is_gate_cut = wishes.stock_cuts_gates or Part.GATE in wishes.unused
+    if shape.output_gate and shape.groups % ranks and not is_gate_cut:
+        reasons.append(Reason(f"gated KV groups {shape.groups}"))
+    if shape.experts and shape.experts.number % shape.experts.parallel:
+        reasons.append(Reason.of_experts(shape.experts.number, shape.experts.parallel))
+    if not reasons and wishes.unit > 1:
+        reasons += map(Reason, _stock_widths_off_unit(shape, ranks, wishes.unit))
+    return reasons
 
 
 def plan_in_units(shape: ModelShape, ranks: int, unit: int = 1) -> ModelLayout:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from dataclasses import dataclass, replace
+from enum import Flag, auto
 
 from mindspeed_tp import environment
 from mindspeed_tp.layout.reasons import Reason, Setting
@@ -13,9 +14,23 @@ UNALIGNED_FLAG = Reason("--unaligned-linear", "leave out --unaligned-linear")
 ALIBI = Reason("ALiBi", "do without ALiBi")
 SOFT_CAP = Reason("capped attention logits", "do without that cap")
 TE_SPEC = Reason("TE's spec without TE", "use the local spec (`--transformer-impl local`)")
-FLASH_ATTENTION = Reason("--use-flash-attn without TE", "leave out --use-flash-attn")
 LATENT_ATTENTION = Reason("latent attention without TE", "use Transformer Engine's attention")
 CONTEXT_PARALLELISM = Reason("context parallelism without TE", "use Transformer Engine's attention")
+
+
+class Part(Flag):
+    """A part of a model that its config gives sizes for, whether or not a layer uses them."""
+
+    HEADS = auto()
+    #: Attention's output gate, as stock's own attention cuts it.
+    GATE = auto()
+    FFN = auto()
+    EXPERTS = auto()
+    MTP = auto()
+    ALL = HEADS | GATE | FFN | EXPERTS | MTP
+
+
+NO_PART = Part(0)
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,8 @@ class Wishes:
     preferred: tuple[Reason, ...] = ()
     #: An option that is on, and that they refuse.
     refused: Setting | None = None
+    #: The parts whose sizes need not divide.
+    unused: Part = NO_PART
     #: The tokens that sequence parallelism splits, where that is known beforehand.
     sequence: int | None = None
     #: Stock's layers pad the vocabulary to this times the TP size. None if its size is fixed.
@@ -45,7 +62,6 @@ class Wishes:
         required = {UNALIGNED_FLAG: "unaligned_linear" in given, ALIBI: "alibi" in given}
         preferred = {
             TE_SPEC: asks_for_te,
-            FLASH_ATTENTION: "use_flash_attn" in given,
             LATENT_ATTENTION: "multi_latent_attention" in given,
             CONTEXT_PARALLELISM: cp_size > 1,
         }
@@ -56,12 +72,20 @@ class Wishes:
             preferred=those_that_hold(preferred)
             if can_serve and not (asks_for_te and has_te)
             else (),
-            sequence=flags.seq_length // cp_size if "sequence_parallel" in given else None,
+            sequence=sequence_of(flags),
         )
 
     def with_environment(self) -> Wishes:
         forced = (FORCED,) if environment.forced() else ()
         return replace(self, required=(*self.required, *forced))
+
+
+def sequence_of(flags: Namespace) -> int | None:
+    """The decoder's tokens that sequence parallelism splits."""
+    if not getattr(flags, "sequence_parallel", False):
+        return None
+    length = getattr(flags, "decoder_seq_length", None) or flags.seq_length
+    return length // (getattr(flags, "context_parallel_size", None) or 1)
 
 
 def those_that_hold(reasons: dict[Reason, bool]) -> tuple[Reason, ...]:

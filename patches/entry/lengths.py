@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
 
-import torch
 from megatron.core.inference.contexts import BaseInferenceContext
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.transformer import TransformerConfig
@@ -45,9 +44,8 @@ def one_sequence(
             elif rows is None:
                 split = sequence.split_of_length(input_ids.size(1), group)
             else:
-                split = _split_of_cut_rows(
-                    model, rows, lm_labels if labels is None else labels, group
-                )
+                targets = lm_labels if labels is None else labels
+                split = _split_of_cut_rows(model, rows, input_ids, targets, group)
         admission.check_pass(model, split, inference_context or inference_params)
         with sequence.on_record(split):
             return call()
@@ -97,15 +95,24 @@ def _unwrapped(block: Module) -> TransformerBlock:
 
 
 def _split_of_cut_rows(
-    model: LanguageModule, rows: Tensor, labels: Tensor | None, group: ProcessGroup
+    model: LanguageModule,
+    rows: Tensor,
+    input_ids: Tensor | None,
+    labels: Tensor | None,
+    group: ProcessGroup,
 ) -> Split:
-    """A model of stock's layers is spared the exchange if its labels show that the rows divide."""
+    """A model of stock's layers exchanges sizes only on some sign that the rows are uneven."""
     even = Split((len(rows),) * group.size())
-    fit_labels = model.post_process and labels is not None and labels.size(-1) == even.total
-    may_assume = fit_labels or torch.cuda.is_current_stream_capturing()
-    if may_assume and not modules.unaligned_decision(model):
-        return sequence.recorded_split(group) or even
-    return sequence.split_of_local(rows, group)
+    if model.post_process and labels is not None:
+        may_differ = labels.size(-1) != even.total
+    else:
+        has_odd_ids = (
+            model.pre_process and input_ids is not None and input_ids.size(-1) % even.ranks
+        )
+        may_differ = bool(has_odd_ids) or sequence.has_carried_uneven_rows(group)
+    if may_differ or modules.unaligned_decision(model):
+        return sequence.split_of_local(rows, group)
+    return sequence.recorded_split(group) or even
 
 
 @patch(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -17,7 +19,9 @@ from mindspeed_tp_patches.entry import passes
 from mindspeed_tp_patches.migration import names, weights
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.policy.job import job
+from mindspeed_tp_patches.policy.unused import unused_by
 from mindspeed_tp_patches.shards import gpt_parts, gpt_rope, vocabulary
+from mindspeed_tp_patches.shards.fused_core import fuse_attention
 from mindspeed_tp_patches.stand_ins import absent, te_specs
 from mindspeed_tp_patches.stand_ins.te_specs import Spec
 
@@ -43,6 +47,7 @@ def build_gpt(
     preferred = wishes.those_that_hold({wishes.TE_SPEC: lacks_te})
     if job.wishes:
         preferred = job.wishes.preferred
+    call = _settle_the_job(call, config, transformer_layer_spec, preferred)
     decision = _decide(call, config, transformer_layer_spec, preferred=preferred)
     if decision and logit_dtype not in (None, config.params_dtype):
         raise refusals.refusal("logit_dtype", decision.cause)
@@ -50,6 +55,8 @@ def build_gpt(
         absent.note("local layers for TE's")
     gpt_parts.adjust_config(config)
     _construct(gpt_rope.before_building(call, config), model, decision)
+    if job.fuses_attention and not decision:
+        fuse_attention(model)
     gpt_parts.add_to(model)
     gpt_rope.add_to(model)
 
@@ -58,6 +65,7 @@ def build_gpt(
 def build_bert(
     call: Call, model: LanguageModule, config: TransformerConfig, transformer_layer_spec: Spec
 ) -> None:
+    call = _settle_the_job(call, config, transformer_layer_spec)
     decision = _decide(call, config, transformer_layer_spec)
     if decision:
         registry.require("BERT")
@@ -89,6 +97,23 @@ def build_t5(
     _construct(call, model, decision)
 
 
+def _settle_the_job(
+    call: Call, config: TransformerConfig, spec: Spec, preferred: tuple[Reason, ...] = ()
+) -> Call:
+    """Returns the call with stock's padded vocabulary, if the job turns out to be stock's."""
+    pending = job.provisional
+    if pending is None or job.wishes is None:
+        return call
+    on_stock = call.with_changes(vocab_size=pending.stock_vocabulary(call.argument("vocab_size")))
+    job.wishes = replace(job.wishes, sequence=wishes.sequence_of(pending.flags))
+    if pending.shape == decisions.shape_of(config, config.tensor_model_parallel_size):
+        pending.shape = None
+        if job.unaligned and not _decide(on_stock, config, spec, preferred=preferred):
+            job.unaligned = False
+            pending.take_back()
+    return call if job.unaligned else on_stock
+
+
 def _decide(
     call: Call,
     config: TransformerConfig,
@@ -106,8 +131,11 @@ def _decide(
             wishes.CONTEXT_PARALLELISM: config.context_parallel_size > 1,
         }
         required += wishes.those_that_hold(lacking)
-    vocabulary = call.argument("vocab_size")
-    return decisions.decision_for(config, group.size(), vocabulary, required, preferred)
+    vocabulary, unused = call.argument("vocab_size"), unused_by(spec, config)
+    # In a pipeline, only one stage is given that spec.
+    if config.pipeline_model_parallel_size == 1 and call.argument("mtp_block_spec", None) is None:
+        unused |= wishes.Part.MTP
+    return decisions.decision_for(config, group.size(), vocabulary, required, preferred, unused)
 
 
 def _construct(call: Call, model: LanguageModule, decision: Unaligned | None) -> None:

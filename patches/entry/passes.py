@@ -7,6 +7,8 @@ from typing import Any, cast
 
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -14,9 +16,11 @@ from torch.distributed import ProcessGroup
 from mindspeed_tp.collectives import forward_pass, sequence
 from mindspeed_tp.collectives.forward_pass import SEEN_IN_THIS_PROCESS, ForwardPass
 from mindspeed_tp.layout import Split
+from mindspeed_tp.layout.wishes import Part
 from mindspeed_tp_patches.engine import Call, never_compiled, patch
 from mindspeed_tp_patches.guards import agreement
-from mindspeed_tp_patches.policy import admission, modules
+from mindspeed_tp_patches.policy import admission, decisions, modules
+from mindspeed_tp_patches.policy.unused import unused_by
 
 BLOCK = "megatron.core.transformer.transformer_block:TransformerBlock"
 INTERRUPTED = "After a KeyboardInterrupt, torch skips the hook that ends the pass."
@@ -33,9 +37,21 @@ def attach_to_model(model: LanguageModule) -> None:
                 block.belongs_to_model = True
 
 
-@patch(f"{BLOCK}.__init__", reason="Sizes and masks are read once for all its layers.")
-def build_block(call: Call, block: TransformerBlock) -> None:
-    call()
+@patch(f"{BLOCK}.__init__", reason="Its layers are chosen together, and read sizes and masks once.")
+def build_block(
+    call: Call,
+    block: TransformerBlock,
+    config: TransformerConfig,
+    spec: object,
+    pg_collection: ProcessGroupCollection | None = None,
+) -> None:
+    decision, group = decisions.under_construction.get(), modules.tp_group_of(pg_collection)
+    if group is not None and not decisions.is_in_a_model.get():
+        decision = decisions.decision_for(
+            config, group.size(), unused=unused_by(spec, config) | Part.MTP
+        )
+    with decisions.constructing(decision):
+        call()
     _attach_to_block(block)
 
 
@@ -54,6 +70,10 @@ def new_pass(model: LanguageModule) -> ForwardPass:
     if not model.tp_admission.ranks_agree:
         agreement.check_model(model)
         model.tp_admission.ranks_agree = True
+    # An earlier pipeline stage may have reported uneven rows.
+    stages, group = getattr(model.pg_collection, "pp", None), sequence_group(model)
+    if group is not None and stages in SEEN_IN_THIS_PROCESS.uneven_rows:
+        SEEN_IN_THIS_PROCESS.uneven_rows.add(group)
     return forward_pass.new_for(model)
 
 

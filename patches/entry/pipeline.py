@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
 
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.utils import get_model_config
+from torch import Tensor
 from torch.nn import Module
 
 from mindspeed_tp.backends import current_backend
+from mindspeed_tp.collectives.forward_pass import SEEN_IN_THIS_PROCESS
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp.layout.reasons import Cause
@@ -80,3 +84,22 @@ def _check(models: list[LanguageModule], split: Split) -> None:
         )
     for model in models:
         admission.check_uneven_sequence(model, split)
+
+
+@patch(
+    "megatron.core.pipeline_parallel.p2p_communication:P2PCommunicator._communicate_shapes",
+    reason="The next stage cannot tell from its own rows whether the ranks have equally many.",
+)
+def report_uneven_rows(
+    call: Call, communicator: Any, tensor_send_next: Tensor | None
+) -> tuple[list[int], list[int]]:
+    """The hidden size travels negated once a stage has had uneven rows, which costs no message."""
+    seen, changes = SEEN_IN_THIS_PROCESS.uneven_rows, {}
+    if tensor_send_next is not None and seen:
+        *leading, hidden = tensor_send_next.shape
+        changes["tensor_send_next"] = SimpleNamespace(size=lambda: (*leading, -hidden))
+    shapes = call(**changes)
+    if any(shape[-1] < 0 for shape in shapes):
+        seen.add(communicator.pp_group)
+    from_previous, from_next = ([abs(size) for size in shape] for shape in shapes)
+    return from_previous, from_next

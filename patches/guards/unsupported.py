@@ -17,6 +17,7 @@ from torch.nn import Module
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.layout.wishes import Part
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.policy.job import extras_of
@@ -51,7 +52,10 @@ def other_model(call: Call, model: MegatronModule, config: TransformerConfig) ->
     if _is_supported(model):
         return
     group = modules.tp_group(getattr(model, "tp_group", None))
-    decision = None if group is None else decisions.decision_for(config, group.size())
+    unused = Part.ALL & ~Part.HEADS
+    decision = (
+        None if group is None else decisions.decision_for(config, group.size(), unused=unused)
+    )
     if decision and _WITH_OTHER_BLOCKS.intersection(each.__name__ for each in type(model).__mro__):
         raise refusals.refusal("other_models", decision.cause, type(model).__name__)
     if decision or config.sequence_parallel:

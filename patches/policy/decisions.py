@@ -15,7 +15,7 @@ from mindspeed_tp.layout import ModelShape, fp8, refusals
 from mindspeed_tp.layout.decision import Unaligned, decide, plan_in_units
 from mindspeed_tp.layout.model import Experts, Latent
 from mindspeed_tp.layout.reasons import Reason, Setting
-from mindspeed_tp.layout.wishes import ALIBI, SOFT_CAP, Wishes, those_that_hold
+from mindspeed_tp.layout.wishes import ALIBI, NO_PART, SOFT_CAP, Part, Wishes, those_that_hold
 from mindspeed_tp_patches.engine import frameworks, registry, versions
 from mindspeed_tp_patches.policy.job import extras_of, job
 
@@ -41,8 +41,9 @@ def decision_for(
     vocabulary: int | None = None,
     required: tuple[Reason, ...] = (),
     preferred: tuple[Reason, ...] = (),
+    unused: Part = NO_PART,
 ) -> Unaligned | None:
-    """None for stock's layers. `required` and `preferred` are what the config does not tell."""
+    """None for stock's layers. The last three arguments are what the config does not tell."""
     of_flags = job.wishes or Wishes()
     extras = extras_of(config)
     of_extras = those_that_hold(
@@ -56,7 +57,8 @@ def decision_for(
         preferred=preferred,
         refused=refused,
         unit=units.width if units else 1,
-        sequence=of_flags.sequence,
+        unused=unused,
+        sequence=of_flags.sequence if config.sequence_parallel else None,
         stock_shares_groups=versions.RANKS_CAN_SHARE_A_GROUP.hold(),
         stock_cuts_gates=versions.CUTS_GATES_OF_SHARED_GROUPS.hold(),
     )
@@ -78,18 +80,22 @@ def require_patches_for(shape: ModelShape) -> None:
             registry.require(part)
 
 
-def decision_of_part(config: TransformerConfig, group: ProcessGroup | None) -> Unaligned | None:
-    """For attention, an MLP or experts, inside a model or alone."""
+def decision_of_part(
+    config: TransformerConfig, group: ProcessGroup | None, used: Part = Part.EXPERTS
+) -> Unaligned | None:
+    """For attention, an MLP or experts: that of the model around it, or else by its own sizes."""
     if group is None:
         return None
-    return under_construction.get() or decision_for(config, group.size())
+    return under_construction.get() or decision_for(config, group.size(), unused=Part.ALL & ~used)
 
 
 def decision_of_attention(
     config: TransformerConfig, group: ProcessGroup | None
 ) -> Unaligned | None:
     """T5's encoder has a config of its own, and so may have other heads than the model."""
-    decision = decision_of_part(config, group)
+    # A model has judged the gate by the class in its spec.
+    used = Part.HEADS if is_in_a_model.get() else Part.HEADS | Part.GATE
+    decision = decision_of_part(config, group, used)
     if decision is None:
         return None
     ranks = decision.cause.ranks
@@ -122,7 +128,7 @@ def _experts_of(config: TransformerConfig, ranks: int) -> Experts:
         width=config.moe_ffn_hidden_size or config.ffn_hidden_size,
         ranks=config.expert_tensor_parallel_size or ranks,
         shared_width=config.moe_shared_expert_intermediate_size,
-        in_every_layer=every == 1 if isinstance(every, int) else all(every),
+        in_every_layer=1 in (every, config.num_layers) if isinstance(every, int) else all(every),
         number=config.num_moe_experts,
         parallel=config.expert_model_parallel_size,
     )

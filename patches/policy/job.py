@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layout.wishes import Wishes
+from mindspeed_tp_patches.policy.provisional import Provisional
 
 
 @dataclass
@@ -14,9 +15,10 @@ class Job:
     wishes: Wishes | None = None
     #: Whether the model that the flags describe gets the unaligned layers.
     unaligned: bool = False
-    #: Whether the loader's masks are stored as document lengths, and whether they have several.
-    masks_are_lengths: bool = False
-    masks_have_documents: bool = False
+    provisional: Provisional | None = None
+    #: Whether stock's local layers get our fused core attention.
+    fuses_attention: bool = False
+    resets_attention_mask: bool = False
     vocabulary_multiple: int = 128
     #: The padded vocabulary of the checkpoint that the job resumes.
     saved_vocabulary: int | None = None
@@ -26,6 +28,15 @@ class Job:
     #: What flags say of RoPE, and Megatron's older scripts do not pass on to the model.
     interpolation_factor: int | None = None
     yarn: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def masks_are_lengths(self) -> bool:
+        """Whether the loader's masks travel as document lengths, which only our attention reads."""
+        return self.unaligned or self.fuses_attention
+
+    @property
+    def masks_have_documents(self) -> bool:
+        return self.masks_are_lengths and self.resets_attention_mask
 
 
 job = Job()

@@ -28,6 +28,7 @@ from mindspeed_tp.ops.products import column_product
 from mindspeed_tp_patches.engine import Call, never_compiled, patch
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.stand_ins import absent
+from mindspeed_tp_patches.upstream_fixes.layers import mark_as_split
 
 LAYERS = "megatron.core.tensor_parallel.layers"
 DIVIDES = "It needs a size that divides."
@@ -68,6 +69,7 @@ def build_layer(
     if not needed and not ((decision or environment.forced()) and type(module) is stock):
         record_equal_cut(unaligned, size, group)
         _build_stock(call, module, config)
+        mark_as_split(module.weight, unaligned.sharded_dims["weight"], stride)
         return holdings.note_equal(
             module, unaligned.sharded_dims, group, size // group.size(), stride
         )

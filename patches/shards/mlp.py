@@ -9,10 +9,12 @@ from torch.distributed import ProcessGroup
 from mindspeed_tp.collectives.sizes import cuts_of
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import Partition, Split
 from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.planner import split_width
+from mindspeed_tp.layout.wishes import Part
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, modules, specs
 
@@ -28,14 +30,16 @@ def build_mlp(
     tp_group: ProcessGroup | None,
 ) -> None:
     group = modules.tp_group(tp_group, is_expert)
+    width = ffn_hidden_size or config.ffn_hidden_size
     if is_expert:  # Its group is not the model's, so it cannot decide by itself.
         decision = decisions.under_construction.get()
     else:
-        decision = decisions.decision_of_part(config, group)
+        decision = decisions.decision_of_part(
+            config_with(config, ffn_hidden_size=width), group, Part.FFN
+        )
     if decision is None or group is None:
         call()
         return note_gates(module)
-    width = ffn_hidden_size or config.ffn_hidden_size
     if specs.skips_its_linears(module):
         raise specs.foreign_layer("mlp", type(module), decision.cause)
     split = split_of_mlp(width, group.size(), decision)

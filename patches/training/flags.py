@@ -5,18 +5,23 @@ from __future__ import annotations
 import argparse
 import os
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
+from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import record, refusals
+from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.reasons import Reason
-from mindspeed_tp.layout.wishes import Wishes
+from mindspeed_tp.layout.wishes import Part, Wishes
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions
 from mindspeed_tp_patches.policy.job import job
+from mindspeed_tp_patches.policy.provisional import Provisional
 from mindspeed_tp_patches.stand_ins import absent
 from mindspeed_tp_patches.training import model_flags
 from mindspeed_tp_patches.training.saved_run import SavedRun
@@ -77,21 +82,34 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     _follow_the_checkpoint(args)
     # Where neither is known, the padding follows from the decision.
     vocabulary = getattr(args, "padded_vocab_size", None) or job.saved_vocabulary
-    decision = decisions.decision_for(config, ranks, vocabulary, preferred=job.wishes.preferred)
-    job.unaligned = decision is not None
-    # Apex's kernels, in stock's local attention, read the mask's memory.
-    job.masks_are_lengths = job.unaligned or (has_te() and args.transformer_impl != "local")
-    job.masks_have_documents = job.unaligned and args.reset_attention_mask
-    if args.reset_attention_mask:
-        _warn_of_documents_that_mix(args)
-    if decision:
-        if getattr(args, "use_legacy_models", False):
-            raise refusals.refusal("other_models", decision.cause, "--use-legacy-models")
-        # Megatron's local checkpoints take per-rank formats only.
-        local = args.non_persistent_ckpt_type == "local"
-        if not (local or getattr(args, "no_dist_ckpt_optim_fully_reshardable", False)):
-            args.dist_ckpt_optim_fully_reshardable = True
+    decision = _decide_for_now(config, vocabulary, job.wishes)
+    job.unaligned, job.resets_attention_mask = decision is not None, args.reset_attention_mask
+    job.provisional = Provisional(args, decisions.shape_of(config, ranks))
+    _choose_core_attention(args, config)
+    # Megatron's local checkpoints take per-rank formats only.
+    is_local = args.non_persistent_ckpt_type == "local"
+    if decision and not (is_local or getattr(args, "no_dist_ckpt_optim_fully_reshardable", False)):
+        job.provisional.change_flag("dist_ckpt_optim_fully_reshardable", True)
+    if decision and getattr(args, "use_legacy_models", False):
+        raise refusals.refusal("other_models", decision.cause, "--use-legacy-models")
     return result
+
+
+def _decide_for_now(config: Any, vocabulary: int | None, wishes: Wishes) -> Unaligned | None:
+    """A refusal waits for the model if it rests only on sizes that no layer may come to use."""
+    decide = partial(
+        decisions.decision_for,
+        ranks=config.tensor_model_parallel_size,
+        vocabulary=vocabulary,
+        preferred=wishes.preferred,
+    )
+    try:
+        return decide(config)
+    except UnsupportedError:
+        doubtful = Part.GATE | Part.FFN | Part.EXPERTS
+        if decide(config_with(config, sequence_parallel=False), unused=doubtful):
+            raise
+        return None
 
 
 def _follow_the_checkpoint(args: argparse.Namespace) -> None:
@@ -106,15 +124,21 @@ def _follow_the_checkpoint(args: argparse.Namespace) -> None:
         job.wishes = replace(job.wishes, required=(*job.wishes.required, _UNEVEN_FILES))
 
 
-def _warn_of_documents_that_mix(args: argparse.Namespace) -> None:
+def _choose_core_attention(args: argparse.Namespace, config: object) -> None:
+    """Ours also keeps documents apart on the middle pipeline stages, which stock gives no mask."""
     stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
+    needs_documents = args.reset_attention_mask and stages > 2
+    is_local = args.transformer_impl == "local" or not has_te()
+    can_serve = is_local and not refusals.refused_field(config)
+    job.fuses_attention = can_serve and (args.use_flash_attn or needs_documents)
+
     warning = "mindspeed-tp WARNING: --reset-attention-mask has no effect"
-    if not args.create_attention_mask_in_dataloader:
+    if args.reset_attention_mask and not args.create_attention_mask_in_dataloader:
         environment.warn_once_per_job(
             f"{warning} without the loader's mask. Leave out "
             "--no-create-attention-mask-in-dataloader."
         )
-    elif stages > 2 and not job.unaligned:
+    elif needs_documents and not job.masks_have_documents:
         environment.warn_once_per_job(
             f"{warning} on middle pipeline stages with stock's layers. Add --unaligned-linear."
         )

@@ -8,6 +8,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.policy.job import job
 
@@ -34,8 +35,15 @@ def pad_vocabulary(call: Call, args: Namespace | None = None) -> int:
     tokens = call.argument(call.target.names[0])
     if job.saved_vocabulary and tokens <= job.saved_vocabulary:
         return job.saved_vocabulary
-    if not job.unaligned:
+    if not (job.unaligned and job.provisional):
         return call()
     if args is None:
-        return call(tensor_model_parallel_size=1)
-    return call(args=config_with(args, tensor_model_parallel_size=1))
+        ranks, ours = (
+            call.argument("tensor_model_parallel_size"),
+            call(tensor_model_parallel_size=1),
+        )
+    else:
+        ranks = args.tensor_model_parallel_size
+        ours = call(args=config_with(args, tensor_model_parallel_size=1))
+    job.provisional.stock_vocabularies[ours] = round_up(ours, job.vocabulary_multiple * ranks)
+    return ours

@@ -24,7 +24,7 @@ GATED_GROUPS = "--attention-output-gate --group-query-attention --num-query-grou
         ("", "stock"),
         ("--group-query-attention --kv-channels 12 --swiglu --ffn-hidden-size 96", "stock"),
         ("--sequence-parallel", "unaligned"),
-        ("--use-flash-attn --position-embedding-type rope", "unaligned"),
+        ("--use-flash-attn --position-embedding-type rope", "stock"),
         (f"{GATED_GROUPS} --untie-embeddings-and-output-weights", "unaligned"),
     ],
 )

@@ -1,0 +1,54 @@
+"""The sizes in a config that no layer of a spec uses, and that therefore need not divide."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.moe_layer import BaseMoELayer
+
+from mindspeed_tp.layout.wishes import NO_PART, Part
+from mindspeed_tp_patches.engine import registry
+from mindspeed_tp_patches.policy.specs import class_in
+
+
+def unused_by(spec: Any, config: TransformerConfig) -> Part:
+    """`spec` is a layer's or a block's. A module of an unknown class may use any size."""
+    specs = getattr(spec, "layer_specs", None) or getattr(
+        getattr(spec, "submodules", None), "layer_specs", None
+    )
+    layers = [getattr(each, "submodules", None) for each in specs or [spec]]
+    attentions, mlps = (
+        [_class_built_by(getattr(layer, name, None)) for layer in layers]
+        for name in ("self_attention", "mlp")
+    )
+    unused = NO_PART
+    if not any(map(_has_stocks_gate, attentions)):
+        unused |= Part.GATE
+    if config.heterogeneous_block_specs:  # Each layer has a config of its own.
+        unused |= Part.FFN
+    # A block's spec has only this pipeline stage's layers, while all stages must decide alike.
+    if not specs or config.pipeline_model_parallel_size == 1:
+        if all(issubclass(kind, (BaseMoELayer, IdentityOp)) for kind in mlps):
+            unused |= Part.FFN
+        if all(issubclass(kind, (MLP, IdentityOp)) for kind in mlps):
+            unused |= Part.EXPERTS
+    return unused
+
+
+def _class_built_by(spec: object) -> type:
+    """Newer specs hold a `partial` of a class or of a class method. It is `object` if unknown."""
+    builder = class_in(spec)
+    builder = getattr(builder, "func", builder)
+    builder = getattr(builder, "__self__", builder)
+    return builder if isinstance(builder, type) else object
+
+
+def _has_stocks_gate(attention: type) -> bool:
+    """A subclass that forms its own queries also cuts its own output gate."""
+    method = getattr(attention, "get_query_key_value_tensors", None)
+    is_stocks = method is SelfAttention.get_query_key_value_tensors or registry.is_patched(method)
+    return attention is object or is_stocks

@@ -1,0 +1,49 @@
+"""Our fused core attention inside stock's layers, for a job that asks for flash attention."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from torch.nn import Module
+
+from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers.attention import UnalignedDotProductAttention
+from mindspeed_tp.layers.mask_rules import LocalRules
+from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.layout import Split, plan
+from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp_patches.engine import versions
+from mindspeed_tp_patches.policy import decisions
+
+
+def fuse_attention(model: Module) -> None:
+    """It changes no parameter, no key of a checkpoint and no collective."""
+    for attention in model.modules():
+        if isinstance(attention, SelfAttention):
+            stock = attention.core_attention
+            if type(stock) is DotProductAttention:
+                attention.core_attention = _fused_like(stock, attention)
+
+
+def _fused_like(stock: DotProductAttention, attention: SelfAttention) -> Module:
+    config, ranks = attention.config, attention.pg_collection.tp.size()
+    layout = plan(decisions.shape_of(config, ranks), ranks)
+    heads = replace(layout.attention, heads=Split.balanced(layout.shape.heads, ranks))
+    fused = UnalignedDotProductAttention(
+        config_with(config, perform_initialization=False),
+        replace(layout, attention=heads),
+        partial(LocalRules, window_replaces_mask=versions.WINDOW_REPLACES_MASK.hold()),
+        Cause((), ranks),
+        pg_collection=attention.pg_collection,
+        soft_cap=getattr(config, "attn_logit_softcapping", None),
+        layer_number=stock.layer_number,
+        attn_mask_type=stock.attn_mask_type,
+        attention_type=stock.attention_type,
+        softmax_scale=config.softmax_scale,
+    )
+    fused.config, fused.softmax_offset, fused._shares = config, stock.softmax_offset, False
+    holdings.note(fused, holdings.of_layer(stock))
+    return fused

@@ -1,0 +1,29 @@
+"""Before 0.18, stock marks a weight as split only while it draws it.
+
+Without `perform_initialization`, the gradient norm then counts only the first rank's shard.
+"""
+
+from __future__ import annotations
+
+from megatron.core import tensor_parallel
+from torch import Tensor
+from torch.nn import Module
+
+from mindspeed_tp_patches.engine import Call, patch, versions
+
+
+def mark_as_split(weight: Tensor | None, dim: int, stride: int = 1) -> None:
+    if weight is not None and not hasattr(weight, "tensor_model_parallel"):
+        tensor_parallel.set_tensor_model_parallel_attributes(weight, True, dim, stride)
+
+
+@patch(
+    "megatron.core.transformer.moe.experts:GroupedMLP.__init__",
+    releases=versions.HAS_LEGACY_GROUPED_EXPERTS,
+    part="MoE",
+    reason="Without `perform_initialization` it does not mark its weights as split.",
+)
+def mark_grouped_experts(call: Call, experts: Module) -> None:
+    call()
+    mark_as_split(experts.get_parameter("weight1"), dim=1)
+    mark_as_split(experts.get_parameter("weight2"), dim=0)
