@@ -5,5 +5,5 @@ Importing this package patches nothing; `import mindspeed_tp.megatron_adaptor` d
 
 from mindspeed_tp.errors import UnsupportedError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["UnsupportedError", "__version__"]

@@ -11,7 +11,6 @@ from argparse import Namespace
 from dataclasses import dataclass, field
 
 from mindspeed_tp.layout import ModelShape
-from mindspeed_tp_patches.engine import versions
 
 
 @dataclass
@@ -40,7 +39,7 @@ class Provisional:
 
 
 def _copies_of_the_flags() -> tuple[object, ...]:
-    if not versions.HAS_RUN_CONFIG.hold():
-        return ()
-    run = importlib.import_module("megatron.training.global_vars").get_run_config()
-    return run.checkpoint, run.tokenizer
+    """Newer versions of Megatron keep a config of the run beside the flags."""
+    variables = importlib.import_module("megatron.training.global_vars")
+    run = getattr(variables, "_GLOBAL_RUN_CONFIG", None)
+    return (run.checkpoint, run.tokenizer) if run else ()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import sysconfig
+from argparse import Namespace
 from pathlib import Path
 
 import torch
@@ -38,11 +40,18 @@ def compile_helpers(call: Call) -> None:
     reason="With --split 100,0,0 it plans a validation, which then fails for lack of data.",
 )
 def build_loaders(call: Call) -> tuple:
-    loaders = call()
+    loaders, variables = call(), importlib.import_module("megatron.training.global_vars")
+    if _has_validation_data(variables.get_args()):
+        return loaders
     lacks_validation = torch.tensor([loaders[1] == [None]], dtype=torch.int32).cuda()
     torch.distributed.broadcast(lacks_validation, 0)  # Not every rank has the data.
     if lacks_validation.item():
-        variables = importlib.import_module("megatron.training.global_vars")
         state = variables.get_train_state if versions.HAS_TRAIN_STATE.hold() else variables.get_args
         state().do_valid = False
     return loaders
+
+
+def _has_validation_data(flags: Namespace) -> bool:
+    """Where the flags show it, the ranks need no message."""
+    shares = re.findall(r"[.0-9]+", flags.split or "")
+    return bool(flags.valid_data_path or (shares[1:] and float(shares[1])))
