@@ -168,6 +168,6 @@ def _look_up(tensor: Tensor) -> tuple[Module, str] | None:
 
 
 def _keys(tensor: Tensor) -> list[object]:
-    """An offloaded tensor has no address."""
-    address = tensor.data_ptr()
-    return [id(tensor), (address, tensor.shape, tensor.stride())] if address else [id(tensor)]
+    """An empty or offloaded tensor has no address, but shares its storage with its `.data`."""
+    place = tensor.data_ptr() or (tensor.untyped_storage()._cdata, tensor.storage_offset())
+    return [id(tensor), (place, tensor.shape, tensor.stride())]
