@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
+from mindspeed_tp.checkpoint import training_flags
 from mindspeed_tp.checkpoint.folders import new_folder
 from mindspeed_tp.hf import hf_files, hub
 from mindspeed_tp.hf.mapping import Entry, Mapping
@@ -60,6 +61,8 @@ def save_hf(
     overwrite: bool = False,
 ) -> None:
     """Rank 0 writes a folder for `from_pretrained`. `like` gives the config and tokenizer."""
+    from megatron.core.models.gpt import GPTModel
+
     for chunk in _chunks(model):
         # After a step, these hold the other data-parallel ranks' updates only from the next pass.
         if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
@@ -69,6 +72,9 @@ def save_hf(
     def write(read: Callable[[Entry], Tensor]) -> None:
         pattern = Pattern(like)
         pattern.mapping.check_fits(shards.shapes, "The model")
+        for part in _chunks(model)[0].modules():
+            if isinstance(part, GPTModel):
+                training_flags.check_built(part, pattern.mapping.architecture)
         with new_folder(out, overwrite, pattern.inputs) as folder:
             pattern.write(read, shards.dtypes, folder, limit)
 

@@ -63,7 +63,8 @@ def check(args: Any, model: Architecture, holder: str) -> None:
             "transformers would compute another model. Train without that, or keep the model in "
             "Megatron."
         )
-    problems = [problem for name in OPTIONS if (problem := _difference(args, model, name))]
+    differences = (_difference(_values_in(args, name), model, name) for name in OPTIONS)
+    problems = [each for each in differences if each]
     if (extras := _extras_of(args)) != model.extras:
         problems.append(f"the flags {extras.as_flags()}, not {model.extras.as_flags()}")
     if problems:
@@ -73,9 +74,35 @@ def check(args: Any, model: Architecture, holder: str) -> None:
         )
 
 
-def _difference(args: Any, model: Architecture, name: str) -> str | None:
+def check_built(gpt: Any, model: Architecture) -> None:
+    """Does the same for a `GPTModel`, by the options that it and its config have kept."""
+    rope = getattr(gpt, "rotary_pos_emb", None)
+    kept = vars(gpt.config) | {
+        "position_embedding_type": gpt.position_embedding_type,
+        "rotary_base": gpt.rotary_base,
+        "rope_scaling": gpt.rotary_scaling,
+        "seq_len_interpolation_factor": getattr(rope, "seq_len_interpolation_factor", None),
+    }
+    if gpt.config.multi_latent_attention:
+        kept["rotary_base"] = gpt.config.rotary_base
+    else:
+        kept["rotary_percent"] = gpt.rotary_percent
+    if kept.get("yarn_rotary_scaling_factor"):  # With --partial-yarn, the model says "rope".
+        kept["position_embedding_type"] = "yarn"
+    names = (name for name in OPTIONS if name in kept)
+    if problems := [each for name in names if (each := _difference([kept[name]], model, name))]:
+        raise ValueError(
+            f"The model was built with {'; '.join(problems)} as in the config.json. Give `like` "
+            "a config that describes this model."
+        )
+
+
+def _values_in(args: Any, name: str) -> list[Any]:
+    return [getattr(args, each) for each in names_in_args(name) if hasattr(args, each)]
+
+
+def _difference(found: list[Any], model: Architecture, name: str) -> str | None:
     option, wanted = OPTIONS[name], model[name]
-    found = [getattr(args, each) for each in names_in_args(name) if hasattr(args, each)]
     if option.role is not Role.MATHS or not model.heeds(name):
         return None
     for value in found or [None] * (name in ONLY_IF_GIVEN):

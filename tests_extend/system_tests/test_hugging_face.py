@@ -286,6 +286,17 @@ def save_capped(source, out):
         save_hf(model, out, like=source)
 
 
+def save_like_another(source, other):
+    with pytest.raises((ValueError, RuntimeError), match=r"rotary-base \(10000.*, not 500"):
+        save_hf(sharded_model(source), source.parent / "out", like=other)
+
+
+def test_saving_under_a_config_that_computes_another_model(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 500.0}
+    other = save_tiny("qwen2", tmp_path / "other", rope_parameters=rope)
+    run_on(2, save_like_another, save_tiny("qwen2", tmp_path / "source"), other)
+
+
 def test_saving_deletes_nothing_that_like_links_to(tmp_path):
     source, view = save_tiny("qwen2", tmp_path / "source"), tmp_path / "view"
     view.mkdir()
