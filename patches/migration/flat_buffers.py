@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -27,7 +29,6 @@ from mindspeed_tp_patches.migration.optimizers import (
     order_of,
 )
 from mindspeed_tp_patches.migration.vocabulary import Vocabulary
-from mindspeed_tp_patches.policy import buckets
 
 _PARAMETER_ALIGNMENT = 64
 _FORMATS_BY_NAME = ("fully_reshardable", "fully_sharded_model_space")
@@ -41,8 +42,21 @@ _FORMATS_BY_NAME = ("fully_reshardable", "fully_sharded_model_space")
 def load_whole_buffers(call: Call, optimizer: DistributedOptimizer, state_dict: Any) -> None:
     if (order := order_of(optimizer)) and order.differs:
         state_dict = _moved_buffers(optimizer, order, state_dict)
-    with buckets.without_empty_ones(optimizer):
+    with _without_empty_buckets(optimizer):
         call(state_dict=state_dict)
+
+
+@contextmanager
+def _without_empty_buckets(optimizer: DistributedOptimizer) -> Iterator[None]:
+    """A bucket is empty if it holds only a shard of the vocabulary that has no rows."""
+    with ExitStack() as stack:
+        for buffer, ranges in zip(optimizer.buffers, optimizer.gbuf_ranges, strict=True):
+            has_values = [bucket.grad_data.numel() > 0 for bucket in buffer.buckets]
+            stack.callback(setattr, buffer, "buckets", buffer.buckets)
+            stack.callback(ranges.update, dict(ranges))
+            buffer.buckets = list(compress(buffer.buckets, has_values))
+            ranges.update({key: list(compress(ranges[key], has_values)) for key in ranges})
+        yield
 
 
 def _moved_buffers(optimizer: DistributedOptimizer, order: Order, state_dict: Any) -> Any:
@@ -153,7 +167,9 @@ def give_verdicts(
     if not isinstance(described, dict) or VERDICT not in described:
         return
     optimizer = described[VERDICT].unwrap()
-    if isinstance(optimizer, bool) or described["optimizer"].unique_key not in stored:
+    if not isinstance(optimizer, DistributedOptimizer):  # The state is stored by name.
+        return
+    if described["optimizer"].unique_key not in stored:
         return
     groups = read(described["optimizer"].unique_key)["param_groups"]
     order, is_marked = optimizer.tp_order, any(MARK in group for group in groups)

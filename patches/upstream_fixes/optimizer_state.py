@@ -10,12 +10,10 @@ from megatron.core.optimizer.optimizer import MegatronOptimizer
 
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.migration import flat_buffers, optimizers
-from mindspeed_tp_patches.policy import buckets
 
 OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 PLAIN = "megatron.core.optimizer.optimizer"
 OTHER_ADAM = "It takes no state of another library's Adam, nor one in the former order."
-EMPTY_BUCKET = "It fails on a bucket that holds only an empty shard of the vocabulary."
 _MAIN = "fp32_from_fp16_params"
 TORCH_ADAM = (torch.optim.Adam, torch.optim.AdamW)
 
@@ -41,13 +39,6 @@ def unpadded_offsets(call: Call, optimizer: DistributedOptimizer) -> object:
     finally:
         for buffer, offsets in zip(optimizer.buffers, padded, strict=True):
             buffer.param_index_map = offsets
-
-
-@patch(f"{OPTIMIZER}.sharded_param_state_dp_reshardable", reason=EMPTY_BUCKET)
-@patch(f"{OPTIMIZER}.load_parameter_state_from_dp_reshardable", reason=EMPTY_BUCKET)
-def skip_empty_buckets(call: Call, optimizer: DistributedOptimizer) -> object:
-    with buckets.without_empty_ones(optimizer):
-        return call()
 
 
 @patch(f"{OPTIMIZER}.state_dict", reason="Without Apex or TE it fails before the first step.")
