@@ -216,6 +216,12 @@ def test_flags_that_divide_keep_stocks_layers_and_pad_the_vocabulary(report):
     assert "Transformer Engine is installed" in result["assumed"][0]
 
 
+def test_the_decoders_sequence_decides_the_layers(report):
+    flags = f"{GPT_FLAGS} --tp 2 --sequence-parallel --seq-length 577".split()
+    assert report(*flags)["plans"][0]["layers"] == "unaligned"
+    assert report(*flags, "--decoder-seq-length=1024")["plans"][0]["layers"] == "stock"
+
+
 def test_forcing_applies_to_a_config_too(saved, report, monkeypatch):
     def reasons(*flags):
         return report(saved(QWEN), "--tp=2", *flags)["plans"][0]["unaligned_because"]

@@ -26,6 +26,7 @@ _SIZES = (
     "--padded-vocab-size",
     "--make-vocab-size-divisible-by",
     "--max-position-embeddings",
+    "--decoder-seq-length",
     "--context-parallel-size",
     "--pipeline-model-parallel-size",
 )
