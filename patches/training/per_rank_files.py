@@ -125,27 +125,19 @@ def require_same_optimizer(saved: SavedRun, flags: Namespace, optimizer: object)
         return
     stored_as = (saved.state.get("content_metadata") or {}).get("distrib_optim_sharding_type")
     reshardable = (None, *DistributedOptimizer.checkpoint_fully_reshardable_formats)
-    names = [*_SIZES, *(_EXPERT_SIZES if flags.num_experts else ())]
-    if saved.rank_files or stored_as not in reshardable:
-        names += ["optimizer", "use_distributed_optimizer"]
-        if saved.flags.get("transformer_impl") != "local":  # The local spec's order is migrated.
-            names += ["transformer_impl", *(["moe_grouped_gemm"] if flags.num_experts else [])]
-        if any(saved.folder.rglob("layer_wise_optimizer_*")):  # A file for each replica.
-            names.append("data_parallel_size")
-        if changes := _changes(saved, flags, names):
-            raise UnsupportedError(
-                f"The optimizer in {saved.folder} is in a per-rank format, and was saved with "
-                f"{changes}. {CONVERT_WEIGHTS if saved.rank_files else RESHARD_OPTIMIZER}"
-            )
-    elif isinstance(state := saved.state.get("optimizer"), dict):
-        stored = sum(isinstance(key, int) for key in state) or 1
-        count = len(getattr(optimizer, "chained_optimizers", [optimizer]))
-        if stored != count and (changes := _changes(saved, flags, names)):
-            raise UnsupportedError(
-                f"{saved.folder} was saved with {changes}. Megatron gives experts an optimizer of "
-                f"their own if they have their own parallel sizes, so that run had {stored} and "
-                f"this one has {count}. Add --no-load-optim to load the weights alone."
-            )
+    if not saved.rank_files and stored_as in reshardable:
+        return
+    names = [*_SIZES, "optimizer", "use_distributed_optimizer"]
+    names += _EXPERT_SIZES if flags.num_experts else ()
+    if saved.flags.get("transformer_impl") != "local":  # The local spec's order is migrated.
+        names += ["transformer_impl", *(["moe_grouped_gemm"] if flags.num_experts else [])]
+    if any(saved.folder.rglob("layer_wise_optimizer_*")):  # It has a file for each replica.
+        names.append("data_parallel_size")
+    if changes := _changes(saved, flags, names):
+        raise UnsupportedError(
+            f"The optimizer in {saved.folder} is in a per-rank format, and was saved with "
+            f"{changes}. {CONVERT_WEIGHTS if saved.rank_files else RESHARD_OPTIMIZER}"
+        )
 
 
 def _changes(saved: SavedRun, flags: Namespace, names: list[str]) -> str:

@@ -6,8 +6,9 @@ from itertools import accumulate
 
 import torch
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-from megatron.core.optimizer.optimizer import MegatronOptimizer
+from megatron.core.optimizer.optimizer import ChainedOptimizer, MegatronOptimizer
 
+from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.migration import flat_buffers, optimizers
 
@@ -86,6 +87,26 @@ def load_plain(call: Call, optimizer: MegatronOptimizer, state_dict: dict) -> No
         saved = state_dict | {"optimizer": saved} | ({} if main is None else {_MAIN: main})
     call(state_dict=saved)
     return optimizers.mark(optimizer)
+
+
+@patch(
+    f"{PLAIN}:ChainedOptimizer.load_state_dict",
+    reason="It fails with a bare KeyError on the state of another number of optimizers.",
+)
+def load_chain(call: Call, chain: ChainedOptimizer, state_dict: dict | list | None) -> None:
+    """The state of several optimizers is a list, or a dict by their numbers."""
+    parts = chain.chained_optimizers
+    if state_dict and parts and not isinstance(parts[0], ChainedOptimizer):
+        keys = state_dict if isinstance(state_dict, dict) else range(len(state_dict))
+        # A distributed checkpoint returns the keys that were asked for beside those that it has.
+        if any(isinstance(key, int) != (len(parts) > 1) for key in keys):
+            raise UnsupportedError(
+                f"This job has {len(parts)} of Megatron's optimizers, and the state is of another "
+                "number. Experts get their own if they have expert parallelism or their own TP "
+                "size. Resume with such sizes as were saved, or load the weights alone "
+                "(--no-load-optim)."
+            )
+    return call()
 
 
 def _for_own_adam(adam: torch.optim.Optimizer, saved: dict) -> dict:

@@ -170,6 +170,15 @@ def test_expert_parallelism_changes(tmp_path):
     reshard_twice(case, first, second, stock, tmp_path)
 
 
+@pytest.mark.parametrize(("ddp", "saved", "loaded"), [({}, 2, 1), (SHARDED, 1, 2)])
+def test_another_number_of_optimizers_is_refused(ddp, saved, loaded, tmp_path):
+    case = Case(lengths=(13, 13), config=MOE)
+    first, second = (Parallel(dp=2, ep=ep, ddp=ddp) for ep in (saved, loaded))
+    metadata = RESHARDABLE | {"chained_optim_avoid_prefix": True}
+    run_on(2, leg, case, first, (0,), None, tmp_path, metadata)
+    run_on(2, refused_load, case, second, tmp_path, metadata, "--no-load-optim")
+
+
 def test_context_parallelism_changes(tmp_path):
     first, second = Parallel(2, cp=2, sequence=True, ddp=SHARDED), Parallel(3, ddp=SHARDED)
     stop_and_resume(GATED.but(lengths=(12, 12)), first, second, tmp_path)
