@@ -13,6 +13,7 @@ from tests_extend.harness.training import (
 pytestmark = pytest.mark.parity
 EXPERTS = Case(config=MOE)
 EVEN_EXPERTS = EVEN.but(config=MOE | {"moe_ffn_hidden_size": 20})
+STOCK = Parallel(stock=True)
 ALLGATHER = {"moe_token_dispatcher_type": "allgather"}
 SHARED = {"moe_shared_expert_intermediate_size": 23}
 either_dispatcher = pytest.mark.parametrize("kind", [{}, ALLGATHER], ids=["alltoall", "allgather"])
@@ -107,9 +108,16 @@ def test_losses_count_the_true_tokens(case, masked, per_token):
 def test_the_log_has_one_ranks_losses(case, per_token):
     config = FEATURES["all auxiliary losses"] | {"calculate_per_token_loss": per_token}
     case = case.but(steps=1, layers=1, config=config)
-    expected = train(case, Parallel(stock=True), log=True)
+    expected = train(case, STOCK, log=True)
     assert len(expected.logged) >= 4 and all(expected.logged.values())
     assert_same_training(train(case, Parallel(3, sequence=True), log=True), expected)
+
+
+@pytest.mark.brief
+def test_the_log_of_a_last_stage_with_no_experts():
+    case = EXPERTS.but(steps=1, named_weights=True, config={"moe_layer_freq": [1, 0]})
+    runs = (train(case, each, log=True) for each in (Parallel(2, pp=2, sequence=True), STOCK))
+    assert_same_training(*runs)
 
 
 @either_dispatcher

@@ -1,0 +1,59 @@
+"""The log of the routers' losses, where the last pipeline stage has no experts.
+
+Stock sums the values over the stages, and then over the groups that this stage's routers named.
+A stage with no router knows no group, and logs a fraction. Here those groups come first.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer.moe import moe_utils
+from torch import Tensor
+
+from mindspeed_tp_patches.engine import Call, patch, versions
+
+REASON = "A pipeline stage with no experts logs the losses of one rank's tokens."
+
+
+@patch(
+    "megatron.core.transformer.moe.moe_logging:MoEMetricsTracker._sync_metrics",
+    releases=versions.Releases(since="0.18"),
+    part="MoE",
+    reason=REASON,
+)
+def reduce_metrics(call: Call, tracker: Any, metric_names: list[str]) -> None:
+    for name in metric_names:
+        if name in tracker.metrics:
+            _reduce_within_stage(vars(tracker.metrics[name]))
+    call()
+
+
+@patch(
+    "megatron.core.transformer.moe.moe_utils:reduce_aux_losses_tracker_across_ranks",
+    releases=versions.Releases(since="0.16", before="0.18"),
+    part="MoE",
+    reason=REASON,
+)
+def reduce_tracker(call: Call, track_names: list[str] | None, pg_collection: Any) -> None:
+    tracker = moe_utils.get_moe_layer_wise_logging_tracker()
+    for name in tracker if track_names is None else track_names:
+        entry = tracker[name]
+        # These versions average over the replicas only beside a sum.
+        averages = entry.get("reduce_group") is not None and not entry.get("reduce_group_has_dp")
+        _reduce_within_stage(entry)
+        if averages:
+            group = pg_collection.dp if pg_collection else parallel_state.get_data_parallel_group()
+            dist.all_reduce(entry["values"], dist.ReduceOp.AVG, group)
+    call()
+
+
+def _reduce_within_stage(entry: dict[str, Any]) -> None:
+    """Takes the groups out of the entry, so that stock does not reduce over them again."""
+    values: Tensor = entry["values"]
+    for key, operation in (("reduce_group", dist.ReduceOp.SUM), ("avg_group", dist.ReduceOp.AVG)):
+        if (group := entry.get(key)) is not None:
+            dist.all_reduce(values, operation, group)
+            entry[key] = None
