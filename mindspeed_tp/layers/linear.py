@@ -24,7 +24,7 @@ from mindspeed_tp.layers.sharded import (
 from mindspeed_tp.layout import Partition, refusals
 from mindspeed_tp.layout.reasons import Cause
 from mindspeed_tp.ops.products import column_product, row_product
-from mindspeed_tp.ops.user_code import is_users
+from mindspeed_tp.ops.user_code import is_users, is_watched
 
 
 def product_is_patched(forward_impl: Callable[..., Any]) -> bool:
@@ -146,14 +146,17 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         elif self.disable_grad_reduce:
             group = None
         bias = None if self.skip_bias_add else self.bias
-        output = column_product(
-            input_, weight, bias, group, rows, self.gradient_accumulation_fusion, kv_exchange
-        )
-
         gather = self.gather_output if runtime_gather_output is None else runtime_gather_output
+        fusion, spare = self.gradient_accumulation_fusion, 0 if gather else self._spare_columns()
+        output = column_product(input_, weight, bias, group, rows, fusion, kv_exchange, spare)
         if gather:
             output = self.gather_tensor_parallel_output(output)
         return output, self.bias if self.skip_bias_add else None
+
+    def _spare_columns(self) -> int:
+        """A model's logits get theirs in the product, unless a user's code might change them."""
+        spare = getattr(self, "logits_width", 0) - self.output_size_per_partition
+        return spare if spare > 0 and not is_watched(self, UnalignedColumnParallelLinear) else 0
 
     def gather_tensor_parallel_output(
         self, output_parallel: Tensor, barrier_before: bool = False

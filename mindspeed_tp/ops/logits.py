@@ -7,17 +7,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def with_spare_columns(shard: Tensor, width: int) -> Tensor:
-    """Widens `[..., classes]` by columns that have no probability.
+def spare_logit(dtype: torch.dtype) -> float:
+    """A logit with no probability, whose square is still finite at a temperature of 1e-8.
 
-    Even their squares are finite at a temperature of 1e-8. In float16 they are down to 0.07.
+    In float16 the logit itself is finite down to a temperature of 0.07.
     """
+    if not dtype.is_floating_point:
+        return 0
+    return -(2.0**12) if dtype == torch.float16 else -(2.0**30)
+
+
+def with_spare_columns(shard: Tensor, width: int) -> Tensor:
+    """Widens `[..., classes]` to `[..., width]`."""
     if shard.size(-1) == width:
         return shard
-    spare = -(2.0**12) if shard.dtype == torch.float16 else -(2.0**30)
-    return F.pad(
-        shard, (0, width - shard.size(-1)), value=spare if shard.is_floating_point() else 0
-    )
+    return F.pad(shard, (0, width - shard.size(-1)), value=spare_logit(shard.dtype))
 
 
 def reset_spare_columns(logits: Tensor, classes: int) -> Tensor:

@@ -39,18 +39,21 @@ def gather_and_multiply(
     rows: Split | None,
     exchange: KVExchange | None = None,
     keep: bool = False,
+    spare: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """The gathered rows, and `rows @ weight + bias`. This rank's own rows go first.
+
+    The product is followed by `spare` columns, which are left unwritten.
 
     gather:    |-- the other ranks' rows --|               |-- K/V to their readers --|
     products:  |-- own rows --|            |-- their K/V --|-- their other columns ---|
     """
     gathering, width = start_gather(local, group, rows, keep), weight.size(1)
-    shape = [*local.shape[:-1], width]
-    if group is None or rows is None:
-        result, remaining = local.new_empty(shape), [slice(None)]
-    else:
-        result, own = local.new_empty([rows.total, *shape[1:]]), rows.rows(group.rank())
+    shape = [*local.shape[:-1], width + spare]
+    wide = local.new_empty(shape if group is None or rows is None else [rows.total, *shape[1:]])
+    result, remaining = wide[..., :width] if spare else wide, [slice(None)]
+    if group is not None and rows is not None:
+        own = rows.rows(group.rank())
         _write_product(result[own.start : own.stop], local, weight, bias, slice(None))
         remaining = _around(own, rows.total)
     whole = gathering.wait()
@@ -66,7 +69,7 @@ def gather_and_multiply(
         exchange.send(result)
     for columns in _around(shared, width):
         write(columns)
-    return whole, result
+    return whole, wide
 
 
 def multiply_and_sum(

@@ -16,6 +16,7 @@ from mindspeed_tp.backends.kernels.products import (
 from mindspeed_tp.collectives.first_order import first_order
 from mindspeed_tp.collectives.kv_exchange import KVExchange
 from mindspeed_tp.layout import Split
+from mindspeed_tp.ops.logits import spare_logit
 from mindspeed_tp.ops.overlap import gather_and_multiply, matrix, multiply_and_sum, start_gather
 
 
@@ -27,17 +28,18 @@ def column_product(
     rows: Split | None,
     into_main_grad: bool,
     exchange: KVExchange | None = None,
+    spare: int = 0,
 ) -> Tensor:
     """`input @ weight.T + bias` for a shard of the output features.
 
     `[sequence, batch, in] @ [own out, in].T` gives `[sequence, batch, own out]`.
     With `rows`, `input` is this rank's part of the sequence and is gathered first.
-    With no `group`, nothing is communicated.
+    With no `group`, nothing is communicated. Logits get `spare` more columns, without a copy.
     """
     if dtype := autocast_dtype(input):
         input, weight = input.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
-    return _ColumnProduct.apply(input, weight, bias, group, rows, into_main_grad, exchange)
+    return _ColumnProduct.apply(input, weight, bias, group, rows, into_main_grad, exchange, spare)
 
 
 def row_product(
@@ -80,11 +82,16 @@ class _ColumnProduct(torch.autograd.Function):
         rows: Split | None,
         into_main_grad: bool,
         exchange: KVExchange | None,
+        spare: int,
     ) -> Tensor:
         input_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
         # A second gather saves memory, and is free only behind the input gradient's product.
         keep = weight_needs_grad and not input_needs_grad
-        whole, output = gather_and_multiply(input, weight.t(), bias, group, rows, exchange, keep)
+        whole, output = gather_and_multiply(
+            input, weight.t(), bias, group, rows, exchange, keep, spare
+        )
+        if spare:
+            output[..., len(weight) :].fill_(spare_logit(output.dtype))
         saved, ctx.rows_of_saved = (whole, None) if keep else (input, rows)
         ctx.save_for_backward(saved if weight_needs_grad else None, weight)
         ctx.group, ctx.rows, ctx.exchange = group, rows, exchange
@@ -97,6 +104,8 @@ class _ColumnProduct(torch.autograd.Function):
         saved, weight = tensors
         input_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad[:3]
         gradient = gradient.contiguous()
+        if gradient.size(-1) > len(weight):
+            gradient = gradient[..., : len(weight)]
         whole = start_gather(saved, ctx.group, ctx.rows_of_saved) if weight_needs_grad else None
         summed = None
         if input_needs_grad:
@@ -105,7 +114,7 @@ class _ColumnProduct(torch.autograd.Function):
             ctx.exchange.add_returned_gradient(gradient)
         weight_grad = _weight_gradient(gradient, whole.wait(), ctx.accumulator) if whole else None
         bias_grad = matrix(gradient).sum(0) if bias_needs_grad else None
-        return summed.wait() if summed else None, weight_grad, bias_grad, None, None, None, None
+        return summed.wait() if summed else None, weight_grad, bias_grad, *(None,) * 5
 
 
 class _RowProduct(torch.autograd.Function):

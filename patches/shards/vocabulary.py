@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from functools import partial
 from typing import Any
 
 import torch
@@ -36,10 +35,10 @@ def publish(model: LanguageModule, tokens: int) -> None:
     weights.take_former_cut(model)
     layer = getattr(model, "output_layer", None)
     if cut.has_spare_columns and layer is not None:
-        classes, layer.logits_width = cut.split.sizes[group.rank()], cut.widths[0]
+        layer.logits_width = cut.widths[0]
         layer.register_forward_hook(_pad, with_kwargs=True)
-        last = layer.register_forward_hook(partial(_reset_after_other_hooks, classes))
-        layer.register_forward_pre_hook(partial(_move_hook_to_the_end, last.id))
+        layer.register_forward_hook(_reset_after_other_hooks)
+        layer.register_forward_pre_hook(_move_reset_to_the_end)
 
 
 def _pad(layer: Any, args: tuple, kwargs: dict, outputs: WithBias) -> WithBias:
@@ -50,14 +49,15 @@ def _pad(layer: Any, args: tuple, kwargs: dict, outputs: WithBias) -> WithBias:
     return with_spare_columns(outputs[0], layer.logits_width), outputs[1]
 
 
-def _reset_after_other_hooks(classes: int, layer: Any, args: tuple, outputs: WithBias) -> WithBias:
+def _reset_after_other_hooks(layer: Any, args: tuple, outputs: WithBias) -> WithBias:
     if len(layer._forward_hooks) == 2 or outputs[0].size(-1) != layer.logits_width:
         return outputs
-    return reset_spare_columns(outputs[0], classes), outputs[1]
+    return reset_spare_columns(outputs[0], layer.output_size_per_partition), outputs[1]
 
 
-def _move_hook_to_the_end(hook: int, layer: Any, args: tuple) -> None:
-    layer._forward_hooks.move_to_end(hook)
+def _move_reset_to_the_end(layer: Any, args: tuple) -> None:
+    hooks = layer._forward_hooks
+    hooks.move_to_end(next(key for key in hooks if hooks[key] is _reset_after_other_hooks))
 
 
 @patch(

@@ -288,6 +288,13 @@ class TestOnFourRanks(DistributedTest):
         for temperature in (coldest, 1, 10):
             assert not (logits / temperature).softmax(-1)[..., rows:].any()
 
+    def test_the_spare_columns_cost_no_copy_of_the_logits(self):
+        model, _ = model_and_batch()
+        rows = torch.ones(3, 2, 37).cuda()
+        logits, _ = model.output_layer(rows)
+        assert logits.size(-1) == 32
+        assert "ColumnProduct" in logits.grad_fn.name()
+
     def test_a_vocabulary_that_divides_keeps_stocks_width(self):
         model, batch = model_and_batch(UNEVEN.but(vocabulary=100))
         assert logits_of(model, batch).size(-1) == 25
