@@ -259,6 +259,7 @@ def limit_of_stock(case, error):
     limits = {
         "MTP with no_rope_freq": (mtp and "no_rope_freq" in case.config, "index out of range"),
         "MTP on one token": (mtp and 1 in case.lengths, "not a number"),
+        "TE on one token": (case.kind != "gpt" and 1 in case.lengths, "qkv memory layout"),
         "a patch of a cached forward": (program == "class patch", "no attribute 'cache_clear'"),
     }
     met = (name for name, (applies, words) in limits.items() if applies and words in str(error))

@@ -53,7 +53,10 @@ def te_is_the_oracle(case):
     """Where TE is there, and all its backends agree on what the case's mask means."""
     window = case.config.get("window_size")
     plain = case.mask in (None, "causal") and case.mask_type == "causal"
-    return has_te() and plain and not (window and window[1])
+    # TE cannot tell the layout of a single token's query, key and value.
+    lengths = [tokens for pack in case.packs for tokens, _ in pack] or case.lengths
+    single = case.batch == 1 and min(lengths) <= 1
+    return has_te() and plain and not (window and window[1]) and not single
 
 
 def ignores_mask(case):
