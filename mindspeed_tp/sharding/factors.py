@@ -52,7 +52,7 @@ def split_like(
         layer = _grouped_like(base, is_column, sizes, options)
     else:
         layer = _single_like(base, is_column, sizes, options | {"tp_group": holding.group}, shared)
-    if hasattr(base, "logits_width"):
+    if hasattr(base, "logits_width") and not base.gather_output:
         layer.register_forward_hook(partial(_with_spare_zeros, base.logits_width))
     reduce_as(base, layer)
     return layer
@@ -63,7 +63,7 @@ def _with_spare_zeros(
 ) -> tuple[Tensor, object]:
     """So that the result can be added to equally wide logits."""
     result, bias = outputs
-    return F.pad(result, (0, max(width - result.size(-1), 0))), bias
+    return F.pad(result, (0, width - result.size(-1))), bias
 
 
 def _te_classes(base: Module) -> Any:

@@ -21,6 +21,7 @@ from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.reasons import Cause
 from mindspeed_tp.sharding.factors import WholeFactor
 from mindspeed_tp_patches.engine import Call, frameworks, patch
+from mindspeed_tp_patches.policy import modules
 
 MAPPINGS = "megatron.bridge.models.conversion.param_mapping"
 MAPPING = f"{MAPPINGS}:MegatronParamMapping"
@@ -40,6 +41,18 @@ def initialize(call: Call, allow_no_cuda: bool) -> object:
 def warm_up(call: Call, model_config: Any) -> None:
     width = round_up(model_config.ffn_hidden_size, 2 * model_config.tensor_model_parallel_size)
     call(model_config=config_with(model_config, ffn_hidden_size=width))
+
+
+@patch(
+    "megatron.bridge.training.checkpointing:save_checkpoint",
+    reason="By default the optimizer's state loads only at the TP size that saved it.",
+)
+def save_checkpoint(call: Call, state: Any, model: list[Module]) -> None:
+    options = state.cfg.checkpoint
+    # Local checkpoints take per-rank formats only.
+    if options.non_persistent_ckpt_type != "local" and modules.cause_in(*model):
+        options.dist_ckpt_optim_fully_reshardable = True
+    call()
 
 
 @patch(f"{MAPPINGS}:AutoMapping._detect_parallelism_type", reason="It goes by the class's name.")

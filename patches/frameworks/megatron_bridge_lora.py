@@ -137,6 +137,17 @@ def _draw(adapter: Any, factor: Any, method: str, shape: tuple[int, int]) -> Non
     factors.take_first_ranks(factor.weight, whole, adapter.tp_group)
 
 
+@patch(
+    f"{PEFT}.utils:mark_expert_parallel_replicated",
+    reason="The gradients' norm counts an adapter that experts share on each expert-parallel rank.",
+)
+def count_once(call: Call, weight: Tensor, ep_group: ProcessGroup | None) -> None:
+    """Megatron leaves a `shared` parameter out of the norm, as it does a tied embedding's copy."""
+    call()
+    if ep_group is not None and ep_group.rank() > 0:
+        vars(weight)["shared"] = True
+
+
 @patch(f"{ADAPTER}._apply_expert_axis_factory", reason="It places an expert's shard as equal.")
 def keep_for_later(call: Call, adapter: Any, sharded_tensor: ShardedTensor) -> object:
     return sharded_tensor if holdings.needing_care(holdings.of(sharded_tensor.data)) else call()

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import copy
-import os
 import re
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import dist_checkpointing
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import Attention
 from torch import Tensor
 from torch.nn import Module
 
-from mindspeed_tp import sharding
+from mindspeed_tp import environment, sharding
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.holdings import Holding
@@ -24,9 +25,12 @@ from mindspeed_tp.layers.shard_descriptions import describe_uneven
 from mindspeed_tp.layers.sharded import ShardedLayer, config_with
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.alternatives import round_up
+from mindspeed_tp.ops.logits import reset_spare_columns
 from mindspeed_tp.sharding import factors
 from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.frameworks import routers
 from mindspeed_tp_patches.policy import decisions, modules
+from mindspeed_tp_patches.policy.unused import unused_by
 
 MODEL = "mcore_bridge.model.gpt_model:GPTModel"
 BRIDGE = "mcore_bridge.bridge.gpt_bridge:GPTBridge"
@@ -34,24 +38,53 @@ LORA = "mcore_bridge.tuners.lora:LoraParallelLinear"
 GATE_AND_UP = "It stores the gate and up rows of a LoRA factor rank by rank."
 
 
-@patch(f"{MODEL}.__init__", reason="It pads the vocabulary by the TP size, which changes the loss.")
-def build_model(call: Call, model: Module, config: TransformerConfig) -> None:
-    if decisions.decision_for(config, config.tensor_model_parallel_size):
+@patch(
+    f"{MODEL}.__init__",
+    reason="It pads the vocabulary, and an MLP's tokens, by the TP size, which changes the loss.",
+)
+def build_model(
+    call: Call, model: Any, config: TransformerConfig, transformer_layer_spec: object
+) -> None:
+    splits_tokens = config.sequence_parallel and config.tensor_model_parallel_size > 1
+    if config.mlp_padding_free and splits_tokens and routers.count_tokens(config):
+        config.mlp_padding_free = False
+        environment.warn_once_per_job(
+            "mindspeed-tp turns mlp_padding_free off. Under sequence parallelism it adds tokens "
+            "that the routers would count."
+        )
+    unused = unused_by(transformer_layer_spec, config)
+    if decisions.decision_for(config, config.tensor_model_parallel_size, unused=unused):
         vars(model)["requested_vocabulary"] = config.padded_vocab_size
     call()
+    base: Any = call.target.owner
+    has_own_head = type(model)._forward_output_layer is not base._forward_output_layer
+    if config.task_type == "causal_lm" and (
+        model.vocab_size > config.padded_vocab_size
+        or (has_own_head and model.vocabulary_cut.has_spare_columns)
+    ):
+        model._forward_output_layer = partial(_logits_of_true_tokens, model)
 
 
-@patch(f"{MODEL}._init_reranker_cache", reason="It starts a rank's vocabulary at rank x its rows.")
-def find_reranker_tokens(call: Call, model: Any, weight: Tensor) -> None:
-    call()
-    if holding := _uneven(weight):
-        words = (("POSITIVE", "yes"), ("NEGATIVE", "no"))
-        tokens = (os.environ.get(f"GENERATIVE_RERANKER_{n}_TOKEN", word) for n, word in words)
-        ids = [model.tokenizer.convert_tokens_to_ids(token) for token in tokens]
-        (rows,) = holding.rows
-        own = torch.tensor(ids, device=weight.device) - rows.start
-        model._reranker_local_indices = own.clamp(0, len(rows) - 1)
-        model._reranker_mask = (own == model._reranker_local_indices)[:, None]
+def _logits_of_true_tokens(model: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Takes all probability from the columns that pad the vocabulary, also after a soft cap.
+
+    On stock's layers the weights keep their rows of padding, and so checkpoints stay as they are.
+    """
+    logits = type(model)._forward_output_layer(model, *args, **kwargs)
+    width = logits.size(-1)
+    first = 0 if width == model.vocab_size else width * model.pg_collection.tp.rank()
+    return reset_spare_columns(logits, min(max(model.config.padded_vocab_size - first, 0), width))
+
+
+@patch(
+    f"{MODEL}._forward_generative_reranker",
+    reason="It starts a rank's vocabulary at rank x its weight's rows.",
+)
+def rerank(call: Call, model: Any, output_weight: Tensor | None) -> Tensor:
+    """The weight gets a row of zeros for each spare column of the logits."""
+    weight = model.output_layer.weight if output_weight is None else output_weight
+    spare = model.vocabulary_cut.widths[0] - len(weight)
+    return call(output_weight=F.pad(weight, (0, 0, 0, spare))) if spare else call()
 
 
 @patch(
@@ -73,6 +106,16 @@ def latent_query_key_value(call: Call, attention: Attention) -> object:
 def warm_up(call: Call, config: TransformerConfig) -> None:
     width = round_up(config.ffn_hidden_size, 2 * config.tensor_model_parallel_size)
     call(config=config_with(config, ffn_hidden_size=width))
+
+
+@patch(
+    "swift.megatron.utils.megatron_lm_utils:save_mcore_checkpoint",
+    reason="By default the optimizer's state loads only at the TP size that saved it.",
+)
+def save_checkpoint(call: Call, args: Any, models: list[Module]) -> object:
+    if modules.cause_in(*models):
+        args.dist_ckpt_optim_fully_reshardable = True
+    return call()
 
 
 def _uneven(tensor: Tensor | None) -> Holding | None:

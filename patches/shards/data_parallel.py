@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
+from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor
 
 from mindspeed_tp_patches.engine import Call, patch
@@ -17,12 +19,15 @@ from mindspeed_tp_patches.policy import modules
 
 @patch(
     "megatron.core.distributed.finalize_model_grads:_allreduce_non_tensor_model_parallel_grads",
-    reason="It assumes that all TP ranks lay out their gradient buffers alike.",
+    reason="It assumes that all TP ranks lay out their gradient buffers alike, and that every "
+    "query or key norm is replicated.",
 )
 def sum_replicated_gradients(
     call: Call, model: list[DistributedDataParallel], tp_group: dist.ProcessGroup | None
 ) -> None:
     group = modules.tp_group(tp_group)
+    if call.argument("config").qk_layernorm:
+        call = call.with_changes(model=[_without_split_norms(chunk) for chunk in model])
     chunks = [chunk for chunk in model if hasattr(chunk, "param_to_bucket_group")]
     if group is None or group.size() == 1 or not modules.cause_in(*chunks):
         return call()
@@ -41,6 +46,18 @@ def sum_replicated_gradients(
         # alone, the last bits would differ, and the replicas drift apart.
         first = dist.get_global_rank(group, 0)
         _in_one_call(partial(dist.broadcast, src=first, group=group), gradients)
+
+
+def _without_split_norms(chunk: DistributedDataParallel) -> object:
+    """Stock sums a norm's gradient for its name, though a norm over all heads may be split."""
+
+    def is_split_norm(name: str, parameter: Tensor) -> bool:
+        is_split = getattr(parameter, "tensor_model_parallel", False)
+        return is_split and ("q_layernorm" in name or "k_layernorm" in name)
+
+    named = get_attr_wrapped_model(chunk, "named_parameters")()
+    others = [pair for pair in named if not is_split_norm(*pair)]
+    return SimpleNamespace(ddp_config=chunk.ddp_config, named_parameters=lambda: others)
 
 
 def _replicated(chunks: list[DistributedDataParallel]) -> Iterator[tuple[Any, Any]]:

@@ -24,7 +24,7 @@ def tiny(tmp_path_factory):
     """The folder of a tiny model, by its kind."""
     from tests_extend.framework_tests.models import save_model
 
-    return cache(lambda kind: save_model(kind, tmp_path_factory.mktemp(kind)))
+    return cache(lambda kind: save_model(kind, tmp_path_factory.mktemp("model")))
 
 
 @pytest.fixture(scope="session")

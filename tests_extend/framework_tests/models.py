@@ -1,4 +1,4 @@
-"""Tiny random Qwen3 models with a tokenizer. Only the one that is so named divides by 2."""
+"""Tiny random models with a tokenizer. Those that divide by 2 say so in their names."""
 
 from collections import deque
 
@@ -23,12 +23,45 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _EVEN = {"num_attention_heads": 8, "num_key_value_heads": 2, "intermediate_size": 52}
 # Once mbridge has seen a tied Qwen3, it takes every later one in the process to be tied.
 _TIED = _DENSE | {"tie_word_embeddings": True}
+_ONE_GROUP = {"num_attention_heads": 4, "num_key_value_heads": 1}
+_MINIMAX = {
+    "num_hidden_layers": 1,
+    "num_attention_heads": 48,
+    "num_key_value_heads": 8,
+    "head_dim": 4,
+    "intermediate_size": 24,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "bos_token_id": None,
+}
+_NEXT = _EXPERTS | {
+    "vocab_size": 264,
+    "hidden_size": 48,
+    "intermediate_size": 48,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 24,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "num_hidden_layers": 1,
+    "layer_types": ["full_attention"],
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 4,
+}
 KINDS = {
     "dense": ("qwen3", _TIED),
     "moe": ("qwen3_moe", _DENSE | _EXPERTS | {"norm_topk_prob": True}),
     "one head": ("qwen3", _TIED | {"num_attention_heads": 1, "num_key_value_heads": 1}),
     "deep": ("qwen3", _TIED | {"num_hidden_layers": 24}),
     "dividing": ("qwen3", _TIED | _EVEN | {"vocab_size": 512}),
+    "dividing teacher": ("qwen3", _TIED | _EVEN | {"vocab_size": 518}),
+    "teacher": ("qwen3", _TIED | {"vocab_size": VOCABULARY + 6}),
+    # On 2 ranks, the second has no row of this vocabulary.
+    "7 tokens": ("qwen3", _TIED | {"vocab_size": 7, "eos_token_id": 6}),
+    "7 tokens, untied": ("qwen3", _DENSE | {"vocab_size": 7, "eos_token_id": 6}),
+    "minimax": ("minimax_m2", _DENSE | _MINIMAX),
+    "minimax, dividing": ("minimax_m2", _DENSE | _MINIMAX | _ONE_GROUP | {"vocab_size": 512}),
+    "next 6/2": ("qwen3_next", _DENSE | _NEXT | {"num_attention_heads": 6}),
+    "next 16/2, dividing": ("qwen3_next", _DENSE | _NEXT | {"num_attention_heads": 16}),
 }
 
 
@@ -39,6 +72,8 @@ def save_model(kind, folder):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
+    if name == "qwen3_next":  # ms-swift reads this, which published configs have.
+        model.config.full_attention_interval = 1
     # The memory meter counts a mapped file whole.
     model.save_pretrained(folder, max_shard_size="40KB" if kind == "deep" else "1GB")
     _tokenizer().save_pretrained(folder)
@@ -55,8 +90,9 @@ def _tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, **names)
 
 
-def tokens(length=13):
-    return torch.randint(VOCABULARY, (2, length), generator=torch.Generator().manual_seed(0))
+def tokens(vocabulary):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(min(vocabulary, VOCABULARY), (2, 13), generator=generator)
 
 
 def load(folder, adapter=None):
@@ -72,15 +108,16 @@ def load(folder, adapter=None):
 
 @torch.no_grad()
 def logits_of(folder, adapter=None):
-    return load(folder, adapter)(tokens()).logits
+    model = load(folder, adapter)
+    return model(tokens(model.config.vocab_size), use_cache=False).logits
 
 
 @torch.no_grad()
-def megatron_logits(model):
+def megatron_logits(model, length=13):
     """On a rank. None for a stage of a pipeline."""
     if not (model.pre_process and model.post_process):
         return None
-    ids = tokens().cuda()
+    ids = tokens(model.vocab_size)[:, :length].cuda()
     positions = torch.arange(ids.size(1)).expand_as(ids).cuda()
     return model.eval()(ids, positions, None, runtime_gather_output=True).cpu()
 

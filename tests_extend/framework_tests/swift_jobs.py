@@ -65,12 +65,15 @@ def logged(folder):
     return [(line["loss"], line["grad_norm"]) for line in lines if "grad_norm" in line]
 
 
-def sft(folder, tp=1, pp=1, dp=1, **options):
-    """Returns the logits of the model in memory after the last step, and what was logged."""
+def sft(folder, tp=1, pp=1, dp=1, cp=1, **options):
+    """Returns the logits of the model in memory after the last step, and what was logged.
+
+    With an `rlhf_type` the command is `megatron rlhf`.
+    """
     sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
-    sizes |= {"sequence_parallel": tp > 1, "output_dir": folder}
+    sizes |= {"sequence_parallel": tp > 1, "context_parallel_size": cp, "output_dir": folder}
     flags = as_flags(USUAL | TRAINING | sizes | with_model_type(options))
-    results = run_on(tp * pp * dp, _train, flags, timeout=400)
+    results = run_on(tp * pp * dp * cp, _train, flags, timeout=400)
     return results[-1], logged(folder)
 
 
@@ -88,10 +91,11 @@ def _forget_groups():
 
 
 def _train(flags):
-    from swift.megatron import megatron_sft_main
+    from swift.megatron.pipelines.train.rlhf import MegatronRLHF
     from swift.megatron.pipelines.train.sft import MegatronSft
 
-    trainers, prepare = [], MegatronSft.prepare_trainer
+    command = MegatronRLHF if "--rlhf_type" in flags else MegatronSft
+    trainers, prepare = [], command.prepare_trainer
 
     def keep(self):
         trainers.append(prepare(self))
@@ -99,11 +103,13 @@ def _train(flags):
 
     _forget_groups()
     with (
-        mock.patch.object(MegatronSft, "prepare_trainer", keep),
+        mock.patch.object(command, "prepare_trainer", keep),
         mock.patch.object(dist, "destroy_process_group"),
     ):
-        megatron_sft_main(flags)
-    return models.megatron_logits(trainers[0].unwrapped_models[0])
+        command(flags).main()
+    model = trainers[0].unwrapped_models[0]
+    model.config.mlp_padding_free = False  # It needs a mask.
+    return models.megatron_logits(model) if model.config.context_parallel_size == 1 else None
 
 
 def _export(flags):
@@ -115,13 +121,14 @@ def _export(flags):
 
 
 def build(folder):
-    """On each of 2 ranks, as `megatron export` starts."""
+    """On each rank, as `megatron export` starts."""
     from swift.megatron.model import get_mcore_model
     from swift.megatron.pipelines.export.export import MegatronExport
     from swift.pipelines import prepare_model_template
 
     _forget_groups()
-    options = {"model": folder, "tensor_model_parallel_size": 2, "to_mcore": True}
+    ranks = dist.get_world_size()
+    options = {"model": folder, "tensor_model_parallel_size": ranks, "to_mcore": True}
     arguments = MegatronExport(as_flags(USUAL | with_model_type(options))).args
     _, template = prepare_model_template(arguments, load_model=False)
     return get_mcore_model(arguments, template.processor.model_info.config)

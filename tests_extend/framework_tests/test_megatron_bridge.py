@@ -4,8 +4,10 @@ import os
 from functools import cache, partial
 
 import pytest
+import torch
+import torch.nn.functional as F
 
-from mindspeed_tp import UnsupportedError
+from mindspeed_tp import UnsupportedError, sharding
 from tests_extend.commons import assert_close
 from tests_extend.framework_tests import bridge_jobs, models
 from tests_extend.harness.ranks import run_on
@@ -22,15 +24,19 @@ IDS = ["dense", "split experts", "whole experts"]
 @pytest.fixture(scope="module")
 def train(tiny, tmp_path_factory):
     @cache
-    def train(kind, lora_rank, tp, resume=None, dp=1, **options):
-        output, ranks = tmp_path_factory.mktemp("run"), tp * dp
+    def train(kind, lora_rank, tp, resume=None, **options):
+        output = tmp_path_factory.mktemp("run")
         job = tiny(kind), output, options | {"tp": tp}, lora_rank, resume
-        return output, run_on(ranks, bridge_jobs.finetune, *job, timeout=400)[-1]
+        return output, run_on(tp, bridge_jobs.finetune, *job, timeout=400)[-1]
 
     return train
 
 
-@pytest.mark.parametrize(("kind", "experts"), MODELS, ids=IDS)
+@pytest.mark.parametrize(
+    ("kind", "experts"),
+    [*MODELS, ("7 tokens", {}), ("minimax", SPLIT_EXPERTS)],
+    ids=[*IDS, "a rank without vocabulary", "a norm over all heads"],
+)
 def test_an_untrained_export_is_exact(tiny, tmp_path, kind, experts):
     job = tiny(kind), tmp_path, {"tp": 2} | experts
     for logits in run_on(2, bridge_jobs.round_trip, *job, timeout=400):
@@ -41,9 +47,7 @@ def test_an_untrained_export_is_exact(tiny, tmp_path, kind, experts):
 @pytest.mark.parametrize("lora_rank", [None, 3])
 @pytest.mark.parametrize(("kind", "experts"), MODELS, ids=IDS)
 def test_training_and_export(train, tiny, kind, experts, lora_rank):
-    # The gradients' norm counts Megatron-Bridge's shared adapter once on each expert-parallel rank.
-    alike = {"dp": 2} | experts if lora_rank and experts is WHOLE_EXPERTS else {}
-    _, expected = train(kind, lora_rank, 1, **alike)
+    _, expected = train(kind, lora_rank, 1)
     output, run = train(kind, lora_rank, 2, **experts)
     models.assert_same_steps(run.steps, expected.steps)
     assert_close(run.logits, expected.logits)
@@ -51,6 +55,32 @@ def test_training_and_export(train, tiny, kind, experts, lora_rank):
     assert_close(models.logits_of(output / "hf"), run.logits)
     if lora_rank:
         assert_close(models.logits_of(tiny(kind), output / "adapter"), run.logits)
+
+
+@pytest.mark.parametrize("kind", ["minimax", "minimax, dividing"])
+def test_training_a_norm_over_all_heads(train, kind):
+    (_, run), (_, expected) = train(kind, None, 2, **SPLIT_EXPERTS), train(kind, None, 1)
+    models.assert_same_steps(run.steps, expected.steps)
+    assert_close(run.logits, expected.logits)
+
+
+def adapt_the_output_layer(folder):
+    from megatron.bridge.peft.lora import LoRA
+
+    _, chunks = bridge_jobs.load(folder, tp=2)
+    (model,) = LoRA(dim=3, alpha=3, target_modules=["output_layer"])(chunks)
+    layer, states = model.output_layer, torch.eye(model.config.hidden_size)[:12, None].cuda()
+    factors = layer.adapter.linear_in.weight, layer.adapter.linear_out.weight
+    factors[1].data.normal_()
+    logits, _ = layer(states.chunk(2)[torch.distributed.get_rank()])
+    logits.clamp(min=0).sum().backward()
+    base, down, up = map(sharding.gather, (layer.to_wrap.weight, *factors))
+    expected = F.pad(F.linear(states, base + up @ down), (0, 9), value=-(2.0**30))
+    assert_close(logits.exp(), expected.chunk(2, dim=-1)[torch.distributed.get_rank()].exp())
+
+
+def test_lora_on_an_output_layer_with_no_row(tiny):
+    run_on(2, adapt_the_output_layer, tiny("7 tokens, untied"))
 
 
 def test_more_ranks_than_heads(train, tiny):

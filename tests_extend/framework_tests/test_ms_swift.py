@@ -1,11 +1,15 @@
-"""`megatron sft` and `megatron export` on uneven shards, beside the same command on one rank."""
+"""`megatron sft`, `rlhf` and `export` on uneven shards, beside the same command on one rank."""
 
 import os
 import sys
+from dataclasses import replace
 from functools import cache, partial
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from mindspeed_tp import UnsupportedError
 from tests_extend.commons import assert_close
 from tests_extend.framework_tests import models
 from tests_extend.framework_tests.swift_jobs import (
@@ -22,13 +26,20 @@ from tests_extend.harness.programs import CLI, ROOT, run
 from tests_extend.harness.ranks import run_on
 
 pytestmark = pytest.mark.ms_swift
-IMPORTED_ONCE = ["swift.megatron.pipelines.train.sft", "swift.megatron.pipelines.export"]
+IMPORTED_ONCE = [
+    "swift.megatron.pipelines.train.rlhf",
+    "swift.megatron.trainers.gkd_trainer",
+    "swift.megatron.pipelines.export",
+]
 
 PACKED, PADDED = {"packing": True, "max_length": 131}, {"padding_free": False}
 ADAPTER = {"tuner_type": "lora", "target_modules": "all-linear", "merge_lora": False}
 LORA = ADAPTER | {"merge_lora": True}
 SPLIT_EXPERTS = {"expert_tensor_parallel_size": 2}
-RESHARDABLE = {"save_steps": 2, "dist_ckpt_optim_fully_reshardable": True}
+BRIEF = {"train_iters": 2, "no_save_optim": True, "save_safetensors": False}
+SAVING = {"save_steps": 2}
+# A model on stock's layers keeps stock's default, which ties its optimizer to the TP size.
+RESHARDABLE = SAVING | {"dist_ckpt_optim_fully_reshardable": True}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +66,7 @@ def train(tiny, tmp_path_factory):
 )
 def test_full_training(train, kind, options, experts):
     _, expected_logits, expected = train(kind, **RESHARDABLE | options)
-    folder, logits, steps = train(kind, tp=2, **RESHARDABLE | options | experts)
+    folder, logits, steps = train(kind, tp=2, **SAVING | options | experts)
     models.assert_same_steps(steps, expected)
     assert_close(logits, expected_logits)
     assert_close(models.logits_of(folder / "checkpoint-3"), logits)
@@ -69,7 +80,7 @@ def test_more_ranks_than_heads(train, tiny):
 @pytest.mark.parametrize("kind", ["dense", "moe"])
 def test_lora(train, tiny, kind, options):
     _, expected_logits, expected = train(kind, **RESHARDABLE | options | LORA)
-    folder, logits, steps = train(kind, tp=2, **RESHARDABLE | options | LORA)
+    folder, logits, steps = train(kind, tp=2, **SAVING | options | LORA)
     models.assert_same_steps(steps, expected)
     assert_close(logits, expected_logits)
     assert (logits - models.logits_of(tiny(kind))).abs().max() > 0.1
@@ -82,12 +93,90 @@ def test_lora(train, tiny, kind, options):
 def test_resuming(train, kind, tuner, saved_on, resumed_on):
     # Megatron moves an optimizer's state only if the experts have their own in both runs.
     sizes = {2: {"tp": 2}, 1: {"dp": 2, "expert_model_parallel_size": 2} if kind == "moe" else {}}
-    options = RESHARDABLE | PADDED | tuner
+    options = (SAVING if saved_on == 2 else RESHARDABLE) | PADDED | tuner
     folder, expected_logits, expected = train(kind, **sizes[saved_on], **options)
     start = {"mcore_adapter" if tuner else "mcore_model": folder / "checkpoint-2"}
     _, logits, steps = train(kind, finetune=False, **sizes[resumed_on] | options | start)
     models.assert_same_steps(steps, expected[2:])
     assert_close(logits, expected_logits)
+
+
+@pytest.mark.parametrize(
+    ("student", "teacher", "tp"),
+    [("dense", "teacher", 3), ("dividing teacher", "dividing", 2)],
+)
+def test_distillation_between_vocabularies(train, tiny, student, teacher, tp):
+    options = {"rlhf_type": "gkd", "teacher_model": tiny(teacher), "teacher_model_type": "qwen3"}
+    options |= {"lmbda": 0, "sft_alpha": 0.5} | BRIEF
+    models.assert_same_steps(train(student, tp=tp, **options)[2], train(student, **options)[2])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ({"tp": 3}, PACKED),
+        ({"tp": 2, "cp": 2}, PACKED),
+        ({"tp": 2}, PADDED | {"mlp_padding_free": True}),
+    ],
+    ids=["packed", "context", "mlp_padding_free"],
+)
+def test_routers_count_no_padding(train, sizes, options):
+    """At TP 3 this model has stock's layers, for which ms-swift also pads the vocabulary."""
+    options = options | {"moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1} | BRIEF
+    models.assert_same_steps(train("moe", **sizes, **options)[2], train("moe", **options)[2])
+
+
+def build_with_transformers_delta_net(folder):
+    """ms-swift registers these classes at its import, if USE_MCORE_GDN is 0."""
+    from mcore_bridge.model.gpts.qwen3_next import Qwen3NextBridge, Qwen3NextLoader
+    from mcore_bridge.model.register import MODEL_MAPPING
+
+    classes = {"bridge_cls": Qwen3NextBridge, "loader": Qwen3NextLoader}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("USE_MCORE_GDN", "0")
+        patch.setitem(MODEL_MAPPING, "qwen3_next", replace(MODEL_MAPPING["qwen3_next"], **classes))
+        with pytest.raises(UnsupportedError, match=r"Qwen3NextSelfAttention.*2 KV groups.* on 3"):
+            build(folder)
+
+
+def test_an_attention_with_its_own_constructor_is_refused_on_uneven_groups(tiny):
+    run_on(3, build_with_transformers_delta_net, tiny("next 6/2"))
+
+
+def layers_and_logits(folder):
+    chunks = build(folder)
+    chunks[0].config.bridge.load_weights(chunks, str(folder))
+    return models.has_unaligned_layers(chunks), models.megatron_logits(chunks[0], length=12)
+
+
+def test_an_attention_that_cuts_its_own_gate_is_left_alone(tiny):
+    folder = tiny("next 16/2, dividing")
+    for is_unaligned, logits in run_on(4, layers_and_logits, folder):
+        assert not is_unaligned
+        assert_close(logits, models.logits_of(folder)[:, :12])
+
+
+def test_the_gradient_norm_of_a_model_that_divides(train):
+    models.assert_same_steps(train("dividing", tp=2, **BRIEF)[2], train("dividing", **BRIEF)[2])
+
+
+def load_rerank_and_export(folder):
+    (model,) = chunks = build(folder)
+    model.config.bridge.load_weights(chunks, str(folder))
+    model.tokenizer = SimpleNamespace(convert_tokens_to_ids={"yes": 6, "no": 2}.get)
+    weight, states = model.shared_embedding_or_output_weight(), torch.eye(model.config.hidden_size)
+    own = states.chunk(2)[torch.distributed.get_rank()]  # The export has sequence parallelism.
+    scores = model._forward_generative_reranker(own.cuda(), weight).detach().cpu()
+    return models.megatron_logits(model), scores, dict(model.config.bridge.export_weights(chunks))
+
+
+def test_a_rank_without_vocabulary(tiny):
+    expected = models.weights_in(folder := tiny("7 tokens"))
+    rows = expected["model.embed_tokens.weight"]
+    for logits, scores, exported in run_on(2, load_rerank_and_export, folder):
+        assert_close(logits, models.logits_of(folder))
+        assert_close(scores[:, 0], rows[6] - rows[2])
+        models.assert_same_weights(exported, expected)
 
 
 def test_a_pipeline(train):

@@ -64,10 +64,27 @@ def test_a_pipeline(tiny, tmp_path):
     check(tiny("dense"), tmp_path, 4, pipeline_model_parallel_size=2, **TP)
 
 
-def test_resuming(tiny, tmp_path):
-    job = tiny("dense"), tmp_path, TP
-    for unbroken, resumed in run_on(2, verl_jobs.save_and_resume, *job, timeout=400):
-        models.assert_same_weights(resumed, unbroken)
+def test_a_rank_without_vocabulary(tiny, tmp_path):
+    check(tiny("7 tokens"), tmp_path, 2, **TP)
+
+
+def two_steps(folder, tp, save=None, load=None, **options):
+    options["tensor_model_parallel_size"] = tp
+    return run_on(tp, verl_jobs.two_steps, folder, options, save, load, timeout=400)[0]
+
+
+def test_resuming_at_the_same_and_at_another_size(tiny, tmp_path):
+    unbroken = two_steps(tiny("dense"), 3, save=tmp_path)
+    models.assert_same_weights(two_steps(tiny("dense"), 3, load=tmp_path), unbroken)
+    models.assert_same_weights(two_steps(tiny("dense"), 4, load=tmp_path), unbroken, 2e-5)
+
+
+def test_routers_count_no_padding(tiny):
+    losses = {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.5}
+    run = partial(two_steps, tiny("moe"), overrides=losses)
+    expected = run(1, use_remove_padding=True)
+    for remove_padding in (True, False):
+        models.assert_same_weights(run(2, use_remove_padding=remove_padding), expected, 2e-5)
 
 
 def start_with_fused_kernels(folder):

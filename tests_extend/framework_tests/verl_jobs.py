@@ -16,7 +16,7 @@ def sequences(vocabulary):
     return drawn
 
 
-def start(folder, critic=False, **options):
+def start(folder, critic=False, overrides=None, **options):
     from verl.trainer.config import CheckpointConfig
     from verl.workers.config import HFModelConfig, McoreEngineConfig, McoreOptimizerConfig
     from verl.workers.engine.megatron import transformer_impl
@@ -30,7 +30,7 @@ def start(folder, critic=False, **options):
     )
     engine = McoreEngineConfig(
         vanilla_mbridge=True,
-        override_transformer_config={"attention_backend": "auto"},
+        override_transformer_config={"attention_backend": "auto"} | (overrides or {}),
         **options,
     )
     vars(engine)["dtype"] = "fp32"  # Only its config objects, and bf16 would hide a small fault.
@@ -105,13 +105,15 @@ def infer_and_step(folder, options):
     return [*inferred, infer(reference, 2)], before, for_rollout(actor)
 
 
-def save_and_resume(folder, checkpoint, options):
+def two_steps(folder, options, save=None, load=None):
+    """The weights after them. A run that loads takes its first step from the checkpoint."""
     forget_groups()
-    first = start(folder, **options)
-    step(first)
-    first.save_checkpoint(str(checkpoint), global_step=1)
-    second = start(folder, **options)
-    second.load_checkpoint(str(checkpoint), del_local_after_load=False)
-    for engine in (first, second):
+    engine = start(folder, **options)
+    if load:
+        engine.load_checkpoint(str(load), del_local_after_load=False)
+    else:
         step(engine)
-    return for_rollout(first), for_rollout(second)
+    if save:
+        engine.save_checkpoint(str(save), global_step=1)
+    step(engine)
+    return for_rollout(engine)
