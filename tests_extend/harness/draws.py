@@ -256,7 +256,9 @@ def allowed_refusals(case, parallel):
 def limit_of_stock(case, error):
     """The name of the known limit that keeps stock from running the case on one rank, if any."""
     mtp, program = "mtp_num_layers" in case.config, case.program and case.program.kind
+    on_softmax = program == "checkpoint_wrapper" and "softmax" in str(case.program.target)
     limits = {
+        "a recomputed softmax, which masks in place": (on_softmax, "by an inplace operation"),
         "MTP with no_rope_freq": (mtp and "no_rope_freq" in case.config, "index out of range"),
         "MTP on one token": (mtp and 1 in case.lengths, "not a number"),
         "TE on one token": (case.kind != "gpt" and 1 in case.lengths, "qkv memory layout"),
