@@ -1,6 +1,7 @@
-"""Writes down what became of each test in one run, for `ci/check_cells`."""
+"""Writes down what became of each test in one run, and how long it took, for `ci/check_cells`."""
 
 import json
+from collections import Counter
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests_extend.harness.config_fields import set_on_uneven_shards
 class Outcomes:
     def __init__(self, file):
         self.file, self.tests, self.fields = file, {}, set()
+        self.seconds = Counter()
 
     @pytest.hookimpl(tryfirst=True)  # before `-m` leaves any out
     def pytest_collection_modifyitems(self, items):
@@ -19,6 +21,7 @@ class Outcomes:
         set_on_uneven_shards.clear()
 
     def pytest_runtest_logreport(self, report):
+        self.seconds[report.nodeid] += round(report.duration, 2)
         if report.skipped and report.keywords.keys() & {"history", "hub", "mounts"}:
             self.tests[report.nodeid] = "impossible here"
         elif report.skipped and hasattr(report, "wasxfail"):
@@ -30,4 +33,5 @@ class Outcomes:
 
     def pytest_sessionfinish(self):
         self.file.parent.mkdir(parents=True, exist_ok=True)
-        self.file.write_text(json.dumps({"tests": self.tests, "fields": sorted(self.fields)}))
+        record = {"tests": self.tests, "seconds": self.seconds, "fields": sorted(self.fields)}
+        self.file.write_text(json.dumps(record))
