@@ -49,6 +49,9 @@ def require_recent() -> None:
         )
 
 
+# Collectives
+REDUCE_SUMS_A_COPY = Releases(before="0.19")
+
 # Attention
 RANKS_CAN_SHARE_A_GROUP = Releases(since="0.16")
 CUTS_GATES_OF_SHARED_GROUPS = Releases(since="0.17")
@@ -62,6 +65,11 @@ MLA_ROPE_KERNEL_OVERRUNS = Releases(before="0.21")
 LACKS_TARGETS_FOR_EXPERTS = Releases(before="0.16")
 HAS_LEGACY_GROUPED_EXPERTS = Releases(before="0.17")
 ROUTER_SCALES_BY_OWN_TOKENS = Releases(before="0.20")
+ROUTER_SCALES_BY_RANKS = Releases(since="0.19")
+ROUTER_TAKES_A_PADDING_MASK = Releases(since="0.16")
+ROUTER_LOGS_OWN_Z_LOSS = Releases(before="0.19")
+HAS_MOE_LOSS_TRACKER = Releases(since="0.16", before="0.18")
+HAS_MOE_METRICS_TRACKER = Releases(since="0.18")
 ROUTER_COUNTS_AFTER_SUMMING = Releases(before="0.20")
 ROUTER_MASKS_ALONG_EXPERTS = Releases(before="0.20")
 NAMES_EXPERTS_IN_METRICS = Releases(since="0.20")

@@ -18,6 +18,7 @@ from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.ops.attention.assembly import assembled
 from mindspeed_tp.ops.logits import with_spare_columns
 from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine.versions import ROUTER_TAKES_A_PADDING_MASK
 from mindspeed_tp_patches.frameworks import routers
 
 ON_RAY = "swift.ray.megatron.loss.gkd:GKDLoss"
@@ -97,7 +98,7 @@ def _rows(tokens: int, width: int, ranks: int) -> Split:
 
 @patch(
     "swift.megatron.trainers.utils:prepare_batch",
-    releases=routers.TAKE_A_PADDING_MASK,
+    releases=ROUTER_TAKES_A_PADDING_MASK,
     reason=PADDING,
 )
 def note_padding(call: Call, args: Any, data: dict[str, Any]) -> dict[str, Any]:
@@ -113,7 +114,7 @@ def note_padding(call: Call, args: Any, data: dict[str, Any]) -> dict[str, Any]:
 
 @patch(
     "mcore_bridge.model.gpt_model:GPTModel.forward",
-    releases=routers.TAKE_A_PADDING_MASK,
+    releases=ROUTER_TAKES_A_PADDING_MASK,
     reason=PADDING,
 )
 def mask_padding(

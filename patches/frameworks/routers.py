@@ -10,10 +10,6 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp_patches.engine.versions import Releases
-
-TAKE_A_PADDING_MASK = Releases(since="0.16")
-
 
 def count_tokens(config: TransformerConfig) -> bool:
     """Whether the routers have a loss or a bias that every token contributes to."""

@@ -20,6 +20,7 @@ from mindspeed_tp import environment, sharding
 from mindspeed_tp.layers import holdings
 from mindspeed_tp.layout import refusals
 from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine.versions import ROUTER_TAKES_A_PADDING_MASK
 from mindspeed_tp_patches.frameworks import routers
 from mindspeed_tp_patches.policy import modules
 
@@ -123,8 +124,8 @@ def _has_other_ranks_states(manager: Any, root: str) -> bool:
 _padding: ContextVar[list[Tensor] | None] = ContextVar("padding", default=None)
 
 
-@patch(f"{ENGINE}WithValueHead.forward_step", releases=routers.TAKE_A_PADDING_MASK, reason=PADDING)
-@patch(f"{ENGINE}WithLMHead.forward_step", releases=routers.TAKE_A_PADDING_MASK, reason=PADDING)
+@patch(f"{ENGINE}WithValueHead.forward_step", releases=ROUTER_TAKES_A_PADDING_MASK, reason=PADDING)
+@patch(f"{ENGINE}WithLMHead.forward_step", releases=ROUTER_TAKES_A_PADDING_MASK, reason=PADDING)
 def mask_padding(call: Call, engine: Any, model: Module) -> object:
     gpt = unwrap_model(model)
     if not (isinstance(gpt, GPTModel) and gpt.training and routers.count_tokens(gpt.config)):
@@ -143,8 +144,8 @@ def mask_padding(call: Call, engine: Any, model: Module) -> object:
         _padding.reset(token)
 
 
-@patch(f"{PACKING}:preprocess_bshd_engine", releases=routers.TAKE_A_PADDING_MASK, reason=PADDING)
-@patch(f"{PACKING}:preprocess_thd_engine", releases=routers.TAKE_A_PADDING_MASK, reason=PADDING)
+@patch(f"{PACKING}:preprocess_bshd_engine", releases=ROUTER_TAKES_A_PADDING_MASK, reason=PADDING)
+@patch(f"{PACKING}:preprocess_thd_engine", releases=ROUTER_TAKES_A_PADDING_MASK, reason=PADDING)
 def find_padding(call: Call, input_ids: Tensor) -> object:
     """A step's first call lays out the tokens. It pads with zeros, so ones show where they go."""
     if (masks := _padding.get()) is not None and not masks:

@@ -11,10 +11,7 @@ from mindspeed_tp.collectives import forward_pass, sequence
 from mindspeed_tp.collectives.sizes import sum_on_device
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.shards.mappings import uneven
-from mindspeed_tp_patches.upstream_fixes.experts import (
-    ROUTER_SCALES_BY_RANKS,
-    average_logged_z_loss,
-)
+from mindspeed_tp_patches.upstream_fixes.experts import average_logged_z_loss
 
 if TYPE_CHECKING:
     from megatron.core.transformer.moe.router import TopKRouter
@@ -58,7 +55,7 @@ def weigh_z_loss(call: Call, router: TopKRouter, padding_mask: Tensor | None) ->
         return call()
     in_log = in_gradient = _tokens_over_mean(router, padding_mask)
     if router.calculate_per_token_loss:  # Stock then weighs the gradient by this rank's tokens.
-        in_gradient = 1 if ROUTER_SCALES_BY_RANKS.hold() else ranks
+        in_gradient = 1 if versions.ROUTER_SCALES_BY_RANKS.hold() else ranks
     is_plain = not torch.is_tensor(in_log) and in_log == in_gradient == 1
     with forward_pass.changed(z_loss_factors=None if is_plain else (in_log, in_gradient)):
         logits = call()

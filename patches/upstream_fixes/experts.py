@@ -16,9 +16,6 @@ if TYPE_CHECKING:
     from megatron.core.transformer.moe.router import TopKRouter
 
 ROUTER = "megatron.core.transformer.moe.router:TopKRouter"
-ROUTER_SCALES_BY_RANKS = versions.Releases(since="0.19")
-ROUTER_LOGS_OWN_Z_LOSS = versions.Releases(before="0.19")
-HAS_MOE_METRICS_TRACKER = versions.Releases(since="0.18")
 
 
 def mark_experts(module: MegatronModule) -> None:
@@ -33,9 +30,9 @@ def mark_experts(module: MegatronModule) -> None:
 
 def average_logged_z_loss(router: TopKRouter) -> None:
     """Stock logs the z-loss of one rank's tokens. This has it averaged when the log is written."""
-    if not ROUTER_LOGS_OWN_Z_LOSS.hold() or router.layer_number is None:
+    if not versions.ROUTER_LOGS_OWN_Z_LOSS.hold() or router.layer_number is None:
         return
-    if HAS_MOE_METRICS_TRACKER.hold():
+    if versions.HAS_MOE_METRICS_TRACKER.hold():
         from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 
         get_moe_metrics_tracker().metrics["z_loss"].avg_group = router.tp_dp_cp_group
@@ -59,7 +56,7 @@ def scale_by_all_tokens(
         return call()
     own = len(activation) if valid_token_count is None else valid_token_count
     total = sum_on_device(own, activation, group)
-    if ROUTER_SCALES_BY_RANKS.hold():
+    if versions.ROUTER_SCALES_BY_RANKS.hold():
         return call(valid_token_count=total / group.size())
     _warn_of_new_scale(group.size())
     return call(valid_token_count=total)

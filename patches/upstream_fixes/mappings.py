@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.engine.versions import Releases
+from mindspeed_tp_patches.engine import Call, patch, versions
 
 MAPPINGS = "megatron.core.tensor_parallel.mappings"
 
 
 @patch(
     f"{MAPPINGS}:_reduce",
-    releases=Releases(before="0.19"),
+    releases=versions.REDUCE_SUMS_A_COPY,
     reason="Of a tensor that is not contiguous, it sums a copy and returns the original.",
 )
 def reduce_contiguous(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:

@@ -20,7 +20,7 @@ REASON = "A pipeline stage with no experts logs the losses of one rank's tokens.
 
 @patch(
     "megatron.core.transformer.moe.moe_logging:MoEMetricsTracker._sync_metrics",
-    releases=versions.Releases(since="0.18"),
+    releases=versions.HAS_MOE_METRICS_TRACKER,
     part="MoE",
     reason=REASON,
 )
@@ -33,7 +33,7 @@ def reduce_metrics(call: Call, tracker: Any, metric_names: list[str]) -> None:
 
 @patch(
     "megatron.core.transformer.moe.moe_utils:reduce_aux_losses_tracker_across_ranks",
-    releases=versions.Releases(since="0.16", before="0.18"),
+    releases=versions.HAS_MOE_LOSS_TRACKER,
     part="MoE",
     reason=REASON,
 )
