@@ -4,7 +4,7 @@ import pytest
 
 from ci.generate_docs import DOCS, regenerate
 
-PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = sorted([*DOCS.parent.glob("*.md"), *DOCS.glob("*.md")])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
