@@ -68,7 +68,7 @@ class TestAttention(DistributedTest):
     def test_a_packed_sequence_reaches_te_with_no_gaps(self):
         model, batch = model_and_batch(TE.but(batch=1))
         with calls_of_attention() as calls:
-            model(**_packed(batch, padded=True)[0])
+            model(**_packed(batch, padded=True))
         ((_, mask, options),) = calls
         assert (mask, options["cu_seqlens_q_padded"]) == (None, None)
         assert options["attn_mask_type"] == "padding_causal"
