@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import pkgutil
 import textwrap
 from collections.abc import Callable
 from types import ModuleType
@@ -15,8 +16,12 @@ from mindspeed_tp.ops.user_code import is_users
 class Target:
     """A function of Megatron's, and where its arguments lie. That is worked out once."""
 
-    def __init__(self, owner: type | ModuleType, name: str) -> None:
-        self.owner, self.name = owner, name
+    def __init__(self, path: str) -> None:
+        """`path` is `module:function` or `module:Class.method`."""
+        module, _, attribute = path.partition(":")
+        holder, _, name = attribute.rpartition(".")
+        owner: type | ModuleType = pkgutil.resolve_name(f"{module}:{holder}")
+        self.path, self.owner, self.name = path, owner, name
         self.original: Callable[..., Any] = getattr(owner, name)
         self.is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
         self.is_inherited = name not in vars(owner)

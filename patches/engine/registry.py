@@ -151,14 +151,12 @@ def _lacks(names: list[str], outcome: str = "patched nothing") -> PatchError:
 
 def locate(declared: Patch) -> Target | None:
     for path in declared.paths:
-        module, _, attribute = path.partition(":")
-        owner, _, name = attribute.rpartition(".")
         try:
-            return Target(pkgutil.resolve_name(f"{module}:{owner}"), name)
+            return Target(path)
         except AttributeError:
             continue
         except ModuleNotFoundError as error:
-            if not module.startswith(str(error.name)):
+            if not path.startswith(str(error.name)):
                 raise  # The target is there, but one of its own dependencies is not.
     return None
 

@@ -189,6 +189,8 @@ def draw(number):
     divisors = [n for n in range(1, heads + 1) if heads % n == 0]
     microbatches = 2 if sizes.keys() & {"dp", "pp"} else chance.randint(1, 2)
     lengths = [context * chance.randint(1, chance.choice([4, 17, 17])) for _ in range(microbatches)]
+    if "mtp_num_layers" in config:  # With one token, stock's loss is not a number.
+        lengths = [max(length, 2) for length in lengths]
     # Stock's allgather dispatcher takes no variable lengths, nor replicas that differ in length.
     allgather = config.get("moe_token_dispatcher_type") == "allgather"
     if ("pp" in sizes and (allgather or _one_in(chance, 2))) or (allgather and divides):
@@ -260,7 +262,6 @@ def limit_of_stock(case, error):
     limits = {
         "a recomputed softmax, which masks in place": (on_softmax, "by an inplace operation"),
         "MTP with no_rope_freq": (mtp and "no_rope_freq" in case.config, "index out of range"),
-        "MTP on one token": (mtp and 1 in case.lengths, "not a number"),
         "TE on one token": (case.kind != "gpt" and 1 in case.lengths, "qkv memory layout"),
         "a patch of a cached forward": (program == "class patch", "no attribute 'cache_clear'"),
     }

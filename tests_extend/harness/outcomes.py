@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from mindspeed_tp_patches.engine.registry import declared_patches
 from tests_extend.harness.config_fields import set_on_uneven_shards
 
 
@@ -34,4 +35,5 @@ class Outcomes:
     def pytest_sessionfinish(self):
         self.file.parent.mkdir(parents=True, exist_ok=True)
         record = {"tests": self.tests, "seconds": self.seconds, "fields": sorted(self.fields)}
+        record["patches"] = [declared.paths for declared in declared_patches()]
         self.file.write_text(json.dumps(record))
