@@ -18,6 +18,8 @@ class Use(Enum):
     DIRECT = auto()
     #: Features that are never logits, such as those inside attention or an MLP.
     INNER = auto()
+    #: A tensor that a program has scattered, and whose shards are as wide as a model's logits.
+    SCATTERED = auto()
 
 
 class Cut(NamedTuple):
@@ -66,6 +68,12 @@ class Cuts:
         if not self._has_gathered_logits:
             self._has_gathered_logits = any(width in c.widths for c in self._of(Use.VOCABULARY))
 
+    def record_scatter(self, cut: Cut) -> None:
+        """Its shards must not be taken for logits later, and so lose their last columns."""
+        vocabularies = self._of(Use.VOCABULARY)
+        if cut.split.even and any(_disagree(each, cut) for each in vocabularies):
+            self._layers[Cut(cut.split, Use.SCATTERED)] = 1
+
     def of_whole(self, total: int, ranks: int) -> Cut:
         """How to cut `total` features so that they line up with the layers of that size."""
         found = {(cut.split, cut.widths): cut for cut in self._layers if cut.split.total == total}
@@ -111,9 +119,10 @@ class Cuts:
     def classes_in(self, width: int, rank: int, vocabulary: Cut | None = None) -> int:
         """How many columns of a rank's logits are not spare. `vocabulary` is their model's."""
         vocabularies = [vocabulary] if vocabulary else self._of(Use.VOCABULARY)
+        heads = self._of(Use.DIRECT) if vocabulary else self._of(Use.DIRECT, Use.SCATTERED)
         classes = width
         for padded in (cut for cut in vocabularies if cut.has_spare_columns):
-            for other in (*vocabularies, *self._of(Use.DIRECT)):
+            for other in (*vocabularies, *heads):
                 # Each rank that may hold a shard of either refuses, so that none waits for another.
                 is_met = width in (*padded.widths, *padded.split.sizes, *other.widths)
                 if is_met and _disagree(padded, other):
@@ -132,20 +141,21 @@ class Cuts:
 
     def are_gathered(self, width: int, rank: int, vocabulary: Cut) -> bool:
         """Whether a model's loss has been given whole logits, perhaps trimmed, and not a shard."""
-        tokens, shard, heads = vocabulary.split.total, vocabulary.widths[rank], self._of(Use.DIRECT)
-        if width == tokens:
-            if rivals := [cut for cut in heads if width in cut.widths]:
-                hint = "Give the loss each rank's shard, and change that layer's size"
-                raise _ambiguous(f"a tensor of {width} logits", (vocabulary, *rivals), hint)
-            return True
-        if width in (shard, vocabulary.split.sizes[rank], *(cut.widths[rank] for cut in heads)):
+        tokens, shard = vocabulary.split.total, vocabulary.widths[rank]
+        heads = [cut.widths[rank] for cut in self._of(Use.DIRECT)]
+        if width != tokens and width in (shard, vocabulary.split.sizes[rank], *heads):
             return False
-        if shard < width < tokens or any(cut.split.total == width for cut in heads):
-            return True
-        if width < shard and self._has_gathered_logits:
+        known = self._of(Use.VOCABULARY, Use.DIRECT)
+        fits_a_shard = any(width in cut.widths for cut in known)
+        # Trimming takes off padding, which leaves a width nearer to the vocabulary than to a shard.
+        is_trimmed = (shard + tokens) / 2 < width < tokens
+        fits_a_whole = is_trimmed or any(cut.split.total == width for cut in known)
+        if fits_a_shard != fits_a_whole:
+            return fits_a_whole
+        if self._has_gathered_logits and (fits_a_whole or width < tokens):
             raise UnsupportedError(
-                f"Cannot tell whether {width} logits are a shard, or gathered and trimmed: the "
-                f"model's shards have {shard} of {tokens}. For gathered ones, use "
+                f"Cannot tell whether {width} logits are a shard, or gathered: the model's shards "
+                f"have {shard} of {tokens}. For gathered ones, use "
                 "torch.nn.functional.cross_entropy; for shards, mindspeed_tp.layers.cross_entropy."
             )
         return False
@@ -163,6 +173,6 @@ def _disagree(first: Cut, second: Cut) -> bool:
 def _ambiguous(what: str, cuts: Iterable[Cut], hint: str) -> UnsupportedError:
     listed = " and ".join(str(cut.split.sizes) for cut in cuts)
     return UnsupportedError(
-        f"Cannot tell which layer {what} belongs to: layers that were built on this "
-        f"tensor-parallel group are cut as {listed}. {hint}."
+        f"Cannot tell which layer {what} belongs to: this tensor-parallel group has layers or "
+        f"scattered tensors that are cut as {listed}. {hint}."
     )

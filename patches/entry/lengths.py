@@ -18,7 +18,7 @@ from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.entry import passes
 from mindspeed_tp_patches.entry.models import BERT, GPT, T5
-from mindspeed_tp_patches.policy import admission, modules
+from mindspeed_tp_patches.policy import admission, modules, verdicts
 
 REASON = "Layers cannot tell the sequence's length from their own rows."
 
@@ -109,10 +109,22 @@ def _split_of_cut_rows(
         has_odd_ids = (
             model.pre_process and input_ids is not None and input_ids.size(-1) % even.ranks
         )
-        may_differ = bool(has_odd_ids) or sequence.has_carried_uneven_rows(group)
+        may_differ = (
+            bool(has_odd_ids)
+            or sequence.has_carried_uneven_rows(group)
+            or _first_rows_differ(model, rows, group)
+        )
     if may_differ or modules.unaligned_decision(model):
         return sequence.split_of_local(rows, group)
     return sequence.recorded_split(group) or even
+
+
+def _first_rows_differ(model: LanguageModule, rows: Tensor, group: ProcessGroup) -> bool:
+    """The first rows that a caller has cut are compared through the store, with no collective."""
+    if model.tp_admission.has_compared_rows:
+        return False
+    model.tp_admission.has_compared_rows = True
+    return verdicts.shared("rows", len(rows), lambda counts: len(set(counts)) > 1, group)
 
 
 @patch(

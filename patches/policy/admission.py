@@ -21,6 +21,7 @@ class Admission:
     """Kept on a model as `tp_admission`, so that no pass repeats a check that holds for all."""
 
     ranks_agree: bool = False
+    has_compared_rows: bool = False
     takes_uneven_sequences: bool = False
     #: The length of every microbatch, while a pipeline schedule with a fixed one runs this model.
     scheduled_length: int | None = None

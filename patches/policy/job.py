@@ -22,6 +22,8 @@ class Job:
     vocabulary_multiple: int = 128
     #: The padded vocabulary of the checkpoint that the job resumes.
     saved_vocabulary: int | None = None
+    #: The same of any checkpoint that the job loads, if that was trained with this tokenizer.
+    vocabulary_of_same_tokenizer: int | None = None
     #: MindSpeed's flags on the command line, each with its words.
     of_mindspeed: dict[str, list[str]] = field(default_factory=dict)
     extras: Extras = field(default_factory=Extras)

@@ -130,6 +130,8 @@ def _require_padding_only(shard: ShardedTensor, stored: TensorStorageMetadata) -
     ranks = len(stored.chunks) if stored_rows > rows else group.size() if group else 1
     unit = job.vocabulary_multiple
     paddings = {round_up(min(rows, stored_rows), n) for n in (1, ranks, unit, unit * ranks)}
+    if rows < stored_rows == job.vocabulary_of_same_tokenizer:
+        paddings.add(stored_rows)  # A resumed run may have kept the padding of any TP size.
     if rest != stored_rest or max(rows, stored_rows) not in paddings:
         raise ValueError(
             f"{shard.key} is {tuple(stored.size)} in the checkpoint and {(rows, *rest)} in the "

@@ -176,6 +176,7 @@ def _cut_features(
     if group is None:
         return call()
     cut = cuts_of(group).of_whole(whole.size(-1), group.size())
+    cuts_of(group).record_scatter(cut)
     if note_features(cut.split, group).even:
         return call()
     return with_spare_columns(cut_by(whole, cut.split, group, -1), cut.widths[group.rank()])

@@ -17,12 +17,11 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from mindspeed_tp.collectives import sequence
-from mindspeed_tp.collectives.sizes import sum_on_device
 from mindspeed_tp.layers.like_te.experts import ColumnParallelGroupedLinear
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch, registry
-from mindspeed_tp_patches.policy import decisions, modules, specs
+from mindspeed_tp_patches.policy import decisions, modules, specs, verdicts
 from mindspeed_tp_patches.shards import mlp
 from mindspeed_tp_patches.shards.expert_counts import own_random_stream, with_own_dispatcher
 from mindspeed_tp_patches.stand_ins import absent
@@ -127,15 +126,16 @@ def run_moe(
 def _only_some_ranks_train(module: MegatronModule, hidden_states: Tensor) -> bool:
     """Whether ranks with frozen experts would skip the backward pass that others wait for.
 
-    The ranks have to ask each other, but only where all that comes before the experts is frozen.
+    That can only be where all that comes before the experts is frozen. The ranks ask each other
+    once, since Megatron's DDP also fixes what is trained before the first step.
     """
-    group = module.ep_group
-    if not (modules.unaligned_decision(module) and torch.is_grad_enabled()) or group.size() == 1:
+    if not torch.is_grad_enabled() or hidden_states.requires_grad or _is_trained(module.router):
         return False
-    if hidden_states.requires_grad or _is_trained(module.router):
-        return False
-    training = sum_on_device(_is_trained(module.experts), hidden_states, group)
-    return 0 < training.item() < group.size()
+    if not hasattr(module, "tp_only_some_ranks_train"):
+        module.tp_only_some_ranks_train = verdicts.shared(
+            "experts", _is_trained(module.experts), lambda of: len(set(of)) > 1, module.ep_group
+        )
+    return module.tp_only_some_ranks_train
 
 
 def _is_trained(module: torch.nn.Module) -> bool:

@@ -48,10 +48,10 @@ def count(call: Call, routing_map: Tensor, topk: int, with_padding_mask: bool) -
     part="MoE",
     reason="It averages the ranks' means, whatever their counts, or logs one rank's.",
 )
-def weigh_z_loss(call: Call, router: TopKRouter, padding_mask: Tensor | None) -> Tensor:
+def weigh_z_loss(call: Call, router: TopKRouter, padding_mask: Tensor | None = None) -> Tensor:
     ranks = router.tp_cp_group.size()
     active = router.config.moe_z_loss_coeff is not None and router.training
-    if not (active and torch.is_grad_enabled()) or ranks == 1:
+    if not (active and torch.is_grad_enabled()) or router.tp_dp_cp_group.size() == 1:
         return call()
     in_log = in_gradient = _tokens_over_mean(router, padding_mask)
     if router.calculate_per_token_loss:  # Stock then weighs the gradient by this rank's tokens.
@@ -65,6 +65,8 @@ def weigh_z_loss(call: Call, router: TopKRouter, padding_mask: Tensor | None) ->
 
 def _tokens_over_mean(router: TopKRouter, padding_mask: Tensor | None) -> Tensor | float:
     """This rank's number of tokens, divided by the mean of all ranks' numbers."""
+    if router.tp_cp_group.size() == 1:
+        return 1
     if padding_mask is not None:
         own, group = (~padding_mask).sum(), router.tp_cp_group
         return own * group.size() / sum_on_device(own, padding_mask, group).clamp(min=1)

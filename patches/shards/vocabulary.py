@@ -30,11 +30,13 @@ def publish(model: LanguageModule, tokens: int) -> None:
     """Records a new model's vocabulary for its group, and gives its logits their spare columns."""
     if (group := modules.tp_group_of(model.pg_collection)) is None:
         return
-    model.vocabulary_cut = cut = Cut.of_vocabulary(tokens, group.size())
-    cuts_of(group).record(cut)
-    weights.take_former_cut(model)
+    cut = Cut.of_vocabulary(tokens, group.size())
+    if not hasattr(model, "vocabulary_cut"):
+        model.vocabulary_cut = cut
+        cuts_of(group).record(cut)
+        weights.take_former_cut(model)
     layer = getattr(model, "output_layer", None)
-    if cut.has_spare_columns and layer is not None:
+    if cut.has_spare_columns and layer is not None and not hasattr(layer, "logits_width"):
         layer.logits_width = cut.widths[0]
         layer.register_forward_hook(_pad, with_kwargs=True)
         layer.register_forward_hook(_reset_after_other_hooks)
@@ -66,16 +68,19 @@ def _move_reset_to_the_end(layer: Any, args: tuple) -> None:
     reason="A model of the user's own has built its vocabulary's layers directly.",
 )
 def finish_own_model(call: Call, model: LanguageModule) -> None:
-    """A constructor ends with this call. GPT, BERT and T5 had their cut from the start."""
-    if "tp_decision" in vars(model):
-        return call()
+    """A constructor ends with this call, and so may that of a subclass that replaces the head."""
+    vocabulary = getattr(model, "vocabulary_cut", None)
+    if "tp_decision" in vars(model) and not vocabulary:
+        return call()  # GPT, BERT and T5 are built with their cut.
     if not modules.first_in(model, TransformerBlock) and (cause := modules.cause_in(model)):
         raise refusals.refusal("other_models", cause, type(model).__name__)
     embedding = getattr(getattr(model, "embedding", None), "word_embeddings", None)
     output = getattr(model, "output_layer", None)
     last = holdings.of_weight(output if model.post_process else embedding)
-    if last and last.dim == 0 and not hasattr(model, "vocabulary_cut"):
+    if last and last.dim == 0:
         tokens = last.partition.split.total
+        if vocabulary and vocabulary.split.total != tokens:
+            return call()  # This head has other classes, and keeps the cut that it was built with.
         split = Cut.of_vocabulary(tokens, last.group.size()).split
         for layer in (embedding, output):
             if isinstance(layer, ShardedLayer) and layer.partition.split.total == tokens:

@@ -26,24 +26,26 @@ def save(
     call: Call, iteration: int, model: list[Module], non_persistent_ckpt: bool = False
 ) -> object:
     flags, first = _flags(), environment.is_first_rank()
-    folder = Path(str(flags.save), f"iter_{iteration:07d}")
+    # From 0.21 on, a conversion passes its folder and format, and leaves the flags as they are.
+    root = Path(call.argument("save", None) or flags.save or "")
+    is_per_rank = (call.argument("ckpt_format", None) or flags.ckpt_format) == "torch"
+    folder = root / f"iter_{iteration:07d}"
     # The legacy format cannot resume without its record, so that goes before Megatron's tracker.
     # The distributed formats want an empty folder.
-    early = flags.ckpt_format == "torch" and not non_persistent_ckpt
+    early = is_per_rank and not non_persistent_ckpt
     if first and early:
-        _write_record(folder, model, flags)
+        _write_record(folder, model, flags, is_per_rank)
     if first and not non_persistent_ckpt:
-        _pass_on_pattern(flags)  # Afterwards, a --load of this folder would hide the import.
+        _pass_on_pattern(flags, root)  # Afterwards, a --load of this folder would hide the import.
     result = call()
     if first and folder.is_dir() and not early:
-        _write_record(folder, model, flags)
+        _write_record(folder, model, flags, is_per_rank)
     return result
 
 
-def _write_record(folder: Path, chunks: list[Module], flags: Namespace) -> None:
+def _write_record(folder: Path, chunks: list[Module], flags: Namespace, is_per_rank: bool) -> None:
     if layout := modules.layout_in(*chunks):
-        weights = flags.ckpt_format == "torch"
-        record.write(folder, layout, weights=weights, optimizer=_optimizer_is_per_rank(flags))
+        record.write(folder, layout, weights=is_per_rank, optimizer=_optimizer_is_per_rank(flags))
 
 
 @patch(f"{CHECKPOINTING}:load_checkpoint", reason="Refuses per-rank files that do not fit the job.")
@@ -119,11 +121,11 @@ def train(call: Call) -> object:
     return call()
 
 
-def _pass_on_pattern(flags: Namespace) -> None:
+def _pass_on_pattern(flags: Namespace, root: Path) -> None:
     from mindspeed_tp.checkpoint import pattern_folder
 
     if loaded := _loaded_folder(flags):
-        pattern_folder.pass_on(loaded, Path(flags.save))
+        pattern_folder.pass_on(loaded, root)
 
 
 def _loaded_folder(flags: Namespace) -> Path | None:

@@ -114,9 +114,11 @@ def _decide_for_now(config: Any, vocabulary: int | None, wishes: Wishes) -> Unal
 
 def _follow_the_checkpoint(args: argparse.Namespace) -> None:
     """A resumed run has the saved vocabulary, and per-rank files need the layers that cut them."""
-    saved, job.saved_vocabulary = SavedRun.find(args), None
-    if saved is None:
+    job.saved_vocabulary = job.vocabulary_of_same_tokenizer = None
+    if (saved := SavedRun.find(args)) is None:
         return
+    if saved.is_distributed and saved.has_tokenizer_of(args):
+        job.vocabulary_of_same_tokenizer = saved.padded_vocabulary()
     if saved.is_resumed and not getattr(args, "padded_vocab_size", None):
         job.saved_vocabulary = saved.padded_vocabulary()
     ranks = args.tensor_model_parallel_size

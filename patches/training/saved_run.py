@@ -65,6 +65,11 @@ class SavedRun:
         """The flags that it was saved with. An import has none."""
         return getattr(self.state.get("args"), "__dict__", {})
 
+    def has_tokenizer_of(self, flags: Namespace) -> bool:
+        names = "tokenizer_type", "tokenizer_model", "vocab_file", "vocab_size", "vocab_extra_ids"
+        same = (self.flags.get(name) == getattr(flags, name, None) for name in names)
+        return bool(self.flags) and all(same)
+
     def padded_vocabulary(self) -> int | None:
         """The rows of its embedding."""
         if size := self.flags.get("padded_vocab_size"):

@@ -14,15 +14,12 @@ from mindspeed_tp_patches.engine import Call, patch, versions
 
 CORE_ATTENTION = "megatron.core.transformer.dot_product_attention:DotProductAttention"
 TE_ATTENTION = "megatron.core.extensions.transformer_engine:TEDotProductAttention"
+UNMARKED = versions.SINKS_ARE_NOT_MARKED_AS_SPLIT
 UNMARKED_SINKS = "Its sinks are not marked as split, so the gradient norm counts one rank's only."
 
 
-@patch(f"{TE_ATTENTION}.__init__", with_te=True, reason=UNMARKED_SINKS)
-@patch(
-    f"{CORE_ATTENTION}.__init__",
-    releases=versions.SINKS_ARE_NOT_MARKED_AS_SPLIT,
-    reason=UNMARKED_SINKS,
-)
+@patch(f"{TE_ATTENTION}.__init__", releases=UNMARKED, with_te=True, reason=UNMARKED_SINKS)
+@patch(f"{CORE_ATTENTION}.__init__", releases=UNMARKED, reason=UNMARKED_SINKS)
 def mark_sinks(call: Call, module: Module) -> None:
     call()
     sinks = getattr(module, "softmax_offset", None)

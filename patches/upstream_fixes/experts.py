@@ -49,16 +49,25 @@ def average_logged_z_loss(router: TopKRouter) -> None:
     reason="With a per-token loss it scales by one rank's tokens.",
 )
 def scale_by_all_tokens(
-    call: Call, router: TopKRouter, activation: Tensor, valid_token_count: Tensor | int | None
+    call: Call,
+    router: TopKRouter,
+    activation: Tensor,
+    aux_loss: Tensor,
+    aux_loss_coeff: float,
+    valid_token_count: Tensor | int | None = None,
 ) -> Tensor:
     group = router.tp_cp_group
     if not router.calculate_per_token_loss or group.size() == 1:
         return call()
+    if not versions.ROUTER_SCALES_BY_RANKS.hold():
+        _warn_of_new_scale(group.size())
+    if not versions.ROUTER_TAKES_A_PADDING_MASK.hold():
+        # All ranks have equally many tokens. The log divides by the coefficient, and so stays.
+        return call(aux_loss=aux_loss * group.size(), aux_loss_coeff=aux_loss_coeff * group.size())
     own = len(activation) if valid_token_count is None else valid_token_count
     total = sum_on_device(own, activation, group)
     if versions.ROUTER_SCALES_BY_RANKS.hold():
-        return call(valid_token_count=total / group.size())
-    _warn_of_new_scale(group.size())
+        total = total / group.size()
     return call(valid_token_count=total)
 
 

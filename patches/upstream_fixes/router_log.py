@@ -37,14 +37,14 @@ def reduce_metrics(call: Call, tracker: Any, metric_names: list[str]) -> None:
     part="MoE",
     reason=REASON,
 )
-def reduce_tracker(call: Call, track_names: list[str] | None, pg_collection: Any) -> None:
+def reduce_tracker(call: Call, track_names: list[str] | None, pg_collection: Any = None) -> None:
     tracker = moe_utils.get_moe_layer_wise_logging_tracker()
     for name in tracker if track_names is None else track_names:
         entry = tracker[name]
-        # These versions average over the replicas only beside a sum.
+        # 0.16 and 0.17 average over the replicas only beside a sum.
         averages = entry.get("reduce_group") is not None and not entry.get("reduce_group_has_dp")
         _reduce_within_stage(entry)
-        if averages:
+        if averages and not versions.LOSS_TRACKER_ALWAYS_AVERAGES.hold():
             group = pg_collection.dp if pg_collection else parallel_state.get_data_parallel_group()
             dist.all_reduce(entry["values"], dist.ReduceOp.AVG, group)
     call()

@@ -3,7 +3,7 @@
 import pytest
 
 from mindspeed_tp.backends.libraries import has_te
-from tests_extend.harness.cases import LLAMA, MLA, MOE, Case, Parallel
+from tests_extend.harness.cases import EVEN, LLAMA, MLA, MOE, Case, Parallel
 from tests_extend.harness.lending import SHARE
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
@@ -72,6 +72,13 @@ def test_empty_documents_in_shared_work(heads):
 def test_an_expert_that_is_trained_alone(experts, dispatcher):
     config = MOE | {"num_moe_experts": experts, "moe_token_dispatcher_type": dispatcher}
     case = BASE.but(layers=2, batch=2, frozen="local_experts.0.", config=config)
+    check(case, Parallel(2, sequence=True, ep=2, expert_tp=1))
+
+
+@pytest.mark.parametrize("length", [12, 13])
+def test_an_expert_that_is_trained_alone_in_stocks_layers(length):
+    config = MOE | {"moe_ffn_hidden_size": 20}
+    case = EVEN.but(lengths=(length,), named_weights=True, frozen="local_experts.0.", config=config)
     check(case, Parallel(2, sequence=True, ep=2, expert_tp=1))
 
 

@@ -69,12 +69,21 @@ def test_a_rank_killed_in_a_save_leaves_the_last_checkpoint(tmp_path, monkeypatc
 
 
 @pytest.mark.long
-def test_the_legacy_format_resumes_only_at_its_layout(tmp_path):
+def test_the_legacy_format_resumes_at_its_layout_or_after_a_conversion(tmp_path):
     flags = f"--ckpt-format torch --save {tmp_path} --load {tmp_path} --save-interval 2"
     whole = third_step_and_validation(pretrain(flags, tp=2))
     go_back_to_step_2(tmp_path)
     assert third_step_and_validation(pretrain(flags, tp=2)) == whole
     assert "is in a per-rank format" in pretrain(flags, tp=1, code=1)
+
+    go_back_to_step_2(tmp_path)
+    advice = f"--ckpt-convert-format torch_dist --ckpt-convert-save {tmp_path}/new"
+    pretrain(f"{flags} {advice} --dist-ckpt-optim-fully-reshardable", tp=2)
+    for folder, is_per_rank in ((tmp_path, True), (tmp_path / "new/torch_dist", False)):
+        stored = json.loads((folder / "iter_0000002" / RECORD).read_text())
+        assert stored["per_rank"]["weights"] == is_per_rank
+    converted = pretrain(f"--load {tmp_path}/new/torch_dist", tp=3)
+    assert third_step_and_validation(converted) == pytest.approx(whole, rel=2e-5)
 
 
 def padded_vocabulary(folder):
@@ -87,8 +96,9 @@ def test_a_resumed_run_keeps_its_vocabulary(tmp_path):
         --load {tmp_path} --save-interval 2"""
     whole = third_step_and_validation(pretrain(f"{flags} --save {tmp_path}", tp=2))
     go_back_to_step_2(tmp_path)
-    assert third_step_and_validation(pretrain(flags, tp=3)) == pytest.approx(whole, rel=2e-5)
-    pretrain(f"{flags} --finetune --save {tmp_path}/new")
+    resumed = pretrain(f"{flags} --save {tmp_path}/resumed", tp=3)
+    assert third_step_and_validation(resumed) == pytest.approx(whole, rel=2e-5)
+    pretrain(f"{flags} --finetune --load {tmp_path}/resumed --save {tmp_path}/new")
     assert padded_vocabulary(tmp_path / "new/iter_0000004") == 1152
 
 

@@ -1,4 +1,4 @@
-"""The least that each Megatron version must pass: all patches in place, and one training run."""
+"""The least that each Megatron version must pass: its patches, and a few training runs."""
 
 from importlib.util import find_spec
 
@@ -7,8 +7,8 @@ import pytest
 from mindspeed_tp.errors import PatchError
 from mindspeed_tp_patches.engine import registry, versions
 from mindspeed_tp_patches.installation import applied_patches
-from tests_extend.harness.cases import LLAMA, Case, Parallel
-from tests_extend.harness.training import assert_matches_one_rank
+from tests_extend.harness.cases import EVEN, LLAMA, MOE, Case, Parallel
+from tests_extend.harness.training import assert_matches_one_rank, assert_same_training, train
 
 pytestmark = [pytest.mark.parity, pytest.mark.brief]
 
@@ -30,6 +30,24 @@ def test_it_has_a_place_for_every_patch():
 def test_it_trains_as_one_rank(heads, groups):
     case = Case(heads=heads, groups=groups, config=LLAMA)
     assert assert_matches_one_rank(case, Parallel(2, sequence=True)).unaligned
+
+
+def test_the_norm_counts_every_ranks_sinks():
+    case = EVEN.but(
+        config={"softmax_type": "learnable"}, frozen="softmax_offset", named_weights=True
+    )
+    assert not assert_matches_one_rank(case, Parallel(2)).unaligned
+
+
+@pytest.mark.parametrize(
+    "parallel", [Parallel(2, pp=2, sequence=True), Parallel(dp=2)], ids=["tp and pp", "dp"]
+)
+def test_the_routers_losses_and_their_log(parallel):
+    """The last stage has no experts."""
+    config = {"moe_ffn_hidden_size": 20, "moe_layer_freq": [1, 0], "calculate_per_token_loss": True}
+    case = EVEN.but(lengths=(12, 12), steps=1, named_weights=True, config=MOE | config)
+    runs = (train(case, each, log=True) for each in (parallel, Parallel(stock=True)))
+    assert_same_training(*runs)
 
 
 def test_an_older_one_is_told_how_to_upgrade(monkeypatch):

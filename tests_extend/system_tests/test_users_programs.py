@@ -283,13 +283,14 @@ class TestPrograms(DistributedTest):
 
     def test_logits_that_nobody_keeps_give_their_memory_to_their_gradient(self):
         model, batch = model_and_batch()
-        addresses = []
+        addresses, compute_loss = [], model.compute_language_model_loss
 
-        def note(layer, inputs, outputs):
-            addresses.append(outputs[0].data_ptr())
-            outputs[0].register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+        def noting(labels, logits):
+            addresses.append(logits.data_ptr())
+            logits.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+            return compute_loss(labels, logits)
 
-        model.output_layer.register_forward_hook(note)
+        model.compute_language_model_loss = noting
         loss = model(**batch).sum()
         loss.backward(retain_graph=True)
         first = model.output_layer.weight.grad.clone()

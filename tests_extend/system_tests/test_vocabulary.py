@@ -61,7 +61,7 @@ def loss_of_gathered(case, width, patched=False):
 @pytest.mark.parametrize(
     ("case", "width", "patched"),
     [
-        *((UNEVEN, width, False) for width in (101, 97, 57)),
+        *((UNEVEN, width, False) for width in (101, 97, 80)),
         *((EVEN, width, False) for width in (96, 93)),
         (UNEVEN, 97, True),
         (EVEN, 93, True),
@@ -69,6 +69,24 @@ def loss_of_gathered(case, width, patched=False):
 )
 def test_gathered_and_trimmed_logits(case, width, patched):
     assert_same_as_one_rank(loss_of_gathered, case, width, patched)
+
+
+def loss_of_other_shards(vocabularies, more_columns):
+    """The second model has gathered its logits, and the first takes the loss of its shards."""
+    first, _ = model_and_batch(EVEN.but(vocabulary=vocabularies[0]))
+    model, batch = model_and_batch(EVEN.but(vocabulary=vocabularies[1]))
+    if not more_columns:
+        logits_of(model, batch, runtime_gather_output=True)
+    logits = F.pad(logits_of(model, batch), (0, more_columns // dist.get_world_size()))
+    labels = batch["labels"] % 7
+    return model, first.compute_language_model_loss(labels, logits.transpose(0, 1).contiguous())
+
+
+@pytest.mark.parametrize(
+    ("vocabularies", "more_columns"), [((30, 36), 0), ((36, 30), 0), ((96, 96), 4)]
+)
+def test_shards_of_another_width_are_still_shards(vocabularies, more_columns):
+    assert_same_as_one_rank(loss_of_other_shards, vocabularies, more_columns)
 
 
 def loss_of_a_repeated_head(case):
@@ -166,6 +184,21 @@ def with_own_loss(case):
 @pytest.mark.parametrize("case", [UNEVEN, UNEVEN.but(kind="own")], ids=["gpt", "own model"])
 def test_a_models_own_loss_takes_rank_x_width(case):
     assert_same_as_one_rank(with_own_loss, case, ranks=3)
+
+
+def with_a_new_head():
+    """As a subclass's constructor would replace it."""
+    model, batch = model_and_batch()
+    model.output_layer = tensor_parallel.ColumnParallelLinear(
+        UNEVEN.hidden, 101, config=model.config, init_method=model.config.init_method
+    ).cuda()
+    model.setup_embeddings_and_output_layer()
+    model.compute_language_model_loss = MethodType(loss_by_rank_and_width, model)
+    return model, model(**batch)
+
+
+def test_a_head_that_replaces_the_models_gets_its_cut():
+    assert_same_as_one_rank(with_a_new_head, ranks=3)
 
 
 def entropy_under_a_cap(of_the_adaptor):
@@ -327,9 +360,18 @@ class TestOnTwoRanks(DistributedTest):
             assert_close(each(**batch), F.cross_entropy(whole, labels, reduction="none"))
 
     @both_cases
-    def test_gathered_logits_that_are_narrower_than_a_shard_are_refused(self, case):
-        with pytest.raises(UnsupportedError, match="whether 20 logits are a shard, or gathered"):
-            loss_of_gathered(case, 20)
+    @pytest.mark.parametrize("width", [20, 60])
+    def test_gathered_logits_that_are_trimmed_too_far_are_refused(self, case, width):
+        with pytest.raises(UnsupportedError, match=f"{width} logits are a shard, or gathered"):
+            loss_of_gathered(case, width)
+
+    def test_a_scattered_tensor_is_not_taken_for_logits(self):
+        model, batch = model_and_batch()
+        shard = scatter(torch.ones(2, 13, 112).cuda())  # as wide as the logits
+        for unclear in (gather, lambda logits: cross_entropy(logits, batch["labels"])):
+            with pytest.raises(UnsupportedError, match=r"\(56, 45\) and \(56, 56\)"):
+                unclear(shard)
+        assert model(**batch).isfinite().all()
 
     def test_features_that_a_hook_gathers_are_not_taken_for_logits(self):
         model, batch = model_and_batch(UNEVEN.but(heads=10, groups=2))
