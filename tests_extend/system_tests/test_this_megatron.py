@@ -45,6 +45,7 @@ def test_the_norm_counts_every_ranks_sinks():
 def test_the_routers_losses_and_their_log(parallel):
     """The last stage has no experts."""
     config = {"moe_ffn_hidden_size": 20, "moe_layer_freq": [1, 0], "calculate_per_token_loss": True}
+    config["gated_linear_unit"] = False  # 0.15 does not mark the stride that the harness reads.
     case = EVEN.but(lengths=(12, 12), steps=1, named_weights=True, config=MOE | config)
     runs = (train(case, each, log=True) for each in (parallel, Parallel(stock=True)))
     assert_same_training(*runs)

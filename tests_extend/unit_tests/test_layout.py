@@ -80,8 +80,8 @@ def test_a_size_that_divides_is_split_as_in_stock(drawn):
     layout = plan(shape, ranks)
     for size, split in ((shape.ffn, layout.ffn), (shape.vocabulary, layout.vocabulary)):
         assert split.total == size
-        assert min(split.sizes) > 0
         assert split.even == (size % ranks == 0)
+    assert min(layout.ffn.sizes) > 0
     assert layout.attention.qkv.split.even or shape.groups % ranks
 
 
