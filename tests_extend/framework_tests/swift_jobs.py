@@ -29,6 +29,7 @@ TRAINING = {
     "add_version": False,
     "lora_rank": 3,
     "lora_dropout": 0,
+    "dataset_num_proc": 0,  # A forked worker crashes if it collects the groups of an earlier job.
     "dataloader_num_workers": 0,
     "dataloader_pin_memory": False,
     "load_from_cache_file": False,

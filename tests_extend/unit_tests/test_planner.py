@@ -124,7 +124,7 @@ def test_layouts_of_version_2():
     assert qwen.attention.heads.sizes == (4,) * 7
     assert qwen.ffn.sizes == (2720, 2720, 2720, 2688, 2720, 2688, 2688)
     assert (gpt2.attention.heads.sizes, gpt2.vocabulary.sizes) == ((8, 8, 9), (16760, 16760, 16737))
-    assert version_1.vocabulary_splits(gpt2)[0].sizes == (16768, 16768, 16721)
+    assert version_1.vocabulary_splits(gpt2.vocabulary, gpt2)[0].sizes == (16768, 16768, 16721)
 
 
 @pytest.mark.parametrize(
