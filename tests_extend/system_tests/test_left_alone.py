@@ -186,7 +186,8 @@ def with_another_length(args, *rest, **options):
     return result
 
 arguments.validate_args = with_another_length
-pretrain_text.main()
+if __name__ == "__main__":  # Some versions spawn a process to save, which imports this again.
+    pretrain_text.main()
 """
 
 

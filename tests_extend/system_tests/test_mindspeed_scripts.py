@@ -60,7 +60,8 @@ def train(inputs, tmp_path_factory):
         line = f"{SHRUNK} {OF_ALL} {flags}".format(inputs=inputs, saved=saved)
         line = line.replace("--unaligned-linear", "") if stock else f"{line} --use-flash-attn"
         output = pretrain(line, bare=True, indexed=True, CUDA_DEVICE_MAX_CONNECTIONS="1", **options)
-        assert options.get("code") or ("stock's layers" in output) == stock
+        divides = stock or flags.startswith(LLAMA_3)
+        assert options.get("code") or ("stock's layers" in output) == divides
         return output
 
     return run
