@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from benchmarks.memory import memory_meter
 from mindspeed_tp.layers.sharded import ShardedLayer
 from tests_extend.commons import assert_close
-from tests_extend.harness.hf_models import LLAMA_SIZES
+from tests_extend.harness.hf_models import LATENT, LLAMA_SIZES
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 256 + len(_SPECIAL)
@@ -24,6 +24,7 @@ _EVEN = {"num_attention_heads": 8, "num_key_value_heads": 2, "intermediate_size"
 # Once mbridge has seen a tied Qwen3, it takes every later one in the process to be tied.
 _TIED = _DENSE | {"tie_word_embeddings": True}
 _ONE_GROUP = {"num_attention_heads": 4, "num_key_value_heads": 1}
+_LATENT = LATENT | {"vocab_size": VOCABULARY, "head_dim": LATENT["qk_rope_head_dim"]}
 _MINIMAX = {
     "num_hidden_layers": 1,
     "num_attention_heads": 48,
@@ -48,6 +49,7 @@ _NEXT = _EXPERTS | {
     "linear_value_head_dim": 4,
 }
 KINDS = {
+    "latent": ("deepseek_v3", _DENSE | _LATENT),
     "dense": ("qwen3", _TIED),
     "moe": ("qwen3_moe", _DENSE | _EXPERTS | {"norm_topk_prob": True}),
     "one head": ("qwen3", _TIED | {"num_attention_heads": 1, "num_key_value_heads": 1}),

@@ -1,6 +1,8 @@
 """What ms-swift's `megatron` command runs on each rank, here on ranks that outlive the job."""
 
+import gc
 import json
+import os
 from unittest import mock
 
 import torch
@@ -9,6 +11,9 @@ import torch.distributed as dist
 from tests_extend.commons import forget_groups
 from tests_extend.framework_tests import models
 from tests_extend.harness.ranks import run_on
+
+# A worker that prepares data would crash if it collected the process groups of an earlier job.
+os.register_at_fork(after_in_child=gc.freeze)
 
 USUAL = {
     "template": "chatml",
@@ -29,7 +34,6 @@ TRAINING = {
     "add_version": False,
     "lora_rank": 3,
     "lora_dropout": 0,
-    "dataset_num_proc": 0,  # A forked worker crashes if it collects the groups of an earlier job.
     "dataloader_num_workers": 0,
     "dataloader_pin_memory": False,
     "load_from_cache_file": False,

@@ -111,6 +111,36 @@ def test_distillation_between_vocabularies(train, tiny, student, teacher, tp):
     models.assert_same_steps(train(student, tp=tp, **options)[2], train(student, **options)[2])
 
 
+def loss_of_a_ray_worker(*folders):
+    """The worker's loss object, without Ray around it."""
+    from swift.ray.megatron.loss.gkd import GKDLoss, TeacherOutput
+
+    ids = models.tokens(models.VOCABULARY)[:, :12].cuda()
+    loaded = []
+    for folder in folders:
+        (model,) = chunks = build(folder)
+        model.config.bridge.load_weights(chunks, str(folder))
+        loaded.append((model, model.eval()(ids, torch.arange(12).expand_as(ids).cuda(), None)))
+    (teacher, teachers_logits), (student, logits) = loaded
+    loss = GKDLoss(SimpleNamespace(context_parallel_size=1))
+    loss.compute_teacher_logits(teacher, [], loss.args)
+    taught = TeacherOutput(full_logits=teachers_logits.detach(), labels=ids)
+    return loss.loss_func(logits, labels=ids, teacher_output=taught, model=student)[0].item()
+
+
+def test_distillation_between_vocabularies_for_ray(tiny):
+    folders = tiny("teacher"), tiny("dense")
+    (expected,) = run_on(1, loss_of_a_ray_worker, *folders)
+    assert run_on(2, loss_of_a_ray_worker, *folders) == pytest.approx([expected] * 2, rel=2e-5)
+
+
+def test_latent_attention(train):
+    _, expected_logits, expected = train("latent", **PADDED | BRIEF)
+    _, logits, steps = train("latent", tp=2, **PADDED | BRIEF)
+    models.assert_same_steps(steps, expected)
+    assert_close(logits, expected_logits)
+
+
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [

@@ -97,6 +97,19 @@ def test_fused_kernels_are_refused_on_an_uneven_vocabulary(tiny):
     run_on(2, start_with_fused_kernels, tiny("dense"), timeout=400)
 
 
+def export_shards(folder):
+    from verl.workers.engine.megatron.delta_export import build_export_index
+
+    forget_groups()
+    engine = verl_jobs.start(folder, forward_only=True, **TP)
+    with pytest.raises(UnsupportedError, match="Send whole weights"):
+        build_export_index(engine.bridge, engine.module)
+
+
+def test_handing_out_shards_is_refused(tiny):
+    run_on(2, export_shards, tiny("dense"))
+
+
 def load_and_export(folder):
     forget_groups()
     engine = verl_jobs.start(folder, forward_only=True, **TP)

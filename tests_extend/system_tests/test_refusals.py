@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.distributed import DistributedDataParallelConfig, TorchFullyShardedDataParallel
 from megatron.core.distributed.fsdp import mcore_fsdp_adapter
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.gpt.gpt_model import GPTModel
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer, muon
 from megatron.core.resharding import refit
 
 from mindspeed_tp import UnsupportedError
@@ -165,7 +165,11 @@ class TestRefusals(DistributedTest):
             mcore_fsdp_adapter.FullyShardedDataParallel(
                 config, DistributedDataParallelConfig(), model
             )
+        with refused("FSDP"):
+            TorchFullyShardedDataParallel(config, DistributedDataParallelConfig(), model)
         with refused("optimizer='muon'"):
             get_megatron_optimizer(OptimizerConfig(optimizer="muon"), [model])
+        with refused("optimizer='muon'"):
+            muon.get_megatron_muon_optimizer(OptimizerConfig(optimizer="muon"), [model])
         with refused("resharding"):
             refit.reshard_model_weights([model], None, None)

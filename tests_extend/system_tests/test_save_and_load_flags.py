@@ -11,6 +11,7 @@ import torch
 from mindspeed_tp.checkpoint import export_hf, import_hf
 from mindspeed_tp.checkpoint.torch_dist import read_metadata
 from mindspeed_tp.layout.record import RECORD
+from mindspeed_tp_patches.policy.job import job
 from tests_extend.harness import releases
 from tests_extend.harness.hf_models import assert_same_bits, edit, logits_of, save_tiny
 from tests_extend.harness.launch_scripts import logged, needs_training, pretrain
@@ -102,6 +103,14 @@ def test_a_resumed_run_keeps_its_vocabulary(tmp_path):
     assert padded_vocabulary(tmp_path / "new/iter_0000004") == 1152
 
 
+def test_a_builder_of_models_pads_to_the_saved_vocabulary(monkeypatch):
+    from megatron.training.vocab_utils import calculate_padded_vocab_size
+
+    assert calculate_padded_vocab_size(1100, 128, 3) == 1152
+    monkeypatch.setattr(job, "saved_vocabulary", 1280)
+    assert calculate_padded_vocab_size(1100, 128, 3) == 1280
+
+
 def assert_refused_on_all_ranks(message, flags, **sizes):
     output = pretrain(flags, script=REPORT_REFUSAL, **sizes)
     refusals = re.findall(r"^REFUSED (.*)", output, re.MULTILINE)
@@ -139,7 +148,7 @@ def test_an_optimizer_that_cannot_be_resharded_names_the_flag(tmp_path):
 @pytest.mark.history
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "job",
+    "kind",
     [
         "--no-dist-ckpt-optim-fully-reshardable --make-vocab-size-divisible-by 1 --vocab-size 301",
         # A new run of this gets stock's layers, whose ranks share a KV group in another way.
@@ -147,9 +156,9 @@ def test_an_optimizer_that_cannot_be_resharded_names_the_flag(tmp_path):
     ],
     ids=["the vocabulary's former cut", "the former choice of layers"],
 )
-def test_per_rank_files_of_the_last_release_resume(job, tmp_path):
+def test_per_rank_files_of_the_last_release_resume(kind, tmp_path):
     path = f"{releases.unpack('0.2.0', tmp_path)}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")
-    flags = f"{job} --use-distributed-optimizer --load {tmp_path} --save-interval 2"
+    flags = f"{kind} --use-distributed-optimizer --load {tmp_path} --save-interval 2"
     former = {"torchrun": True, "PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
     whole = third_step_and_validation(pretrain(f"{flags} --save {tmp_path}", tp=2, **former))
     assert json.loads((tmp_path / "iter_0000002" / RECORD).read_text())["layout_version"] == 1

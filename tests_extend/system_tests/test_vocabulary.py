@@ -48,13 +48,14 @@ def loss_of_gathered(case, width, patched=False):
     labels[0, 0] = case.vocabulary - 1  # padding, which a script masks afterwards
     with pytest.MonkeyPatch.context() as patch:
         if patched:
-            plain = tensor_parallel.vocab_parallel_cross_entropy
+            # Newer versions keep the function on the model.
+            owner = model if hasattr(model, "vocab_parallel_cross_entropy") else tensor_parallel
+            plain = owner.vocab_parallel_cross_entropy
 
             def doubled(*args, **kwargs):
                 return 2 * plain(*args, **kwargs)
 
-            patch.setattr(tensor_parallel, "vocab_parallel_cross_entropy", doubled)
-            patch.setattr(model, "vocab_parallel_cross_entropy", doubled, raising=False)
+            patch.setattr(owner, "vocab_parallel_cross_entropy", doubled)
         return model, model.compute_language_model_loss(labels, trimmed)
 
 

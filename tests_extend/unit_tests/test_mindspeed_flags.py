@@ -206,7 +206,8 @@ def test_hugging_face_weights_are_never_passed_over_in_silence(parse, qwen3, tmp
     ("flags", "way_out"),
     [
         ("--no-create-attention-mask-in-dataloader", "Leave out --no-create"),
-        ("--num-layers 3 --pipeline-model-parallel-size 3", "Add --unaligned-linear"),
+        # Uneven shards refuse `--test-mode`, and with it our attention.
+        ("--num-layers 3 --pipeline-model-parallel-size 3 --test-mode", "on middle pipeline"),
     ],
 )
 def test_documents_that_would_mix_bring_a_warning(parse, monkeypatch, caplog, flags, way_out):
