@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 SETUP := pyproject.toml setup.py $(CONSTRAINTS)
 
-.PHONY: demo test test-parity fuzz test-environment bench lint docs
+.PHONY: demo test test-parity test-matrix fuzz test-environment bench lint docs
 
 demo: $(VENV)/.package
 	$(BIN)/mindspeed-tp demo $(ARGS)
@@ -17,6 +17,9 @@ test: test-environment
 
 test-parity: test-environment
 	$(BIN)/python -m pytest -q -m parity $(ARGS)
+
+test-matrix:
+	.ci/run --full
 
 fuzz: test-environment
 	DRAWS=$(or $(DRAWS),300) SEED=$(SEED) $(BIN)/python -m pytest -q -s \

@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: '17 2 * * *'  # the full matrix
 
 permissions:
   contents: read
@@ -43,7 +45,7 @@ jobs:
             3.12
       - if: matrix.cell == 'contract-2.7.1'
         uses: mamba-org/setup-micromamba@v2
-      - run: ci/run_cell ${{ matrix.cell }}
+      - run: ci/run_cell ${{ matrix.cell }} ${{ github.event_name == 'schedule' && '--full' || '' }}
       - uses: actions/upload-artifact@v4
         with:
           name: outcomes-${{ matrix.cell }}

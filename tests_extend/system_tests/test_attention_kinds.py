@@ -11,7 +11,7 @@ from tests_extend.harness.training import (
     train,
 )
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.by_version]
 either_mode = pytest.mark.parametrize("sequence", [False, True], ids=["tp", "sp"])
 SINKS = {"softmax_type": "learnable"}
 GATE = {"attention_output_gate": True}

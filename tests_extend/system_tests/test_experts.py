@@ -10,7 +10,7 @@ from tests_extend.harness.training import (
     train,
 )
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.by_version]
 EXPERTS = Case(config=MOE)
 EVEN_EXPERTS = EVEN.but(config=MOE | {"moe_ffn_hidden_size": 20})
 STOCK = Parallel(stock=True)

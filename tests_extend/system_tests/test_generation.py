@@ -14,7 +14,7 @@ from tests_extend.harness.cases import EVEN, LLAMA, MLA, MOE, Case
 from tests_extend.harness.models import make_config, make_model, perturb
 from tests_extend.harness.ranks import run_on
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.by_version]
 CASES = {
     "llama": Case(config=LLAMA),
     "gpt": Case(heads=7, groups=1, model={"position_embedding_type": "learned_absolute"}),

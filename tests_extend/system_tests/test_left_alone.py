@@ -200,6 +200,7 @@ def stored(folder):
 
 @needs_training
 @pytest.mark.training
+@pytest.mark.long
 def test_flags_that_stock_runs_give_stocks_model_and_checkpoint(tmp_path):
     (script := tmp_path / "late_length.py").write_text(LATE_LENGTH)
     plain = pretrain(f"{DIVIDING} --save {tmp_path}/plain", tp=2)

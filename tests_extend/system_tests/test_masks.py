@@ -25,7 +25,7 @@ from tests_extend.harness.training import (
 )
 from tests_extend.unit_tests.common import DistributedTest
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.by_version]
 without_te = pytest.mark.skipif(has_te(), reason="TE is installed")
 SP = Parallel(2, sequence=True)
 TE = UNEVEN.but(te_spec=True, steps=1)

@@ -6,7 +6,7 @@ from mindspeed_tp.backends.libraries import has_te
 from tests_extend.harness.cases import EVEN, Case, Parallel
 from tests_extend.harness.training import assert_matches_one_rank
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.by_version]
 needs_te = pytest.mark.skipif(not has_te(), reason="needs Transformer Engine")
 either_spec = pytest.mark.parametrize(
     "te_spec", [False, pytest.param(True, marks=[pytest.mark.te, needs_te])]

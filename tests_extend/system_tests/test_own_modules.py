@@ -18,7 +18,7 @@ from tests_extend.harness.cases import EVEN, MLA, MOE, Case
 from tests_extend.harness.models import make_config
 from tests_extend.harness.ranks import run_on
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.by_version]
 
 ODD_VOCABULARY = EVEN.but(vocabulary=101, lengths=(13,), layers=1, config={"qk_layernorm": True})
 SHARED_GROUP = ODD_VOCABULARY.but(groups=1)

@@ -24,7 +24,7 @@ from tests_extend.harness.cases import BF16, EVEN, MOE, Case
 from tests_extend.harness.models import make_config, make_model
 from tests_extend.unit_tests.common import DistributedTest
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.by_version]
 
 
 def refused(pattern):

@@ -91,6 +91,7 @@ def padded_vocabulary(folder):
     return read_metadata(folder).state_dict_metadata["output_layer.weight"].size[0]
 
 
+@pytest.mark.long
 def test_a_resumed_run_keeps_its_vocabulary(tmp_path):
     """Stock pads 1100 tokens to 1280 rows at TP 2, and to 1152 at TP 1 and TP 3."""
     flags = f"""{DIVIDING} --vocab-size 1100 --untie-embeddings-and-output-weights

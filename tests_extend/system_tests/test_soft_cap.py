@@ -10,7 +10,11 @@ from tests_extend.harness.training import aimed, assert_same_training, oracle, t
 from tests_extend.harness.user_programs import Program
 
 has_cap = hasattr(TransformerConfig, "attn_logit_softcapping")
-pytestmark = [pytest.mark.parity, pytest.mark.skipif(not has_cap, reason="Megatron has no cap")]
+pytestmark = [
+    pytest.mark.parity,
+    pytest.mark.by_version,
+    pytest.mark.skipif(not has_cap, reason="Megatron has no cap"),
+]
 BASE = Case(layers=1, steps=2, config={"attn_logit_softcapping": 0.5})
 TWO = Parallel(2, sequence=True)
 

@@ -23,7 +23,7 @@ from tests_extend.harness.training import aimed, assert_matches_one_rank
 from tests_extend.harness.user_programs import Program
 from tests_extend.unit_tests.common import DistributedTest
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.by_version]
 both_cases = pytest.mark.parametrize("case", [UNEVEN, EVEN], ids=["our layers", "stock's layers"])
 # On 4 ranks its vocabulary is cut as 16, 16, 9, 0, so two ranks have spare columns.
 SMALL = UNEVEN.but(vocabulary=41, groups=9, head_size=6)
