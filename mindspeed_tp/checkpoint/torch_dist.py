@@ -65,9 +65,8 @@ def read_metadata(folder: Path) -> dcp.Metadata:
 
 def read_object(folder: Path, metadata: dcp.Metadata, key: str) -> Any:
     """What Megatron stored as a `ShardedObject`."""
-    return torch.load(_read_item(folder, metadata, MetadataIndex(key)), "cpu", weights_only=False)[
-        0
-    ]
+    saved = _read_item(folder, metadata, MetadataIndex(key))
+    return torch.load(saved, "cpu", weights_only=False)[0]
 
 
 def _read_item(folder: Path, metadata: dcp.Metadata, index: MetadataIndex) -> io.BytesIO:
