@@ -64,6 +64,8 @@ class Placement:
         )
 
     def merge(self, pieces: list[Tensor]) -> Tensor:
+        if not any(self.ranges):
+            return pieces[0].detach()  # It is the empty shard itself, and was never stacked.
         unstacked = [piece.detach()[(0,) * len(self.stack_shape)] for piece in pieces]
         return torch.cat(unstacked, self.dim) if len(pieces) > 1 else unstacked[0]
 

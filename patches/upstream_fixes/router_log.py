@@ -1,4 +1,4 @@
-"""The log of the routers' losses, where the last pipeline stage has no experts.
+"""The log of the routers' losses, where a pipeline stage has no experts.
 
 Stock sums the values over the stages, and then over the groups that this stage's routers named.
 A stage with no router knows no group, and logs a fraction. Here those groups come first.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils
@@ -47,6 +48,26 @@ def reduce_tracker(call: Call, track_names: list[str] | None, pg_collection: Any
         if averages and not versions.LOSS_TRACKER_ALWAYS_AVERAGES.hold():
             group = pg_collection.dp if pg_collection else parallel_state.get_data_parallel_group()
             dist.all_reduce(entry["values"], dist.ReduceOp.AVG, group)
+    call()
+
+
+@patch(
+    "megatron.core.transformer.moe.moe_utils:track_moe_metrics",
+    releases=versions.LOSS_TRACKER_FORGETS_MTP,
+    part="MoE",
+    reason="A pipeline stage with no experts has no place for MTP's layers, so the sum hangs.",
+)
+def with_places_for_mtp(
+    call: Call,
+    force_initialize: bool,
+    track_names: list[str] | None,
+    num_layers: int,
+    mtp_num_layers: int | None,
+) -> None:
+    if force_initialize and track_names and mtp_num_layers:
+        tracker = moe_utils.get_moe_layer_wise_logging_tracker()
+        for name in set(track_names) - tracker.keys():
+            tracker[name] = {"values": torch.zeros(num_layers + mtp_num_layers, device="cuda")}
     call()
 
 

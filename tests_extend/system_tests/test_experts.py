@@ -114,8 +114,13 @@ def test_the_log_has_one_ranks_losses(case, per_token):
 
 
 @pytest.mark.brief
-def test_the_log_of_a_last_stage_with_no_experts():
-    case = EXPERTS.but(steps=1, named_weights=True, config={"moe_layer_freq": [1, 0]})
+@pytest.mark.parametrize(
+    "config",
+    [{"moe_layer_freq": [1, 0]}, {"moe_layer_freq": [0, 1], "mtp_num_layers": 1}],
+    ids=["the last", "the first, with mtp"],
+)
+def test_the_log_of_a_stage_with_no_experts(config):
+    case = EXPERTS.but(steps=1, named_weights=True, config=config)
     runs = (train(case, each, log=True) for each in (Parallel(2, pp=2, sequence=True), STOCK))
     assert_same_training(*runs)
 

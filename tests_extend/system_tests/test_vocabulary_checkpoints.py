@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests_extend.harness.cases import EVEN, Parallel
+from tests_extend.harness.cases import EVEN, MLA, Parallel
 from tests_extend.system_tests.test_checkpoints import (
     BUCKETS,
     GATED,
@@ -28,8 +28,10 @@ PER_RANK = {"distrib_optim_sharding_type": "dp_reshardable"}
         (SMALL, Parallel(3, dp=2, ddp=SHARDED), Parallel(3, ddp=SHARDED), PER_RANK),
         (TIED_SMALL, Parallel(3, pp=2, ddp=BUCKETS), Parallel(4, ddp=BUCKETS), RESHARDABLE),
         (TIED_SMALL, Parallel(3, pp=2, ddp=BUCKETS), Parallel(3, pp=2, ddp=BUCKETS), PER_RANK),
+        # MLA's down-projection is as wide as this vocabulary, and so has its cut.
+        (SMALL.but(vocabulary=13, config=MLA), Parallel(2), Parallel(3), None),
     ],
-    ids=["4-3", "3-stock", "per-rank optimizer", "own bucket", "own bucket, per rank"],
+    ids=["4-3", "3-stock", "per-rank optimizer", "own bucket", "own bucket, per rank", "mla"],
 )
 def test_a_rank_that_holds_no_token(case, first, second, metadata, tmp_path):
     stop_and_resume(case, first, second, tmp_path, metadata)
