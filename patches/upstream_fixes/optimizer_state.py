@@ -11,6 +11,7 @@ from megatron.core.optimizer.optimizer import ChainedOptimizer, MegatronOptimize
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.migration import flat_buffers, optimizers
+from mindspeed_tp_patches.upstream_fixes.adam_steps import has_parameters
 
 OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 PLAIN = "megatron.core.optimizer.optimizer"
@@ -42,9 +43,21 @@ def unpadded_offsets(call: Call, optimizer: DistributedOptimizer) -> object:
             buffer.param_index_map = offsets
 
 
-@patch(f"{OPTIMIZER}.state_dict", reason="Without Apex or TE it fails before the first step.")
+@patch(
+    f"{OPTIMIZER}.state_dict",
+    reason="Without Apex or TE it fails before the first step, or if it has no parameter.",
+)
 def empty_state(call: Call, optimizer: DistributedOptimizer) -> object:
     adam = optimizer.optimizer
+    if isinstance(adam, TORCH_ADAM) and not has_parameters(adam):
+        # Stock reads the count from any parameter's state.
+        steps = float(adam.param_groups[0].get("step", 0))
+        state: dict = adam.state
+        state["no parameter"] = {"step": torch.tensor(steps, device="cpu")}
+        try:
+            return call()
+        finally:
+            state.clear()
     if isinstance(adam, TORCH_ADAM) and not adam.state:
         for parameter in (each for group in adam.param_groups for each in group["params"]):
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
@@ -114,9 +127,12 @@ def _for_own_adam(adam: torch.optim.Optimizer, saved: dict) -> dict:
     groups = [dict(group) for group in saved["param_groups"]]
     saved, is_fused = saved | {"param_groups": groups}, "bias_correction" in adam.defaults
     was_fused = any("bias_correction" in group for group in groups)
-    if is_fused == was_fused or not (is_fused or isinstance(adam, TORCH_ADAM)):
-        return saved
     state = dict(saved.get("state", {}))
+    # A first rank without parameters has also saved its count in the groups.
+    lacks_counts = "common_step" not in state and any("step" not in e for e in state.values())
+    is_ready = is_fused == was_fused and (is_fused or not lacks_counts)
+    if is_ready or not (is_fused or isinstance(adam, TORCH_ADAM)):
+        return saved
     steps = [state.pop("common_step", None), *(each.get("step") for each in state.values())]
     steps += (group.get("step") for group in groups)
     step = int(next((each for each in steps if each is not None), 0))

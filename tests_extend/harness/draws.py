@@ -263,6 +263,7 @@ def limit_of_stock(case, error):
         "a recomputed softmax, which masks in place": (on_softmax, "by an inplace operation"),
         "MTP with no_rope_freq": (mtp and "no_rope_freq" in case.config, "index out of range"),
         "TE on one token": (case.kind != "gpt" and 1 in case.lengths, "qkv memory layout"),
+        "T5's two masks for TE in a recomputed attention": (case.kind == "t5", "is of type tuple"),
         "a patch of a cached forward": (program == "class patch", "no attribute 'cache_clear'"),
     }
     met = (name for name, (applies, words) in limits.items() if applies and words in str(error))

@@ -51,9 +51,11 @@ def kinds_of(case, parallel, resumed):
 
 def for_the_oracle(case):
     """The same model and data, in a form that stock runs."""
+    # A program around the whole model changes its result, which is then the logits or the loss.
+    is_around_the_model = case.program and case.program.target == ""
     return case.but(
         documents="apart" if case.packs else None,
-        own_loss=None,
+        own_loss=case.own_loss if is_around_the_model else None,
         mask=None if refuses_mask(case) else case.mask,
         config={} if has_te() else {"moe_grouped_gemm": False},
     )

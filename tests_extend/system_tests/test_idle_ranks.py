@@ -15,12 +15,13 @@ from tests_extend.harness.training import (
     train_on_rank,
 )
 from tests_extend.harness.user_programs import Program
-from tests_extend.system_tests.test_checkpoints import stop_and_resume
+from tests_extend.system_tests.test_checkpoints import RESHARDABLE, SHARDED, stop_and_resume
 
 pytestmark = [pytest.mark.parity, pytest.mark.te]
 BASE = Case(layers=1, steps=2, batch=1, named_weights=True, te_spec=has_te(), config=LLAMA)
 CORE = "decoder.layers.*.self_attention.core_attention"
 SINKS = {"softmax_type": "learnable", "qk_layernorm": True}
+AS_IN_TRAINING = RESHARDABLE | {"chained_optim_avoid_prefix": True}
 OVERLAP = {"overlap_grad_reduce": True}
 
 
@@ -80,6 +81,16 @@ def test_an_expert_that_is_trained_alone_in_stocks_layers(length):
     config = MOE | {"moe_ffn_hidden_size": 20}
     case = EVEN.but(lengths=(length,), named_weights=True, frozen="local_experts.0.", config=config)
     check(case, Parallel(2, sequence=True, ep=2, expert_tp=1))
+
+
+@pytest.mark.parametrize("ddp", [{}, SHARDED], ids=["plain", "sharded"])
+def test_saving_from_a_first_stage_with_no_experts(ddp, tmp_path):
+    """Its optimizer for experts has no parameter, and its first rank writes the count of steps."""
+    case = BASE.but(layers=2, lengths=(13, 13), steps=4, config=MOE | {"moe_layer_freq": [0, 1]})
+    sizes = {"sequence": True, "ep": 2, "expert_tp": 1, "ddp": ddp}
+    stop_and_resume(
+        case, Parallel(2, pp=2, **sizes), Parallel(2, **sizes), tmp_path, AS_IN_TRAINING
+    )
 
 
 def test_saving_mtp_from_a_rank_with_no_vocabulary(tmp_path):
