@@ -39,8 +39,12 @@ def test_a_rank_that_holds_no_token(case, first, second, metadata, tmp_path):
 
 @pytest.mark.parametrize(
     ("case", "ddp", "second"),
-    [(GATED, {}, Parallel(3)), (EVEN, SHARDED, Parallel(2, pp=2, ddp=SHARDED))],
-    ids=["our layers", "stock's layers"],
+    [
+        (GATED, {}, Parallel(3)),
+        (EVEN, SHARDED, Parallel(2, pp=2, ddp=SHARDED)),
+        (GATED, BUCKETS, Parallel(2, pp=2, ddp=BUCKETS)),
+    ],
+    ids=["our layers", "stock's layers", "overlapped"],
 )
 def test_tied_embeddings_with_mtp_in_a_pipeline(case, ddp, second, tmp_path):
     lengths = case.lengths[:1] * 2

@@ -1,0 +1,45 @@
+"""A last pipeline stage with tied embeddings and multi-token prediction.
+
+Its logits come from its own copy of the embedding. Stock allocates the output layer's weight all
+the same, and that weight never gets a gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from megatron.core.distributed import DistributedDataParallel
+from torch.nn import Parameter
+
+from mindspeed_tp_patches.engine import Call, patch
+
+
+@patch(
+    "megatron.core.distributed.distributed_data_parallel"
+    ":DistributedDataParallel._make_backward_post_hook",
+    reason="With overlap_grad_reduce, a bucket waits for the gradient of a weight that is unused.",
+)
+def report_unused_weight(
+    call: Call, wrapper: DistributedDataParallel, param: Parameter
+) -> Callable[..., None]:
+    hook = call()
+    if not (wrapper.ddp_config.overlap_grad_reduce and getattr(param, "shared_embedding", False)):
+        return hook
+    unused = _unused_beside(param, wrapper)
+    if unused is None or not unused.requires_grad:
+        return hook
+
+    def report_both(*arguments: object) -> None:
+        hook(*arguments)
+        wrapper.param_to_bucket_group[unused].register_grad_ready(unused)
+
+    return report_both
+
+
+def _unused_beside(embedding: Parameter, wrapper: DistributedDataParallel) -> Parameter | None:
+    for model in wrapper.modules():
+        is_tied = getattr(model, "share_embeddings_and_output_weights", False)
+        has_both = getattr(model, "mtp_process", False) and hasattr(model, "output_layer")
+        if is_tied and has_both and model.shared_embedding_or_output_weight() is embedding:
+            return model.output_layer.weight
+    return None
