@@ -132,6 +132,37 @@ def test_other_adapters_are_refused_on_uneven_shards(tiny, kind):
         assert "Use LoRA" in message
 
 
+def adapt_each_expert(folder):
+    from megatron.bridge.peft.lora import LoRA
+
+    for options in ({"share_expert_adapters": False}, {"experts_shared_outer_loras": True}):
+        _, chunks = bridge_jobs.load(folder, tp=2, **SPLIT_EXPERTS)
+        with pytest.raises(UnsupportedError, match=r"GroupedExpert.*Use LoRA"):
+            LoRA(dim=4, target_modules=["linear_fc1"], **options)(chunks)
+
+
+def test_an_adapter_for_each_split_expert_is_refused(tiny):
+    run_on(2, adapt_each_expert, tiny("moe"))
+
+
+def map_stacked_experts(folder):
+    from megatron.bridge.models.conversion.param_mapping import FusedGatedExpertMapping
+
+    _, (model,) = bridge_jobs.load(folder, tp=2, **SPLIT_EXPERTS)
+    name = "decoder.layers.0.mlp.experts.linear_fc1"
+    layer, mapping = model.get_submodule(name), FusedGatedExpertMapping(f"{name}.weight1", "stack")
+    shape = 4, 2 * model.config.moe_ffn_hidden_size, model.config.hidden_size
+    stack = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    shard = mapping.hf_to_megatron(stack, layer)
+    assert torch.equal(sharding.gather(layer.weight1, shard).cpu(), stack[1])
+    with pytest.raises(UnsupportedError, match="Send whole weights"):
+        mapping.local_hf_params(shard, global_param_name=f"{name}.weight1", megatron_module=layer)
+
+
+def test_stacked_experts_load_and_their_shards_are_not_handed_out(tiny):
+    run_on(2, map_stacked_experts, tiny("moe"))
+
+
 @pytest.mark.parametrize("kind", ["LoRA", "DoRA"])
 def test_a_model_that_divides_keeps_stocks_layers(tiny, kind):
     assert run_on(2, adapt, tiny("dividing"), kind) == [False, False]

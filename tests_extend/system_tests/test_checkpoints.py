@@ -16,7 +16,7 @@ from mindspeed_tp_patches import stock_megatron
 from mindspeed_tp_patches.engine.versions import megatron_version
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness import shards
-from tests_extend.harness.cases import LLAMA, MLA, MOE, Case, Parallel
+from tests_extend.harness.cases import BF16, LLAMA, MLA, MOE, Case, Parallel
 from tests_extend.harness.models import make_config, make_model, perturb
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import Trainer, oracle
@@ -90,6 +90,16 @@ def stop_and_resume(case, first, second, folder, metadata=None, asynchronously=F
 @pytest.mark.brief
 def test_resuming_continues_the_run(first, second, tmp_path):
     stop_and_resume(GATED, first, second, tmp_path)
+
+
+def test_half_precision_resumes_with_its_master_weights(tmp_path):
+    case, parallel = GATED.but(config=BF16), Parallel(2, sequence=True)
+    unbroken = run_on(2, leg, case, parallel, range(4))
+    run_on(2, leg, case, parallel, (0, 1), None, tmp_path)
+    resumed = run_on(2, leg, case, parallel, (2, 3), tmp_path)
+    assert resumed[0][0] == unbroken[0][0][2:]
+    finals = (shards.assemble([final for _, final in run]) for run in (resumed, unbroken))
+    torch.testing.assert_close(*finals, rtol=0, atol=0)
 
 
 EXPERTS = MOE | {"moe_shared_expert_intermediate_size": 23, "moe_shared_expert_gate": True}
