@@ -124,7 +124,7 @@ def _first_rows_differ(model: LanguageModule, rows: Tensor, group: ProcessGroup)
     if model.tp_admission.has_compared_rows:
         return False
     model.tp_admission.has_compared_rows = True
-    return verdicts.shared("rows", len(rows), lambda counts: len(set(counts)) > 1, group)
+    return verdicts.shared("rows", len(rows), verdicts.differ, group)
 
 
 @patch(

@@ -29,3 +29,8 @@ def shared(
 def first(findings: list) -> Any:
     """A judge that returns the first rank's finding that is not empty."""
     return next(filter(None, findings), None)
+
+
+def differ(findings: list) -> bool:
+    """A judge that says whether any two ranks have found different values."""
+    return len(set(findings)) > 1

@@ -133,7 +133,7 @@ def _only_some_ranks_train(module: MegatronModule, hidden_states: Tensor) -> boo
         return False
     if not hasattr(module, "tp_only_some_ranks_train"):
         module.tp_only_some_ranks_train = verdicts.shared(
-            "experts", _is_trained(module.experts), lambda of: len(set(of)) > 1, module.ep_group
+            "experts", _is_trained(module.experts), verdicts.differ, module.ep_group
         )
     return module.tp_only_some_ranks_train
 

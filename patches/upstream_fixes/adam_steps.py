@@ -21,11 +21,10 @@ def share_steps(call: Call, chain: ChainedOptimizer) -> object:
     parts = (each for each in chain.chained_optimizers if not isinstance(each, ChainedOptimizer))
     adams = [each.optimizer for each in parts if each.optimizer is not None]
     counts = [count for each in adams if has_parameters(each) and (count := _steps_of(each))]
+    idle = [group for each in adams if not has_parameters(each) for group in each.param_groups]
     if counts:
-        for adam in adams:
-            if not has_parameters(adam):
-                for group in adam.param_groups:
-                    group["step"] = counts[0]
+        for group in idle:
+            group["step"] = counts[0]
     return result
 
 
