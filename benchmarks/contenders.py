@@ -35,7 +35,7 @@ class Contender:
     ranks: int
     #: How many such runs share the machine.
     copies: int = 1
-    may_share: bool = True
+    may_balance: bool = True
 
 
 def ways_around(shape: ModelShape, layers: int, length: int, ranks: int) -> dict[str, Contender]:
@@ -46,7 +46,7 @@ def ways_around(shape: ModelShape, layers: int, length: int, ranks: int) -> dict
     smaller = alternatives.largest_dividing(shape, ranks)
     contenders = {
         OURS: Contender("adaptor", shape, layers, length, ranks),
-        NOT_SHARING: Contender("adaptor", shape, layers, length, ranks, may_share=False),
+        NOT_SHARING: Contender("adaptor", shape, layers, length, ranks, may_balance=False),
         "padded, stock": padded("stock", ranks),
         PADDED: padded("forced", ranks),
         "padded, DTensor": padded("dtensor", ranks),
@@ -133,7 +133,7 @@ def prepare(contender: Contender) -> tuple[int, int]:
     from mindspeed_tp_patches.installation import keep_only
 
     os.environ[environment.FORCE] = str(int(contender.code == "forced"))
-    if not contender.may_share:
+    if not contender.may_balance:
         os.environ[environment.SHARE] = "0"
     if contender.code.startswith("stock"):
         keep_only("stand_ins.norm")  # Without Apex, stock has no norm for sequence parallelism.

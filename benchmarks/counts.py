@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindspeed_tp import environment
 from mindspeed_tp.collectives import sequence_length
-from mindspeed_tp.layout import ModelShape, Split, alternatives, plan, sharing, traffic, work
+from mindspeed_tp.layout import ModelShape, Split, alternatives, load_balancing, plan, traffic, work
 from mindspeed_tp.layout.cost import Entries
 from mindspeed_tp.layout.step import BF16_BYTES, Step
 
@@ -120,16 +120,19 @@ def count_pair(
 
 def _beside_predictions(shape: ModelShape, step: Step, traces: Sequence[Trace]) -> dict[str, Any]:
     ranks, repeats = len(traces), {"attention": step.layers, "mlp": step.layers, "output": 1}
-    layout, price = plan(shape, ranks), sharing.price_on("cpu", environment.shares())
+    layout, balancing_cost = (
+        plan(shape, ranks),
+        load_balancing.cost_on("cpu", environment.load_balancing()),
+    )
     entries = Entries.of_layout(layout)
     matrices = {"attention": entries.attention, "mlp": entries.mlp, "output": entries.vocabulary}
     flops_per_work = 6 * step.length  # Backward is twice forward, and a multiply-add is two FLOPs.
     predicted = {
         "flops": {
             block: [flops_per_work * each for each in shares]
-            for block, shares in work.of_layout(layout, step, price).blocks.items()
+            for block, shares in work.of_layout(layout, step, balancing_cost).blocks.items()
         },
-        "sent_bytes": traffic.of_layout(layout, step, price),
+        "sent_bytes": traffic.of_layout(layout, step, balancing_cost),
         "matrix_bytes": {b: matrices[b].scaled(n * BF16_BYTES).sizes for b, n in repeats.items()},
     }
     counted = {
@@ -146,7 +149,7 @@ def _beside_predictions(shape: ModelShape, step: Step, traces: Sequence[Trace]) 
     }
     useful = work.of_stock(shape, ranks, step).total
     padded = work.of_stock(alternatives.padded(shape, ranks), ranks, step)
-    on_cuda = work.of_layout(layout, step, sharing.PRICES["cuda"])
+    on_cuda = work.of_layout(layout, step, load_balancing.COSTS["cuda"])
     return {
         "tp": ranks,
         "length": step.length,

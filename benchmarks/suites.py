@@ -24,7 +24,7 @@ from benchmarks.contenders import (
 from benchmarks.models import MODELS
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
-from mindspeed_tp.layout import ModelShape, alternatives, plan, sharing, work
+from mindspeed_tp.layout import ModelShape, alternatives, load_balancing, plan, work
 from mindspeed_tp.layout.step import Step
 from mindspeed_tp.local_ranks.pool import RankPool
 
@@ -48,8 +48,8 @@ def _layers_only(name: str) -> ModelShape:
 
 def _race(name: str, shape: ModelShape, layers: int, length: int, ranks: int, rounds: int) -> Any:
     results = race(ways_around(shape, layers, length, ranks), rounds)
-    price = sharing.price_on(current_backend().device, environment.shares())
-    counted = work.of_layout(plan(shape, ranks), Step(layers, length), price)
+    balancing_cost = load_balancing.cost_on(current_backend().device, environment.load_balancing())
+    counted = work.of_layout(plan(shape, ranks), Step(layers, length), balancing_cost)
     share = counted.critical_path / counted.total
     results["limit"] = {
         key: {statistic: share * value for statistic, value in results[ONE_RANK][key].items()}

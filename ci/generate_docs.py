@@ -24,7 +24,7 @@ def refusals() -> str:
         (
             entry.feature,
             ", ".join(f"`{name}`" for name in [*entry.fields, *(entry.condition or ())[:1]]),
-            entry.way_out,
+            entry.hint,
         )
         for entry in REFUSED.values()
     )

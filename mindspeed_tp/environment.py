@@ -39,7 +39,7 @@ def forced() -> bool:
     return _is_on(FORCE)
 
 
-def shares() -> bool | None:
+def load_balancing() -> bool | None:
     """Whether ranks always share attention's work, or never. None leaves it to the price."""
     return _is_on(SHARE) if os.environ.get(SHARE, "").strip() else None
 

@@ -12,7 +12,7 @@ from mindspeed_tp import environment
 from mindspeed_tp.backends import cpu, current_backend, libraries, npu
 from mindspeed_tp.errors import PatchError
 from mindspeed_tp_patches.engine import frameworks, registry
-from mindspeed_tp_patches.engine.ledger import Ledger
+from mindspeed_tp_patches.engine.manager import PatchManager
 from mindspeed_tp_patches.engine.versions import (
     LACKS_TARGETS_FOR_EXPERTS,
     TESTED_VERSIONS,
@@ -23,7 +23,7 @@ from mindspeed_tp_patches.engine.versions import (
 # MindSpeed replaces the very functions that are wrapped here.
 _RIVALS = ("mindspeed.megatron_adaptor", "mindspeed_llm.megatron_adaptor")
 
-_torch, _device, _shards, _training = Ledger(), Ledger(), Ledger(), Ledger()
+_torch, _device, _shards, _training = PatchManager(), PatchManager(), PatchManager(), PatchManager()
 _wanted = False
 
 
@@ -61,8 +61,8 @@ def uninstall() -> None:
     global _wanted
     _wanted = False
     frameworks.undo()
-    for ledger in (_training, _shards, _device, _torch):
-        ledger.undo()
+    for manager in (_training, _shards, _device, _torch):
+        manager.undo()
 
 
 def keep_only(*areas: str) -> None:
@@ -82,8 +82,8 @@ def stock_megatron(*areas: str) -> Iterator[None]:
 
 
 def applied_patches() -> list[registry.Patch]:
-    ledgers = {"megatron.core": _shards, "megatron.training": _training}
-    wanted = (each for package in ledgers if ledgers[package] for each in _patches_of(package))
+    managers = {"megatron.core": _shards, "megatron.training": _training}
+    wanted = (each for package in managers if managers[package] for each in _patches_of(package))
     applied = [each for each in wanted if each.releases.hold() and each not in registry.left_out]
     return applied + frameworks.progress.applied
 

@@ -41,7 +41,7 @@ def installation_facts() -> dict[str, object]:
         "the device": current_backend().device,
         environment.COLLECTIVES: os.environ.get(environment.COLLECTIVES, "").strip().lower()
         or None,
-        environment.SHARE: environment.shares(),
+        environment.SHARE: environment.load_balancing(),
     }
 
 

@@ -27,7 +27,7 @@ class KVExchange:
         self._readers = [int(source == rank) for source in sources]
         self._source = [int(peer == sources[rank]) for peer in range(group.size())]
         # Only a rank's first group can have begun on earlier ranks.
-        start = layout.shares[rank][0].heads * layout.blocks_per_head * layout.head_size
+        start = layout.kv_parts[rank][0].heads * layout.blocks_per_head * layout.head_size
         self.columns = range(start, start + self._width) if any(self._readers) else range(0)
         self._in_flight: Pending | None = None
 
@@ -73,7 +73,7 @@ def unpack_qkv(
 
 
 def separate_gates(query: Tensor, layout: HeadLayout, rank: int) -> tuple[Tensor, Tensor]:
-    runs = query.split([share.heads for share in layout.shares[rank] for _ in range(2)], dim=2)
+    runs = query.split([part.heads for part in layout.kv_parts[rank] for _ in range(2)], dim=2)
     return torch.cat(runs[::2], dim=2), torch.cat(runs[1::2], dim=2)
 
 
@@ -85,7 +85,7 @@ class _UnpackQKV(torch.autograd.Function):
         ctx: Any, fused: Tensor, layout: HeadLayout, rank: int, exchange: KVExchange | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.layout, ctx.rank, ctx.exchange, ctx.shape = layout, rank, exchange, fused.shape
-        ctx.product_takes_part = exchange is not None and exchange.started
+        ctx.gemm_takes_part = exchange is not None and exchange.started
         if exchange and not exchange.started:
             exchange.send(fused)
         parts = list(_parts(fused, layout, rank))
@@ -110,7 +110,7 @@ class _UnpackQKV(torch.autograd.Function):
             heads.copy_(queries[index])
             if pair is not None:
                 pair[:, :, 0], pair[:, :, 1] = key[:, :, index], value[:, :, index]
-        if ctx.exchange and not ctx.product_takes_part:
+        if ctx.exchange and not ctx.gemm_takes_part:
             ctx.exchange.add_returned_gradient(fused)
         return fused, None, None, None
 
@@ -118,7 +118,7 @@ class _UnpackQKV(torch.autograd.Function):
 def _parts(fused: Tensor, layout: HeadLayout, rank: int) -> Iterator[tuple[Tensor, Tensor | None]]:
     """For each of the rank's groups, views of its query heads and, if it is here, its K/V pair."""
     blocks, start = fused.unflatten(-1, (-1, layout.head_size)), 0
-    for share in layout.shares[rank]:
-        stop = start + share.heads * layout.blocks_per_head
-        yield blocks[:, :, start:stop], blocks[:, :, stop : stop + 2] if share.owns_kv else None
+    for part in layout.kv_parts[rank]:
+        stop = start + part.heads * layout.blocks_per_head
+        yield blocks[:, :, start:stop], blocks[:, :, stop : stop + 2] if part.owns_kv else None
         start = stop + 2

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import forward_pass
-from mindspeed_tp.collectives.forward_pass import SEEN_IN_THIS_PROCESS
+from mindspeed_tp.collectives import forward_context
+from mindspeed_tp.collectives.forward_context import SEEN_IN_THIS_PROCESS
 from mindspeed_tp.collectives.sizes import exchange_sizes
 from mindspeed_tp.layout import Split
 
@@ -25,15 +25,15 @@ def sequence_length(length: int) -> AbstractContextManager[None]:
     """
     if length < 1:
         raise ValueError(f"A sequence needs at least one token, but its length is {length}.")
-    return forward_pass.changed(sequence=None, given_length=length)
+    return forward_context.changed(sequence=None, given_length=length)
 
 
-def on_record(split: Split | None) -> AbstractContextManager[None]:
-    return forward_pass.changed(sequence=split, given_length=None)
+def recorded(split: Split | None) -> AbstractContextManager[None]:
+    return forward_context.changed(sequence=split, given_length=None)
 
 
 def recorded_split(group: ProcessGroup) -> Split | None:
-    state = forward_pass.current()
+    state = forward_context.current()
     return split_of_length(state.given_length, group) if state.given_length else state.sequence
 
 
@@ -65,7 +65,7 @@ def split_of_local(local: Tensor, group: ProcessGroup) -> Split:
 
 def uneven_split_of_local(local: Tensor, group: ProcessGroup) -> Split | None:
     """For stock's code: None, at no cost, unless there is reason to think the rows uneven."""
-    state = forward_pass.current()
+    state = forward_context.current()
     if record := recorded_split(group):
         may_differ = not record.even
     elif state.cuts is not None and not state.cuts:  # They come from outside the model's pass.
@@ -86,13 +86,13 @@ def has_carried_uneven_rows(group: ProcessGroup) -> bool:
 
 def exchanged_split(local: Tensor, group: ProcessGroup) -> Split:
     split = _noted(exchange_sizes(local, 0, group), group)
-    forward_pass.current().seen.rows_brought[group] = split
+    forward_context.current().seen.rows_brought[group] = split
     return split
 
 
 def split_to_return(length: int, group: ProcessGroup) -> Split:
     """As `split_of_whole`, but rows that were just gathered with no record go back as they came."""
-    brought = forward_pass.current().seen.rows_brought.pop(group, None)
+    brought = forward_context.current().seen.rows_brought.pop(group, None)
     record = recorded_split(group)
     if brought and brought.total == length and (record is None or record.total != length):
         return brought
@@ -100,7 +100,7 @@ def split_to_return(length: int, group: ProcessGroup) -> Split:
 
 
 def _noted(split: Split, group: ProcessGroup) -> Split:
-    state = forward_pass.current()
+    state = forward_context.current()
     if state.cuts is not None:
         state.cuts.add((group, split))
     if not split.even:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import forward_pass
+from mindspeed_tp.collectives import forward_context
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.cuts import Cuts
 
@@ -27,8 +27,8 @@ def cuts_of(group: ProcessGroup) -> Cuts:
 def note_features(split: Split, group: ProcessGroup) -> Split:
     """A gather of features asks for sizes only in a group that has carried uneven ones."""
     if not split.even:
-        forward_pass.current().seen.uneven_features.add(group)
-        forward_pass.SEEN_IN_THIS_PROCESS.uneven_features.add(group)
+        forward_context.current().seen.uneven_features.add(group)
+        forward_context.SEEN_IN_THIS_PROCESS.uneven_features.add(group)
     return split
 
 

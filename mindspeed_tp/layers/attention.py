@@ -23,19 +23,19 @@ from mindspeed_tp.layers.mask_rules import MaskRules, TERules, checked
 from mindspeed_tp.layers.shard_descriptions import describe_uneven
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layers.unfused_attention import UnfusedAttention
-from mindspeed_tp.layout import ModelLayout, Partition, cost, refusals, sharing
+from mindspeed_tp.layout import ModelLayout, Partition, cost, load_balancing, refusals
+from mindspeed_tp.layout.load_balancing import Task
 from mindspeed_tp.layout.queries import Document, Queries, Spans, of_batch
-from mindspeed_tp.layout.reasons import Cause
-from mindspeed_tp.layout.sharing import Task
+from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.ops import user_code
 from mindspeed_tp.ops.attention import alibi, all_keys
 from mindspeed_tp.ops.attention.documents import one_by_one
 from mindspeed_tp.ops.attention.fused import FusedAttention, end_to_end, side_by_side
-from mindspeed_tp.ops.attention.lending import attend_together
+from mindspeed_tp.ops.attention.load_balanced import attend_together
 from mindspeed_tp.ops.attention.masks import Grid, Mask, Packing, Window
 from mindspeed_tp.ops.attention.soft_cap import capped
+from mindspeed_tp.ops.gemm import autocast_dtype
 from mindspeed_tp.ops.parts import zeros_from
-from mindspeed_tp.ops.products import autocast_dtype
 
 #: From a mask, a task, and its query, key, value and perhaps sinks to `[rows, batch, features]`.
 Kernels = Callable[..., Tensor]
@@ -44,7 +44,7 @@ Kernels = Callable[..., Tensor]
 class UnalignedDotProductAttention(UnfusedAttention):
     """Megatron's `DotProductAttention`, for groups that may differ in query heads.
 
-    `rules` makes the meaning of masks from the layer's window. `cause` is for refusals.
+    `rules` makes the meaning of masks from the layer's window. `reasons` is for refusals.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         config: TransformerConfig,
         layout: ModelLayout,
         rules: Callable[[Window | None], MaskRules],
-        cause: Cause,
+        reasons: Reasons,
         *,
         pg_collection: ProcessGroupCollection,
         k_channels: int | None = None,
@@ -73,14 +73,17 @@ class UnalignedDotProductAttention(UnfusedAttention):
         )
         super().__init__(virtual, pg_collection=pg_collection, **options)
         self.config, self.layout, self.rules = config, layout.attention, rules(self.window)
-        self.cause, self.soft_cap = cause, soft_cap
+        self.reasons, self.soft_cap = reasons, soft_cap
         self.heads, self.all_heads = heads, layout.shape.heads
         self.hidden_size_per_partition = len(heads) * (v_channels or self.layout.head_size)
         checked(self.attn_mask_type)
         cp_group = pg_collection.cp
         self.cp_group = cp_group if cp_group is not None and cp_group.size() > 1 else None
         self._alibi_slopes: Tensor | None = None
-        self._projections, self._shares = cost.projections(layout), environment.shares()
+        self._projections, self._load_balancing = (
+            cost.projections(layout),
+            environment.load_balancing(),
+        )
         self.partition = Partition.of(self.layout.heads)
         self.softmax_offset = self._make_sinks()
 
@@ -162,7 +165,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         packing: Packing | None,
     ) -> Tensor:
         if bias is not None:
-            raise refusals.refusal("attention_bias", self.cause)
+            raise refusals.refusal("attention_bias", self.reasons)
         kind = self.rules.kind(self.own_mask_type(), mask_type, cached=len(key) > len(query))
         if packing is None:
             key, value, spans = all_keys.of_samples(len(query), key, value, self.cp_group)
@@ -172,7 +175,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
                 kernels, mask, query, key, value, (Document(range(len(key)), spans),)
             )
         if packing.qkv_format != "thd":
-            raise refusals.refusal("packed_format", self.cause)
+            raise refusals.refusal("packed_format", self.reasons)
         if query.dim() != 3:
             raise ValueError(f"A packed sequence needs a micro-batch of 1, not {query.size(1)}.")
         mask = self.rules.in_documents(masked, kind)
@@ -198,7 +201,9 @@ class UnalignedDotProductAttention(UnfusedAttention):
         if dtype := autocast_dtype(query):
             inputs = [each.to(dtype) for each in inputs]
         sizes = inputs[0].size(1), key.size(-1), value.size(-1), inputs[0].element_size()
-        call = sharing.Call(self.layout, self._projections, Queries(found, mask.reach), *sizes)
+        call = load_balancing.Call(
+            self.layout, self._projections, Queries(found, mask.reach), *sizes
+        )
 
         if not any(each.spans for each in found):
             return self._own_columns(_for_padding(*inputs))
@@ -225,14 +230,16 @@ class UnalignedDotProductAttention(UnfusedAttention):
         return torch.where(watched.new_ones((), dtype=torch.bool), watched, output)
 
     def _tasks(
-        self, call: sharing.Call, query: Tensor, is_watched: bool
+        self, call: load_balancing.Call, query: Tensor, is_watched: bool
     ) -> tuple[Task, ...] | None:
         # If each member of a team computed its head, each would drop other probabilities.
-        must_share = self.layout.splits_heads and self._dropout > 0
-        if must_share and is_watched:
-            raise refusals.refusal("dropout_in_teams", self.cause)
-        price = sharing.price_on(backend_of(query).device, must_share or self._shares)
-        return sharing.tasks_for(call, price)
+        must_balance = self.layout.splits_heads and self._dropout > 0
+        if must_balance and is_watched:
+            raise refusals.refusal("dropout_in_teams", self.reasons)
+        balancing_cost = load_balancing.cost_on(
+            backend_of(query).device, must_balance or self._load_balancing
+        )
+        return load_balancing.tasks_for(call, balancing_cost)
 
     def _own_columns(self, output: Tensor) -> Tensor:
         """Of all features of the held heads, those that this rank's projection takes."""
@@ -278,7 +285,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         if (cap := self.soft_cap) is None:
             return nullcontext()
         if not isinstance(self.scale_mask_softmax, torch.nn.Module):
-            raise refusals.refusal("soft_cap", self.cause)
+            raise refusals.refusal("soft_cap", self.reasons)
         return self.scale_mask_softmax.register_forward_pre_hook(
             lambda _, inputs: (capped(inputs[0], cap), *inputs[1:]), prepend=True
         )

@@ -22,12 +22,12 @@ from mindspeed_tp.layers.sharded import (
     unless_patched,
 )
 from mindspeed_tp.layout import Partition, refusals
-from mindspeed_tp.layout.reasons import Cause
-from mindspeed_tp.ops.products import column_product, row_product
+from mindspeed_tp.layout.reasons import Reasons
+from mindspeed_tp.ops.gemm import column_gemm, row_gemm
 from mindspeed_tp.ops.user_code import is_users, is_watched
 
 
-def product_is_patched(forward_impl: Callable[..., Any]) -> bool:
+def gemm_is_patched(forward_impl: Callable[..., Any]) -> bool:
     """Whether a user's code is in a linear layer's `_forward_impl`, or in what that calls."""
     node = layers.LinearWithGradAccumulationAndAsyncCommunication
     under = (
@@ -103,7 +103,7 @@ class _UnalignedLinear(ShardedLinear):
 
     def is_patched(self) -> bool:
         multiply = vars(self).get("_forward_impl") or super()._forward_impl  # type: ignore[misc]
-        return super().is_patched() or product_is_patched(multiply)
+        return super().is_patched() or gemm_is_patched(multiply)
 
     def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         """Reached only through Megatron's own `forward`."""
@@ -112,7 +112,7 @@ class _UnalignedLinear(ShardedLinear):
         multiply = super()._forward_impl  # type: ignore[misc]
         if not options["sequence_parallel"] or self._peers is None:
             return multiply(input, weight, **options)
-        with sequence.on_record(sequence.split_of_local(input, self._peers)):
+        with sequence.recorded(sequence.split_of_local(input, self._peers)):
             return multiply(input, weight, **options)
 
 
@@ -138,7 +138,7 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         """Returns the output and, with `skip_bias_add`, the bias that is still to be added."""
         weight = self._checked_weight(weight)
         if (output_dtype or getattr(self, "output_dtype", None)) not in (None, input_.dtype):
-            raise refusals.refusal("logit_dtype", Cause.of_shards(self.partition.split))
+            raise refusals.refusal("logit_dtype", Reasons.of_shards(self.partition.split))
 
         group, rows = self._peers, None
         if group is not None and self.sequence_parallel:
@@ -148,7 +148,7 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         bias = None if self.skip_bias_add else self.bias
         gather = self.gather_output if runtime_gather_output is None else runtime_gather_output
         fusion, spare = self.gradient_accumulation_fusion, 0 if gather else self._spare_columns()
-        output = column_product(input_, weight, bias, group, rows, fusion, kv_exchange, spare)
+        output = column_gemm(input_, weight, bias, group, rows, fusion, kv_exchange, spare)
         if gather:
             output = self.gather_tensor_parallel_output(output)
         return output, self.bias if self.skip_bias_add else None
@@ -193,7 +193,7 @@ class UnalignedRowParallelLinear(_UnalignedLinear, RowParallelLinear):
         group, rows = self._peers, None
         if group is not None and self.sequence_parallel:
             rows = sequence.split_to_return(len(input_), group)
-        output = row_product(input_, self.weight, group, rows, self.gradient_accumulation_fusion)
+        output = row_gemm(input_, self.weight, group, rows, self.gradient_accumulation_fusion)
 
         if self.skip_bias_add or self.bias is None:
             return output, self.bias

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import forward_pass
+from mindspeed_tp.collectives import forward_context
 from mindspeed_tp.collectives.sizes import cuts_of
 from mindspeed_tp.layers.sharded import tp_group_or_default
 from mindspeed_tp.ops.cross_entropy import LossOptions, token_losses
@@ -67,5 +67,5 @@ def megatron_cross_entropy(
 
 def own_classes(logits: Tensor, group: ProcessGroup) -> int:
     """How many columns of this rank's `[..., width]` logits are classes, and not spare."""
-    vocabulary = forward_pass.current().vocabulary
+    vocabulary = forward_context.current().vocabulary
     return cuts_of(group).classes_in(logits.size(-1), group.rank(), vocabulary)

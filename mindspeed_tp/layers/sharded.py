@@ -24,7 +24,7 @@ from mindspeed_tp.layers.shard_descriptions import describe_uneven
 from mindspeed_tp.layout import Partition, Split, refusals
 from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.limits import require_one_per_rank
-from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.ops.user_code import is_users
 
 # Both the adaptor and `gpt_from_hf` import it, in order to install the patches.
@@ -152,7 +152,7 @@ class ShardedLayer:
     def _allocation_config(
         config: ModelParallelConfig, partition: Partition
     ) -> ModelParallelConfig:
-        refusals.check_config(config, Cause.of_shards(partition.split))
+        refusals.check_config(config, Reasons.of_shards(partition.split))
         return config_with(config, perform_initialization=False, gradient_accumulation_fusion=False)
 
     def _adopt_shard(

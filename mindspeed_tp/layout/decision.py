@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.model import ModelLayout, ModelShape
+from mindspeed_tp.layout.options import FORCED, UNALIGNED_FLAG, Options, Part
 from mindspeed_tp.layout.planner import plan
-from mindspeed_tp.layout.reasons import Cause, Reason
+from mindspeed_tp.layout.reasons import Reason, Reasons
 from mindspeed_tp.layout.refusals import refusal
-from mindspeed_tp.layout.wishes import FORCED, UNALIGNED_FLAG, Part, Wishes
 
 
 @dataclass(frozen=True)
@@ -24,44 +24,44 @@ class Stock:
 @dataclass(frozen=True)
 class Unaligned:
     layout: ModelLayout
-    cause: Cause
+    reasons: Reasons
     #: What FP8 needs each width to be a multiple of.
     unit: int = 1
 
     @property
     def keeps_te(self) -> bool:
         """Whether Transformer Engine's layers stay, where a spec has them."""
-        return not {FORCED, UNALIGNED_FLAG}.intersection(self.cause.reasons)
+        return not {FORCED, UNALIGNED_FLAG}.intersection(self.reasons.items)
 
     @property
     def shape(self) -> ModelShape:
         return self.layout.shape
 
 
-def decide(shape: ModelShape, ranks: int, wishes: Wishes) -> Stock | Unaligned:
+def decide(shape: ModelShape, ranks: int, options: Options) -> Stock | Unaligned:
     """It depends on nothing else. Raises if the unaligned layers are needed, but cannot serve."""
-    on_stock = stock_shape(shape, ranks, wishes)
-    reasons = _sizes_that_stock_cannot_split(_in_use(on_stock, ranks, wishes), ranks, wishes)
-    if wishes.sequence and wishes.sequence % ranks:
-        reasons.append(Reason.of_sequence(wishes.sequence))
-    reasons += wishes.required
-    if not wishes.refused:
-        reasons += wishes.preferred
+    on_stock = stock_shape(shape, ranks, options)
+    reasons = _sizes_that_stock_cannot_split(_in_use(on_stock, ranks, options), ranks, options)
+    if options.sequence and options.sequence % ranks:
+        reasons.append(Reason.of_sequence(options.sequence))
+    reasons += options.required
+    if not options.refused:
+        reasons += options.preferred
     if not reasons:
         return Stock(on_stock)
-    cause = Cause(tuple(dict.fromkeys(reasons)), ranks)
-    if wishes.refused:
+    found = Reasons(tuple(dict.fromkeys(reasons)), ranks)
+    if options.refused:
         plan(shape, ranks)  # A shape that cannot be split comes first.
-        raise refusal(wishes.refused.key, cause, wishes.refused.text)
-    layout = plan_in_units(shape, ranks, wishes.unit)
-    return Unaligned(layout, cause, wishes.unit)
+        raise refusal(options.refused.key, found, options.refused.text)
+    layout = plan_in_units(shape, ranks, options.unit)
+    return Unaligned(layout, found, options.unit)
 
 
-def _in_use(shape: ModelShape, ranks: int, wishes: Wishes) -> ModelShape:
+def _in_use(shape: ModelShape, ranks: int, options: Options) -> ModelShape:
     """`shape`, with a size that divides in place of each that no layer uses."""
-    unused, dividing = wishes.unused, ranks * wishes.unit
+    unused, dividing = options.unused, ranks * options.unit
     if Part.HEADS in unused:
-        shape = replace(shape, heads=ranks, groups=ranks, head_size=wishes.unit, latent=None)
+        shape = replace(shape, heads=ranks, groups=ranks, head_size=options.unit, latent=None)
     return replace(
         shape,
         ffn=dividing if Part.FFN in unused else shape.ffn,
@@ -70,17 +70,17 @@ def _in_use(shape: ModelShape, ranks: int, wishes: Wishes) -> ModelShape:
     )
 
 
-def _sizes_that_stock_cannot_split(shape: ModelShape, ranks: int, wishes: Wishes) -> list[Reason]:
+def _sizes_that_stock_cannot_split(shape: ModelShape, ranks: int, options: Options) -> list[Reason]:
     reasons = [Reason(size) for size in shape.uneven_sizes(ranks)]
-    if shape.groups % ranks and not wishes.stock_shares_groups:
+    if shape.groups % ranks and not options.stock_shares_groups:
         reasons.append(Reason(f"{shape.groups} KV groups"))
-    is_gate_cut = wishes.stock_cuts_gates or Part.GATE in wishes.unused
+    is_gate_cut = options.stock_cuts_gates or Part.GATE in options.unused
     if shape.output_gate and shape.groups % ranks and not is_gate_cut:
         reasons.append(Reason(f"gated KV groups {shape.groups}"))
     if shape.experts and shape.experts.number % shape.experts.parallel:
         reasons.append(Reason.of_experts(shape.experts.number, shape.experts.parallel))
-    if not reasons and wishes.unit > 1:
-        reasons += map(Reason, _stock_widths_off_unit(shape, ranks, wishes.unit))
+    if not reasons and options.unit > 1:
+        reasons += map(Reason, _stock_widths_off_unit(shape, ranks, options.unit))
     return reasons
 
 
@@ -92,10 +92,12 @@ def plan_in_units(shape: ModelShape, ranks: int, unit: int = 1) -> ModelLayout:
     return layout
 
 
-def stock_shape(shape: ModelShape, ranks: int, wishes: Wishes) -> ModelShape:
-    if wishes.vocabulary_multiple is None or shape.vocabulary is None:
+def stock_shape(shape: ModelShape, ranks: int, options: Options) -> ModelShape:
+    if options.vocabulary_multiple is None or shape.vocabulary is None:
         return shape
-    return replace(shape, vocabulary=round_up(shape.vocabulary, wishes.vocabulary_multiple * ranks))
+    return replace(
+        shape, vocabulary=round_up(shape.vocabulary, options.vocabulary_multiple * ranks)
+    )
 
 
 def _stock_widths_off_unit(shape: ModelShape, ranks: int, unit: int) -> list[str]:
@@ -133,10 +135,10 @@ def _fp8_refusal(shape: ModelShape, ranks: int, unit: int, misfit: str) -> Unsup
 
     sides = range(ranks - 1, 0, -1), range(ranks + 1, min(shape.heads, 2 * ranks) + 1)
     nearest = [str(size) for side in sides if (size := next(filter(fits, side), None))]
-    way_out = "No tensor-parallel size near this one helps: change that width"
+    hint = "No tensor-parallel size near this one helps: change that width"
     if nearest:
-        way_out = f"Use a tensor-parallel size of {' or '.join(nearest)}"
+        hint = f"Use a tensor-parallel size of {' or '.join(nearest)}"
     return UnsupportedError(
         f"FP8 needs every width in a layer to be a multiple of {unit}, but {misfit}. "
-        f"{way_out}, or turn FP8 off."
+        f"{hint}, or turn FP8 off."
     )

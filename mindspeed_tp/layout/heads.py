@@ -10,7 +10,7 @@ from mindspeed_tp.layout.split import Partition, Split
 
 
 @dataclass(frozen=True)
-class GroupShare:
+class KVGroupPart:
     """The part of one KV group that lies on one rank."""
 
     group: int
@@ -45,7 +45,7 @@ class HeadLayout:
     splits_heads: ClassVar[bool] = False
 
     @property
-    def may_share(self) -> bool:
+    def may_balance(self) -> bool:
         """Whether ranks may compute for each other. Equal shards are left alone."""
         return not self.heads.even
 
@@ -54,7 +54,7 @@ class HeadLayout:
         """For each rank, the heads whose queries, keys and values it gets."""
         return tuple(self.heads.rows(rank) for rank in range(self.heads.ranks))
 
-    def team_of(self, rank: int) -> range:
+    def head_group_of(self, rank: int) -> range:
         """The ranks that hold the same heads."""
         return range(rank, rank + 1)
 
@@ -72,39 +72,39 @@ class HeadLayout:
 
     def group_sizes(self, heads: range) -> list[int]:
         """How many of `heads` are in each of their groups."""
-        return [share.heads for share in self._shares(heads)]
+        return [part.heads for part in self._kv_parts(heads)]
 
     @cached_property
-    def shares(self) -> tuple[tuple[GroupShare, ...], ...]:
+    def kv_parts(self) -> tuple[tuple[KVGroupPart, ...], ...]:
         """For each rank, the groups that it has query heads of."""
-        return tuple(map(self._shares, self.held))
+        return tuple(map(self._kv_parts, self.held))
 
-    def _shares(self, heads: range) -> tuple[GroupShare, ...]:
+    def _kv_parts(self, heads: range) -> tuple[KVGroupPart, ...]:
         size = self.heads_per_group
-        shares = []
+        kv_parts = []
         for group in self.groups_of(heads):
             start, stop = group * size, (group + 1) * size
             count = min(stop, heads.stop) - max(start, heads.start)
-            shares.append(GroupShare(group, count, owns_kv=stop <= heads.stop))
-        return tuple(shares)
+            kv_parts.append(KVGroupPart(group, count, owns_kv=stop <= heads.stop))
+        return tuple(kv_parts)
 
     @cached_property
     def kv_sources(self) -> tuple[int | None, ...]:
         """For each rank, the rank that sends it the K/V of its last group, if any must."""
         owners = {
-            share.group: rank
-            for rank, shares in enumerate(self.shares)
-            for share in shares
-            if share.owns_kv
+            part.group: rank
+            for rank, kv_parts in enumerate(self.kv_parts)
+            for part in kv_parts
+            if part.owns_kv
         }
-        return tuple(None if last.owns_kv else owners[last.group] for *_, last in self.shares)
+        return tuple(None if last.owns_kv else owners[last.group] for *_, last in self.kv_parts)
 
     @cached_property
     def groups_span_ranks(self) -> bool:
         return any(source is not None for source in self.kv_sources)
 
     def owned_groups(self, rank: int) -> list[int]:
-        return [share.group for share in self.shares[rank] if share.owns_kv]
+        return [part.group for part in self.kv_parts[rank] if part.owns_kv]
 
     @cached_property
     def qkv(self) -> Partition:
@@ -114,11 +114,11 @@ class HeadLayout:
     def _qkv_rows(self, rank: int) -> tuple[range, ...]:
         size, first_head = self.heads_per_group, self.heads.starts[rank]
         per_group, runs = size * self.blocks_per_head + 2, list[range]()
-        for share in self.shares[rank]:
-            start = share.group * per_group + max(first_head - share.group * size, 0)
-            blocks = [(start + kind * size, share.heads) for kind in range(self.blocks_per_head)]
-            if share.owns_kv:
-                blocks.append(((share.group + 1) * per_group - 2, 2))
+        for part in self.kv_parts[rank]:
+            start = part.group * per_group + max(first_head - part.group * size, 0)
+            blocks = [(start + kind * size, part.heads) for kind in range(self.blocks_per_head)]
+            if part.owns_kv:
+                blocks.append(((part.group + 1) * per_group - 2, 2))
             for first, count in blocks:
                 rows = range(first * self.head_size, (first + count) * self.head_size)
                 joins = runs and runs[-1].stop == rows.start

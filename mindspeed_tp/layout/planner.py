@@ -8,11 +8,11 @@ from functools import cache
 from math import gcd
 
 from mindspeed_tp.layout import cost, limits
+from mindspeed_tp.layout.head_groups import HeadGroupLayout
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.limits import check_heads, require_one_per_rank
 from mindspeed_tp.layout.model import LatentLayout, ModelLayout, ModelShape
 from mindspeed_tp.layout.split import Split
-from mindspeed_tp.layout.teams import TeamLayout
 
 #: Per-rank checkpoints depend on the layout: raise this whenever `plan` changes an answer.
 LAYOUT_VERSION = 2
@@ -50,8 +50,8 @@ def _attention(shape: ModelShape, ranks: int, unit: int) -> HeadLayout:
     if ranks <= shape.heads:
         return HeadLayout(_split_heads(shape, ranks, unit), *sizes)
     qkv_rows = split_aligned(shape.qkv_rows, [0] * ranks, unit)
-    return TeamLayout(
-        TeamLayout.first_members(shape.heads, ranks), *sizes, qkv_rows=qkv_rows, unit=unit
+    return HeadGroupLayout(
+        HeadGroupLayout.first_members(shape.heads, ranks), *sizes, qkv_rows=qkv_rows, unit=unit
     )
 
 

@@ -10,10 +10,10 @@ _DIVIDE = "choose a tensor-parallel size that divides every size"
 
 
 class Reason(NamedTuple):
-    """Without a `way_out` of its own, a size that does not divide."""
+    """Without a `hint` of its own, a size that does not divide."""
 
     text: str
-    way_out: str = _DIVIDE
+    hint: str = _DIVIDE
 
     @classmethod
     def of_sequence(cls, length: int) -> Reason:
@@ -21,8 +21,8 @@ class Reason(NamedTuple):
 
     @classmethod
     def of_experts(cls, number: int, ranks: int) -> Reason:
-        way_out = "choose an expert-parallel size that divides the experts"
-        return cls(f"{number} experts at expert-parallel size {ranks}", way_out)
+        hint = "choose an expert-parallel size that divides the experts"
+        return cls(f"{number} experts at expert-parallel size {ranks}", hint)
 
 
 class Setting(NamedTuple):
@@ -32,28 +32,28 @@ class Setting(NamedTuple):
     text: str
 
 
-class Cause(NamedTuple):
+class Reasons(NamedTuple):
     """All reasons together. Stock's path is open only once each of them is gone."""
 
-    reasons: tuple[Reason, ...]
+    items: tuple[Reason, ...]
     ranks: int
 
     @classmethod
-    def of_shards(cls, split: Split) -> Cause:
+    def of_shards(cls, split: Split) -> Reasons:
         """For a layer, which knows only its own. If they are equal, the reason lies elsewhere."""
         return cls(() if split.even else (Reason(f"shards of {split.sizes}"),), split.ranks)
 
     @classmethod
-    def of_sequence(cls, length: int, ranks: int) -> Cause:
+    def of_sequence(cls, length: int, ranks: int) -> Reasons:
         return cls((Reason.of_sequence(length),), ranks)
 
     def where(self) -> str:
-        if not self.reasons:
+        if not self.items:
             return "on the unaligned layers"
-        listed = f"{', '.join(reason.text for reason in self.reasons)} on {self.ranks} ranks"
-        if any(reason.way_out == _DIVIDE for reason in self.reasons):
+        listed = f"{', '.join(reason.text for reason in self.items)} on {self.ranks} ranks"
+        if any(reason.hint == _DIVIDE for reason in self.items):
             return f"with uneven shards ({listed})"
         return f"on the unaligned layers (chosen for {listed})"
 
-    def way_out(self) -> str:
-        return " and ".join(dict.fromkeys(reason.way_out for reason in self.reasons))
+    def hint(self) -> str:
+        return " and ".join(dict.fromkeys(reason.hint for reason in self.items))

@@ -9,13 +9,13 @@ from typing import Any
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import fp8
-from mindspeed_tp.layout.reasons import Cause, Setting
+from mindspeed_tp.layout.reasons import Reasons, Setting
 
 
 @dataclass(frozen=True)
 class Refused:
     feature: str
-    way_out: str = "Turn it off"
+    hint: str = "Turn it off"
     #: The config fields that turn the feature on, each with the value that leaves it off.
     fields: Mapping[str, object] = field(default_factory=dict)
     #: A field that is refused only where a test of the config and of its value holds.
@@ -27,9 +27,9 @@ def _option(feature: str, **fields: object) -> Refused:
 
 
 def _combination(
-    feature: str, way_out: str, name: str, holds: Callable[[Any, Any], object]
+    feature: str, hint: str, name: str, holds: Callable[[Any, Any], object]
 ) -> Refused:
-    return Refused(feature, way_out, condition=(name, holds))
+    return Refused(feature, hint, condition=(name, holds))
 
 
 _FP8_ATTENTION = ("fp8_dot_product_attention", "fp8_multi_head_attention")
@@ -276,21 +276,21 @@ REFUSED: dict[str, Refused] = {
 }
 
 
-def refusal(key: str, cause: Cause, setting: str | None = None) -> UnsupportedError:
-    """The error for using `REFUSED[key]` on a model that has left stock's path for `cause`."""
+def refusal(key: str, reasons: Reasons, setting: str | None = None) -> UnsupportedError:
+    """The error for using `REFUSED[key]` on a model that has left stock's path for `reasons`."""
     refused = REFUSED[key]
     feature = f"{refused.feature} ({setting})" if setting else refused.feature
-    otherwise = f", or {cause.way_out()}" if cause.reasons else ""
+    otherwise = f", or {reasons.hint()}" if reasons.items else ""
     return UnsupportedError(
-        f"{feature} is not supported {cause.where()}. {refused.way_out}{otherwise}."
+        f"{feature} is not supported {reasons.where()}. {refused.hint}{otherwise}."
     )
 
 
-def refuse_any(key: str, cause: Cause, settings: Mapping[str, bool]) -> None:
+def refuse_any(key: str, reasons: Reasons, settings: Mapping[str, bool]) -> None:
     """Raises for the first of `settings` that is on."""
     for setting, is_on in settings.items():
         if is_on:
-            raise refusal(key, cause, setting)
+            raise refusal(key, reasons, setting)
 
 
 def refused_field(config: object) -> Setting | None:
@@ -308,6 +308,6 @@ def refused_field(config: object) -> Setting | None:
     return None
 
 
-def check_config(config: object, cause: Cause) -> None:
+def check_config(config: object, reasons: Reasons) -> None:
     if found := refused_field(config):
-        raise refusal(found.key, cause, found.text)
+        raise refusal(found.key, reasons, found.text)

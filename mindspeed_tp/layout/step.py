@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import lcm
 from typing import NamedTuple
 
-from mindspeed_tp.layout import cost, sharing
+from mindspeed_tp.layout import cost, load_balancing
 from mindspeed_tp.layout.model import ModelLayout, ModelShape
 from mindspeed_tp.layout.queries import Document, Queries
 
@@ -24,12 +24,12 @@ class Step(NamedTuple):
     def dense_layers(self) -> int:
         return self.layers - self.expert_layers
 
-    def attention(self, layout: ModelLayout) -> sharing.Call:
+    def attention(self, layout: ModelLayout) -> load_balancing.Call:
         """Causal, with one document in each sample."""
         whole = range(self.length)
         queries = Queries((Document(whole, (whole,)),), reach=(-1, 0))
         sizes = self.batch, *layout.shape.key_and_value_size, BF16_BYTES
-        return sharing.Call(layout.attention, cost.projections(layout), queries, *sizes)
+        return load_balancing.Call(layout.attention, cost.projections(layout), queries, *sizes)
 
 
 class Place(NamedTuple):

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from mindspeed_tp.layout import cost, sharing
+from mindspeed_tp.layout import cost, load_balancing
+from mindspeed_tp.layout.head_groups import HeadGroupLayout
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.model import Experts, ModelLayout, ModelShape
 from mindspeed_tp.layout.queries import overlap
 from mindspeed_tp.layout.split import Split
 from mindspeed_tp.layout.step import BF16_BYTES, Step, places
-from mindspeed_tp.layout.teams import TeamLayout
 
 # The collectives along the sequence. A column-parallel layer gathers its input a second time.
 _COLUMN, _ROW = 3, 2
@@ -21,10 +21,12 @@ _COLUMN, _ROW = 3, 2
 Traffic = dict[str, list[int]]
 
 
-def of_layout(layout: ModelLayout, step: Step, price: sharing.Price | None) -> Traffic:
-    """With no `price`, attention's work is not shared."""
+def of_layout(
+    layout: ModelLayout, step: Step, balancing_cost: load_balancing.Cost | None
+) -> Traffic:
+    """With no `balancing_cost`, attention's work is not shared."""
     call = step.attention(layout)
-    shared = sharing.bytes_moved(call, sharing.tasks_for(call, price))
+    shared = load_balancing.bytes_moved(call, load_balancing.tasks_for(call, balancing_cost))
     per_feature = step.length * step.batch * BF16_BYTES
     for_heads = [a + per_feature * b for a, b in zip(shared, _for_heads(layout), strict=True)]
     return _with_collectives(for_heads, layout.shape, step)
@@ -72,7 +74,7 @@ def _trips(experts: Experts, rank: int) -> float:
 def _for_heads(layout: ModelLayout) -> list[int]:
     """The features that each rank sends, or returns gradients for, to complete the heads."""
     heads = layout.attention
-    if not isinstance(heads, TeamLayout):
+    if not isinstance(heads, HeadGroupLayout):
         sources = heads.kv_sources
         messages = (sources.count(rank) + (own is not None) for rank, own in enumerate(sources))
         return [2 * heads.head_size * count for count in messages]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mindspeed_tp.layout import cost, sharing
+from mindspeed_tp.layout import cost, load_balancing
 from mindspeed_tp.layout.cost import Entries
 from mindspeed_tp.layout.model import ModelLayout, ModelShape
 from mindspeed_tp.layout.step import Step, places
@@ -35,10 +35,10 @@ class Work:
         return useful / (self.critical_path * len(self.per_rank))
 
 
-def of_layout(layout: ModelLayout, step: Step, price: sharing.Price | None) -> Work:
-    """With no `price`, attention's work is not shared."""
+def of_layout(layout: ModelLayout, step: Step, balancing_cost: load_balancing.Cost | None) -> Work:
+    """With no `balancing_cost`, attention's work is not shared."""
     call = step.attention(layout)
-    loads = sharing.loads(call, sharing.tasks_for(call, price))
+    loads = load_balancing.loads(call, load_balancing.tasks_for(call, balancing_cost))
     attention = [load / (step.length * step.batch) for load in loads]
     return _with_other_blocks(attention, Entries.of_layout(layout), layout.shape, step)
 

@@ -91,12 +91,12 @@ def _replaced(names: str, *flags: str) -> Mapped:
     return Mapped(names, " ".join(f"`--{flag}`" for flag in flags), apply)
 
 
-def _only_if(names: str, condition: str, holds: Callable[[Line], bool], way_out: str) -> Mapped:
+def _only_if(names: str, condition: str, holds: Callable[[Line], bool], hint: str) -> Mapped:
     def apply(line: Line) -> None:
         if not holds(line):
-            raise Refusal(f"It is taken only {condition}. {way_out}")
+            raise Refusal(f"It is taken only {condition}. {hint}")
 
-    return Mapped(names, f"Nothing, {condition}. Else it is refused: {way_out}", apply)
+    return Mapped(names, f"Nothing, {condition}. Else it is refused: {hint}", apply)
 
 
 def _hugging_face_tokenizer(line: Line) -> None:

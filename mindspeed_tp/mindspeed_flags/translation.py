@@ -23,11 +23,11 @@ class Translation:
     #: By the way out.
     refused: dict[str, list[str]] = field(default_factory=dict)
 
-    def refuse(self, way_out: str, *flags: str) -> None:
-        self.refused.setdefault(way_out, []).extend(flags)
+    def refuse(self, hint: str, *flags: str) -> None:
+        self.refused.setdefault(hint, []).extend(flags)
 
     def refusal(self) -> str:
-        lines = (f"  {', '.join(flags)}: {way_out}." for way_out, flags in self.refused.items())
+        lines = (f"  {', '.join(flags)}: {hint}." for hint, flags in self.refused.items())
         return "\n".join(["mindspeed-tp cannot honour these flags of MindSpeed:", *lines])
 
 
@@ -48,9 +48,9 @@ def translate(words: Sequence[str], known: Known) -> Translation:
         return [shown[name] for name, entry in entries.items() if entry in names.split()]
 
     result.same_maths, result.saved_memory = among(table.SAME_MATHS), among(table.SAVED_MEMORY)
-    for way_out, names in table.REFUSED.items():
+    for hint, names in table.REFUSED.items():
         for name in (name for name, entry in entries.items() if entry in names.split()):
-            result.refuse(way_out, " ".join([f"--{name}", *line.words(name)])[:80])
+            result.refuse(hint, " ".join([f"--{name}", *line.words(name)])[:80])
     for name, entry in entries.items():
         count = int("=" in entry)
         is_free = name in table.TAKE_SEVERAL_WORDS or entry in _refused_entries()

@@ -54,13 +54,13 @@ def gather_and_multiply(
     result, remaining = wide[..., :width] if spare else wide, [slice(None)]
     if group is not None and rows is not None:
         own = rows.rows(group.rank())
-        _write_product(result[own.start : own.stop], local, weight, bias, slice(None))
+        _write_gemm(result[own.start : own.stop], local, weight, bias, slice(None))
         remaining = _around(own, rows.total)
     whole = gathering.wait()
 
     def write(columns: slice) -> None:
         for part in remaining:
-            _write_product(result[part], whole[part], weight, bias, columns)
+            _write_gemm(result[part], whole[part], weight, bias, columns)
 
     shared = exchange.columns if exchange else range(0)
     if shared:
@@ -92,7 +92,7 @@ def multiply_and_sum(
     if isinstance(strategy, SharedMemory) and group and rows and not exchange:
 
         def write(out: Tensor, part: slice) -> None:
-            _write_product(out, activations[part], weight, None, slice(None))
+            _write_gemm(out, activations[part], weight, None, slice(None))
 
         return strategy.sum_in_place(write, activations.new_empty([0, *shape[1:]]), rows, group)
     if strategy and rows:
@@ -124,7 +124,7 @@ def _around(taken: range, size: int) -> list[slice]:
     return [slice(a, b) for a, b in ((0, taken.start), (taken.stop, size)) if a < b]
 
 
-def _write_product(
+def _write_gemm(
     out: Tensor, activations: Tensor, weight: Tensor, bias: Tensor | None, columns: slice
 ) -> None:
     if bias is None:

@@ -10,7 +10,7 @@ import torch
 from mindspeed_tp.backends.cpu.random import streams
 from mindspeed_tp.backends.redirection import Redirection
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.engine.ledger import Ledger
+from mindspeed_tp_patches.engine.manager import PatchManager
 
 RANDOM = "megatron.core.tensor_parallel.random"
 
@@ -54,7 +54,7 @@ def call_module(call: Call, module: object) -> object:
 )
 def offload(call: Call, optimizer: torch.optim.Optimizer, offload_fraction: float) -> object:
     on_device = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    pretence = Ledger()
+    pretence = PatchManager()
     pretence.apply([Redirection(torch.Tensor, "is_cuda", property(lambda t: id(t) in on_device))])
     try:
         return call(offload_fraction=1.0)

@@ -9,7 +9,7 @@ from types import FunctionType, ModuleType
 from megatron.core import jit
 
 from mindspeed_tp.backends.redirection import Redirection
-from mindspeed_tp_patches.engine.ledger import module_namespaces
+from mindspeed_tp_patches.engine.manager import module_namespaces
 
 
 def eager_functions() -> list[Redirection]:

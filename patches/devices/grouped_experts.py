@@ -14,10 +14,10 @@ from mindspeed_tp.backends.kernels.available import serves
 from mindspeed_tp.layers.linear import (
     UnalignedColumnParallelLinear,
     UnalignedRowParallelLinear,
-    product_is_patched,
+    gemm_is_patched,
 )
 from mindspeed_tp.ops import user_code
-from mindspeed_tp.ops.products import expert_product
+from mindspeed_tp.ops.gemm import expert_gemm
 from mindspeed_tp_patches.engine import Call, patch
 
 _LINEARS: dict[str, tuple[Any, Any]] = {
@@ -70,7 +70,7 @@ class _AllExperts(Module):
                 hook(linear, (tokens,))  # Megatron's DDP waits in these for gathered weights.
         weights = [linear.weight for linear in self.linears]
         fusion = self.linears[0].gradient_accumulation_fusion
-        return expert_product(tokens, weights, self.counts, fusion), None
+        return expert_gemm(tokens, weights, self.counts, fusion), None
 
 
 def _is_plain(expert: Any) -> bool:
@@ -82,7 +82,7 @@ def _is_plain(expert: Any) -> bool:
         kind = unaligned if isinstance(linear, unaligned) else stock
         if not user_code.output_is_unseen(linear, kind) or user_code.is_users(stock.forward):
             return False
-        if product_is_patched(vars(linear).get("_forward_impl") or stock._forward_impl):
+        if gemm_is_patched(vars(linear).get("_forward_impl") or stock._forward_impl):
             return False
         if linear.tp_group.size() > 1 and not linear.explicit_expert_comm:
             return False

@@ -12,7 +12,7 @@ import wrapt
 from mindspeed_tp import environment
 from mindspeed_tp.errors import PatchError
 from mindspeed_tp_patches.engine import registry
-from mindspeed_tp_patches.engine.ledger import Ledger
+from mindspeed_tp_patches.engine.manager import PatchManager
 from mindspeed_tp_patches.engine.registry import Patch
 
 
@@ -33,7 +33,7 @@ TESTED = {
 
 class _Progress:
     def __init__(self) -> None:
-        self.ledger = Ledger()
+        self.manager = PatchManager()
         #: By their module.
         self.waiting: dict[str, list[Patch]] = {}
         self.applied: list[Patch] = []
@@ -52,7 +52,7 @@ def watch(patches: list[Patch]) -> None:
 
 
 def undo() -> None:
-    progress.ledger.undo()
+    progress.manager.undo()
     vars(progress).update(vars(_Progress()))
 
 
@@ -72,7 +72,7 @@ def _has_targets(module: str) -> bool:
 
 
 def _apply(patches: list[Patch]) -> None:
-    progress.ledger.apply(registry.resolve(patches))
+    progress.manager.apply(registry.resolve(patches))
     progress.applied += (each for each in patches if each not in registry.left_out)
     package = patches[0].package
     if package not in progress.packages:

@@ -34,7 +34,7 @@ def last_token(
     holder = max(rank for rank, rows in enumerate(split.sizes) if rows)
     last = Split(tuple(int(rank == holder) for rank in range(split.ranks)))
     own = hidden_states[len(hidden_states) - last.sizes[model.pg_collection.tp.rank()] :]
-    with sequence.on_record(last):
+    with sequence.recorded(last):
         return call(hidden_states=own)
 
 

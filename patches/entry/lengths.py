@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
-from mindspeed_tp.collectives import forward_pass, sequence
-from mindspeed_tp.collectives.forward_pass import Encoder
+from mindspeed_tp.collectives import forward_context, sequence
+from mindspeed_tp.collectives.forward_context import Encoder
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.entry import passes
 from mindspeed_tp_patches.entry.models import BERT, GPT, T5
-from mindspeed_tp_patches.policy import admission, modules, verdicts
+from mindspeed_tp_patches.policy import all_ranks, modules, validation
 
 REASON = "Layers cannot tell the sequence's length from their own rows."
 
@@ -46,8 +46,8 @@ def one_sequence(
             else:
                 targets = lm_labels if labels is None else labels
                 split = _split_of_cut_rows(model, rows, input_ids, targets, group)
-        admission.check_pass(model, split, inference_context or inference_params)
-        with sequence.on_record(split):
+        validation.check_pass(model, split, inference_context or inference_params)
+        with sequence.recorded(split):
             return call()
 
 
@@ -68,21 +68,21 @@ def two_sequences(
                 encoded = sequence.split_of_length(encoder_input_ids.size(1), group)
             else:
                 encoded = sequence.split_of_local(encoder_hidden_states, group)
-            admission.check_pass(model, encoded, context)
+            validation.check_pass(model, encoded, context)
             encoder = Encoder(_block_of(model), encoded)
             if decoder_input_ids is not None:
                 decoded = sequence.split_of_length(decoder_input_ids.size(1), group)
-        admission.check_pass(model, decoded, context)
-        with forward_pass.changed(sequence=decoded, given_length=None, encoder=encoder):
+        validation.check_pass(model, decoded, context)
+        with forward_context.changed(sequence=decoded, given_length=None, encoder=encoder):
             return call()
 
 
 def _in_pass_of(model: LanguageModule) -> AbstractContextManager[None]:
     """A call of `forward` itself skips the hook."""
-    if forward_pass.current().model is model:
+    if forward_context.current().model is model:
         return nullcontext()
     passes.attach_to_model(model)
-    return forward_pass.within(passes.new_pass(model))
+    return forward_context.within(passes.new_pass(model))
 
 
 def _block_of(model: LanguageModule) -> TransformerBlock:
@@ -124,7 +124,7 @@ def _first_rows_differ(model: LanguageModule, rows: Tensor, group: ProcessGroup)
     if model.tp_admission.has_compared_rows:
         return False
     model.tp_admission.has_compared_rows = True
-    return verdicts.shared("rows", len(rows), verdicts.differ, group)
+    return all_ranks.combine("rows", len(rows), all_ranks.differ, group)
 
 
 @patch(

@@ -11,7 +11,7 @@ from megatron.core.transformer import TransformerConfig
 
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layout import refusals, wishes
+from mindspeed_tp.layout import options, refusals
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp_patches.engine import Call, patch, registry
@@ -44,13 +44,13 @@ def build_gpt(
     lacks_te = te_specs.lacks_te(transformer_layer_spec)
     if lacks_te and (config.fp8 or config.fp4):
         raise UnsupportedError("FP8 and FP4 need Transformer Engine. Install it, or turn them off.")
-    preferred = wishes.those_that_hold({wishes.TE_SPEC: lacks_te})
-    if job.wishes:
-        preferred = job.wishes.preferred
+    preferred = options.those_that_hold({options.TE_SPEC: lacks_te})
+    if job.options:
+        preferred = job.options.preferred
     call = _settle_the_job(call, config, transformer_layer_spec, preferred)
     decision = _decide(call, config, transformer_layer_spec, preferred=preferred)
     if decision and logit_dtype not in (None, config.params_dtype):
-        raise refusals.refusal("logit_dtype", decision.cause)
+        raise refusals.refusal("logit_dtype", decision.reasons)
     if lacks_te:
         absent.note("local layers for TE's")
     gpt_parts.adjust_config(config)
@@ -70,7 +70,7 @@ def build_bert(
     if decision:
         registry.require("BERT")
         if config.context_parallel_size > 1:
-            raise refusals.refusal("encoder_options", decision.cause, "context parallelism")
+            raise refusals.refusal("encoder_options", decision.reasons, "context parallelism")
     _construct(call, model, decision)
 
 
@@ -85,7 +85,7 @@ def build_t5(
 ) -> None:
     spec = transformer_decoder_layer_spec
     encoder = _decide(call, encoder_config, spec)
-    decision = _decide(call, config, spec, required=encoder.cause.reasons if encoder else ())
+    decision = _decide(call, config, spec, required=encoder.reasons.items if encoder else ())
     if decision:
         registry.require("T5")
         refused = {
@@ -93,7 +93,7 @@ def build_t5(
             "a pipeline": config.pipeline_model_parallel_size > 1,
             "context parallelism": config.context_parallel_size > 1,
         }
-        refusals.refuse_any("encoder_options", decision.cause, refused)
+        refusals.refuse_any("encoder_options", decision.reasons, refused)
     _construct(call, model, decision)
 
 
@@ -102,10 +102,10 @@ def _settle_the_job(
 ) -> Call:
     """Returns the call with stock's padded vocabulary, if the job turns out to be stock's."""
     pending = job.provisional
-    if pending is None or job.wishes is None:
+    if pending is None or job.options is None:
         return call
     on_stock = call.with_changes(vocab_size=pending.stock_vocabulary(call.argument("vocab_size")))
-    job.wishes = replace(job.wishes, sequence=wishes.sequence_of(pending.flags))
+    job.options = replace(job.options, sequence=options.sequence_of(pending.flags))
     if pending.shape == decisions.shape_of(config, config.tensor_model_parallel_size):
         pending.shape = None
         if job.unaligned and not _decide(on_stock, config, spec, preferred=preferred):
@@ -127,14 +127,14 @@ def _decide(
         return None
     if te_specs.has_local_attention(spec):
         lacking = {
-            wishes.LATENT_ATTENTION: config.multi_latent_attention,
-            wishes.CONTEXT_PARALLELISM: config.context_parallel_size > 1,
+            options.LATENT_ATTENTION: config.multi_latent_attention,
+            options.CONTEXT_PARALLELISM: config.context_parallel_size > 1,
         }
-        required += wishes.those_that_hold(lacking)
+        required += options.those_that_hold(lacking)
     vocabulary, unused = call.argument("vocab_size"), unused_by(spec, config)
     # In a pipeline, only one stage is given that spec.
     if config.pipeline_model_parallel_size == 1 and call.argument("mtp_block_spec", None) is None:
-        unused |= wishes.Part.MTP
+        unused |= options.Part.MTP
     return decisions.decision_for(config, group.size(), vocabulary, required, preferred, unused)
 
 

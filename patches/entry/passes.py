@@ -13,13 +13,13 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import forward_pass, sequence
-from mindspeed_tp.collectives.forward_pass import SEEN_IN_THIS_PROCESS, ForwardPass
+from mindspeed_tp.collectives import forward_context, sequence
+from mindspeed_tp.collectives.forward_context import SEEN_IN_THIS_PROCESS, ForwardContext
 from mindspeed_tp.layout import Split
-from mindspeed_tp.layout.wishes import Part
+from mindspeed_tp.layout.options import Part
 from mindspeed_tp_patches.engine import Call, never_compiled, patch
 from mindspeed_tp_patches.guards import agreement
-from mindspeed_tp_patches.policy import admission, decisions, modules
+from mindspeed_tp_patches.policy import decisions, modules, validation
 from mindspeed_tp_patches.policy.unused import unused_by
 
 BLOCK = "megatron.core.transformer.transformer_block:TransformerBlock"
@@ -29,7 +29,7 @@ INTERRUPTED = "After a KeyboardInterrupt, torch skips the hook that ends the pas
 def attach_to_model(model: LanguageModule) -> None:
     """When it is built. One that is older than the adaptor gets them when it is first used."""
     if not hasattr(model, "tp_admission"):
-        model.tp_admission = admission.Admission()
+        model.tp_admission = validation.Admission()
         _attach(model, _enter_model)
         for block in model.modules():
             if isinstance(block, TransformerBlock):
@@ -57,7 +57,7 @@ def build_block(
 
 def _attach_to_block(block: TransformerBlock) -> None:
     if not hasattr(block, "has_unaligned_layers"):
-        block.has_unaligned_layers, block.belongs_to_model = bool(modules.cause_in(block)), False
+        block.has_unaligned_layers, block.belongs_to_model = bool(modules.reasons_in(block)), False
         _attach(block, _enter_block)
 
 
@@ -66,7 +66,7 @@ def _attach(module: torch.nn.Module, enter: Callable[..., None]) -> None:
     module.register_forward_hook(_leave, always_call=True)
 
 
-def new_pass(model: LanguageModule) -> ForwardPass:
+def new_pass(model: LanguageModule) -> ForwardContext:
     if not model.tp_admission.ranks_agree:
         agreement.check_model(model)
         model.tp_admission.ranks_agree = True
@@ -74,7 +74,7 @@ def new_pass(model: LanguageModule) -> ForwardPass:
     stages, group = getattr(model.pg_collection, "pp", None), sequence_group(model)
     if group is not None and stages in SEEN_IN_THIS_PROCESS.uneven_rows:
         SEEN_IN_THIS_PROCESS.uneven_rows.add(group)
-    return forward_pass.new_for(model)
+    return forward_context.new_for(model)
 
 
 def sequence_group(model: LanguageModule) -> ProcessGroup | None:
@@ -85,8 +85,8 @@ def sequence_group(model: LanguageModule) -> ProcessGroup | None:
 
 @never_compiled
 def _enter_model(model: LanguageModule, args: tuple, kwargs: dict[str, Any]) -> None:
-    forward_pass.enter(model, new_pass(model))
-    admission.check_pass(model, None, kwargs.get("inference_context"))
+    forward_context.enter(model, new_pass(model))
+    validation.check_pass(model, None, kwargs.get("inference_context"))
     scheduled = model.tp_admission.scheduled_length
     if scheduled and not model.pre_process and (group := sequence_group(model)):
         sequence.split_of_length(scheduled, group)  # The stage before has made this cut.
@@ -94,18 +94,18 @@ def _enter_model(model: LanguageModule, args: tuple, kwargs: dict[str, Any]) -> 
 
 @never_compiled
 def _enter_block(block: TransformerBlock, args: tuple, kwargs: dict[str, Any]) -> None:
-    state = forward_pass.current()
+    state = forward_context.current()
     if block.config.sequence_parallel:
         rows = kwargs.get("hidden_states", args[0] if args else None)
         split = split_for(block, rows if block.pre_process else block.input_tensor)
         if state.model is not None and block.belongs_to_model and state.sequence is None:
-            admission.check_pass(state.model, split, kwargs.get("inference_context"))
+            validation.check_pass(state.model, split, kwargs.get("inference_context"))
         if split is not None and (not state.given_length or state.encoder):
             state = state._replace(sequence=split, given_length=None)
-    forward_pass.enter(block, state._replace(masks={}) if state.masks is None else state)
+    forward_context.enter(block, state._replace(masks={}) if state.masks is None else state)
 
 
-_leave = never_compiled(forward_pass.leave)
+_leave = never_compiled(forward_context.leave)
 
 
 @patch(f"{BLOCK}.__call__", reason=INTERRUPTED)
@@ -114,7 +114,7 @@ _leave = never_compiled(forward_pass.leave)
     reason=INTERRUPTED,
 )
 def leave_when_interrupted(call: Call, module: torch.nn.Module) -> object:
-    with forward_pass.within(forward_pass.current()):
+    with forward_context.within(forward_context.current()):
         if not call.target.is_inherited:
             return call()
         # A subclass may have another base, whose `__call__` comes next.
@@ -128,7 +128,7 @@ def split_for(block: TransformerBlock, rows: object) -> Split | None:
     Megatron's own `forward` has put it on record. Another one may have changed the rows since
     the embedding cut them, so the ranks exchange their sizes, unless a schedule has told them.
     """
-    state, group = forward_pass.current(), block.pg_collection.tp
+    state, group = forward_context.current(), block.pg_collection.tp
     if state.encoder and state.encoder.block is block:
         return state.encoder.sequence
     if group is None or group.size() == 1:

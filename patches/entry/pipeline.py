@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from mindspeed_tp.backends import current_backend
-from mindspeed_tp.collectives.forward_pass import SEEN_IN_THIS_PROCESS
+from mindspeed_tp.collectives.forward_context import SEEN_IN_THIS_PROCESS
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split, refusals
-from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.entry import middle_stages, passes
-from mindspeed_tp_patches.policy import admission
+from mindspeed_tp_patches.policy import validation
 from mindspeed_tp_patches.policy.job import job
 
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
@@ -80,10 +80,10 @@ def _check(models: list[LanguageModule], split: Split) -> None:
         )
     if not models:
         raise refusals.refusal(
-            "own_models", Cause.of_sequence(split.total, split.ranks), "a pipeline"
+            "own_models", Reasons.of_sequence(split.total, split.ranks), "a pipeline"
         )
     for model in models:
-        admission.check_uneven_sequence(model, split)
+        validation.check_uneven_sequence(model, split)
 
 
 @patch(

@@ -18,7 +18,7 @@ from mindspeed_tp.layers.holdings import Holding
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.alternatives import round_up
-from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.sharding.factors import WholeFactor
 from mindspeed_tp_patches.engine import Call, frameworks, patch
 from mindspeed_tp_patches.policy import modules
@@ -50,7 +50,7 @@ def warm_up(call: Call, model_config: Any) -> None:
 def save_checkpoint(call: Call, state: Any, model: list[Module]) -> None:
     options = state.cfg.checkpoint
     # Local checkpoints take per-rank formats only.
-    if options.non_persistent_ckpt_type != "local" and modules.cause_in(*model):
+    if options.non_persistent_ckpt_type != "local" and modules.reasons_in(*model):
         options.dist_ckpt_optim_fully_reshardable = True
     call()
 
@@ -192,5 +192,5 @@ def _unknown_mapping(mapping: Any) -> UnsupportedError:
 @patch(f"{MAPPING}.local_hf_params", reason="It describes a rank's weights as equal shards.")
 def export_shards(call: Call, mapping: Any, megatron_module: Module) -> object:
     if holding := holdings.needing_care(holdings.of_weight(megatron_module)):
-        raise refusals.refusal("shard_export", Cause.of_shards(holding.partition.split))
+        raise refusals.refusal("shard_export", Reasons.of_shards(holding.partition.split))
     return call()

@@ -23,7 +23,7 @@ from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.holdings import Holding
 from mindspeed_tp.layers.shard_descriptions import Placement
 from mindspeed_tp.layout import refusals
-from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.sharding import factors
 from mindspeed_tp.sharding.factors import WholeFactor
 from mindspeed_tp_patches.engine import Call, patch
@@ -63,7 +63,7 @@ def build_for_each_expert(call: Call, adapter: Module) -> None:
 
 
 def _refusal(holding: Holding, name: str) -> Exception:
-    return refusals.refusal("other_adapters", Cause.of_shards(holding.partition.split), name)
+    return refusals.refusal("other_adapters", Reasons.of_shards(holding.partition.split), name)
 
 
 def _is_lined_up(adapter: Module) -> bool:

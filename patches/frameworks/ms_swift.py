@@ -94,7 +94,7 @@ def rerank(call: Call, model: Any, output_weight: Tensor | None) -> Tensor:
 )
 def latent_query_key_value(call: Call, attention: Attention) -> object:
     decision = modules.unaligned_decision(attention)
-    if decision and decision.cause.ranks > 1 and not attention.config.sequence_parallel:
+    if decision and decision.reasons.ranks > 1 and not attention.config.sequence_parallel:
         raise UnsupportedError("ms-swift's MLA needs --sequence_parallel true on several ranks.")
     return call()
 
@@ -113,7 +113,7 @@ def warm_up(call: Call, config: TransformerConfig) -> None:
     reason="By default the optimizer's state loads only at the TP size that saved it.",
 )
 def save_checkpoint(call: Call, args: Any, models: list[Module]) -> object:
-    if modules.cause_in(*models):
+    if modules.reasons_in(*models):
         args.dist_ckpt_optim_fully_reshardable = True
     return call()
 
@@ -175,7 +175,7 @@ def export_weight(
 def add_adapter(call: Call, model: Module) -> Module:
     for decision in filter(None, map(modules.unaligned_decision, model.modules())):
         if not decision.keeps_te:
-            raise refusals.refusal("lora_layers", decision.cause)
+            raise refusals.refusal("lora_layers", decision.reasons)
     return call()
 
 

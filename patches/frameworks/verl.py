@@ -37,7 +37,7 @@ _VOCABULARY = ("lm_head.weight", "model.embed_tokens.weight")
 @torch.no_grad()
 def load_weights(call: Call, bridge: Any, models: list[Module], weights_path: str) -> None:
     """Every rank reads one tensor at a time, and keeps its own rows."""
-    if not modules.cause_in(*models):
+    if not modules.reasons_in(*models):
         return call()
     files = bridge.safetensor_io = bridge._get_safetensor_io(weights_path)
     for model in models:
@@ -87,7 +87,7 @@ def export_weights(call: Call, bridge: Any, models: list[Module]) -> Iterator[tu
 )
 def choose_format(call: Call, manager: Any) -> dict[str, object]:
     """A checkpoint records its format, and is loaded by that."""
-    if modules.cause_in(*manager.model):
+    if modules.reasons_in(*manager.model):
         options = getattr(manager.config, manager.role, manager.config).megatron
         options.dist_ckpt_optim_fully_reshardable = True
     return call()
@@ -160,7 +160,7 @@ def find_padding(call: Call, input_ids: Tensor) -> object:
 def use_fused_kernels(call: Call, model: Module) -> None:
     for decision in filter(None, map(modules.unaligned_decision, model.modules())):
         if decision.layout.vocabulary and not decision.layout.vocabulary.even:
-            raise refusals.refusal("fused_log_probs", decision.cause)
+            raise refusals.refusal("fused_log_probs", decision.reasons)
     call()
 
 
@@ -169,6 +169,6 @@ def use_fused_kernels(call: Call, model: Module) -> None:
     reason="It works out where a rank's values belong from equal shards.",
 )
 def export_changes(call: Call, megatron_model: list[Module]) -> object:
-    if cause := modules.cause_in(*megatron_model):
-        raise refusals.refusal("shard_export", cause)
+    if reasons := modules.reasons_in(*megatron_model):
+        raise refusals.refusal("shard_export", reasons)
     return call()

@@ -16,8 +16,8 @@ from torch.nn import Module
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import refusals
-from mindspeed_tp.layout.reasons import Cause
-from mindspeed_tp.layout.wishes import Part
+from mindspeed_tp.layout.options import Part
+from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.policy.job import extras_of
@@ -30,8 +30,8 @@ _WITH_OTHER_BLOCKS = {"MambaModel", "HybridModel"}
 
 
 def _refuse(key: str, *models: Module | None, setting: str | None = None) -> None:
-    if cause := modules.cause_in(*(model for model in models if model is not None)):
-        raise refusals.refusal(key, cause, setting)
+    if reasons := modules.reasons_in(*(model for model in models if model is not None)):
+        raise refusals.refusal(key, reasons, setting)
 
 
 def _is_supported(model: Module) -> bool:
@@ -57,23 +57,23 @@ def other_model(call: Call, model: MegatronModule, config: TransformerConfig) ->
         None if group is None else decisions.decision_for(config, group.size(), unused=unused)
     )
     if decision and _WITH_OTHER_BLOCKS.intersection(each.__name__ for each in type(model).__mro__):
-        raise refusals.refusal("other_models", decision.cause, type(model).__name__)
+        raise refusals.refusal("other_models", decision.reasons, type(model).__name__)
     if decision or config.sequence_parallel:
-        check = partial(_require_block, decision.cause if decision else None)
+        check = partial(_require_block, decision.reasons if decision else None)
         model.register_forward_pre_hook(check, with_kwargs=True)
 
 
 def _require_block(
-    cause: Cause | None, model: MegatronModule, args: tuple, kwargs: dict[str, object]
+    reasons: Reasons | None, model: MegatronModule, args: tuple, kwargs: dict[str, object]
 ) -> None:
     if modules.first_in(model, TransformerBlock):
         return
     ranks, names = model.config.tensor_model_parallel_size, _parameters(type(model).forward)
     for name, ids in (*zip(names[1:], args, strict=False), *kwargs.items()):
         if name.endswith("input_ids") and torch.is_tensor(ids) and ids.size(-1) % ranks:
-            cause = cause or Cause.of_sequence(ids.size(-1), ranks)
-    if cause:
-        raise refusals.refusal("other_models", cause, type(model).__name__)
+            reasons = reasons or Reasons.of_sequence(ids.size(-1), ranks)
+    if reasons:
+        raise refusals.refusal("other_models", reasons, type(model).__name__)
 
 
 @cache
@@ -125,5 +125,5 @@ def reshard(
 def upcycle(call: Call, moe_model: list[Module]) -> object:
     for part in (part for model in moe_model for part in model.modules()):
         if (decision := modules.unaligned_decision(part)) and decision.layout.expert_counts:
-            raise refusals.refusal("upcycling", decision.cause)
+            raise refusals.refusal("upcycling", decision.reasons)
     return call()

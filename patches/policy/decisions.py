@@ -14,8 +14,8 @@ from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layout import ModelShape, fp8, refusals
 from mindspeed_tp.layout.decision import Unaligned, decide, plan_in_units
 from mindspeed_tp.layout.model import Experts, Latent
+from mindspeed_tp.layout.options import ALIBI, NO_PART, SOFT_CAP, Options, Part, those_that_hold
 from mindspeed_tp.layout.reasons import Reason, Setting
-from mindspeed_tp.layout.wishes import ALIBI, NO_PART, SOFT_CAP, Part, Wishes, those_that_hold
 from mindspeed_tp_patches.engine import frameworks, registry, versions
 from mindspeed_tp_patches.policy.job import extras_of, job
 
@@ -44,7 +44,7 @@ def decision_for(
     unused: Part = NO_PART,
 ) -> Unaligned | None:
     """None for stock's layers. The last three arguments are what the config does not tell."""
-    of_flags = job.wishes or Wishes()
+    of_flags = job.options or Options()
     extras = extras_of(config)
     of_extras = those_that_hold(
         {ALIBI: extras.alibi, SOFT_CAP: bool(extras.attn_logit_softcapping)}
@@ -52,7 +52,7 @@ def decision_for(
     refused, units = refusals.refused_field(config), fp8.units_of(config)
     if units and not has_te():
         refused, units = refused or Setting("fp8_layers", f"fp8={config.fp8!r}"), None
-    wishes = Wishes(
+    options = Options(
         required=(*of_flags.required, *of_extras, *required),
         preferred=preferred,
         refused=refused,
@@ -62,7 +62,7 @@ def decision_for(
         stock_shares_groups=versions.RANKS_CAN_SHARE_A_GROUP.hold(),
         stock_cuts_gates=versions.CUTS_GATES_OF_SHARED_GROUPS.hold(),
     )
-    decision = decide(shape_of(config, ranks, vocabulary), ranks, wishes.with_environment())
+    decision = decide(shape_of(config, ranks, vocabulary), ranks, options.with_environment())
     if not isinstance(decision, Unaligned):
         return None
     require_patches_for(decision.shape)
@@ -70,7 +70,7 @@ def decision_for(
     if decision.layout.expert_counts and frameworks.progress.packages:
         # Their converters number a rank's experts from its rank times their count.
         names = ", ".join(sorted(frameworks.progress.packages))
-        raise refusals.refusal("uneven_experts_in_frameworks", decision.cause, names)
+        raise refusals.refusal("uneven_experts_in_frameworks", decision.reasons, names)
     return decision
 
 
@@ -98,7 +98,7 @@ def decision_of_attention(
     decision = decision_of_part(config, group, used)
     if decision is None:
         return None
-    ranks = decision.cause.ranks
+    ranks = decision.reasons.ranks
     shape = shape_of(config, ranks, decision.shape.vocabulary)
     if shape == decision.shape:
         return decision

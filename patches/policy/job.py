@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from mindspeed_tp.extras import Extras
-from mindspeed_tp.layout.wishes import Wishes
+from mindspeed_tp.layout.options import Options
 from mindspeed_tp_patches.policy.provisional import Provisional
 
 
 @dataclass
 class Job:
     #: None where there are no flags.
-    wishes: Wishes | None = None
+    options: Options | None = None
     #: Whether the model that the flags describe gets the unaligned layers.
     unaligned: bool = False
     provisional: Provisional | None = None

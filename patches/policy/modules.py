@@ -14,7 +14,7 @@ from mindspeed_tp.layers.grouped import ShardedExperts
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layout import ModelLayout
 from mindspeed_tp.layout.decision import Unaligned
-from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.layout.reasons import Reasons
 
 T = TypeVar("T")
 
@@ -47,12 +47,12 @@ def layout_in(*models: Module) -> ModelLayout | None:
     return None
 
 
-def cause_in(*models: Module) -> Cause | None:
+def reasons_in(*models: Module) -> Reasons | None:
     """Why the models have unaligned layers, or None if they have only stock's."""
     for module in (module for model in models for module in model.modules()):
         if decision := unaligned_decision(module):
-            return decision.cause
+            return decision.reasons
         # Grouped experts also serve among stock's layers. Elsewhere their owner has a decision.
         if isinstance(module, ShardedLayer) and not isinstance(module, ShardedExperts):
-            return Cause.of_shards(module.partition.split)
+            return Reasons.of_shards(module.partition.split)
     return None

@@ -16,7 +16,7 @@ from torch.nn import Module
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
-from mindspeed_tp.layout import refusals, wishes
+from mindspeed_tp.layout import options, refusals
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp_patches.engine import registry, versions
 from mindspeed_tp_patches.policy import specs
@@ -27,10 +27,10 @@ _LIBRARIES = ("megatron.core.", "torch.", "transformer_engine.", "apex.", "minds
 _STOCKS_PARTS = ("core_attention", "linear_qkv", "linear_q_down_proj", "linear_kv_down_proj")
 #: These reasons ask for what only our core attention can do.
 _NEED_OUR_ATTENTION = {
-    wishes.ALIBI,
-    wishes.SOFT_CAP,
-    wishes.LATENT_ATTENTION,
-    wishes.CONTEXT_PARALLELISM,
+    options.ALIBI,
+    options.SOFT_CAP,
+    options.LATENT_ATTENTION,
+    options.CONTEXT_PARALLELISM,
 }
 
 
@@ -50,12 +50,12 @@ def keeps_stocks_cut(module: Attention, stock: Any, submodules: Any, decision: U
 
 def require_stocks_cut(module: Attention, decision: Unaligned, part: str) -> None:
     if obstacle := _obstacle(module, decision):
-        raise refusals.refusal(obstacle, decision.cause, part)
+        raise refusals.refusal(obstacle, decision.reasons, part)
 
 
 def _obstacle(module: Attention, decision: Unaligned) -> str | None:
     """The key of a refusal, if stock's constructor and `forward` cannot serve this attention."""
-    shape, ranks = decision.shape, decision.cause.ranks
+    shape, ranks = decision.shape, decision.reasons.ranks
     can_share = ranks % shape.groups == 0 and versions.RANKS_CAN_SHARE_A_GROUP.hold()
     if shape.output_gate and not versions.CUTS_GATES_OF_SHARED_GROUPS.hold():
         can_share &= not registry.is_patched(type(module).get_query_key_value_tensors)
@@ -64,7 +64,7 @@ def _obstacle(module: Attention, decision: Unaligned) -> str | None:
     divides = shape.heads % ranks == 0 and (shape.groups % ranks == 0 or can_share)
     if not divides or any(width % (ranks * decision.unit) for width in widths):
         return "own_attention"
-    return "other_layers" if _NEED_OUR_ATTENTION.intersection(decision.cause.reasons) else None
+    return "other_layers" if _NEED_OUR_ATTENTION.intersection(decision.reasons.items) else None
 
 
 def check_norms(holder: object, decision: Unaligned) -> None:
@@ -75,7 +75,7 @@ def check_norms(holder: object, decision: Unaligned) -> None:
     """
     for name, kind in _doubtful_norms(holder, decision).items():
         if isinstance(kind, type) and issubclass(kind, Module):
-            raise refusals.refusal("own_head_norm", decision.cause, f"{name}={kind.__name__}")
+            raise refusals.refusal("own_head_norm", decision.reasons, f"{name}={kind.__name__}")
 
 
 def check_added_linears(module: Attention, decision: Unaligned) -> None:
@@ -87,7 +87,7 @@ def check_added_linears(module: Attention, decision: Unaligned) -> None:
             continue
         split = holding.partition.split
         if split.total % count == 0 and split != heads.features(split.total // count):
-            raise specs.foreign_layer(name, type(child), decision.cause)
+            raise specs.foreign_layer(name, type(child), decision.reasons)
 
 
 def _doubtful_norms(holder: object, decision: Unaligned) -> dict[str, object]:

@@ -22,7 +22,7 @@ from mindspeed_tp.layers.like_te.linear import (
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.decision import Unaligned
-from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.layout.reasons import Reasons
 
 _FOR_LOCAL_CLASSES: dict[type, type] = {
     ColumnParallelLinear: UnalignedColumnParallelLinear,
@@ -89,9 +89,9 @@ def unaligned_class(submodules: object, name: str, decision: Unaligned) -> type:
     asked_for = class_in(getattr(submodules, name))
     found = counterpart(asked_for, decision.keeps_te) if isinstance(asked_for, type) else None
     if found is None:
-        raise foreign_layer(name, asked_for, decision.cause)
+        raise foreign_layer(name, asked_for, decision.reasons)
     if decision.unit > 1 and not issubclass(found, tuple(_for_te_classes())):
-        raise refusals.refusal("fp8_layers", decision.cause, f"{name}={found.__name__}")
+        raise refusals.refusal("fp8_layers", decision.reasons, f"{name}={found.__name__}")
     return found
 
 
@@ -110,5 +110,5 @@ def skips_its_linears(mlp: object) -> bool:
     return type(mlp).__module__ == te.__name__ and hasattr(mlp, "linear_fc1")
 
 
-def foreign_layer(name: str, layer: object, cause: Cause) -> Exception:
-    return refusals.refusal("other_layers", cause, f"{name}={getattr(layer, '__name__', layer)}")
+def foreign_layer(name: str, layer: object, reasons: Reasons) -> Exception:
+    return refusals.refusal("other_layers", reasons, f"{name}={getattr(layer, '__name__', layer)}")

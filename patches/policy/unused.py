@@ -10,7 +10,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 
-from mindspeed_tp.layout.wishes import NO_PART, Part
+from mindspeed_tp.layout.options import NO_PART, Part
 from mindspeed_tp_patches.engine import registry
 from mindspeed_tp_patches.policy.specs import class_in
 

@@ -14,7 +14,7 @@ from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.like_te.linear import UnalignedLayerNormColumnParallelLinear
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
 from mindspeed_tp.layout import HeadLayout, refusals
-from mindspeed_tp.layout.teams import TeamLayout
+from mindspeed_tp.layout.head_groups import HeadGroupLayout
 from mindspeed_tp.ops import user_code
 from mindspeed_tp.ops.attention.assembly import assembled
 from mindspeed_tp_patches.engine import Call, patch
@@ -47,9 +47,9 @@ def query_key_value(call: Call, module: SelfAttention, hidden_states: Tensor) ->
     if decision is None:
         return call()
     if user_code.is_users(call.original):
-        raise refusals.refusal("early_patch", decision.cause)
+        raise refusals.refusal("early_patch", decision.reasons)
     heads, group = decision.layout.attention, module.pg_collection.tp
-    if isinstance(heads, TeamLayout):
+    if isinstance(heads, HeadGroupLayout):
         fused, _ = module.linear_qkv(hidden_states)
         parts = assembled(fused, heads.qkv_rows, heads.needed_rows, group)
         query, key, value, *gates = (each[:, :, None] for each in parts)

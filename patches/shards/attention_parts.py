@@ -90,7 +90,7 @@ def build_by_head(
     config, submodules = call.argument("config"), call.argument("submodules")
     heads = decision.layout.attention
     if heads.splits_heads and config.softmax_type == "learnable":
-        raise refusals.refusal("sinks_in_teams", decision.cause)
+        raise refusals.refusal("sinks_in_teams", decision.reasons)
     own_attention.check_norms(submodules, decision)
     core = _core_attention(submodules.core_attention, module, config, decision)
     resized: dict[str, dict[str, object]] = {
@@ -117,7 +117,7 @@ def build_by_head(
     holdings.note(module.core_attention, {SINKS: by_head})
     cuts_of(by_head.group).record(Cut(module.linear_proj.partition.split, Use.INNER))
     module.num_attention_heads_per_partition = len(heads.held[rank])
-    module.num_query_groups_per_partition = len(heads.shares[rank])
+    module.num_query_groups_per_partition = len(heads.kv_parts[rank])
     inner = linears.keys() - {"linear_qkv", "linear_proj"}
     if heads.splits_heads and inner:  # Stock's code reads their outputs as whole heads.
         module.tp_assembled = {
@@ -171,10 +171,10 @@ def _core_attention(
             from mindspeed_tp.layers.te.attention import UnalignedTEDotProductAttention
 
             kind = UnalignedTEDotProductAttention
-    options = {"layout": decision.layout, "rules": rules, "cause": decision.cause}
+    options = {"layout": decision.layout, "rules": rules, "reasons": decision.reasons}
     if cap := _soft_cap(config):
         if extras_of(config).alibi or config.softmax_type != "vanilla":
-            raise refusals.refusal("soft_cap", decision.cause)
+            raise refusals.refusal("soft_cap", decision.reasons)
         options["soft_cap"] = cap
     return ModuleSpec(kind, params=getattr(spec, "params", {}) | options)
 

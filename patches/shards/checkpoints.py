@@ -64,7 +64,7 @@ def tied_copy(
 def optimizer_format(
     call: Call, optimizer: DistributedOptimizer, is_loading: bool, metadata: dict | None
 ) -> dict[str, object]:
-    if modules.cause_in(*optimizer.model_chunks):
+    if modules.reasons_in(*optimizer.model_chunks):
         metadata = {"distrib_optim_sharding_type": "fully_reshardable"} | (metadata or {})
     described = call(metadata=metadata)
     if is_loading and "param_state_sharding_type" in described:

@@ -8,7 +8,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import Attention
 from torch import Tensor
 
-from mindspeed_tp.collectives import forward_pass, sequence
+from mindspeed_tp.collectives import forward_context, sequence
 from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import modules
@@ -24,7 +24,7 @@ def build_cross_attention(call: Call, module: Attention, config: TransformerConf
     if decision is None or config.num_query_groups != config.num_attention_heads:
         return call()
     if config.window_size or config.context_parallel_size > 1:
-        raise refusals.refusal("cross_attention", decision.cause)
+        raise refusals.refusal("cross_attention", decision.reasons)
     heads = decision.layout.attention
     linears = {"linear_q": heads.projection, "linear_kv": heads.key_and_value}
     build_by_head(call, module, decision, **linears, linear_proj=heads.projection)
@@ -36,7 +36,7 @@ def build_cross_attention(call: Call, module: Attention, config: TransformerConf
 def keys_of_the_encoder(call: Call, module: Attention, key_value_states: Tensor | None) -> object:
     if not module.config.sequence_parallel or key_value_states is None:
         return call()
-    linear, record = module.linear_kv, sequence.on_record(_split_of(key_value_states, module))
+    linear, record = module.linear_kv, sequence.recorded(_split_of(key_value_states, module))
     with (
         ExitStack() as scope,
         linear.register_forward_pre_hook(lambda *_: scope.enter_context(record), prepend=True),
@@ -47,9 +47,9 @@ def keys_of_the_encoder(call: Call, module: Attention, key_value_states: Tensor 
 
 def _split_of(states: Tensor, module: Attention) -> Split:
     group = module.pg_collection.tp
-    if encoder := forward_pass.current().encoder:
+    if encoder := forward_context.current().encoder:
         return encoder.sequence
-    with sequence.on_record(None):
+    with sequence.recorded(None):
         if modules.unaligned_decision(module):
             return sequence.split_of_local(states, group)
         return sequence.uneven_split_of_local(states, group) or Split((len(states),) * group.size())

@@ -29,7 +29,7 @@ def sum_replicated_gradients(
     if call.argument("config").qk_layernorm:
         call = call.with_changes(model=[_without_split_norms(chunk) for chunk in model])
     chunks = [chunk for chunk in model if hasattr(chunk, "param_to_bucket_group")]
-    if group is None or group.size() == 1 or not modules.cause_in(*chunks):
+    if group is None or group.size() == 1 or not modules.reasons_in(*chunks):
         return call()
     gradients = [parameter.main_grad for parameter, _ in _replicated(chunks)]
     data_group = chunks[0].intra_dp_cp_group

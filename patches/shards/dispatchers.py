@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import forward_pass, functions, sequence
+from mindspeed_tp.collectives import forward_context, functions, sequence
 from mindspeed_tp.collectives.sizes import exchange_sizes
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch
@@ -27,13 +27,13 @@ TOKENS = "Here it moves tokens or their counts, and not the sequence."
 @patch(f"{ALL_GATHER}.token_dispatch", part="MoE", reason=EQUAL_TOKENS)
 def dispatch(call: Call, dispatcher: MoEAllGatherTokenDispatcher, hidden_states: Tensor) -> object:
     dispatcher.token_split = mappings.uneven(_token_split(dispatcher, hidden_states))
-    with forward_pass.changed(dispatched_tokens=dispatcher.token_split):
+    with forward_context.changed(dispatched_tokens=dispatcher.token_split):
         return call()
 
 
 @patch(f"{ALL_GATHER}.token_combine", part="MoE", reason=EQUAL_TOKENS)
 def combine(call: Call, dispatcher: MoEAllGatherTokenDispatcher) -> object:
-    with forward_pass.changed(dispatched_tokens=dispatcher.token_split):
+    with forward_context.changed(dispatched_tokens=dispatcher.token_split):
         return call()
 
 
@@ -62,7 +62,7 @@ def _split(given: list[int] | None, tokens: Tensor, group: ProcessGroup) -> Spli
     if mappings.peers(group) is None:
         return None
     if given is None:
-        return forward_pass.current().dispatched_tokens
+        return forward_context.current().dispatched_tokens
     return mappings.given_split(given, tokens, group)
 
 

@@ -83,7 +83,7 @@ def count_experts(
     if not (decision and (counts := decision.layout.expert_counts)):
         return call()
     if _uneven_layer.get() != module:  # It would dispatch with one of stock's dispatchers.
-        raise specs.foreign_layer("mlp", type(module), decision.cause)
+        raise specs.foreign_layer("mlp", type(module), decision.reasons)
     own = counts.rows(pg_collection.ep.rank())
     call(config=config_with(config, num_moe_experts=len(own) * counts.ranks))
     module.config, module.local_expert_indices = config, list(own)

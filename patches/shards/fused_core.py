@@ -14,7 +14,7 @@ from mindspeed_tp.layers.attention import UnalignedDotProductAttention
 from mindspeed_tp.layers.mask_rules import LocalRules
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import Split, plan
-from mindspeed_tp.layout.reasons import Cause
+from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp_patches.engine import versions
 from mindspeed_tp_patches.policy import decisions
 
@@ -36,7 +36,7 @@ def _fused_like(stock: DotProductAttention, attention: SelfAttention) -> Module:
         config_with(config, perform_initialization=False),
         replace(layout, attention=heads),
         partial(LocalRules, window_replaces_mask=versions.WINDOW_REPLACES_MASK.hold()),
-        Cause((), ranks),
+        Reasons((), ranks),
         pg_collection=attention.pg_collection,
         soft_cap=getattr(config, "attn_logit_softcapping", None),
         layer_number=stock.layer_number,
@@ -44,6 +44,6 @@ def _fused_like(stock: DotProductAttention, attention: SelfAttention) -> Module:
         attention_type=stock.attention_type,
         softmax_scale=config.softmax_scale,
     )
-    fused.config, fused.softmax_offset, fused._shares = config, stock.softmax_offset, False
+    fused.config, fused.softmax_offset, fused._load_balancing = config, stock.softmax_offset, False
     holdings.note(fused, holdings.of_layer(stock))
     return fused

@@ -18,13 +18,13 @@ from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
 from mindspeed_tp.layers.linear import (
     UnalignedColumnParallelLinear,
     UnalignedRowParallelLinear,
-    product_is_patched,
+    gemm_is_patched,
 )
 from mindspeed_tp.layers.sharded import ShardedLayer, config_with
 from mindspeed_tp.layout import Partition, Split, refusals
 from mindspeed_tp.layout.cuts import Cut, Use
-from mindspeed_tp.layout.reasons import Cause, Reason
-from mindspeed_tp.ops.products import column_product
+from mindspeed_tp.layout.reasons import Reason, Reasons
+from mindspeed_tp.ops.gemm import column_gemm
 from mindspeed_tp_patches.engine import Call, never_compiled, patch
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.stand_ins import absent
@@ -74,9 +74,9 @@ def build_layer(
             module, unaligned.sharded_dims, group, size // group.size(), stride
         )
     if type(module) is not stock:
-        own = Cause((Reason(f"{size} features"),), group.size())
-        cause = decision.cause if decision and is_vocabulary else own
-        raise refusals.refusal("other_layers", cause, type(module).__name__)
+        own = Reasons((Reason(f"{size} features"),), group.size())
+        reasons = decision.reasons if decision and is_vocabulary else own
+        raise refusals.refusal("other_layers", reasons, type(module).__name__)
     if decision and stride == 1 and (split := decision.layout.of_linear(size, group.size())):
         options["partition"] = Partition.of(split)
     module.__class__ = unaligned
@@ -112,12 +112,12 @@ def multiply(
     rows = sequence.uneven_split_of_local(input, group) if options["sequence_parallel"] else None
     if rows is None:
         return call()
-    if product_is_patched(call.original):
+    if gemm_is_patched(call.original):
         whole = functions.gather(input, rows, group, sum_gradients=True)
         return call(input=whole, sequence_parallel=False)
     if options.get("output_dtype") not in (None, input.dtype):
-        raise refusals.refusal("logit_dtype", Cause.of_sequence(rows.total, rows.ranks))
+        raise refusals.refusal("logit_dtype", Reasons.of_sequence(rows.total, rows.ranks))
     if options.get("grad_output_buffer") is not None or options.get("gtp_remat_size", 1) > 1:
-        refusals.check_config(module.config, Cause.of_sequence(rows.total, rows.ranks))
+        refusals.check_config(module.config, Reasons.of_sequence(rows.total, rows.ranks))
     fusion = options["gradient_accumulation_fusion"]
-    return column_product(input, weight, options["bias"], group, rows, fusion)
+    return column_gemm(input, weight, options["bias"], group, rows, fusion)

@@ -23,7 +23,7 @@ from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.record import RECORD, RESHARD_OPTIMIZER
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.migration import flat_buffers
-from mindspeed_tp_patches.policy import modules, verdicts
+from mindspeed_tp_patches.policy import all_ranks, modules
 from mindspeed_tp_patches.policy.job import job
 
 
@@ -66,7 +66,9 @@ def load(
     }
     # Without this check of Megatron's, a rank may be loading alone.
     if validate_access_integrity:
-        error = verdicts.shared("checkpoint", finding, _judge, call.argument("process_group", None))
+        error = all_ranks.combine(
+            "checkpoint", finding, _judge, call.argument("process_group", None)
+        )
     else:
         error = _judge([finding])
     if error:
@@ -93,7 +95,7 @@ def _error_of(check: Callable[[], None]) -> dict[str, object] | None:
 def _judge(findings: list[dict[str, Any]]) -> dict[str, Any] | None:
     """A stock checkpoint on stock's layers keeps stock's leniency about the vocabulary."""
     kinds = ("buffers", "vocabulary") if any(each["ours"] for each in findings) else ("buffers",)
-    return verdicts.first([each[kind] for kind in kinds for each in findings])
+    return all_ranks.first([each[kind] for kind in kinds for each in findings])
 
 
 def _require_same_buffers(

@@ -11,8 +11,8 @@ from megatron.core.models.common.language_module.language_module import Language
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import forward_pass, functions
-from mindspeed_tp.collectives.forward_pass import SEEN_IN_THIS_PROCESS
+from mindspeed_tp.collectives import forward_context, functions
+from mindspeed_tp.collectives.forward_context import SEEN_IN_THIS_PROCESS
 from mindspeed_tp.collectives.sizes import cuts_of, note_features, sizes_on_device
 from mindspeed_tp.layers.loss import megatron_cross_entropy, own_classes
 from mindspeed_tp.layout.cuts import Cut
@@ -56,7 +56,7 @@ def model_loss(
         logits = with_spare_columns(shard, vocabulary.widths[rank])
     else:
         logits = reset_spare_columns(logits, cuts.classes_in(width, rank, vocabulary))
-    with forward_pass.changed(vocabulary=vocabulary, logits_are_stocks=suits_stock):
+    with forward_context.changed(vocabulary=vocabulary, logits_are_stocks=suits_stock):
         return call(logits=logits)
 
 
@@ -101,7 +101,7 @@ def function_loss(
     if label_smoothing:
         return megatron_cross_entropy(logits, target, group, label_smoothing)
     has_equal_layers_only = cuts_of(group) and group not in SEEN_IN_THIS_PROCESS.uneven_features
-    if has_equal_layers_only or forward_pass.current().logits_are_stocks:
+    if has_equal_layers_only or forward_context.current().logits_are_stocks:
         return call()
 
     # Each target moves to where stock looks for it, which keeps stock's results exact.
@@ -109,5 +109,5 @@ def function_loss(
     logits = reset_spare_columns(with_spare_columns(logits, logits.size(-1) or 1), classes)
     column = target - sizes_on_device(logits[..., :classes], -1, group)[:rank].sum()
     moved = (column + rank * logits.size(-1)).where((column >= 0) & (column < classes), -1)
-    with forward_pass.changed(logits_are_stocks=True):
+    with forward_context.changed(logits_are_stocks=True):
         return call(vocab_parallel_logits=logits, target=moved)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 from torch.distributed import ProcessGroup, get_backend_config
 
-from mindspeed_tp.collectives import forward_pass, functions, sequence
-from mindspeed_tp.collectives.forward_pass import SEEN_IN_THIS_PROCESS
+from mindspeed_tp.collectives import forward_context, functions, sequence
+from mindspeed_tp.collectives.forward_context import SEEN_IN_THIS_PROCESS
 from mindspeed_tp.collectives.sizes import cuts_of, exchange_sizes, note_features
 from mindspeed_tp.layout import Split
 from mindspeed_tp.ops.logits import with_spare_columns
@@ -66,7 +66,7 @@ def gather_any_rows(
     """A hook may gather other rows than the model's, and on some ranks just as many."""
     if (group := peers(group)) is None:
         return call()
-    if output_split_sizes is not None or forward_pass.current().given_length:
+    if output_split_sizes is not None or forward_context.current().given_length:
         return gather_recorded_rows(call, input_, group, output_split_sizes)
     record = sequence.recorded_split(group)
     if record.even if record else group not in SEEN_IN_THIS_PROCESS.uneven_rows:
@@ -140,7 +140,7 @@ def gather_output(call: Call, input_: Tensor, group: ProcessGroup | None) -> Ten
     if (group := peers(group)) is None:
         return call()
     cuts_of(group).record_gather(input_.size(-1))
-    if group not in forward_pass.current().seen.uneven_features:
+    if group not in forward_context.current().seen.uneven_features:
         return call()
     split = exchange_sizes(input_, -1, group)
     return call() if split.even else functions.gather(input_, split, group, dim=-1)

@@ -13,8 +13,8 @@ from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import Partition, Split
 from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.decision import Unaligned
+from mindspeed_tp.layout.options import Part
 from mindspeed_tp.layout.planner import split_width
-from mindspeed_tp.layout.wishes import Part
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, modules, specs
 
@@ -41,7 +41,7 @@ def build_mlp(
         call()
         return note_gates(module)
     if specs.skips_its_linears(module):
-        raise specs.foreign_layer("mlp", type(module), decision.cause)
+        raise specs.foreign_layer("mlp", type(module), decision.reasons)
     split = split_of_mlp(width, group.size(), decision)
     call(submodules=specs.with_unaligned_linears(submodules, decision, **partitions(split, config)))
     module.tp_decision = decision

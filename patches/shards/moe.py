@@ -21,7 +21,7 @@ from mindspeed_tp.layers.like_te.experts import ColumnParallelGroupedLinear
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch, registry
-from mindspeed_tp_patches.policy import decisions, modules, specs, verdicts
+from mindspeed_tp_patches.policy import all_ranks, decisions, modules, specs
 from mindspeed_tp_patches.shards import mlp
 from mindspeed_tp_patches.shards.expert_counts import own_random_stream, with_own_dispatcher
 from mindspeed_tp_patches.stand_ins import absent
@@ -53,7 +53,7 @@ def build_moe(
     ):
         call(submodules=submodules)
     if not isinstance(module.experts, (experts.SequentialMLP, experts.TEGroupedMLP)):
-        raise specs.foreign_layer("experts", type(module.experts), decision.cause)
+        raise specs.foreign_layer("experts", type(module.experts), decision.reasons)
     module.tp_decision = module.token_dispatcher.tp_decision = decision
     return None
 
@@ -132,8 +132,8 @@ def _only_some_ranks_train(module: MegatronModule, hidden_states: Tensor) -> boo
     if not torch.is_grad_enabled() or hidden_states.requires_grad or _is_trained(module.router):
         return False
     if not hasattr(module, "tp_only_some_ranks_train"):
-        module.tp_only_some_ranks_train = verdicts.shared(
-            "experts", _is_trained(module.experts), verdicts.differ, module.ep_group
+        module.tp_only_some_ranks_train = all_ranks.combine(
+            "experts", _is_trained(module.experts), all_ranks.differ, module.ep_group
         )
     return module.tp_only_some_ranks_train
 
@@ -152,13 +152,13 @@ def _with_a_token_on_each_rank(
     if split is None:
         return call()
     if 0 not in split.sizes:
-        with sequence.on_record(split):
+        with sequence.recorded(split):
             return call()
     rows, batch, _ = hidden_states.shape
     if padding_mask is None:
         padding_mask = hidden_states.new_zeros((batch, rows), dtype=torch.bool)
     spare = int(rows == 0)
-    with sequence.on_record(Split(tuple(max(size, 1) for size in split.sizes))):
+    with sequence.recorded(Split(tuple(max(size, 1) for size in split.sizes))):
         output, bias = call(
             hidden_states=F.pad(hidden_states, (0, 0, 0, 0, 0, spare)),
             padding_mask=F.pad(padding_mask, (0, spare), value=True),

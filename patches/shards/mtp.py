@@ -6,7 +6,7 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import forward_pass, functions
+from mindspeed_tp.collectives import forward_context, functions
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import modules
@@ -22,7 +22,7 @@ MTP = "megatron.core.transformer.multi_token_prediction"
     reason="Here it gathers the projection's output, which needs no size exchange.",
 )
 def gather_projected(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
-    model = forward_pass.current().model
+    model = forward_context.current().model
     if model is None:
         return mappings.gather_features(call, input_, group)
     decision, group = modules.unaligned_decision(model), mappings.peers(group)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torch.nn import Parameter
 
-from mindspeed_tp.collectives.forward_pass import bind_to_this_pass
+from mindspeed_tp.collectives.forward_context import bind_to_this_context
 from mindspeed_tp_patches.engine import Call, patch
 
 RANDOM = "megatron.core.tensor_parallel.random"
@@ -22,7 +22,7 @@ def recomputable(function: Callable[..., object]) -> Callable[..., object]:
         # Autograd would make the checkpoint the origin of the parameter itself.
         return tuple(each.clone() if isinstance(each, Parameter) else each for each in outputs)
 
-    return bind_to_this_pass(run)
+    return bind_to_this_context(run)
 
 
 @patch(
@@ -36,4 +36,4 @@ def checkpoint(call: Call, function: Callable[..., object]) -> object:
 
 @patch(f"{RANDOM}:CheckpointWithoutOutput.checkpoint", reason=REASON)
 def checkpoint_without_output(call: Call, _: object, run_function: Callable[..., object]) -> object:
-    return call(run_function=bind_to_this_pass(run_function))
+    return call(run_function=bind_to_this_context(run_function))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from mindspeed_tp.collectives import forward_pass, sequence
+from mindspeed_tp.collectives import forward_context, sequence
 from mindspeed_tp.collectives.sizes import sum_on_device
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.shards.mappings import uneven
@@ -25,7 +25,7 @@ def route(call: Call, router: TopKRouter, logits: Tensor) -> object:
     split = None
     if router.config.sequence_parallel and router.training:
         split = sequence.uneven_split_of_local(logits, router.tp_group)
-    with sequence.on_record(split):
+    with sequence.recorded(split):
         return call()
 
 
@@ -36,7 +36,7 @@ def route(call: Call, router: TopKRouter, logits: Tensor) -> object:
 )
 def count(call: Call, routing_map: Tensor, topk: int, with_padding_mask: bool) -> tuple:
     # With a mask, it adds up the tokens that were routed.
-    adds_up = with_padding_mask or uneven(forward_pass.current().sequence) is not None
+    adds_up = with_padding_mask or uneven(forward_context.current().sequence) is not None
     per_expert, own, total = call(with_padding_mask=adds_up)
     if adds_up and versions.ROUTER_COUNTS_AFTER_SUMMING.hold():
         own = routing_map.sum() / topk
@@ -57,7 +57,7 @@ def weigh_z_loss(call: Call, router: TopKRouter, padding_mask: Tensor | None = N
     if router.calculate_per_token_loss:  # Stock then weighs the gradient by this rank's tokens.
         in_gradient = 1 if versions.ROUTER_SCALES_BY_RANKS.hold() else ranks
     is_plain = not torch.is_tensor(in_log) and in_log == in_gradient == 1
-    with forward_pass.changed(z_loss_factors=None if is_plain else (in_log, in_gradient)):
+    with forward_context.changed(z_loss_factors=None if is_plain else (in_log, in_gradient)):
         logits = call()
     average_logged_z_loss(router)
     return logits
@@ -70,7 +70,7 @@ def _tokens_over_mean(router: TopKRouter, padding_mask: Tensor | None) -> Tensor
     if padding_mask is not None:
         own, group = (~padding_mask).sum(), router.tp_cp_group
         return own * group.size() / sum_on_device(own, padding_mask, group).clamp(min=1)
-    if split := uneven(forward_pass.current().sequence):
+    if split := uneven(forward_context.current().sequence):
         return split.sizes[router.tp_group.rank()] * split.ranks / split.total
     return 1
 
@@ -78,7 +78,7 @@ def _tokens_over_mean(router: TopKRouter, padding_mask: Tensor | None) -> Tensor
 @patch(f"{UTILS}:z_loss_func", part="MoE", reason="It is a mean over one rank's tokens.")
 def z_loss(call: Call) -> Tensor:
     """The router logs this tensor's value, and trains on its gradient."""
-    loss, factors = call(), forward_pass.current().z_loss_factors
+    loss, factors = call(), forward_context.current().z_loss_factors
     if factors is None:
         return loss
     in_log, in_gradient = factors

@@ -19,8 +19,8 @@ from mindspeed_tp.layers.like_te.linear import ReplicatedLinear
 from mindspeed_tp.layers.linear import COLUMN_DIMS, ROW_DIMS
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layout import Partition, Split, fp8, refusals
-from mindspeed_tp.layout.reasons import Cause
-from mindspeed_tp.ops.slots import Slots, with_rows
+from mindspeed_tp.layout.reasons import Reasons
+from mindspeed_tp.ops.padding import Padding, with_rows
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, modules, specs
 from mindspeed_tp_patches.shards.linears import record_equal_cut
@@ -103,14 +103,14 @@ def _own_layers_are_forced() -> bool:
 
 @patch(f"{TE}:TELayerNormColumnParallelLinear.forward", with_te=True, reason=EQUAL_ROWS)
 @patch(f"{TE}:TELinear.forward", with_te=True, reason=EQUAL_ROWS)
-def in_equal_slots(call: Call, linear: Any, x: Tensor) -> tuple:
+def pad_rows(call: Call, linear: Any, x: Tensor) -> tuple:
     """The padding is zeros, and gets no gradient."""
     mode = linear.parallel_mode if linear.sequence_parallel else None
     slots = _slots(linear, mode, x)
     if slots.are_full:
         return call()
     if linear.config.tp_comm_overlap:  # Its buffers are made for one size.
-        refusals.check_config(linear.config, Cause.of_sequence(slots.split.total, linear.tp_size))
+        refusals.check_config(linear.config, Reasons.of_sequence(slots.split.total, linear.tp_size))
     if mode == "row":
         output, bias = call(x=slots.spread(x))
         return output[: slots.split.sizes[linear.tp_group.rank()]], bias
@@ -124,7 +124,7 @@ def in_equal_slots(call: Call, linear: Any, x: Tensor) -> tuple:
     return (output, bias, normed) if len(result) == 3 else ((output, normed), None)
 
 
-def _slots(linear: Any, mode: str | None, x: Tensor) -> Slots:
+def _slots(linear: Any, mode: str | None, x: Tensor) -> Padding:
     from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
     split, group = Split((len(x),)), linear.tp_group
@@ -135,9 +135,11 @@ def _slots(linear: Any, mode: str | None, x: Tensor) -> Slots:
     elif mode == "column":
         split = sequence.uneven_split_of_local(x, group) or Split((len(x),) * group.size())
     if not FP8GlobalStateManager.is_fp8_enabled():
-        return Slots(split, split.largest)
+        return Padding(split, split.largest)
     tokens_per_row = prod(x.shape[1:-1])
-    return Slots(split, fp8.padded_rows(split.largest, tokens_per_row, split.ranks, fp8.PER_TENSOR))
+    return Padding(
+        split, fp8.padded_rows(split.largest, tokens_per_row, split.ranks, fp8.PER_TENSOR)
+    )
 
 
 @patch(f"{TE}:TENorm.__new__", with_te=True, reason="Its kernels reject a rank with no token.")

@@ -11,7 +11,7 @@ from megatron.core.parallel_state import get_tensor_model_parallel_group
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
-from mindspeed_tp.collectives import forward_pass
+from mindspeed_tp.collectives import forward_context
 from mindspeed_tp.collectives.sizes import cuts_of
 from mindspeed_tp.layers import holdings
 from mindspeed_tp.layers.sharded import ShardedLayer
@@ -72,8 +72,8 @@ def finish_own_model(call: Call, model: LanguageModule) -> None:
     vocabulary = getattr(model, "vocabulary_cut", None)
     if "tp_decision" in vars(model) and not vocabulary:
         return call()  # GPT, BERT and T5 are built with their cut.
-    if not modules.first_in(model, TransformerBlock) and (cause := modules.cause_in(model)):
-        raise refusals.refusal("other_models", cause, type(model).__name__)
+    if not modules.first_in(model, TransformerBlock) and (reasons := modules.reasons_in(model)):
+        raise refusals.refusal("other_models", reasons, type(model).__name__)
     embedding = getattr(getattr(model, "embedding", None), "word_embeddings", None)
     output = getattr(model, "output_layer", None)
     last = holdings.of_weight(output if model.post_process else embedding)
@@ -109,7 +109,7 @@ def range_of_size(
 
 @torch.compiler.assume_constant_result
 def _first_token(width: int, rank: int, ranks: int) -> int:
-    if forward_pass.current().logits_are_stocks:
+    if forward_context.current().logits_are_stocks:
         return rank * width
     return _cuts_on(ranks).first_token(width, rank)
 

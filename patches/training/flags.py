@@ -16,8 +16,8 @@ from mindspeed_tp.extras import Extras
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import record, refusals
 from mindspeed_tp.layout.decision import Unaligned
+from mindspeed_tp.layout.options import Options, Part
 from mindspeed_tp.layout.reasons import Reason
-from mindspeed_tp.layout.wishes import Part, Wishes
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions
 from mindspeed_tp_patches.policy.job import job
@@ -76,13 +76,13 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
         args.variable_seq_lengths = True
     config, ranks = _as_config(args), args.tensor_model_parallel_size
     absent.relax_options(config)
-    job.wishes = Wishes.of_flags(args, has_te=has_te())
+    job.options = Options.of_flags(args, has_te=has_te())
     job.vocabulary_multiple = args.make_vocab_size_divisible_by
     model_flags.note(args)
     _follow_the_checkpoint(args)
     # Where neither is known, the padding follows from the decision.
     vocabulary = getattr(args, "padded_vocab_size", None) or job.saved_vocabulary
-    decision = _decide_for_now(config, vocabulary, job.wishes)
+    decision = _decide_for_now(config, vocabulary, job.options)
     job.unaligned, job.resets_attention_mask = decision is not None, args.reset_attention_mask
     job.provisional = Provisional(args, decisions.shape_of(config, ranks))
     _choose_core_attention(args, config)
@@ -91,17 +91,17 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     if decision and not (is_local or getattr(args, "no_dist_ckpt_optim_fully_reshardable", False)):
         job.provisional.change_flag("dist_ckpt_optim_fully_reshardable", True)
     if decision and getattr(args, "use_legacy_models", False):
-        raise refusals.refusal("other_models", decision.cause, "--use-legacy-models")
+        raise refusals.refusal("other_models", decision.reasons, "--use-legacy-models")
     return result
 
 
-def _decide_for_now(config: Any, vocabulary: int | None, wishes: Wishes) -> Unaligned | None:
+def _decide_for_now(config: Any, vocabulary: int | None, options: Options) -> Unaligned | None:
     """A refusal waits for the model if it rests only on sizes that no layer may come to use."""
     decide = partial(
         decisions.decision_for,
         ranks=config.tensor_model_parallel_size,
         vocabulary=vocabulary,
-        preferred=wishes.preferred,
+        preferred=options.preferred,
     )
     try:
         return decide(config)
@@ -122,8 +122,8 @@ def _follow_the_checkpoint(args: argparse.Namespace) -> None:
     if saved.is_resumed and not getattr(args, "padded_vocab_size", None):
         job.saved_vocabulary = saved.padded_vocabulary()
     ranks = args.tensor_model_parallel_size
-    if job.wishes and record.needs_uneven_shards(saved.folder, ranks, saved.with_optimizer):
-        job.wishes = replace(job.wishes, required=(*job.wishes.required, _UNEVEN_FILES))
+    if job.options and record.needs_uneven_shards(saved.folder, ranks, saved.with_optimizer):
+        job.options = replace(job.options, required=(*job.options.required, _UNEVEN_FILES))
 
 
 def _choose_core_attention(args: argparse.Namespace, config: object) -> None:

@@ -67,8 +67,8 @@ def source(line: Line, found: Translation) -> Source | None:
     expected = Line(architecture.flags())
     switches = [flag_of(name) for name in _SWITCHES if architecture.heeds(name)]
     if differences := _differences(line, expected, switches + _OUR_SWITCHES):
-        way_out = f"The model in {folder} needs {', '.join(differences)}"
-        found.refuse(way_out, f"--{FLAG}")
+        hint = f"The model in {folder} needs {', '.join(differences)}"
+        found.refuse(hint, f"--{FLAG}")
     elif others := _other_settings(line, expected):
         environment.warn_once_per_job(
             f"mindspeed-tp WARNING: the model in {folder} was trained with {', '.join(others)}."

@@ -19,7 +19,7 @@ from torch.nn import Module
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.record import CONVERT_WEIGHTS, RESHARD_OPTIMIZER
-from mindspeed_tp_patches.policy import verdicts
+from mindspeed_tp_patches.policy import all_ranks
 from mindspeed_tp_patches.training.saved_run import SavedRun
 
 _SIZES = (
@@ -55,7 +55,7 @@ def require_same_files(saved: SavedRun, flags: Namespace, chunks: list[Module]) 
             return f"It has {other.pop()} virtual stages on each rank, not {len(chunks)}"
         return None
 
-    if problem := verdicts.shared("files", (own, visible, stored_chunks), judge):
+    if problem := all_ranks.combine("files", (own, visible, stored_chunks), judge):
         raise _misfit(saved, flags, problem)
 
 
@@ -92,7 +92,7 @@ class _WeightsCheck:
     def after(self, model: Module, keys: Any) -> None:
         # Megatron swallows an error and loads again, on those ranks only. So they compare once.
         if not self.has_compared:
-            self.problem = verdicts.shared("weights", self._problem(model, keys), verdicts.first)
+            self.problem = all_ranks.combine("weights", self._problem(model, keys), all_ranks.first)
             self.has_compared = True
         if self.problem:
             raise _misfit(self.saved, self.flags, self.problem)

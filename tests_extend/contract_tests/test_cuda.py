@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend
 
 import mindspeed_tp_patches
 from mindspeed_tp.backends.detection import BACKENDS
-from mindspeed_tp.backends.kernels import attention, packed_attention, products
+from mindspeed_tp.backends.kernels import attention, gemm, packed_attention
 from mindspeed_tp_patches import installation
 from tests_extend.contract_tests.tracing import Trace, assert_ranks_agree, fake_tensors, trace_step
 from tests_extend.harness.cases import BF16, LLAMA, Case
@@ -137,6 +137,6 @@ def test_experts_take_one_grouped_product_each_way(hopper):
         tokens, *weights = (
             torch.ones(rows, 72, device="cuda:0", dtype=torch.bfloat16) for rows in (37, 40, 40, 40)
         )
-        output = products.grouped_product(tokens, [each.t() for each in weights], [20, 0, 17])
-        assert products.grouped_product(output, weights, [20, 0, 17]).shape == tokens.shape
+        output = gemm.grouped_gemm(tokens, [each.t() for each in weights], [20, 0, 17])
+        assert gemm.grouped_gemm(output, weights, [20, 0, 17]).shape == tokens.shape
     assert (trace.operators["_grouped_mm"], trace.operators["mm"], trace.syncs) == (2, 0, 0)

@@ -15,7 +15,7 @@ from mindspeed_tp.backends.kernels.optimizer import FusedAdamW
 from mindspeed_tp.environment import KERNELS
 from mindspeed_tp_patches.devices import grouped_experts, npu, syncs
 from mindspeed_tp_patches.engine import registry
-from mindspeed_tp_patches.engine.ledger import Ledger
+from mindspeed_tp_patches.engine.manager import PatchManager
 
 _WRAPPERS = npu.rotate, npu.fuse_adamw, syncs.gradient_norm, grouped_experts.run_together
 #: What each job calls if it takes the fused path.
@@ -56,7 +56,7 @@ class FusedPaths:
 
     @contextmanager
     def in_this_process(self):
-        ledger, patches = Ledger(), registry.declared_patches()
+        manager, patches = PatchManager(), registry.declared_patches()
         with ExitStack() as stack:
             for owner, name, replacement in (
                 (available, "_chosen", lambda device: KERNELS),
@@ -68,8 +68,8 @@ class FusedPaths:
             owner, name = _ENTRIES[self.job]
             watching = patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
             entry = stack.enter_context(watching)
-            stack.callback(ledger.undo)
-            ledger.apply(
+            stack.callback(manager.undo)
+            manager.apply(
                 registry.resolve(e for e in patches if e.device == "npu" and e.wrapper in _WRAPPERS)
             )
             yield

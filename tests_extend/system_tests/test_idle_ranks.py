@@ -4,7 +4,7 @@ import pytest
 
 from mindspeed_tp.backends.libraries import has_te
 from tests_extend.harness.cases import EVEN, LLAMA, MLA, MOE, Case, Parallel
-from tests_extend.harness.lending import SHARE
+from tests_extend.harness.load_balancing import SHARE
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
     aimed,

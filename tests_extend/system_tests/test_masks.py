@@ -9,7 +9,7 @@ from megatron.core.transformer.enums import AttnMaskType
 
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.backends.libraries import has_te
-from mindspeed_tp.collectives import forward_pass
+from mindspeed_tp.collectives import forward_context
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
 from mindspeed_tp.ops.attention import masks
 from tests_extend.commons import assert_close
@@ -137,7 +137,7 @@ def test_a_mask_on_a_device_is_read_again_only_after_an_edit():
         is_cpu = False
 
     mask = torch.zeros(3).as_subclass(OnADevice)
-    with forward_pass.changed(masks={}):
+    with forward_context.changed(masks={}):
         assert masks.once([mask], "sum", lambda: 1) == 1
         assert masks.once([mask.detach()], "sum", lambda: 2) == 1
         mask[0] = 1

@@ -9,7 +9,7 @@ from mindspeed_tp.backends.libraries import has_te
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness.cases import LLAMA, MLA, Case, Parallel
 from tests_extend.harness.direct import logits_of, model_and_batch
-from tests_extend.harness.lending import train_sharing
+from tests_extend.harness.load_balancing import train_sharing
 from tests_extend.harness.models import make_config, make_model
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import assert_same_training, oracle, reruns_of, train

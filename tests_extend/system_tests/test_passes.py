@@ -17,7 +17,7 @@ from megatron.core.inference import utils
 from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.models.gpt.gpt_model import GPTModel
 
-from mindspeed_tp.collectives import forward_pass, sequence_length, sizes
+from mindspeed_tp.collectives import forward_context, sequence_length, sizes
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.reasons import Reason
 from tests_extend.commons import assert_close
@@ -140,11 +140,11 @@ class TestPasses(DistributedTest):
 
         model, _ = model_and_batch(case)
         shorter = make_batch(case.but(lengths=(7,)), 0, 0)
-        outside, expected = forward_pass.current(), model(**shorter)
+        outside, expected = forward_context.current(), model(**shorter)
         failing = model.decoder.layers[1].register_forward_hook(fail)
         with failing, pytest.raises(error):
             model(**make_batch(case, 0, 0))
-        assert forward_pass.current() is outside
+        assert forward_context.current() is outside
         assert_close(model(**shorter), expected, tolerance=0)
 
     def test_a_model_inside_another_does_not_take_its_length(self):

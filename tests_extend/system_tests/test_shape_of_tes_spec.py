@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_tp import UnsupportedError
-from mindspeed_tp.backends.kernels import products
+from mindspeed_tp.backends.kernels import gemm
 from mindspeed_tp.backends.libraries import has_te
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness.cases import EVEN, MLA, MOE, Case, Parallel
@@ -128,6 +128,6 @@ def test_training(case, parallel):
 def test_cudas_grouped_product_by_torchs_version_for_the_cpu(monkeypatch):
     x, matrices = torch.randn(37, 72), [torch.randn(40, 72).t() for _ in range(3)]
     expected = torch.cat([x[:20] @ matrices[0], x[20:] @ matrices[2]])
-    assert_close(products.grouped_product(x, matrices, [20, 0, 17]), expected)
-    monkeypatch.setattr(products, "_fits_cuda", lambda *_: True)
-    assert_close(products.grouped_product(x, matrices, [20, 0, 17]), expected)
+    assert_close(gemm.grouped_gemm(x, matrices, [20, 0, 17]), expected)
+    monkeypatch.setattr(gemm, "_fits_cuda", lambda *_: True)
+    assert_close(gemm.grouped_gemm(x, matrices, [20, 0, 17]), expected)

@@ -13,7 +13,7 @@ from mindspeed_tp.backends.libraries import has_te
 from tests_extend.commons import use_parallel
 from tests_extend.harness.cases import FULL_RECOMPUTE, MLA, Case, Parallel
 from tests_extend.harness.fused_paths import FusedPaths
-from tests_extend.harness.lending import SHARE, train_sharing
+from tests_extend.harness.load_balancing import SHARE, train_sharing
 from tests_extend.harness.models import make_config, make_model
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import aimed, assert_same_training, oracle

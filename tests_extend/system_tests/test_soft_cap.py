@@ -4,7 +4,7 @@ import pytest
 from megatron.core.transformer import TransformerConfig
 
 from tests_extend.harness.cases import Case, Parallel
-from tests_extend.harness.lending import train_sharing
+from tests_extend.harness.load_balancing import train_sharing
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import aimed, assert_same_training, oracle, train
 from tests_extend.harness.user_programs import Program

@@ -6,19 +6,19 @@ from dataclasses import replace
 import pytest
 
 from mindspeed_tp import UnsupportedError
-from mindspeed_tp.layout import ModelShape, plan, wishes
+from mindspeed_tp.layout import ModelShape, options, plan
 from mindspeed_tp.layout.decision import Stock, Unaligned, decide
 from mindspeed_tp.layout.model import Experts
+from mindspeed_tp.layout.options import Options
 from mindspeed_tp.layout.reasons import Setting
-from mindspeed_tp.layout.wishes import Wishes
 
 EVEN = ModelShape(hidden=32, heads=8, groups=4, head_size=8, ffn=48, gated=True, vocabulary=96)
 FP8 = Setting("quantisation", "fp8='hybrid'")
 
 
 def reasons(shape=EVEN, ranks=4, **wished):
-    decision = decide(shape, ranks, Wishes(**wished))
-    return [] if isinstance(decision, Stock) else [each.text for each in decision.cause.reasons]
+    decision = decide(shape, ranks, Options(**wished))
+    return [] if isinstance(decision, Stock) else [each.text for each in decision.reasons.items]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_the_other_reasons():
 
 
 def test_only_stocks_layers_pad_the_vocabulary():
-    shape, padding = replace(EVEN, vocabulary=97), Wishes(vocabulary_multiple=128)
+    shape, padding = replace(EVEN, vocabulary=97), Options(vocabulary_multiple=128)
     assert decide(shape, 4, padding) == Stock(replace(shape, vocabulary=512))
     decision = decide(shape, 3, padding)
     assert isinstance(decision, Unaligned)
@@ -59,18 +59,22 @@ def test_only_stocks_layers_pad_the_vocabulary():
 
 
 def test_a_preference_gives_way_to_a_refused_option():
-    assert reasons(preferred=(wishes.TE_SPEC,)) == ["TE's spec without TE"]
-    assert reasons(preferred=(wishes.TE_SPEC,), refused=FP8) == []
+    assert reasons(preferred=(options.TE_SPEC,)) == ["TE's spec without TE"]
+    assert reasons(preferred=(options.TE_SPEC,), refused=FP8) == []
 
 
 @pytest.mark.parametrize(
     ("shape", "required", "ending"),
     [
-        (EVEN, (wishes.ALIBI,), "(chosen for ALiBi on 4 ranks). Turn it off, or do without ALiBi."),
-        (EVEN, (wishes.FORCED,), "Turn it off, or unset MINDSPEED_TP_FORCE."),
+        (
+            EVEN,
+            (options.ALIBI,),
+            "(chosen for ALiBi on 4 ranks). Turn it off, or do without ALiBi.",
+        ),
+        (EVEN, (options.FORCED,), "Turn it off, or unset MINDSPEED_TP_FORCE."),
         (
             replace(EVEN, ffn=50),
-            (wishes.ALIBI,),
+            (options.ALIBI,),
             "with uneven shards (FFN width 50, ALiBi on 4 ranks). Turn it off, or choose a "
             "tensor-parallel size that divides every size and do without ALiBi.",
         ),
@@ -78,32 +82,32 @@ def test_a_preference_gives_way_to_a_refused_option():
 )
 def test_a_refusal_gives_the_true_reason(shape, required, ending):
     with pytest.raises(UnsupportedError) as raised:
-        decide(shape, 4, Wishes(required=required, refused=FP8))
+        decide(shape, 4, Options(required=required, refused=FP8))
     assert str(raised.value).endswith(ending)
 
 
 def test_the_environment_counts_only_through_the_wishes(monkeypatch):
     monkeypatch.setenv("MINDSPEED_TP_FORCE", "1")
     assert reasons() == []
-    assert Wishes().with_environment().required == (wishes.FORCED,)
+    assert Options().with_environment().required == (options.FORCED,)
 
 
 @pytest.mark.parametrize(
     ("flags", "has_te", "expected"),
     [
-        ({}, True, Wishes()),
-        ({"use_flash_attn": True}, True, Wishes()),
-        ({}, False, Wishes(preferred=(wishes.TE_SPEC,))),
-        ({"optimizer": "muon"}, False, Wishes()),
-        ({"use_torch_fsdp2": True}, False, Wishes()),
-        ({"transformer_impl": "local"}, False, Wishes()),
-        ({"alibi": True}, True, Wishes(required=(wishes.ALIBI,))),
+        ({}, True, Options()),
+        ({"use_flash_attn": True}, True, Options()),
+        ({}, False, Options(preferred=(options.TE_SPEC,))),
+        ({"optimizer": "muon"}, False, Options()),
+        ({"use_torch_fsdp2": True}, False, Options()),
+        ({"transformer_impl": "local"}, False, Options()),
+        ({"alibi": True}, True, Options(required=(options.ALIBI,))),
         (
             {"sequence_parallel": True, "seq_length": 26, "context_parallel_size": 2},
             True,
-            Wishes(sequence=13),
+            Options(sequence=13),
         ),
     ],
 )
 def test_the_wishes_of_a_command_line(flags, has_te, expected):
-    assert Wishes.of_flags(Namespace(**flags), has_te) == expected
+    assert Options.of_flags(Namespace(**flags), has_te) == expected

@@ -12,7 +12,7 @@ from mindspeed_tp.cli import main
 from mindspeed_tp.layout import ModelShape, fp8, plan
 from mindspeed_tp.layout.decision import Stock, decide, plan_in_units
 from mindspeed_tp.layout.model import Experts
-from mindspeed_tp.layout.wishes import Wishes
+from mindspeed_tp.layout.options import Options
 
 
 @given(
@@ -53,11 +53,11 @@ def test_narrow_heads_are_dealt_out_in_pairs():
 
 
 def test_stock_stays_only_where_its_equal_shards_are_whole_units():
-    wishes = Wishes(unit=16)
-    assert isinstance(decide(ModelShape(64, 8, 4, 16, 128, True), 4, wishes), Stock)
-    decision = decide(ModelShape(64, 8, 4, 16, 160, True), 4, wishes)
+    options = Options(unit=16)
+    assert isinstance(decide(ModelShape(64, 8, 4, 16, 128, True), 4, options), Stock)
+    decision = decide(ModelShape(64, 8, 4, 16, 160, True), 4, options)
     assert sorted(decision.layout.ffn.sizes) == [32, 32, 48, 48]
-    assert [each.text for each in decision.cause.reasons] == ["equal FP8 shards of 40 in ffn"]
+    assert [each.text for each in decision.reasons.items] == ["equal FP8 shards of 40 in ffn"]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_stock_stays_only_where_its_equal_shards_are_whole_units():
 )
 def test_a_refusal_names_the_nearest_size_that_fits(shape, message):
     with pytest.raises(UnsupportedError, match=message):
-        decide(shape, 8, Wishes(unit=16))
+        decide(shape, 8, Options(unit=16))
 
 
 @pytest.mark.parametrize(

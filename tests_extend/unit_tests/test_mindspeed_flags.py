@@ -210,7 +210,7 @@ def test_hugging_face_weights_are_never_passed_over_in_silence(parse, qwen3, tmp
         ("--num-layers 3 --pipeline-model-parallel-size 3 --test-mode", "on middle pipeline"),
     ],
 )
-def test_documents_that_would_mix_bring_a_warning(parse, monkeypatch, caplog, flags, way_out):
+def test_documents_that_would_mix_bring_a_warning(parse, monkeypatch, caplog, flags, hint):
     from megatron.training.arguments import validate_args
 
     monkeypatch.setenv("WORLD_SIZE", "3")
@@ -218,4 +218,4 @@ def test_documents_that_would_mix_bring_a_warning(parse, monkeypatch, caplog, fl
         monkeypatch.setattr(job, name, value)
     local = "--transformer-impl local --global-batch-size 6 --reset-attention-mask"
     validate_args(Namespace(**parse(f"{local} {flags}")))
-    assert way_out in caplog.text
+    assert hint in caplog.text

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from benchmarks.models import MODELS
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.layout import ModelShape, alternatives, cost, limits, plan, version_1, work
-from mindspeed_tp.layout.sharing import PRICES
+from mindspeed_tp.layout.load_balancing import COSTS
 from mindspeed_tp.layout.split import Split, logits_width
 from mindspeed_tp.layout.step import Step
 
@@ -143,7 +143,7 @@ def test_device_use_of_real_models_at_tp_2_to_16(length, least):
     uses = []
     for (shape, layers), ranks in product(MODELS.values(), range(2, 17)):
         step = Step(layers, length)
-        done = work.of_layout(plan(shape, ranks), step, PRICES["cpu"])
+        done = work.of_layout(plan(shape, ranks), step, COSTS["cpu"])
         uses.append(done.device_use(work.of_stock(shape, ranks, step).total))
     assert len(uses) == 225 and max(uses) < 1 + 1e-9
     assert sum(uses) / len(uses) > least

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindspeed_tp.layout import ModelShape, cost, plan, sharing
+from mindspeed_tp.layout import ModelShape, cost, load_balancing, plan
 from mindspeed_tp.layout.queries import Document, Queries, within
 from mindspeed_tp.layout.step import Step
 
@@ -46,8 +46,8 @@ def test_pairs_are_counted(line):
 @given(queries(), st.integers(1, 4), st.integers(1, 4), st.integers(2, 8), st.integers(1, 60))
 def test_each_query_is_computed_once_with_its_own_keys(line, groups, per_group, ranks, hidden):
     layout = plan(ModelShape(hidden, groups * per_group, groups, 8, 64, True), ranks)
-    call = sharing.Call(layout.attention, cost.projections(layout), line, 2, 8, 8, 4)
-    tasks = sharing.tasks_for(call, sharing.FREE)
+    call = load_balancing.Call(layout.attention, cost.projections(layout), line, 2, 8, 8, 4)
+    tasks = load_balancing.tasks_for(call, load_balancing.FREE)
     if tasks is None:
         assert not (layout.attention.splits_heads and line.pairs)
         return
@@ -60,14 +60,17 @@ def test_each_query_is_computed_once_with_its_own_keys(line, groups, per_group, 
         ]
         computed[np.ix_(task.heads, task.rows)] += 1
     assert (computed == 1).all()
-    is_quicker = max(sharing.loads(call, tasks)) < max(sharing.loads(call, None))
+    is_quicker = max(load_balancing.loads(call, tasks)) < max(load_balancing.loads(call, None))
     assert is_quicker or layout.attention.splits_heads
 
 
 def test_the_gain_must_pay_for_the_bytes_and_the_call():
     call = Step(1, 4096).attention(plan(ModelShape(192, 3, 1, 64, 512, True), 2))
-    tasks = sharing.tasks_for(call, sharing.FREE)
-    gain = max(sharing.loads(call, None)) - max(sharing.loads(call, tasks))
-    left = gain - 100 * max(sharing.bytes_moved(call, tasks))
-    assert sharing.tasks_for(call, sharing.Price(per_byte=100, per_call=left - 1)) == tasks
-    assert sharing.tasks_for(call, sharing.Price(per_byte=100, per_call=left)) is None
+    tasks = load_balancing.tasks_for(call, load_balancing.FREE)
+    gain = max(load_balancing.loads(call, None)) - max(load_balancing.loads(call, tasks))
+    left = gain - 100 * max(load_balancing.bytes_moved(call, tasks))
+    assert (
+        load_balancing.tasks_for(call, load_balancing.Cost(per_byte=100, per_call=left - 1))
+        == tasks
+    )
+    assert load_balancing.tasks_for(call, load_balancing.Cost(per_byte=100, per_call=left)) is None

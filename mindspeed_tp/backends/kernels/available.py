@@ -28,7 +28,7 @@ def chosen(device: str) -> dict[str, str]:
             "swiglu": "npu_swiglu",
             "rope": "npu_rotary_mul" if _npu_is_recent() else None,
             "experts": "npu_grouped_matmul" if _npu_is_recent() else None,
-            "weight-gradients": "npu_grouped_matmul_add_" if _cann_adds_products() else None,
+            "weight-gradients": "npu_grouped_matmul_add_" if _cann_accumulates_gemms() else None,
             "adamw": "_fused_adamw_" if _npu_is_recent() else None,
             "gradient-norm": "_foreach_norm",
         }
@@ -67,7 +67,7 @@ def _npu_is_recent() -> bool:
     return chip >= 220 and not 240 <= chip < 250
 
 
-def _cann_adds_products() -> bool:
+def _cann_accumulates_gemms() -> bool:
     """torch_npu has the operator even where the installed CANN lacks its kernel."""
     with suppress(OSError):
         has_kernel = hasattr(ctypes.CDLL("libopapi.so"), "aclnnGroupedMatmulAdd")

@@ -13,7 +13,7 @@ from mindspeed_tp.errors import PatchError, UnsupportedError
 from mindspeed_tp.hf.sizes.model import ModelSizes
 from mindspeed_tp.layout import ModelLayout, ModelShape, Split, limits
 from mindspeed_tp.layout.decision import Unaligned, decide
-from mindspeed_tp.layout.wishes import Wishes
+from mindspeed_tp.layout.options import Options
 
 TOLERANCE = 2e-5
 _FLAGS = {
@@ -53,7 +53,7 @@ def run(flags: argparse.Namespace) -> int:
     shape = ModelShape(
         flags.hidden, flags.heads, flags.groups, flags.head_size, flags.ffn, True, flags.vocab
     )
-    decision = decide(shape, flags.tp, Wishes().with_environment())
+    decision = decide(shape, flags.tp, Options().with_environment())
     job = Job(shape, flags.layers, flags.seq, flags.steps)
     _require_memory(job)
 
@@ -121,7 +121,7 @@ def _holdings(layout: ModelLayout, length: int) -> str:
             rank,
             span(heads.held[rank]),
             span(heads.owned_groups(rank)),
-            "-" if source is None else f"{heads.shares[rank][-1].group} from rank {source}",
+            "-" if source is None else f"{heads.kv_parts[rank][-1].group} from rank {source}",
             *(span(split.rows(rank)) for split in (layout.ffn, layout.vocabulary, tokens)),
         )
         for rank, source in enumerate(heads.kv_sources)

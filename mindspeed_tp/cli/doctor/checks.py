@@ -116,8 +116,8 @@ def other_collectives() -> list[Finding]:
         value = torch.tensor([rank == ranks - 1], dtype=dtype, device="cuda")
         dist.all_reduce(value, dist.ReduceOp.MAX)
         results[f"all-reduce of {str(dtype).removeprefix('torch.')}"] = value.item() == 1
-    verdicts = {subject: not _worst(not passed) for subject, passed in results.items()}
-    return [Finding.of_check(s, "exact" if ok else "wrong", ok) for s, ok in verdicts.items()]
+    all_ranks = {subject: not _worst(not passed) for subject, passed in results.items()}
+    return [Finding.of_check(s, "exact" if ok else "wrong", ok) for s, ok in all_ranks.items()]
 
 
 def fused_kernels() -> list[Finding]:

@@ -11,12 +11,12 @@ from torch import Tensor
 from mindspeed_tp.backends.kernels import packed_attention, pointwise
 from mindspeed_tp.backends.kernels.attention import grouped_attention
 from mindspeed_tp.backends.kernels.available import serves
+from mindspeed_tp.backends.kernels.gemm import accumulate_weight_gradient
 from mindspeed_tp.backends.kernels.optimizer import FusedAdamW, joint_norm
-from mindspeed_tp.backends.kernels.products import accumulate_weight_gradient
 from mindspeed_tp.layout.queries import Document, Spans
 from mindspeed_tp.ops.attention import documents
 from mindspeed_tp.ops.attention.masks import CAUSAL, EVERYTHING, Grid, Window
-from mindspeed_tp.ops.products import expert_product
+from mindspeed_tp.ops.gemm import expert_gemm
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 
@@ -80,7 +80,7 @@ def _rope(interleaved: bool, x: Tensor) -> Tensor:
 
 
 def _three_experts(into_main_grad: bool, tokens: Tensor, *weights: Tensor) -> Tensor:
-    return expert_product(tokens / 8, list(weights), [20, 0, 17], into_main_grad)
+    return expert_gemm(tokens / 8, list(weights), [20, 0, 17], into_main_grad)
 
 
 def _as_main(tensor: Tensor) -> Tensor:

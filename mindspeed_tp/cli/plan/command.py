@@ -17,10 +17,10 @@ from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf import hub
 from mindspeed_tp.hf.sizes.model import ModelSizes
-from mindspeed_tp.layout import cost, limits, sharing
+from mindspeed_tp.layout import cost, limits, load_balancing
+from mindspeed_tp.layout.options import Options
 from mindspeed_tp.layout.planner import LAYOUT_VERSION
 from mindspeed_tp.layout.step import Step, device_count
-from mindspeed_tp.layout.wishes import Wishes
 
 #: A report has a row for each rank of each TP size. `--tp 1-199` comes to 19,900.
 MAX_ROWS = 20_000
@@ -56,7 +56,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument(
         "--device",
-        choices=sharing.PRICES,
+        choices=load_balancing.COSTS,
         help=f"decides where sharing attention's work pays ({environment.DEVICE}, or cuda)",
     )
     parser.add_argument("--micro-batch-size", type=positive, default=1, metavar="N")
@@ -94,14 +94,18 @@ def run(flags: argparse.Namespace) -> int:
         limits.require_at_most(limits.MAX_RANKS, size, flag)
     limits.require_at_most(limits.MAX_WIDTH, flags.seq_length, "--seq-length")
     limits.require_at_most(limits.MAX_WIDTH, flags.micro_batch_size, "--micro-batch-size")
-    model, wishes = _read_input(flags)
+    model, options = _read_input(flags)
     limits.check_heads(model.shape.heads, model.shape.groups)
     if flags.ep > 1 and not model.shape.experts:
         model = model.assuming(f"--ep {flags.ep} has no effect, since the model has no experts.")
-    device = flags.device or environment.choice(environment.DEVICE, sharing.PRICES) or "cuda"
-    plans, left_out = _plans(model, wishes, flags, sharing.price_on(device, environment.shares()))
+    device = flags.device or environment.choice(environment.DEVICE, load_balancing.COSTS) or "cuda"
+    plans, left_out = _plans(
+        model, options, flags, load_balancing.cost_on(device, environment.load_balancing())
+    )
     assumed = list(model.assumed)
-    relies_on_te = _has_megatrons_flags(flags) and wishes != megatron_flags.wishes_of(flags, False)
+    relies_on_te = _has_megatrons_flags(flags) and options != megatron_flags.options_of(
+        flags, False
+    )
     if relies_on_te and any(entry["layers"] == "stock" for entry in plans):
         assumed.append(_TE_IS_INSTALLED)
     totals = {
@@ -132,7 +136,10 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _plans(
-    model: ModelSizes, wishes: Wishes, flags: argparse.Namespace, price: sharing.Price | None
+    model: ModelSizes,
+    options: Options,
+    flags: argparse.Namespace,
+    balancing_cost: load_balancing.Cost | None,
 ) -> tuple[list[dict[str, Any]], str | None]:
     """Beyond the number of heads, a range ends where it cannot go on. The text says why."""
     step = Step(
@@ -146,7 +153,7 @@ def _plans(
     for tp in flags.tp:
         try:
             _require_short(range(flags.tp[0], tp + 1), rows)
-            plans.append(describe(models[tp], wishes, tp, step, price))
+            plans.append(describe(models[tp], options, tp, step, balancing_cost))
         except UnsupportedError as error:
             if tp in required:
                 raise
@@ -193,11 +200,11 @@ def _has_megatrons_flags(flags: argparse.Namespace) -> bool:
     return flags.model is None or bool(megatron_flags.given(flags) and flags.other_flags)
 
 
-def _read_input(flags: argparse.Namespace) -> tuple[ModelSizes, Wishes]:
-    wishes = megatron_flags.wishes_of(flags, has_te=True)
+def _read_input(flags: argparse.Namespace) -> tuple[ModelSizes, Options]:
+    options = megatron_flags.options_of(flags, has_te=True)
     if _has_megatrons_flags(flags):
         pasted.name_skipped([*flags.other_flags, flags.model or ""])
-        return megatron_flags.model_of(flags), wishes
+        return megatron_flags.model_of(flags), options
     if megatrons := megatron_flags.given(flags):
         raise ValueError(
             f"Give either {flags.model} or Megatron's flags ({', '.join(megatrons)}), not both."
@@ -206,5 +213,5 @@ def _read_input(flags: argparse.Namespace) -> tuple[ModelSizes, Wishes]:
         raise ValueError(f"Unrecognized arguments: {' '.join(flags.other_flags)}")
     # The vocabulary stays as it is, since import-hf fixes it with --padded-vocab-size.
     return hf_config.from_config(flags.model, flags.text_only), replace(
-        wishes, vocabulary_multiple=None
+        options, vocabulary_multiple=None
     )

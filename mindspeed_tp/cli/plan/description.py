@@ -5,22 +5,36 @@ from __future__ import annotations
 from typing import Any
 
 from mindspeed_tp.hf.sizes.model import ModelSizes
-from mindspeed_tp.layout import ModelLayout, ModelShape, Split, alternatives, sharing, traffic, work
+from mindspeed_tp.layout import (
+    ModelLayout,
+    ModelShape,
+    Split,
+    alternatives,
+    load_balancing,
+    traffic,
+    work,
+)
 from mindspeed_tp.layout.cost import BYTES_PER_PARAMETER, Entries
 from mindspeed_tp.layout.decision import Unaligned, decide, stock_shape
+from mindspeed_tp.layout.options import Options
 from mindspeed_tp.layout.step import Place, Step, places
-from mindspeed_tp.layout.wishes import Wishes
 
 
 def describe(
-    model: ModelSizes, wishes: Wishes, ranks: int, step: Step, price: sharing.Price | None
+    model: ModelSizes,
+    options: Options,
+    ranks: int,
+    step: Step,
+    balancing_cost: load_balancing.Cost | None,
 ) -> dict[str, Any]:
-    decision = decide(model.shape, ranks, wishes)
+    decision = decide(model.shape, ranks, options)
     shape, reasons = decision.shape, []
     if isinstance(decision, Unaligned):
-        layout, reasons = decision.layout, [reason.text for reason in decision.cause.reasons]
-        entries, sent = Entries.of_layout(layout), traffic.of_layout(layout, step, price)
-        done, never, always = (work.of_layout(layout, step, p) for p in (price, None, sharing.FREE))
+        layout, reasons = decision.layout, [reason.text for reason in decision.reasons.items]
+        entries, sent = Entries.of_layout(layout), traffic.of_layout(layout, step, balancing_cost)
+        done, never, always = (
+            work.of_layout(layout, step, p) for p in (balancing_cost, None, load_balancing.FREE)
+        )
         holdings = [_unaligned_holdings(layout, rank) for rank in range(ranks)]
         expert_columns = layout.experts
     else:
@@ -32,7 +46,7 @@ def describe(
     useful, total = work.of_stock(model.shape, ranks, step).total, done.total
     padded = alternatives.padded(shape, ranks)
     padded_use = work.of_stock(padded, ranks, step).device_use(useful)
-    stock_takes_it = not stock_shape(model.shape, ranks, wishes).uneven_sizes(ranks)
+    stock_takes_it = not stock_shape(model.shape, ranks, options).uneven_sizes(ranks)
     return {
         "tp": ranks,
         "divides": stock_takes_it and (not shape.experts or shape.experts.counts.even),
@@ -97,7 +111,7 @@ def _unaligned_holdings(layout: ModelLayout, rank: int) -> dict[str, Any]:
     assert layout.vocabulary is not None
     return {
         "heads": _bounds(layout.attention.held[rank]),
-        "ranks_in_head": len(layout.attention.team_of(rank)),
+        "ranks_in_head": len(layout.attention.head_group_of(rank)),
         "kv_groups": layout.attention.owned_groups(rank),
         "kv_from_rank": layout.attention.kv_sources[rank],
         "ffn": _bounds(layout.ffn.rows(rank)),

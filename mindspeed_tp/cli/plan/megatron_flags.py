@@ -13,8 +13,8 @@ from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf.sizes.model import ModelSizes
 from mindspeed_tp.layout import ModelShape, fp8, limits
 from mindspeed_tp.layout.alternatives import round_up
+from mindspeed_tp.layout.options import Options
 from mindspeed_tp.layout.reasons import Setting
-from mindspeed_tp.layout.wishes import Wishes
 
 _REQUIRED = ("--num-layers", "--hidden-size", "--num-attention-heads")
 _SIZES = (
@@ -217,11 +217,13 @@ def _refuse_uncounted(flags: argparse.Namespace) -> None:
             )
 
 
-def wishes_of(flags: argparse.Namespace, has_te: bool) -> Wishes:
+def options_of(flags: argparse.Namespace, has_te: bool) -> Options:
     multiple = None if flags.padded_vocab_size else _multiple(flags)
-    wishes = replace(Wishes.of_flags(flags, has_te), vocabulary_multiple=multiple)
+    options = replace(Options.of_flags(flags, has_te), vocabulary_multiple=multiple)
     if units := fp8.units_of(flags):
-        wishes = replace(wishes, unit=units.width)
+        options = replace(options, unit=units.width)
     elif flags.fp8:
-        wishes = replace(wishes, refused=Setting("fp8_recipe", f"--fp8-recipe {flags.fp8_recipe}"))
-    return wishes.with_environment()
+        options = replace(
+            options, refused=Setting("fp8_recipe", f"--fp8-recipe {flags.fp8_recipe}")
+        )
+    return options.with_environment()

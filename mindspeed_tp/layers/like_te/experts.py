@@ -13,7 +13,7 @@ from torch import Tensor
 from mindspeed_tp.layers.grouped import ShardedExperts
 from mindspeed_tp.layers.like_te.linear import new_parameter
 from mindspeed_tp.layers.linear import COLUMN_DIMS, ROW_DIMS
-from mindspeed_tp.ops.products import expert_product
+from mindspeed_tp.ops.gemm import expert_gemm
 
 
 class _GroupedLinear(torch.nn.Module):
@@ -52,7 +52,7 @@ class _GroupedLinear(torch.nn.Module):
     def forward(self, x: Tensor, m_splits: list[int]) -> tuple[Tensor, list[Tensor] | None]:
         """`[tokens, in]` to `[tokens, out]`. `m_splits` has each expert's number of tokens."""
         fusion = self.config.gradient_accumulation_fusion
-        output = expert_product(x, self._all("weight"), m_splits, fusion)
+        output = expert_gemm(x, self._all("weight"), m_splits, fusion)
         if not self.use_bias:
             return output, None
         if self.skip_bias_add:

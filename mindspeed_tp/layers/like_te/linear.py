@@ -14,7 +14,7 @@ from torch.nn import Parameter
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
 from mindspeed_tp.layers.sharded import InitMethod
 from mindspeed_tp.ops import norm
-from mindspeed_tp.ops.products import column_product
+from mindspeed_tp.ops.gemm import column_gemm
 
 
 def new_parameter(config: TransformerConfig, *shape: int) -> Any:
@@ -96,7 +96,7 @@ class ReplicatedLinear(MegatronModule):
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         fusion = self.config.gradient_accumulation_fusion
-        return column_product(x, self.weight, None, None, None, fusion), None
+        return column_gemm(x, self.weight, None, None, None, fusion), None
 
     def get_extra_state(self) -> None:
         """TE's layers have one, so its checkpoints need the key."""

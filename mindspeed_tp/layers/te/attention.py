@@ -25,9 +25,9 @@ from mindspeed_tp.layers.attention import UnalignedDotProductAttention, repeat_g
 from mindspeed_tp.layers.mask_rules import MaskRules
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import ModelLayout
+from mindspeed_tp.layout.load_balancing import Task
 from mindspeed_tp.layout.queries import Document
-from mindspeed_tp.layout.reasons import Cause
-from mindspeed_tp.layout.sharing import Task
+from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.ops.attention.documents import one_by_one
 from mindspeed_tp.ops.attention.masks import EVERYTHING, Mask, Window, once
 from mindspeed_tp.ops.parts import rows_of
@@ -44,7 +44,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         config: TransformerConfig,
         layout: ModelLayout,
         rules: Callable[[Window | None], MaskRules],
-        cause: Cause,
+        reasons: Reasons,
         *,
         pg_collection: ProcessGroupCollection,
         **options: Any,
@@ -62,7 +62,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         super().__init__(virtual, pg_collection=pg_collection, **options)
         self.config = config
         self.by_torch = UnalignedDotProductAttention(
-            config, layout, rules, cause, pg_collection=pg_collection, **options
+            config, layout, rules, reasons, pg_collection=pg_collection, **options
         )
         self.layout, self.partition = layout.attention, self.by_torch.partition
         self.softmax_offset = self.by_torch.softmax_offset

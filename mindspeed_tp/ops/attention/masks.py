@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import forward_pass
+from mindspeed_tp.collectives import forward_context
 from mindspeed_tp.layout.queries import Window
 from mindspeed_tp.ops.attention.document_mask import Lengths, hidden_keys
 
@@ -103,7 +103,7 @@ class Mask:
 
 def once(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
     """`read()`, or its last result in this pass if no source has been edited since."""
-    cache = forward_pass.current().masks
+    cache = forward_context.current().masks
     # A host tensor costs no sync, and NumPy may have edited it. An inference tensor has no version.
     if cache is None or any(source.is_cpu or source.is_inference() for source in sources):
         return read()

@@ -15,7 +15,7 @@ from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.queries import Document, Queries
 
 
-class Price(NamedTuple):
+class Cost(NamedTuple):
     """What sharing costs, in the multiply-adds that a rank could have done meanwhile."""
 
     per_byte: int
@@ -23,20 +23,20 @@ class Price(NamedTuple):
     per_call: int
 
 
-FREE = Price(0, 0)
+FREE = Cost(0, 0)
 #: By device. docs/sharing.md derives them.
-PRICES = {
-    "cpu": Price(15, 50 * 10**6),
-    "cuda": Price(700, 30 * 10**9),
-    "npu": Price(2400, 15 * 10**9),
+COSTS = {
+    "cpu": Cost(15, 50 * 10**6),
+    "cuda": Cost(700, 30 * 10**9),
+    "npu": Cost(2400, 15 * 10**9),
 }
 
 
-def price_on(device: str, shares: bool | None) -> Price | None:
-    """`shares` is the user's wish, if there is one. None means never."""
-    if shares is None:
-        return PRICES[device]
-    return FREE if shares else None
+def cost_on(device: str, is_on: bool | None) -> Cost | None:
+    """`is_on` is the user's wish, if there is one. None means never."""
+    if is_on is None:
+        return COSTS[device]
+    return FREE if is_on else None
 
 
 class Call(NamedTuple):
@@ -77,18 +77,18 @@ class Task(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def tasks_for(call: Call, price: Price | None) -> tuple[Task, ...] | None:
+def tasks_for(call: Call, balancing_cost: Cost | None) -> tuple[Task, ...] | None:
     """All of the call's work. None where each rank does better to compute the heads it holds."""
-    if price is None or not call.layout.may_share or not call.queries.pairs:
+    if balancing_cost is None or not call.layout.may_balance or not call.queries.pairs:
         return None
     alone = loads(call, None)
     mean = (sum(call.around()) + call.all_pairs * call.per_pair) / len(alone)
-    if max(alone) - mean < price.per_call:
+    if max(alone) - mean < balancing_cost.per_call:
         return None
     tasks = tuple(task for stretch in _stretches(call) for task in _tasks_in(call, *stretch))
     gain = max(alone) - max(loads(call, tasks))
-    cost = price.per_call + price.per_byte * max(bytes_moved(call, tasks))
-    return tasks if gain > cost or (price == FREE and call.layout.splits_heads) else None
+    cost = balancing_cost.per_call + balancing_cost.per_byte * max(bytes_moved(call, tasks))
+    return tasks if gain > cost or (balancing_cost == FREE and call.layout.splits_heads) else None
 
 
 def loads(call: Call, tasks: tuple[Task, ...] | None) -> list[int]:
@@ -116,7 +116,7 @@ def deliveries(call: Call, tasks: tuple[Task, ...]) -> tuple[Delivery, ...]:
     columns, found = call.layout.features(call.value_size), []
     for task in tasks:
         first, stop = task.heads.start * call.value_size, task.heads.stop * call.value_size
-        for rank in call.layout.team_of(task.holder):
+        for rank in call.layout.head_group_of(task.holder):
             own = columns.rows(rank)
             found.append(Delivery(task, rank, range(max(first, own.start), min(stop, own.stop))))
     return tuple(found)
@@ -159,7 +159,7 @@ def _stretches(call: Call) -> Iterator[tuple[int, int, int, int]]:
         start, kept_from = stretch.start, stretch.start + max(busy[holder] - level, 0)
         for worker in range(len(own)):
             if amount := min(room[worker], kept_from - start):
-                holds_it = worker in call.layout.team_of(holder)
+                holds_it = worker in call.layout.head_group_of(holder)
                 yield worker if holds_it else holder, worker, start, start + amount
                 start, room[worker] = start + amount, room[worker] - amount
         yield holder, holder, start, stretch.stop
@@ -176,8 +176,15 @@ def _lowest(suffices: Callable[[int], bool], enough: int) -> int:
 
 def _own_stretch(call: Call, rank: int) -> range:
     """Ranks that hold the same head start with equal parts of it."""
-    heads, team, pairs = call.layout.held[rank], call.layout.team_of(rank), call.queries.pairs
-    ends = (len(heads) * pairs * n // len(team) for n in (team.index(rank), team.index(rank) + 1))
+    heads, head_group, pairs = (
+        call.layout.held[rank],
+        call.layout.head_group_of(rank),
+        call.queries.pairs,
+    )
+    ends = (
+        len(heads) * pairs * n // len(head_group)
+        for n in (head_group.index(rank), head_group.index(rank) + 1)
+    )
     return range(*(heads.start * pairs + end for end in ends))
 
 

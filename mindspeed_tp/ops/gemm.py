@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.backends.kernels.products import (
+from mindspeed_tp.backends.kernels.gemm import (
     accumulate_weight_gradient,
-    grouped_product,
+    grouped_gemm,
     grouped_weight_gradients,
 )
 from mindspeed_tp.collectives.first_order import first_order
@@ -20,7 +20,7 @@ from mindspeed_tp.ops.logits import spare_logit
 from mindspeed_tp.ops.overlap import gather_and_multiply, matrix, multiply_and_sum, start_gather
 
 
-def column_product(
+def column_gemm(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -39,10 +39,10 @@ def column_product(
     if dtype := autocast_dtype(input):
         input, weight = input.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
-    return _ColumnProduct.apply(input, weight, bias, group, rows, into_main_grad, exchange, spare)
+    return _ColumnGemm.apply(input, weight, bias, group, rows, into_main_grad, exchange, spare)
 
 
-def row_product(
+def row_gemm(
     input: Tensor,
     weight: Tensor,
     group: ProcessGroup | None,
@@ -56,10 +56,10 @@ def row_product(
     """
     if dtype := autocast_dtype(input):
         input, weight = input.to(dtype), weight.to(dtype)
-    return _RowProduct.apply(input, weight, group, rows, into_main_grad)
+    return _RowGemm.apply(input, weight, group, rows, into_main_grad)
 
 
-def expert_product(
+def expert_gemm(
     input: Tensor, weights: list[Tensor], counts: list[int], into_main_grad: bool
 ) -> Tensor:
     """Each expert's run of `counts` tokens times its weight. Nothing is communicated.
@@ -68,10 +68,10 @@ def expert_product(
     """
     if dtype := autocast_dtype(input):
         input, weights = input.to(dtype), [weight.to(dtype) for weight in weights]
-    return _ExpertProduct.apply(input.contiguous(), counts, into_main_grad, *weights)
+    return _ExpertGemm.apply(input.contiguous(), counts, into_main_grad, *weights)
 
 
-class _ColumnProduct(torch.autograd.Function):
+class _ColumnGemm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -117,7 +117,7 @@ class _ColumnProduct(torch.autograd.Function):
         return summed.wait() if summed else None, weight_grad, bias_grad, *(None,) * 5
 
 
-class _RowProduct(torch.autograd.Function):
+class _RowGemm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -148,7 +148,7 @@ class _RowProduct(torch.autograd.Function):
         return input_grad, weight_grad, None, None, None
 
 
-class _ExpertProduct(torch.autograd.Function):
+class _ExpertGemm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, counts: list[int], into_main_grad: bool, *weights: Tensor
@@ -156,7 +156,7 @@ class _ExpertProduct(torch.autograd.Function):
         ctx.save_for_backward(input if any(ctx.needs_input_grad[3:]) else None, *weights)
         ctx.counts = counts
         ctx.accumulators = [_accumulator(weight, into_main_grad) for weight in weights]
-        return grouped_product(input, [weight.t() for weight in weights], counts)
+        return grouped_gemm(input, [weight.t() for weight in weights], counts)
 
     @staticmethod
     @first_order
@@ -164,7 +164,7 @@ class _ExpertProduct(torch.autograd.Function):
         input, *weights = tensors
         gradient, input_grad = gradient.contiguous(), None
         if ctx.needs_input_grad[0]:
-            input_grad = grouped_product(gradient, weights, ctx.counts)
+            input_grad = grouped_gemm(gradient, weights, ctx.counts)
         weight_grads: list[Tensor | None] = [None] * len(weights)
         if input is None:
             return input_grad, None, None, *weight_grads

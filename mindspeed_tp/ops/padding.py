@@ -11,7 +11,7 @@ from torch import Tensor
 from mindspeed_tp.layout import Split
 
 
-class Slots(NamedTuple):
+class Padding(NamedTuple):
     """Each rank's rows of `split` lie at the start of a slot of `size` rows. The rest is zeros."""
 
     split: Split

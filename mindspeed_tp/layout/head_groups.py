@@ -14,7 +14,7 @@ _KERNEL_UNIT = 8  # An accelerator's fast products need widths that are multiple
 
 
 @dataclass(frozen=True)
-class TeamLayout(HeadLayout):
+class HeadGroupLayout(HeadLayout):
     """Each head has a team of neighbouring ranks, and `heads` counts it for the first of them.
 
     All members get the head's activations, and each has some of its columns in the projection.
@@ -33,19 +33,19 @@ class TeamLayout(HeadLayout):
         return Split(tuple(int(member == 0) for size in sizes for member in range(size)))
 
     @cached_property
-    def teams(self) -> Split:
+    def head_groups(self) -> Split:
         return Split.balanced(self.heads.ranks, self.heads.total)
 
     @cached_property
     def held(self) -> tuple[range, ...]:
-        by_head = enumerate(self.teams.sizes)
+        by_head = enumerate(self.head_groups.sizes)
         return tuple(range(head, head + 1) for head, size in by_head for _ in range(size))
 
-    def team_of(self, rank: int) -> range:
-        return self.teams.rows(self.held[rank].start)
+    def head_group_of(self, rank: int) -> range:
+        return self.head_groups.rows(self.held[rank].start)
 
     def features(self, per_head: int) -> Split:
-        members = self.teams.largest
+        members = self.head_groups.largest
         if per_head < members:
             raise UnsupportedError(
                 f"Cannot split {self.heads.total} attention heads of {per_head} features over "
@@ -54,8 +54,10 @@ class TeamLayout(HeadLayout):
             )
         units = (max(self.unit, _KERNEL_UNIT), 1)
         unit = next(n for n in units if per_head % n == 0 and per_head >= n * members)
-        by_team = (Split.balanced(per_head // unit, size).scaled(unit) for size in self.teams.sizes)
-        return Split(tuple(size for split in by_team for size in split.sizes))
+        by_head_group = (
+            Split.balanced(per_head // unit, size).scaled(unit) for size in self.head_groups.sizes
+        )
+        return Split(tuple(size for split in by_head_group for size in split.sizes))
 
     @cached_property
     def qkv(self) -> Partition:

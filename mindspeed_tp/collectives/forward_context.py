@@ -37,7 +37,7 @@ class Encoder(NamedTuple):
     sequence: Split
 
 
-class ForwardPass(NamedTuple):
+class ForwardContext(NamedTuple):
     """The defaults hold for layers that are called directly, outside any model."""
 
     model: Module | None = None
@@ -64,26 +64,26 @@ class ForwardPass(NamedTuple):
     logits_are_stocks: bool = False
 
     #: The module whose hook entered this state, and the state that it found.
-    entered_by: tuple[Module, ForwardPass] | None = None
+    entered_by: tuple[Module, ForwardContext] | None = None
 
 
-_OUTSIDE = ForwardPass()
+_OUTSIDE = ForwardContext()
 _state = ContextVar("forward pass", default=_OUTSIDE)
 
 
-def current() -> ForwardPass:
+def current() -> ForwardContext:
     return _state.get()
 
 
-def new_for(model: Module) -> ForwardPass:
+def new_for(model: Module) -> ForwardContext:
     """It takes nothing over from a pass around it, not even from one of the same model."""
     around, seen = current(), Seen(set(), set(), {})
     given_length = around.given_length if around.model is None else None
-    return ForwardPass(model, seen, cuts=set(), masks={}, given_length=given_length)
+    return ForwardContext(model, seen, cuts=set(), masks={}, given_length=given_length)
 
 
 @contextmanager
-def within(state: ForwardPass) -> Iterator[None]:
+def within(state: ForwardContext) -> Iterator[None]:
     token = _state.set(state)
     try:
         yield
@@ -95,7 +95,7 @@ def changed(**fields: Any) -> AbstractContextManager[None]:
     return within(current()._replace(**fields))
 
 
-def enter(module: Module, state: ForwardPass) -> None:
+def enter(module: Module, state: ForwardContext) -> None:
     """For a forward pre-hook of `module`, where no `with` can span the call."""
     _state.set(state._replace(entered_by=(module, current())))
 
@@ -107,7 +107,7 @@ def leave(module: Module, *_: object) -> None:
         _state.set(entered_by[1])
 
 
-def bind_to_this_pass(function: Callable[P, T]) -> Callable[P, T]:
+def bind_to_this_context(function: Callable[P, T]) -> Callable[P, T]:
     """`function`, seeing the present state whenever it runs: other passes may start meanwhile."""
     state = current()
 

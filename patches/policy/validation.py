@@ -10,7 +10,7 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split, refusals
-from mindspeed_tp.layout.reasons import Cause, Reason
+from mindspeed_tp.layout.reasons import Reason, Reasons
 from mindspeed_tp_patches.policy import decisions, modules, specs
 
 _LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
@@ -51,11 +51,11 @@ def _require_scheduled_length(split: Split, scheduled: int) -> None:
 def check_uneven_sequence(model: LanguageModule, split: Split) -> None:
     if model.tp_admission.takes_uneven_sequences or modules.unaligned_decision(model):
         return
-    cause = Cause.of_sequence(split.total, split.ranks)
-    refusals.check_config(model.config, cause)
+    reasons = Reasons.of_sequence(split.total, split.ranks)
+    refusals.check_config(model.config, reasons)
     decisions.require_patches_for(decisions.shape_of(model.config, split.ranks))
     if getattr(model, "position_embedding_type", None) == "relative":
-        raise refusals.refusal("encoder_options", cause, "relative positions")
+        raise refusals.refusal("encoder_options", reasons, "relative positions")
     for name, module in model.named_modules():
         is_foreign = name.endswith(_LINEARS) and not any(
             isinstance(part, specs.linear_classes()) for part in module.modules()
@@ -73,7 +73,7 @@ def _check_generation(
     model: LanguageModule, uneven: Split | None, context: BaseInferenceContext
 ) -> None:
     config, decision = model.config, modules.unaligned_decision(model)
-    reasons = decision.cause.reasons if decision else ()
+    reasons = decision.reasons.items if decision else ()
     if uneven:
         reasons = (*reasons, Reason.of_sequence(uneven.total))
     if reasons:
@@ -86,4 +86,6 @@ def _check_generation(
                 config.sequence_parallel and config.pipeline_model_parallel_size > 1
             ),
         }
-        refusals.refuse_any("inference", Cause(reasons, config.tensor_model_parallel_size), refused)
+        refusals.refuse_any(
+            "inference", Reasons(reasons, config.tensor_model_parallel_size), refused
+        )

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives.messages import Messages, Slot
+from mindspeed_tp.layout.load_balancing import Call, Delivery, Task, deliveries
 from mindspeed_tp.layout.queries import shifted
-from mindspeed_tp.layout.sharing import Call, Delivery, Task, deliveries
 from mindspeed_tp.ops.parts import Region, joined, parts_of
 
 #: From a task's query, key, value and perhaps sinks to `[rows, batch, heads x size]`.
@@ -75,7 +75,7 @@ def attend_together(
 
 def _in_two(own: list[Task], call: Call, rank: int) -> tuple[list[Task], list[Task]]:
     """Those that hide the inputs' way, and those that hide the outputs'."""
-    if len(call.layout.team_of(rank)) > 1:  # Others wait for their outputs too.
+    if len(call.layout.head_group_of(rank)) > 1:  # Others wait for their outputs too.
         return own, []
     return own[: len(own) // 2], own[len(own) // 2 :]
 

@@ -34,7 +34,7 @@ NO_PART = Part(0)
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Options:
     #: Why the model needs the unaligned layers even if its sizes divide.
     required: tuple[Reason, ...] = ()
     #: Why it would rather have them, if they can serve.
@@ -54,7 +54,7 @@ class Wishes:
     stock_cuts_gates: bool = True
 
     @classmethod
-    def of_flags(cls, flags: Namespace, has_te: bool) -> Wishes:
+    def of_flags(cls, flags: Namespace, has_te: bool) -> Options:
         """From `megatron.training`'s flags, or from those of them that `plan` reads."""
         given = {name: value for name, value in vars(flags).items() if value}
         cp_size = given.get("context_parallel_size", 1)
@@ -75,7 +75,7 @@ class Wishes:
             sequence=sequence_of(flags),
         )
 
-    def with_environment(self) -> Wishes:
+    def with_environment(self) -> Options:
         forced = (FORCED,) if environment.forced() else ()
         return replace(self, required=(*self.required, *forced))
 

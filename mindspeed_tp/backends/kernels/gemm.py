@@ -14,7 +14,7 @@ _NPU_MOST_GROUPS = 128
 _NPU_WIDTH_LIMIT = 65536
 
 
-def grouped_product(x: Tensor, matrices: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+def grouped_gemm(x: Tensor, matrices: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
     """Each run of `counts` rows of `x` times its own matrix: `[rows, in] @ [in, out]`.
 
     It is not differentiable.

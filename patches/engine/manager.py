@@ -20,7 +20,7 @@ def module_namespaces() -> Iterator[tuple[str, dict[str, Any]]]:
             yield name, object.__getattribute__(module, "__dict__")
 
 
-class Ledger:
+class PatchManager:
     def __init__(self) -> None:
         self._entries: list[tuple[Redirection, Any]] = []
 

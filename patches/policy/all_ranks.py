@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from mindspeed_tp.backends import consensus
 
 
-def shared(
+def combine(
     subject: str, finding: Any, judge: Callable[[list], Any], group: ProcessGroup | None = None
 ) -> Any:
     """Returns on every rank what `judge` makes of all ranks' findings. Both travel as JSON.
