@@ -10,6 +10,7 @@ from mindspeed_tp.hf.mapping import Mapping
 from mindspeed_tp.layout.refusals import REFUSED
 from mindspeed_tp.mindspeed_flags import table as mindspeed
 from mindspeed_tp_patches.engine.registry import declared_patches
+from mindspeed_tp_patches.upstream_fixes import HELPERS
 
 DOCS = Path(__file__).parents[1] / "docs"
 OUR_FLAGS = [f"--{name.replace('_', '-')}" for name in vars(Extras())]
@@ -38,9 +39,19 @@ def patches() -> str:
         applies = ", ".join(f"{name} {value}" for name, value in limits.items() if value)
         module, _, name = patch.paths[0].partition(":")
         target = f"`{name}` in `{module.removeprefix('megatron.')}`"
-        return f"`{patch.area.replace('.', '/')}.py`", target, patch.reason, applies or "always"
+        why = f"{patch.reason} [Upstream]({patch.upstream})" if patch.upstream else patch.reason
+        return f"`{patch.area.replace('.', '/')}.py`", target, why, applies or "always"
 
     return table(("File", "Target", "Why", "Applies"), sorted(map(row, declared_patches())))
+
+
+def helper_fixes() -> str:
+    declared_patches()  # imports the helpers
+    rows = (
+        (f"`{helper.__name__}`", f"{helper.__doc__} [Upstream]({link})")
+        for helper, link in HELPERS.items()
+    )
+    return table(("Function", "What it does"), sorted(rows))
 
 
 def families() -> str:
@@ -61,6 +72,7 @@ def regenerate(text: str) -> str:
     generators = {
         "refusals": refusals,
         "patches": patches,
+        "helper_fixes": helper_fixes,
         "families": families,
         "same_maths": lambda: flags(mindspeed.SAME_MATHS),
         "saved_memory": lambda: flags(mindspeed.SAVED_MEMORY),

@@ -55,6 +55,8 @@ class Patch:
     only_if: Callable[[], bool] | None = None
     #: Patches a function for the module that imported it, and not for the others that did.
     only_here: bool = False
+    #: For a fix of an upstream bug, the link to the faulty code or to the report.
+    upstream: str | None = None
 
     @property
     def area(self) -> str:

@@ -1,4 +1,4 @@
-"""Stock's attention."""
+"""Fixes for stock attention."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 from mindspeed_tp.layers.mask_rules import is_causal
 from mindspeed_tp.ops.attention.masks import CAUSAL, Grid
 from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.upstream_fixes import permalink
 
 CORE_ATTENTION = "megatron.core.transformer.dot_product_attention:DotProductAttention"
 TE_ATTENTION = "megatron.core.extensions.transformer_engine:TEDotProductAttention"
@@ -18,8 +19,19 @@ UNMARKED = versions.SINKS_ARE_NOT_MARKED_AS_SPLIT
 UNMARKED_SINKS = "Its sinks are not marked as split, so the gradient norm counts one rank's only."
 
 
-@patch(f"{TE_ATTENTION}.__init__", releases=UNMARKED, with_te=True, reason=UNMARKED_SINKS)
-@patch(f"{CORE_ATTENTION}.__init__", releases=UNMARKED, reason=UNMARKED_SINKS)
+@patch(
+    f"{TE_ATTENTION}.__init__",
+    releases=UNMARKED,
+    with_te=True,
+    reason=UNMARKED_SINKS,
+    upstream=permalink("core/extensions/transformer_engine.py", 1288),
+)
+@patch(
+    f"{CORE_ATTENTION}.__init__",
+    releases=UNMARKED,
+    reason=UNMARKED_SINKS,
+    upstream=permalink("core/transformer/dot_product_attention.py", 129),
+)
 def mark_sinks(call: Call, module: Module) -> None:
     call()
     sinks = getattr(module, "softmax_offset", None)
@@ -27,8 +39,12 @@ def mark_sinks(call: Call, module: Module) -> None:
         tensor_parallel.set_tensor_model_parallel_attributes(sinks, True, 0, 1)
 
 
-@patch(f"{CORE_ATTENTION}.forward", reason="Of the causal mask types, it knows only `causal`.")
-def hide_future(
+@patch(
+    f"{CORE_ATTENTION}.forward",
+    reason="It builds no mask for causal mask types other than `causal`.",
+    upstream=permalink("core/fusions/fused_softmax.py", 323),
+)
+def add_causal_mask(
     call: Call,
     module: DotProductAttention,
     query: Tensor,

@@ -1,4 +1,4 @@
-"""Saving an optimizer as `dp_reshardable`, where a bucket ends in padding or is empty.
+"""Fixes `dp_reshardable` optimizer checkpoints for a bucket that is empty or ends in padding.
 
 Both happen on a rank that holds no row of the vocabulary.
 """
@@ -13,13 +13,15 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.upstream_fixes import permalink
 
 OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 
 
 @patch(
     f"{OPTIMIZER}.get_parameter_state_dp_reshardable",
-    reason="Its caller fails on an empty bucket, or leaves it out of a list that goes by place.",
+    reason="Its caller fails on an empty bucket, or drops it and so shifts the later ones.",
+    upstream=permalink("core/optimizer/distrib_optimizer.py", 1610),
 )
 def fill_empty_buckets(call: Call, optimizer: DistributedOptimizer) -> dict:
     state = call()
@@ -33,6 +35,7 @@ def fill_empty_buckets(call: Call, optimizer: DistributedOptimizer) -> dict:
 @patch(
     f"{OPTIMIZER}.sharded_param_state_dp_reshardable",
     reason="Before 0.20 its last padding may reach past the end of the stored bucket.",
+    upstream=permalink("core/optimizer/distrib_optimizer.py", 1617),
 )
 def trim_padding(call: Call, optimizer: DistributedOptimizer) -> dict:
     state = call()
@@ -49,7 +52,7 @@ def trim_padding(call: Call, optimizer: DistributedOptimizer) -> dict:
 
 
 def _buckets(state: dict) -> Iterator[list[dict[str, Any]]]:
-    """The state has a number for each buffer, and under it the buckets of each type."""
+    """Yields every bucket of a state that is nested as `state[buffer index][dtype][bucket]`."""
     for key, buffer in state.items():
         if isinstance(key, int):
             yield from (bucket for buckets in buffer.values() for bucket in buckets)

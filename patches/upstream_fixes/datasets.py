@@ -1,4 +1,4 @@
-"""Stock's data loader."""
+"""Fixes for the stock data loader."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from pathlib import Path
 import torch
 
 from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.upstream_fixes import permalink
 
 
 @patch(
     "megatron.core.datasets.utils:compile_helpers",
     reason="It runs make even in a wheel, which has no Makefile, and for the wrong Python.",
+    upstream=permalink("core/datasets/utils.py", 25),
 )
 def compile_helpers(call: Call) -> None:
     built = importlib.util.find_spec("megatron.core.datasets.helpers_cpp")
@@ -38,6 +40,7 @@ def compile_helpers(call: Call) -> None:
 @patch(
     "megatron.training.training:build_train_valid_test_data_loaders",
     reason="With --split 100,0,0 it plans a validation, which then fails for lack of data.",
+    upstream=permalink("training/training.py", 3402),
 )
 def build_loaders(call: Call) -> tuple:
     loaders, variables = call(), importlib.import_module("megatron.training.global_vars")
@@ -52,6 +55,6 @@ def build_loaders(call: Call) -> tuple:
 
 
 def _has_validation_data(flags: Namespace) -> bool:
-    """Where the flags show it, the ranks need no message."""
-    shares = re.findall(r"[.0-9]+", flags.split or "")
-    return bool(flags.valid_data_path or (shares[1:] and float(shares[1])))
+    """Returns whether the flags alone show that there is validation data, saving a broadcast."""
+    fractions = re.findall(r"[.0-9]+", flags.split or "")
+    return bool(flags.valid_data_path or (fractions[1:] and float(fractions[1])))

@@ -1,4 +1,4 @@
-"""Stock's mixture of experts."""
+"""Fixes for stock mixture-of-experts layers."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from mindspeed_tp import environment
 from mindspeed_tp.collectives.sizes import sum_on_device
 from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.upstream_fixes import fixes, permalink
 
 if TYPE_CHECKING:
     from megatron.core.transformer import MegatronModule
@@ -18,8 +19,9 @@ if TYPE_CHECKING:
 ROUTER = "megatron.core.transformer.moe.router:TopKRouter"
 
 
+@fixes(permalink("core/tensor_parallel/layers.py", 886))
 def mark_experts(module: MegatronModule) -> None:
-    """With another TP size for experts, stock reduces some of their gradients in wrong groups."""
+    """Has the gradients of experts with their own TP size reduced over the experts' groups."""
     if module.config.expert_tensor_parallel_size == module.config.tensor_model_parallel_size:
         return
     for parameter in module.parameters():
@@ -28,8 +30,9 @@ def mark_experts(module: MegatronModule) -> None:
             parameter.sequence_parallel, parameter.tensor_model_parallel = False, True
 
 
+@fixes(permalink("core/transformer/moe/router.py", 505))
 def average_logged_z_loss(router: TopKRouter) -> None:
-    """Stock logs the z-loss of one rank's tokens. This has it averaged when the log is written."""
+    """Has the logged z-loss averaged over the ranks. Stock logs that of one rank's tokens."""
     if not versions.ROUTER_LOGS_OWN_Z_LOSS.hold() or router.layer_number is None:
         return
     if versions.HAS_MOE_METRICS_TRACKER.hold():
@@ -46,7 +49,8 @@ def average_logged_z_loss(router: TopKRouter) -> None:
     f"{ROUTER}.attach_and_log_load_balancing_loss",
     releases=versions.ROUTER_SCALES_BY_OWN_TOKENS,
     part="MoE",
-    reason="With a per-token loss it scales by one rank's tokens.",
+    reason="With a per-token loss it scales by one rank's token count.",
+    upstream=permalink("core/transformer/moe/router.py", 465),
 )
 def scale_by_all_tokens(
     call: Call,
@@ -62,7 +66,7 @@ def scale_by_all_tokens(
     if not versions.ROUTER_SCALES_BY_RANKS.hold():
         _warn_of_new_scale(group.size())
     if not versions.ROUTER_TAKES_A_PADDING_MASK.hold():
-        # All ranks have equally many tokens. The log divides by the coefficient, and so stays.
+        # All ranks have equally many tokens. The logged loss is the ratio, so it is unchanged.
         return call(aux_loss=aux_loss * group.size(), aux_loss_coeff=aux_loss_coeff * group.size())
     own = len(activation) if valid_token_count is None else valid_token_count
     total = sum_on_device(own, activation, group)
@@ -74,8 +78,8 @@ def scale_by_all_tokens(
 @cache
 def _warn_of_new_scale(ranks: int) -> None:
     environment.warn_once_per_job(
-        "mindspeed-tp gives the router's losses the weight that they have on one rank. With a "
-        f"per-token loss, stock Megatron before 0.19 would divide it by {ranks}, or TP x CP."
+        "mindspeed-tp weights the router's losses as a one-rank run does. With a per-token loss, "
+        f"stock Megatron before 0.19 would divide their weight by {ranks} (TP x CP)."
     )
 
 
@@ -83,9 +87,10 @@ def _warn_of_new_scale(ranks: int) -> None:
     f"{ROUTER}._apply_expert_bias",
     releases=versions.ROUTER_MASKS_ALONG_EXPERTS,
     part="MoE",
-    reason="It lays a padding mask along the experts instead of the tokens.",
+    reason="It broadcasts the padding mask along the experts instead of the tokens.",
+    upstream=permalink("core/transformer/moe/router.py", 542),
 )
-def count_for_bias(
+def mask_padding_tokens(
     call: Call, router: TopKRouter, routing_map: Tensor, padding_mask: Tensor | None
 ) -> None:
     if padding_mask is not None and router.enable_expert_bias:

@@ -1,4 +1,4 @@
-"""The kernels of Transformer Engine and Apex that take a list of tensors, such as fused Adam."""
+"""Keeps empty tensors away from TE's and Apex's multi-tensor kernels, such as fused Adam."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from mindspeed_tp_patches.engine import Call, patch
 
 
 def _has_launcher() -> bool:
-    """Without either library, Megatron has a plain function in its place."""
+    """Returns whether TE or Apex launches the kernels. Otherwise Megatron uses a plain function."""
     return not inspect.isfunction(optimizer.multi_tensor_applier)
 
 
 @patch(
     "megatron.core.optimizer.optimizer:multi_tensor_applier.__class__.__call__",
     only_if=_has_launcher,
-    reason="Its kernels skip or corrupt other tensors when one is empty, as a vocabulary's may be.",
+    reason="Its kernels skip or corrupt other tensors when one tensor is empty.",
+    upstream="https://github.com/NVIDIA/TransformerEngine/issues/3207",
 )
 def without_empty_tensors(call: Call, launcher: object, tensor_lists: list[list[Tensor]]) -> object:
-    """See https://github.com/NVIDIA/TransformerEngine/issues/3207."""
     kept = [number for number, tensor in enumerate(tensor_lists[0]) if tensor.numel()]
     if len(kept) in (0, len(tensor_lists[0])):
         return call()

@@ -1,4 +1,4 @@
-"""Saving and loading optimizers."""
+"""Fixes for saving and loading optimizer state."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from megatron.core.optimizer.optimizer import ChainedOptimizer, MegatronOptimize
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.migration import flat_buffers, optimizers
+from mindspeed_tp_patches.upstream_fixes import permalink
 from mindspeed_tp_patches.upstream_fixes.adam_steps import has_parameters
 
 OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 PLAIN = "megatron.core.optimizer.optimizer"
-OTHER_ADAM = "It takes no state of another library's Adam, nor one in the former order."
+OPTIMIZER_FILE = "core/optimizer/distrib_optimizer.py"
+PLAIN_FILE = "core/optimizer/optimizer.py"
+OTHER_ADAM = "It cannot load the state of another library's Adam, or in an older parameter order."
 _MAIN = "fp32_from_fp16_params"
 TORCH_ADAM = (torch.optim.Adam, torch.optim.AdamW)
 
@@ -24,6 +27,7 @@ TORCH_ADAM = (torch.optim.Adam, torch.optim.AdamW)
     f"{OPTIMIZER}.sharded_param_state_fully_reshardable",
     releases=versions.OPTIMIZER_READS_PADDED_OFFSETS,
     reason="It looks for parameters at padded offsets in a copy without padding.",
+    upstream=permalink(OPTIMIZER_FILE, 1501),
 )
 def unpadded_offsets(call: Call, optimizer: DistributedOptimizer) -> object:
     padded = [buffer.param_index_map for buffer in optimizer.buffers]
@@ -45,7 +49,8 @@ def unpadded_offsets(call: Call, optimizer: DistributedOptimizer) -> object:
 
 @patch(
     f"{OPTIMIZER}.state_dict",
-    reason="Without Apex or TE it fails before the first step, or if it has no parameter.",
+    reason="Without Apex or TE it fails before the first step, or if it has no parameters.",
+    upstream=permalink(OPTIMIZER_FILE, 642),
 )
 def empty_state(call: Call, optimizer: DistributedOptimizer) -> object:
     adam = optimizer.optimizer
@@ -69,6 +74,7 @@ def empty_state(call: Call, optimizer: DistributedOptimizer) -> object:
     f"{OPTIMIZER}.load_state_dict",
     reason="Without Apex or TE all parameters get one step counter, which each of them advances. "
     + OTHER_ADAM,
+    upstream=permalink(OPTIMIZER_FILE, 825),
 )
 def load_distributed(call: Call, optimizer: DistributedOptimizer, state_dict: dict) -> None:
     if "optimizer" not in state_dict:  # FSDP's
@@ -85,8 +91,16 @@ def load_distributed(call: Call, optimizer: DistributedOptimizer, state_dict: di
     return None
 
 
-@patch(f"{PLAIN}:Float16OptimizerWithFloat16Params.load_state_dict", reason=OTHER_ADAM)
-@patch(f"{PLAIN}:FP32Optimizer.load_state_dict", reason=OTHER_ADAM)
+@patch(
+    f"{PLAIN}:Float16OptimizerWithFloat16Params.load_state_dict",
+    reason=OTHER_ADAM,
+    upstream=permalink(PLAIN_FILE, 863),
+)
+@patch(
+    f"{PLAIN}:FP32Optimizer.load_state_dict",
+    reason=OTHER_ADAM,
+    upstream=permalink(PLAIN_FILE, 1010),
+)
 def load_plain(call: Call, optimizer: MegatronOptimizer, state_dict: dict) -> None:
     saved, main = state_dict.get("optimizer", state_dict), state_dict.get(_MAIN)
     if "param_groups" not in saved or optimizer.optimizer is None:
@@ -104,7 +118,8 @@ def load_plain(call: Call, optimizer: MegatronOptimizer, state_dict: dict) -> No
 
 @patch(
     f"{PLAIN}:ChainedOptimizer.load_state_dict",
-    reason="It fails with a bare KeyError on the state of another number of optimizers.",
+    reason="It fails with a bare KeyError if the saved number of optimizers differs.",
+    upstream=permalink(PLAIN_FILE, 1219),
 )
 def load_chain(call: Call, chain: ChainedOptimizer, state_dict: dict | list | None) -> None:
     """The state of several optimizers is a list, or a dict by their numbers."""
@@ -149,6 +164,7 @@ def _for_own_adam(adam: torch.optim.Optimizer, saved: dict) -> dict:
 @patch(
     f"{OPTIMIZER}._set_main_param_and_optimizer_states",
     reason="Without Apex or TE it misses or resets the step counter, and fails in float32.",
+    upstream=permalink(OPTIMIZER_FILE, 940),
 )
 def keep_step(
     call: Call, optimizer: DistributedOptimizer, model_param: torch.Tensor, tensors: dict

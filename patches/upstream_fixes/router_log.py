@@ -1,7 +1,7 @@
-"""The log of the routers' losses, where a pipeline stage has no experts.
+"""Fixes the logged router losses when a pipeline stage has no experts.
 
 Stock sums the values over the stages, and then over the groups that this stage's routers named.
-A stage with no router knows no group, and logs a fraction. Here those groups come first.
+A stage without routers knows no group, and logs a fraction. These patches swap the two steps.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
 from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.upstream_fixes import permalink
 
 REASON = "A pipeline stage with no experts logs the losses of one rank's tokens."
 
@@ -24,6 +25,7 @@ REASON = "A pipeline stage with no experts logs the losses of one rank's tokens.
     releases=versions.HAS_MOE_METRICS_TRACKER,
     part="MoE",
     reason=REASON,
+    upstream=permalink("core/transformer/moe/moe_logging.py", 272, "0.18.2"),
 )
 def reduce_metrics(call: Call, tracker: Any, metric_names: list[str]) -> None:
     for name in metric_names:
@@ -37,12 +39,13 @@ def reduce_metrics(call: Call, tracker: Any, metric_names: list[str]) -> None:
     releases=versions.HAS_MOE_LOSS_TRACKER,
     part="MoE",
     reason=REASON,
+    upstream=permalink("core/transformer/moe/moe_utils.py", 939),
 )
 def reduce_tracker(call: Call, track_names: list[str] | None, pg_collection: Any = None) -> None:
     tracker = moe_utils.get_moe_layer_wise_logging_tracker()
     for name in tracker if track_names is None else track_names:
         entry = tracker[name]
-        # 0.16 and 0.17 average over the replicas only beside a sum.
+        # 0.16 and 0.17 average over data-parallel ranks only if the entry has a reduce_group.
         averages = entry.get("reduce_group") is not None and not entry.get("reduce_group_has_dp")
         _reduce_within_stage(entry)
         if averages and not versions.LOSS_TRACKER_ALWAYS_AVERAGES.hold():
@@ -55,9 +58,10 @@ def reduce_tracker(call: Call, track_names: list[str] | None, pg_collection: Any
     "megatron.core.transformer.moe.moe_utils:track_moe_metrics",
     releases=versions.LOSS_TRACKER_FORGETS_MTP,
     part="MoE",
-    reason="A pipeline stage with no experts has no place for MTP's layers, so the sum hangs.",
+    reason="A pipeline stage with no experts allocates no entries for MTP, so the sum hangs.",
+    upstream=permalink("core/transformer/moe/moe_utils.py", 998),
 )
-def with_places_for_mtp(
+def allocate_mtp_entries(
     call: Call,
     force_initialize: bool,
     track_names: list[str] | None,
@@ -72,7 +76,7 @@ def with_places_for_mtp(
 
 
 def _reduce_within_stage(entry: dict[str, Any]) -> None:
-    """Takes the groups out of the entry, so that stock does not reduce over them again."""
+    """Reduces an entry over its groups, and clears them so that stock does not reduce it again."""
     values: Tensor = entry["values"]
     for key, operation in (("reduce_group", dist.ReduceOp.SUM), ("avg_group", dist.ReduceOp.AVG)):
         if (group := entry.get(key)) is not None:

@@ -1,7 +1,7 @@
-"""A last pipeline stage with tied embeddings and multi-token prediction.
+"""Fixes overlapped gradient reduction with tied embeddings and multi-token prediction (MTP).
 
-Its logits come from its own copy of the embedding. Stock allocates the output layer's weight all
-the same, and that weight never gets a gradient.
+The last pipeline stage computes its logits from its own copy of the embedding. Stock still
+allocates the output layer's weight there, and that weight never gets a gradient.
 """
 
 from __future__ import annotations
@@ -12,12 +12,14 @@ from megatron.core.distributed import DistributedDataParallel
 from torch.nn import Parameter
 
 from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.upstream_fixes import permalink
 
 
 @patch(
     "megatron.core.distributed.distributed_data_parallel"
     ":DistributedDataParallel._make_backward_post_hook",
     reason="With overlap_grad_reduce, a bucket waits for the gradient of a weight that is unused.",
+    upstream=permalink("core/models/gpt/gpt_model.py", 249),
 )
 def report_unused_weight(
     call: Call, wrapper: DistributedDataParallel, param: Parameter
@@ -25,7 +27,7 @@ def report_unused_weight(
     hook = call()
     if not (wrapper.ddp_config.overlap_grad_reduce and getattr(param, "shared_embedding", False)):
         return hook
-    unused = _unused_beside(param, wrapper)
+    unused = _unused_weight(param, wrapper)
     if unused is None or not unused.requires_grad:
         return hook
 
@@ -36,7 +38,7 @@ def report_unused_weight(
     return report_both
 
 
-def _unused_beside(embedding: Parameter, wrapper: DistributedDataParallel) -> Parameter | None:
+def _unused_weight(embedding: Parameter, wrapper: DistributedDataParallel) -> Parameter | None:
     for model in wrapper.modules():
         is_tied = getattr(model, "share_embeddings_and_output_weights", False)
         has_both = getattr(model, "mtp_process", False) and hasattr(model, "output_layer")

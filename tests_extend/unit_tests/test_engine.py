@@ -1,5 +1,7 @@
 """How a patch finds its target, and what happens when Megatron lacks that."""
 
+import re
+
 import pytest
 from megatron.core import utils
 
@@ -7,6 +9,7 @@ from mindspeed_tp.errors import PatchError
 from mindspeed_tp_patches.engine import frameworks
 from mindspeed_tp_patches.engine.registry import Patch, declared_patches, resolve
 from mindspeed_tp_patches.engine.versions import Releases
+from mindspeed_tp_patches.upstream_fixes import HELPERS
 from tests_extend.harness.programs import ROOT, python
 
 pytestmark = [pytest.mark.parity, pytest.mark.brief]
@@ -64,6 +67,15 @@ def test_missing_targets_stop_only_those_who_need_them():
     )
     assert output.count("goes on without") == 1
     assert "refit:reshard_model_weights" in output
+
+
+def test_each_upstream_fix_links_to_a_line_of_a_release_or_to_a_report():
+    links = [(p.paths[0], p.upstream) for p in declared_patches() if p.kind == "upstream_fixes"]
+    assert links
+    assert HELPERS
+    place = r"blob/core_v[\d.]+/megatron/[\w/]+\.py#L\d+|(issues|pull)/\d+"
+    for fix, link in [*links, *HELPERS.items()]:
+        assert re.fullmatch(rf"https://github\.com/NVIDIA/[\w-]+/({place})", link or ""), fix
 
 
 def test_each_patch_waits_for_a_package_that_is_watched():
