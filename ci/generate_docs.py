@@ -29,7 +29,7 @@ def refusals() -> str:
         )
         for entry in REFUSED.values()
     )
-    return table(("Feature", "Config fields", "Way out"), rows)
+    return table(("Feature", "Config fields", "What to do"), rows)
 
 
 def patches() -> str:
@@ -69,6 +69,8 @@ def flags(names: str) -> str:
 
 
 def regenerate(text: str) -> str:
+    mapped = ((flags(each.names), each.becomes) for each in mindspeed.MAPPED)
+    refused = ((flags(names), hint) for hint, names in mindspeed.REFUSED.items())
     generators = {
         "refusals": refusals,
         "patches": patches,
@@ -76,12 +78,8 @@ def regenerate(text: str) -> str:
         "families": families,
         "same_maths": lambda: flags(mindspeed.SAME_MATHS),
         "saved_memory": lambda: flags(mindspeed.SAVED_MEMORY),
-        "mapped_flags": lambda: table(
-            ("Flags", "Become"), ((flags(each.names), each.becomes) for each in mindspeed.MAPPED)
-        ),
-        "refused_flags": lambda: table(
-            ("Flags", "Way out"), ((flags(names), way) for way, names in mindspeed.REFUSED.items())
-        ),
+        "mapped_flags": lambda: table(("Flags", "Become"), mapped),
+        "refused_flags": lambda: table(("Flags", "What to do"), refused),
     }
     return re.sub(
         r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)",

@@ -1,7 +1,7 @@
-"""Loads the adaptor once a process imports torch or Megatron, and costs the others nothing.
+"""Loads the adaptor when a process first imports torch or Megatron, and otherwise does nothing.
 
-Python imports this at start-up, through mindspeed_tp_autoload.pth, under `mindspeed-tp run`.
-Unlike a `sitecustomize`, that hides nothing and survives a script that resets PYTHONPATH.
+Under `mindspeed-tp run`, Python imports this at start-up through mindspeed_tp_autoload.pth. A
+`sitecustomize` would hide the user's own, and be lost when a script resets PYTHONPATH.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 
 
 class _Watcher:
-    """A finder that only watches; wrapt's would take longer to import than Python to start."""
+    """An import hook for torch and Megatron. Importing wrapt's would slow every process down."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name == "megatron":
@@ -43,17 +43,17 @@ class _Watcher:
 
 
 def _in_launcher() -> bool:
-    """torchrun's agent imports torch, but trains nothing."""
+    """Whether this process is torchrun's agent, which imports torch but trains nothing."""
     return any(os.path.basename(word) in _LAUNCHERS for word in sys.orig_argv[1:4])
 
 
 def _has_gpu() -> bool:
-    """Nothing is redirected then, and detection would fix CUDA_VISIBLE_DEVICES too early."""
+    """Whether there is a GPU. Detecting it now would freeze CUDA_VISIBLE_DEVICES too early."""
     return os.path.exists("/dev/nvidiactl") and os.environ.get("MINDSPEED_TP_DEVICE") != "cpu"
 
 
 def _importing_own_modules() -> bool:
-    """The adaptor would find them half built, so it waits for Megatron's import."""
+    """Whether one of our modules is half imported, so that the adaptor must wait for Megatron."""
     return any(
         name.startswith("mindspeed_tp") and getattr(module.__spec__, "_initializing", False)
         for name, module in list(sys.modules.items())

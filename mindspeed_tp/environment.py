@@ -1,4 +1,4 @@
-"""The environment variables that mindspeed-tp reads."""
+"""The environment variables that mindspeed-tp reads, and its logger."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ logger = logging.getLogger("mindspeed_tp")
 
 
 def choice(variable: str, choices: Collection[str]) -> str | None:
-    """The variable's value, or None where it is unset or empty."""
+    """Returns the variable's value, or None if it is unset or empty. It must be in `choices`."""
     value = os.environ.get(variable, "").strip().lower()
     if value and value not in choices:
         raise ValueError(
@@ -35,17 +35,17 @@ def choice(variable: str, choices: Collection[str]) -> str | None:
 
 
 def forced() -> bool:
-    """Whether shapes that divide get the unaligned layers too."""
+    """Whether models whose sizes divide by the TP size also get the unaligned layers."""
     return _is_on(FORCE)
 
 
 def load_balancing() -> bool | None:
-    """Whether ranks always share attention's work, or never. None leaves it to the price."""
+    """Whether attention load balancing is forced on or off. With None, the cost model decides."""
     return _is_on(SHARE) if os.environ.get(SHARE, "").strip() else None
 
 
 def plain_kernels() -> set[str]:
-    """The jobs that are to do without their fused kernel."""
+    """Returns the operations whose fused kernel the user has turned off."""
     names = set(os.environ.get(PLAIN, "").lower().replace(",", " ").split())
     if unknown := sorted(names.difference(KERNELS)):
         raise ValueError(f"{PLAIN} names {unknown[0]!r}. Choose among {', '.join(KERNELS)}.")
@@ -57,7 +57,7 @@ def _is_on(variable: str) -> bool:
 
 
 def is_first_rank() -> bool:
-    """Works before the process group exists."""
+    """Whether this process is global rank 0. It works before the process group exists."""
     return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
 
 

@@ -1,4 +1,4 @@
-"""What mindspeed-tp raises."""
+"""The exceptions that mindspeed-tp raises."""
 
 
 class UnsupportedError(ValueError):

@@ -10,7 +10,7 @@ _UNPREFIXED = ("tanh_gelu", "alibi", "embedding_norm", "scale_embedding", "llama
 
 
 def name_in_args(field: str) -> str:
-    """Most have a prefix, so that a script's own flag is never taken for ours."""
+    """Returns a field's name in `args`. Most have a prefix, to avoid a script's own flags."""
     return field if field in _UNPREFIXED else f"mindspeed_tp_{field}"
 
 
@@ -34,10 +34,10 @@ class Extras:
     @staticmethod
     def add_flags(group: argparse._ArgumentGroup) -> None:
         meanings = {
-            "--tanh-gelu": "Activate with GELU's tanh form. With --swiglu, that makes it GeGLU.",
+            "--tanh-gelu": "Use the tanh form of GELU. With --swiglu, this gives GeGLU.",
             "--alibi": "Add ALiBi's linear biases to attention.",
             "--embedding-norm": "Normalise the word embeddings.",
-            "--scale-embedding": "Multiply the word embeddings by the root of the hidden size.",
+            "--scale-embedding": "Multiply the word embeddings by sqrt(hidden size).",
         }
         for flag, meaning in meanings.items():
             group.add_argument(flag, action="store_true", help=meaning)
@@ -46,7 +46,7 @@ class Extras:
             nargs=4,
             type=float,
             metavar=("FACTOR", "LOW", "HIGH", "LENGTH"),
-            help="Llama 3's RoPE scaling, with other numbers than --use-rope-scaling has.",
+            help="Llama 3's RoPE scaling, like --use-rope-scaling but with all four values given.",
         )
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Saved configs name this function, so it has to stay here."""
+"""The tanh form of GELU. Saved configs refer to it by this module path, so it must not move."""
 
 import torch.nn.functional as F
 from torch import Tensor

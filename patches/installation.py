@@ -1,4 +1,4 @@
-"""Applies the patches, all or none, and takes them back."""
+"""Installs the patches, either all or none, and uninstalls them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from mindspeed_tp_patches.engine.versions import (
 )
 
 # MindSpeed replaces the very functions that are wrapped here.
-_RIVALS = ("mindspeed.megatron_adaptor", "mindspeed_llm.megatron_adaptor")
+_MINDSPEED_ADAPTORS = ("mindspeed.megatron_adaptor", "mindspeed_llm.megatron_adaptor")
 
 _torch, _device, _shards, _training = PatchManager(), PatchManager(), PatchManager(), PatchManager()
 _wanted = False
@@ -35,8 +35,8 @@ def install() -> None:
     global _wanted
     if _wanted:
         return
-    for rival in _RIVALS:
-        wrapt.register_post_import_hook(_refuse_rival, rival)
+    for adaptor in _MINDSPEED_ADAPTORS:
+        wrapt.register_post_import_hook(_refuse_mindspeed, adaptor)
     # A mistyped value should stop the job now, not at the first model.
     environment.forced()
     environment.plain_kernels()
@@ -50,7 +50,7 @@ def install() -> None:
     wrapt.register_post_import_hook(_patch_training, "megatron.training")
 
 
-def _refuse_rival(module: ModuleType) -> None:
+def _refuse_mindspeed(module: ModuleType) -> None:
     raise PatchError(
         f"{module.__name__} and mindspeed_tp.megatron_adaptor patch the same parts of Megatron. "
         "Import only one of them."
@@ -66,14 +66,14 @@ def uninstall() -> None:
 
 
 def keep_only(*areas: str) -> None:
-    """Leaves the device's patches, and of the others those of `areas`."""
+    """Undoes megatron.core's patches, except the device's and those in the modules `areas`."""
     _shards.undo()
     _shards.apply(registry.resolve(each for each in _shard_patches() if each.area in areas))
 
 
 @contextmanager
 def stock_megatron(*areas: str) -> Iterator[None]:
-    """Megatron as it ships, but for the device and `areas`: the yardstick of tests and the demo."""
+    """Runs a block on stock Megatron, keeping only the patches of the device and of `areas`."""
     keep_only(*areas)
     try:
         yield
@@ -134,7 +134,7 @@ def _patch_core(core: ModuleType) -> None:
         triton.stand_in_if_absent()
         if not current_backend().runs_nvidia_libraries:
             _device.apply(eager_functions())
-        _shards.apply(registry.resolve(_shard_patches()))  # wrapping what is there now
+        _shards.apply(registry.resolve(_shard_patches()))  # wraps the device's patches
     if megatron_version().public not in TESTED_VERSIONS:
         environment.warn_once_per_job(
             f"mindspeed-tp is tested with megatron-core {', '.join(TESTED_VERSIONS)}, not with "
@@ -142,7 +142,7 @@ def _patch_core(core: ModuleType) -> None:
         )
     if registry.left_out and not LACKS_TARGETS_FOR_EXPERTS.hold():
         environment.warn_once_per_job(
-            "mindspeed-tp goes on without the patches and checks for which this megatron-core "
+            "mindspeed-tp skips some optional patches and checks, because this megatron-core "
             f"lacks {', '.join(registry.left_out.values())}."
         )
     frameworks.watch([each for package in frameworks.TESTED for each in _patches_of(package)])

@@ -1,4 +1,4 @@
-"""What each device can do. Code outside this folder asks that, and not for the device's name."""
+"""What each kind of device can do. Other folders check these fields, not the device's name."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class Backend:
     device: str
     collectives: str
-    #: The pattern of the files in /dev that show such hardware, usable or not.
+    #: The glob of the files in /dev that show such hardware is present, usable or not.
     device_files: str | None
     #: Apex, Triton and NVIDIA's tools.
     runs_nvidia_libraries: bool = False
@@ -23,9 +23,9 @@ class Backend:
     sends_empty_tensors: bool = True
     #: Whether several ranks can use one device.
     can_be_shared: bool = True
-    #: Whether it has an RMSNorm kernel that torch's own norm does not use.
+    #: Whether the device has an RMSNorm kernel that torch's own norm does not use.
     has_own_rms_norm: bool = False
-    #: The elements of a temporary that is worked through in chunks. On a CPU they fit the cache.
+    #: How many elements a chunked computation handles at once. On a CPU they fit the cache.
     chunk: int = 1 << 26
 
     @property
@@ -33,7 +33,7 @@ class Backend:
         return self.device == "cpu"
 
 
-# Ascend is first, because `transfer_to_npu` makes torch.cuda answer for the NPU.
+# Ascend comes first, because `transfer_to_npu` makes torch.cuda report the NPU.
 BACKENDS = {
     "npu": Backend(
         "npu",
@@ -56,5 +56,5 @@ BACKENDS = {
 
 
 def backend_of(tensor: Tensor) -> Backend:
-    """A job on an accelerator has host tensors too."""
+    """Returns the backend of a tensor's device, which in any job may be the CPU."""
     return BACKENDS.get(tensor.device.type, BACKENDS["cpu"])

@@ -1,7 +1,7 @@
-"""Lets ranks compare notes through their key-value store, which works where collectives hang.
+"""Compares values across ranks through their key-value store, which works where collectives hang.
 
 A store outlives a restart of the job, and ranks count their restarts differently. So rank 0 opens
-each round under a random name, and answers each rank under a random name that the rank chose.
+each round under a random key, and replies to each rank under a random key which that rank chose.
 """
 
 from __future__ import annotations
@@ -18,19 +18,20 @@ from torch.distributed import Store
 
 from mindspeed_tp.errors import UnsupportedError
 
-_LINGER = timedelta(seconds=5)
+_READ_TIMEOUT = timedelta(seconds=5)
 
 
 def require_same(
     subject: str, facts: Mapping[str, object], store: Store, members: list[int], rank: int
 ) -> None:
-    """Raises on all `members`, given by their global ranks, unless their facts are equal."""
+    """Raises on all `members` (global ranks) unless they all pass the same `facts`."""
 
-    def judge(notes: list[dict[str, Any]]) -> str | None:
-        return next(filter(None, (_difference(subject, notes[0], each) for each in notes)), None)
+    def judge(reports: list[dict[str, Any]]) -> str | None:
+        differences = (_difference(subject, reports[0], each) for each in reports)
+        return next(filter(None, differences), None)
 
-    if verdict := settle(subject, {"rank": rank, "facts": facts}, judge, store, members, rank):
-        raise UnsupportedError(verdict)
+    if result := settle(subject, {"rank": rank, "facts": facts}, judge, store, members, rank):
+        raise UnsupportedError(result)
 
 
 def settle(
@@ -41,14 +42,14 @@ def settle(
     members: list[int],
     rank: int,
 ) -> Any:
-    """The first member calls `judge` with all members' findings, and all get its verdict."""
+    """Calls `judge` on the first member with every member's `finding`. All return its result."""
     topic = f"mindspeed_tp/{subject}"
     reply_to = f"{topic}/{uuid.uuid4().hex}"
-    note = json.dumps({"reply_to": reply_to, "finding": finding}, default=str)
+    message = json.dumps({"reply_to": reply_to, "finding": finding}, default=str)
     try:
         if rank == members[0]:
-            return json.loads(_answer(topic, json.loads(note), judge, store, members[1:]))
-        return json.loads(_ask(topic, note, reply_to, store, rank, len(members)))
+            return json.loads(_answer(topic, json.loads(message), judge, store, members[1:]))
+        return json.loads(_ask(topic, message, reply_to, store, rank, len(members)))
     except RuntimeError as error:  # how stores time out
         raise UnsupportedError(
             f"Not all {len(members)} ranks came to compare their {subject}. Check that each is "
@@ -60,27 +61,27 @@ def _answer(
     topic: str, own: dict[str, Any], judge: Callable[[list], Any], store: Store, others: list[int]
 ) -> str:
     store.set(topic, own["reply_to"])
-    notes = [json.loads(store.get(f"{own['reply_to']}/{rank}")) for rank in others]
-    verdict = json.dumps(judge([note["finding"] for note in (own, *notes)]))
-    for note in notes:
-        store.set(note["reply_to"], verdict)
+    messages = [json.loads(store.get(f"{own['reply_to']}/{rank}")) for rank in others]
+    result = json.dumps(judge([message["finding"] for message in (own, *messages)]))
+    for message in messages:
+        store.set(message["reply_to"], result)
     with suppress(RuntimeError):  # The store may live in this process, which may be about to end.
-        store.wait([f"{note['reply_to']}/read" for note in notes], _LINGER)
-    return verdict
+        store.wait([f"{message['reply_to']}/read" for message in messages], _READ_TIMEOUT)
+    return result
 
 
-def _ask(topic: str, note: str, reply_to: str, store: Store, rank: int, ranks: int) -> str:
-    patience = store.timeout.total_seconds()  # type: ignore[attr-defined]
-    deadline, joined = time.monotonic() + patience, None
+def _ask(topic: str, message: str, reply_to: str, store: Store, rank: int, ranks: int) -> str:
+    timeout = store.timeout.total_seconds()  # type: ignore[attr-defined]
+    deadline, joined = time.monotonic() + timeout, None
     while time.monotonic() < deadline:
-        # In this order: by the time a next round opens, this one's answers are there.
+        # Read the round first: once the next round opens, this round's replies are stored.
         current = store.get(topic).decode()
         if store.check([reply_to]):
-            verdict = store.get(reply_to).decode()
+            result = store.get(reply_to).decode()
             store.set(f"{reply_to}/read", "")
-            return verdict
+            return result
         if current != joined:
-            store.set(f"{current}/{rank}", note)
+            store.set(f"{current}/{rank}", message)
             joined = current
         time.sleep(min(0.001 * ranks, 1.0))
     raise RuntimeError("timed out")

@@ -1,4 +1,4 @@
-"""Which of the optional libraries can serve on this device."""
+"""Finds out which of NVIDIA's optional libraries are usable on this device."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from mindspeed_tp.backends.detection import current_backend
 
 
 def has_te() -> bool:
-    """Transformer Engine. Its top package imports even where its compiled part does not."""
+    """Whether Transformer Engine is usable. Its top package imports even if its kernels do not."""
     return current_backend().runs_transformer_engine and _imports("transformer_engine.pytorch")
 
 
 def has(module: str) -> bool:
-    """Another of NVIDIA's."""
+    """Whether another NVIDIA library, such as `apex`, is usable."""
     return current_backend().runs_nvidia_libraries and _imports(module)
 
 

@@ -1,7 +1,8 @@
-"""How a backend says what to change in torch."""
+"""Describes a change to an attribute of torch or Megatron, for the patch manager to apply."""
 
+from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Redirection(NamedTuple):
@@ -10,3 +11,8 @@ class Redirection(NamedTuple):
     owner: type | ModuleType
     name: str
     replacement: object
+
+
+def wrap(owner: Any, names: str, wrapper: Callable[[Any], object]) -> list[Redirection]:
+    """Redirects each of the space-separated `names` of `owner` to `wrapper(original)`."""
+    return [Redirection(owner, name, wrapper(getattr(owner, name))) for name in names.split()]

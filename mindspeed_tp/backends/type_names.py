@@ -1,4 +1,4 @@
-"""`Tensor.type()` on another device, for code that expects CUDA's names, as Megatron's does."""
+"""Makes `Tensor.type()` accept and match CUDA's type names on another device, as Megatron needs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def accepting_cuda_names(original: Callable[..., Any], prefix: str) -> Callable[
     """Wraps `Tensor.type`. The device's own type names start with `prefix`."""
 
     class TypeName(str):
-        """Such as 'torch.FloatTensor', but equal to 'torch.cuda.FloatTensor' too."""
+        """A name like 'torch.FloatTensor' that also equals 'torch.cuda.FloatTensor'."""
 
         def __eq__(self, other: object) -> bool:
             return isinstance(other, str) and str(self) == other.replace(_CUDA, prefix)

@@ -30,7 +30,7 @@ def run(flags: argparse.Namespace) -> int:
             f"{HOOK} is not in this Python's site-packages. Install mindspeed-tp with pip, without "
             "--target; or add `import mindspeed_tp.megatron_adaptor` to the script."
         )
-    # This environment's torchrun is the one found, even if it is not activated.
+    # Put this environment on PATH, so that its torchrun is found even if it is not activated.
     own, folders = str(Path(sys.executable).parent), os.get_exec_path()
     path = os.pathsep.join(folders if own in folders else [own, *folders])
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -1,4 +1,4 @@
-"""Reading flags and printing tables."""
+"""Parses sizes from the command line, and formats tables."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from mindspeed_tp.layout.limits import MAX_WIDTH
 
 # Longer numbers are not worth repeating in a message, and Python refuses to read very long ones.
-_MOST_DIGITS = 30
+_MAX_DIGITS = 30
 
 
 def positive(text: str) -> int:
-    if len(text) > _MOST_DIGITS:
+    if len(text) > _MAX_DIGITS:
         raise argparse.ArgumentTypeError(
             f"{len(text)} characters are too many for a size; the limit is {MAX_WIDTH:,}"
         )
@@ -22,7 +22,7 @@ def positive(text: str) -> int:
 
 
 def span(rows: Sequence[int]) -> str:
-    """Consecutive numbers as `first-last (count)`."""
+    """Formats consecutive numbers as `first-last (count)`."""
     if len(rows) < 2:
         return str(rows[0]) if rows else "-"
     return f"{rows[0]}-{rows[-1]} ({len(rows)})"

@@ -1,1 +1,1 @@
-"""Ranks on this machine, for `demo`, `doctor`, the benchmarks and the tests."""
+"""Starts ranks on the local machine, for `demo`, `doctor`, the benchmarks and the tests."""

@@ -1,4 +1,4 @@
-"""Ranks on this machine that live across jobs: starting one costs seconds, a job milliseconds."""
+"""A pool of local ranks that is reused across jobs, since starting a rank takes seconds."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class RankFailure(RuntimeError):
 
 
 def fork_context() -> ForkServerContext:
-    """On the CPU, its processes start with the adaptor and Megatron imported."""
+    """Returns a fork-server context. On the CPU it preloads the adaptor and Megatron."""
     context = multiprocessing.get_context("forkserver")
     if current_backend().is_host:  # An accelerator's runtime does not survive a fork.
         context.set_forkserver_preload(["mindspeed_tp.local_ranks.preload"])
@@ -47,10 +47,10 @@ def fork_context() -> ForkServerContext:
 
 
 class RankPool:
-    """`size` processes of one thread each, with the adaptor, a device and the default group."""
+    """`size` single-threaded processes, each with the adaptor, a device and the default group."""
 
     def __init__(self, size: int) -> None:
-        _require_own_npus(size)
+        _require_enough_npus(size)
         device = current_backend().device
         context = fork_context()
         self._folder = tempfile.TemporaryDirectory()
@@ -73,7 +73,7 @@ class RankPool:
                 pipe.send(message)
             return self._collect(time.monotonic() + timeout)
         except BaseException:
-            self.close(patience=0)  # Collectives may be half done.
+            self.close(timeout=0)  # Collectives may be half done.
             raise
 
     def _collect(self, deadline: float) -> list[Any]:
@@ -108,34 +108,34 @@ class RankPool:
         return f"rank {rank} did not finish; it was at:\n{file.read_text()}"
 
     def pause(self) -> None:
-        """Until the next job. Each gloo group polls 100 times a second, even in an idle rank."""
+        """Suspends the ranks until the next job: an idle gloo group polls 100 times a second."""
         self._signal(signal.SIGSTOP)
 
     def _signal(self, number: int) -> None:
-        """To each rank and its children."""
+        """Sends a signal to each rank and its child processes."""
         for pid in filter(None, (process.pid for process in self._processes)):
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, number)
 
-    def close(self, patience: float = 10) -> None:
+    def close(self, timeout: float = 10) -> None:
         self._signal(signal.SIGCONT)
         for pipe in self._pipes:
             pipe.close()
         for process in self._processes:
-            process.join(patience)
+            process.join(timeout)
             process.kill()
         self._signal(signal.SIGKILL)
         self._folder.cleanup()
 
 
 def take_device(local_rank: int, local_ranks: int) -> str:
-    """Returns the backend for the process group. Ranks that share a GPU can only use gloo."""
-    _require_own_npus(local_ranks)
+    """Selects this rank's device, and returns the group's backend: gloo if ranks share a GPU."""
+    _require_enough_npus(local_ranks)
     torch.cuda.set_device(local_rank % torch.cuda.device_count())
     return current_backend().collectives if local_ranks <= torch.cuda.device_count() else "gloo"
 
 
-def _require_own_npus(ranks: int) -> None:
+def _require_enough_npus(ranks: int) -> None:
     if not current_backend().can_be_shared:
         devices = importlib.import_module("torch_npu").npu.device_count()
         if ranks > devices:
@@ -163,11 +163,11 @@ def _serve(rank: int, size: int, device: str, folder: Path, pipe: Connection) ->
         faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
         dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
         while True:
-            pipe.send_bytes(_attempt(*pipe.recv()))
+            pipe.send_bytes(_run_job(*pipe.recv()))
     dist.destroy_process_group()
 
 
-def _attempt(path: list[str], job: bytes) -> bytes:
+def _run_job(path: list[str], job: bytes) -> bytes:
     sys.path[:] = path
     try:
         function, args = pickle.loads(job)

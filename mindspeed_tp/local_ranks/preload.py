@@ -1,4 +1,4 @@
-"""What every rank of a pool needs. The fork server imports it once for all of them."""
+"""Imports the adaptor and Megatron. The fork server does this once for all ranks of a pool."""
 
 import os
 import warnings
@@ -6,7 +6,7 @@ import warnings
 from mindspeed_tp import environment
 from mindspeed_tp.backends.detection import detect
 
-# The pool's owner has already said so if it fell back to the CPU.
+# The parent process has already warned if it fell back to the CPU.
 os.environ[environment.DEVICE] = detect(warn=False).device
 
 import mindspeed_tp.megatron_adaptor  # noqa: F401

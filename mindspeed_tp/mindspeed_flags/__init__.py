@@ -1,1 +1,1 @@
-"""Turns a command line for MindSpeed or MindSpeed-LLM into one for Megatron. Text only."""
+"""Translates a command line for MindSpeed or MindSpeed-LLM into one for Megatron."""

@@ -1,4 +1,4 @@
-"""MindSpeed-LLM's router and shared experts, in Megatron's flags."""
+"""Translates MindSpeed-LLM's flags for the router and shared experts."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def whole_experts(line: Line) -> None:
 
 
 def normalise_chosen(line: Line) -> None:
-    """Only two kinds of router read the flag, and `softmax_topk` sees to it by itself."""
+    """Translates --norm-topk-prob for `aux_loss`. `softmax_topk` reads that flag by itself."""
     if "num-experts" not in line or line.text(_KIND, "aux_loss") != "aux_loss":
         return
     chooses_by_group = _SOFTMAX_FIRST in line and _GROUPS[1] in line
@@ -36,7 +36,7 @@ def normalise_chosen(line: Line) -> None:
 
 
 def sequence_loss(line: Line) -> None:
-    """Only the router without an auxiliary loss of its own reads the flag."""
+    """Refuses --seq-aux where MindSpeed-LLM reads it: with the load balancing type `none`."""
     if "num-experts" in line and line.text(_KIND) == "none":
         raise Refusal(f"Its loss is not Megatron's. For that one, use --{_KIND} seq_aux_loss")
 

@@ -1,4 +1,4 @@
-"""Which layers a model has, and on which pipeline stage: MindSpeed's ways to say it."""
+"""Translates MindSpeed's flags for which layers a model has, and on which pipeline stage."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from mindspeed_tp.mindspeed_flags.line import Line, Refusal
 
 _PER_CHUNK = "num-layers-per-virtual-pipeline-stage"
 _CHUNKS = "num-virtual-stages-per-pipeline-rank"
-_OF_MEGATRON = (
+_MEGATRON_FLAGS = (
     "pipeline-model-parallel-layout",
     "decoder-first-pipeline-num-layers",
     "decoder-last-pipeline-num-layers",
@@ -18,7 +18,7 @@ _OF_MEGATRON = (
 
 
 def dense_layers_first(line: Line) -> None:
-    """MindSpeed-LLM counts the period from the first layer, and -1 divides every number."""
+    """Translates --first-k-dense-replace. MindSpeed-LLM counts the MoE period from layer 0."""
     dense = line.number("first-k-dense-replace")
     if dense and "num-experts" in line:
         period, layers = line.number("moe-layer-freq", 1), range(line.number("num-layers"))
@@ -27,7 +27,7 @@ def dense_layers_first(line: Line) -> None:
 
 
 def stages(line: Line) -> None:
-    """All three flags at once, since each changes what the others count."""
+    """Translates the three flags that place layers on stages together, since they interact."""
     layers, ranks = line.number("num-layers"), line.number("pipeline-model-parallel-size", 1)
     if min(ranks, line.number(_CHUNKS, 1)) < 1:
         raise Refusal("A pipeline needs at least one stage")
@@ -50,18 +50,18 @@ def stages(line: Line) -> None:
     bounds = pairwise([0, *accumulate(counts)])
     kept = [[layer for layer in range(*stage) if layer not in idle] for stage in bounds]
     if idle and "num-experts" in line:
-        _keep_kinds(line, [layer for stage in kept for layer in stage])
-    if clashing := [name for name in _OF_MEGATRON if name in line]:
+        _filter_moe_pattern(line, [layer for stage in kept for layer in stage])
+    if clashing := [name for name in _MEGATRON_FLAGS if name in line]:
         raise Refusal(f"It does not go with --{clashing[0]}. Leave one out")
     line.set("num-layers", sum(map(len, kept)))
     line.drop("noop-layers", "num-layer-list", "pipeline-num-transformer-layers")
     if ranks > 1:
         layout = "|".join("t" * len(stage) for stage in kept)
         line.drop(_PER_CHUNK, _CHUNKS)
-        line.set(_OF_MEGATRON[0], f"E{layout}{'m' * line.number('mtp-num-layers', 0)}L")
+        line.set(_MEGATRON_FLAGS[0], f"E{layout}{'m' * line.number('mtp-num-layers', 0)}L")
 
 
-def _keep_kinds(line: Line, kept: list[int]) -> None:
+def _filter_moe_pattern(line: Line, kept: list[int]) -> None:
     pattern = line.text("moe-layer-freq", "1")
     if re.fullmatch(r"-?[1-9]\d*", pattern):
         kinds = [int(layer % int(pattern) == 0) for layer in kept]
@@ -73,7 +73,7 @@ def _keep_kinds(line: Line, kept: list[int]) -> None:
 
 
 def _nested_counts(line: Line, ranks: int) -> list[int]:
-    """`[[0,1],[1,1]*2]` lists each rank's chunks. The stages go round the ranks, chunk by chunk."""
+    """Parses each rank's chunks, as in `[[0,1],[1,1]*2]`, into layer counts in stage order."""
     text = line.text("pipeline-num-transformer-layers").replace(" ", "")
     for repeated in (r"(\d+)\*(\d{1,4})", r"(\[[\d,]*\])\*(\d{1,4})"):
         text = re.sub(repeated, lambda found: ",".join([found[1]] * int(found[2])), text)

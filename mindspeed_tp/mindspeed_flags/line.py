@@ -1,4 +1,4 @@
-"""A command line, as flags with their words, while it is being translated."""
+"""An editable command line."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 
 class Refusal(Exception):
-    """Says why a flag cannot be honoured, and the way out."""
+    """Says why a flag cannot be translated, and what to do instead."""
 
 
 class Line:
-    """Flags go by their names without the dashes. As in argparse, the last of a name counts."""
+    """Flags with their values, by name without the dashes. As in argparse, the last one wins."""
 
     def __init__(self, words: Sequence[str]) -> None:
         self.groups: list[tuple[str, list[str]]] = [("", [])]

@@ -1,7 +1,7 @@
-"""Every flag of MindSpeed and MindSpeed-LLM that Megatron lacks, and what becomes of it.
+"""Every flag of MindSpeed and MindSpeed-LLM that Megatron lacks, and how it is translated.
 
-A name is a flag without its dashes. `name=` takes words, and `name=word` stands for that one
-word. An entry counts only where the script's own parser does not take the flag or the word.
+An entry is a flag without its dashes. `name=` matches any value, and `name=word` only that value.
+An entry applies only if the script's own parser does not accept the flag or the value.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from mindspeed_tp.mindspeed_flags import experts, layers
 from mindspeed_tp.mindspeed_flags.line import Line, Refusal
 
-#: The same maths. They only choose how MindSpeed computes, communicates or logs.
+#: Ignored: these only choose how MindSpeed computes, communicates or logs the same result.
 SAME_MATHS = """
     context-parallel-algo= ulysses-degree-in-cp= cp-window-size= use-cp-send-recv-overlap
     use-fused-ring-attention-update megatron-cp-in-bnsd use-ulysses-allgather-kv
@@ -46,7 +46,7 @@ SAME_MATHS = """
     no-shared-storage
 """
 
-#: The same maths too, but they saved memory that the job now needs.
+#: Ignored too, but they saved memory, so the job now needs more.
 SAVED_MEMORY = """
     reuse-fp32-param swap-optimizer swap-optimizer-times= virtual-optimizer= compress-optimizer
     o2-optimizer o2-gradient recompute-activation-function recompute-activation-function-num-layers=
@@ -61,15 +61,15 @@ SAVED_MEMORY = """
     fsdp2-config-path= use-custom-fsdp keep-fp8-transpose-cache-when-using-custom-fsdp
 """
 
-#: The others of the form `name=` take one word.
+#: These take several values. Every other `name=` takes one.
 TAKE_SEVERAL_WORDS = ("json-keys", "spec", "virtual-optimizer")
 
 
 class Mapped(NamedTuple):
     names: str
-    #: For the docs.
+    #: What the flags become, as the docs show it.
     becomes: str
-    #: It runs once, with all of MindSpeed's flags still on the line, and may refuse.
+    #: Edits the line or raises `Refusal`. It runs once, before MindSpeed's flags are removed.
     apply: Callable[[Line], None] = lambda line: None
 
 
@@ -94,7 +94,7 @@ def _replaced(names: str, *flags: str) -> Mapped:
 def _only_if(names: str, condition: str, holds: Callable[[Line], bool], hint: str) -> Mapped:
     def apply(line: Line) -> None:
         if not holds(line):
-            raise Refusal(f"It is taken only {condition}. {hint}")
+            raise Refusal(f"It is accepted only {condition}. {hint}")
 
     return Mapped(names, f"Nothing, {condition}. Else it is refused: {hint}", apply)
 
@@ -107,7 +107,7 @@ def _hugging_face_tokenizer(line: Line) -> None:
 
 
 def _data_is_indexed(line: Line) -> bool:
-    """An indexed dataset goes by a prefix, which is no file itself."""
+    """Whether --data-path names indexed datasets, whose prefixes are not files themselves."""
     paths = [path for word in line.words("data-path") for path in word.split(",") if path]
     return not any(Path(path).exists() and not Path(f"{path}.idx").exists() for path in paths)
 
@@ -132,7 +132,7 @@ def _plain_spec(line: Line) -> None:
 
 SPECS = "mindspeed_llm.tasks.models.spec"
 
-#: In the order in which they apply.
+#: The translated flags, in the order in which they are applied.
 MAPPED = (
     _renamed("multi-head-latent-attention", "multi-latent-attention"),
     _renamed("qk-rope-head-dim=", "qk-pos-emb-head-dim"),
@@ -142,7 +142,7 @@ MAPPED = (
     _renamed("topk-group=", "moe-router-group-topk"),
     _renamed("routed-scaling-factor=", "moe-router-topk-scaling-factor"),
     _renamed("shared-expert-gate", "moe-shared-expert-gate"),
-    Mapped("partial-rotary-factor=0 partial-rotary-factor=0.0", "Nothing, as there"),
+    Mapped("partial-rotary-factor=0 partial-rotary-factor=0.0", "Nothing, as in MindSpeed"),
     _renamed("partial-rotary-factor=", "rotary-percent"),
     _renamed("input-embeds-norm", "scale-embedding"),
     _replaced("gelu-tanh", "swiglu", "tanh-gelu"),
@@ -157,7 +157,7 @@ MAPPED = (
     Mapped("rope-scaling-type=llama3", "`--llama3-rope`", _llama3_rope),
     _only_if(
         "low-freq-factor= high-freq-factor= original-max-position-embeddings=",
-        "beside --rope-scaling-type",
+        "with --rope-scaling-type",
         lambda line: "rope-scaling-type" in line,
         "Leave it out",
     ),
@@ -166,7 +166,7 @@ MAPPED = (
         "`HuggingFaceTokenizer`, with `--tokenizer-name-or-path` as `--tokenizer-model`",
         _hugging_face_tokenizer,
     ),
-    Mapped("tokenizer-name-or-path=", "Nothing, beside another type of tokenizer"),
+    Mapped("tokenizer-name-or-path=", "Nothing, with another type of tokenizer"),
     Mapped(
         f"spec={SPECS}.qwen3_spec spec={SPECS}.bailing_spec spec={SPECS}.deepseek_spec",
         "Megatron's own spec, which has the same layers",
@@ -180,7 +180,7 @@ MAPPED = (
     ),
     Mapped(
         "seq-aux",
-        "Nothing, as there. Refused where it adds a loss: with the balancing type `none`",
+        "Nothing, as in MindSpeed. Refused where it adds a loss: with the balancing type `none`",
         experts.sequence_loss,
     ),
     Mapped(
@@ -227,20 +227,18 @@ MAPPED = (
         "add-dense-bias",
         "where all linears have a bias",
         lambda line: "disable-bias-linear" not in line,
-        "Leave out one of it and --disable-bias-linear",
+        "Leave out either it or --disable-bias-linear",
     ),
     _only_if(
         "moe-train-capacity-factor= noisy-gate-policy= enable-token-rearrange-opt no-use-rts "
         "moe-no-drop moe-dynamic-padding moe-use-sinkhorn expert-interval=",
-        "beside Megatron's experts, which do not read it",
+        "with Megatron's experts, which do not read it",
         lambda line: line.text("moe-model-type") != "deepspeed_moe",
         "Use Megatron's --moe-* flags",
     ),
 )
 
-_NO_LAYER = "Megatron has no such layer, so train this model with MindSpeed-LLM"
-
-#: By the way out.
+#: The refused flags, by the hint that the user gets.
 REFUSED = {
     "DeepSpeed's router is another model. Leave it out for Megatron's experts": "moe-model-type=",
     "Use aux_loss or seq_aux_loss, with --moe-router-num-groups for groups": """
@@ -249,7 +247,7 @@ REFUSED = {
         moe-comm-aux-loss-coeff= use-global-aux-loss""",
     "Use --moe-router-force-load-balancing": "fix-router",
     "Use --moe-input-jitter-eps": "input-jitter",
-    "Megatron scales RoPE otherwise. `import-hf` prints the flags for YaRN and linear scaling": """
+    "Megatron's RoPE scaling differs. `import-hf` prints the flags for YaRN and linear scaling": """
         rope-scaling-type= rope-scaling-beta-fast= rope-scaling-beta-slow= beta-fast= beta-slow=
         yarn-scaling-factor= rope-scaling-mscale= rope-scaling-mscale-all-dim=
         rope-scaling-original-max-position-embeddings= longrope-freqs-type= long-factor=
@@ -263,7 +261,7 @@ REFUSED = {
         fix-sub-seq-length= adaptive-cp-manually-set-mask-list""",
     "For Gemma's layers, use the flags that `import-hf` prints": """
         post-norm query-pre-attn-scalar= output-logit-softcapping=""",
-    _NO_LAYER: """
+    "Megatron has no such layer, so train this model with MindSpeed-LLM": """
         spec= mtp-spec= no-post-layer-norm geglu fc-type= add-output-layer-bias scale-depth=
         scale-emb= dim-model-base= embedding-multiplier-scale= output-multiplier-scale=
         cla-share-factor= share-kvstates swiglu-limit= use-triton-swiglu-limit num-zero-experts=
@@ -290,7 +288,7 @@ REFUSED = {
     "There is no moving average of the weights. Leave it out, for plain AdamW": """
         optimizer-selection= ema-decay= use-ema""",
     "Leave it out, for Megatron's GPTModel": "use-legacy-models",
-    "Ascend's low precision is not here. Train in bf16": """
+    "Ascend's low-precision formats are not supported. Train in bf16": """
         fp8-format=hif8 fp8-recipe=mxfp8-32x32 fp8-recipe=groupwise moe-router-dtype=fp8
         no-use-gmm-fp8 te-comparison-with-cpu te-comparison-with-bf16 te-gmm-mode=
         fp8-reuse-quantized-weight quant-states= quant-grads qat-scheme= qat-quant-block-size=
@@ -319,7 +317,7 @@ REFUSED = {
         ttp-server-port= ttp-dump-dir= ttp-max-dump-ckpt-to-keep= ttp-save-optimizer
         ttp-save-rng ttp-dump-timeout-seconds= ttp-wait-dump-file-timeout=
         ttp-heartbeat-interval-ms= ttp-heartbeat-timeout-ms= ttp-max-missed-count=""",
-    "It belongs to MindSpeed-LLM's fine-tuning. Use ms-swift or verl, which run here too": """
+    "It belongs to MindSpeed-LLM's fine-tuning. Use ms-swift or verl instead": """
         stage= is-instruction-dataset full-shuffle-instruction-dataset no-cut-token cut-max-seqlen
         dataset-additional-keys= no-pad-to-seq-lengths no-shuffle neat-pack pack padded-samples
         pad-to-multiple-of= prompt-type= prompt-type-path= enable-thinking= reasoning-effort=
@@ -335,7 +333,7 @@ REFUSED = {
         eval-language= max-eval-samples= broadcast alternative-prompt origin-postprocess
         chain-of-thought top-p= top-k= temperature= max-length= max-new-tokens= hf-chat-template
         add-eos-token= use-kv-cache history-turns=""",
-    "Only MindSpeed has it. Leave it out, or stay there": """
+    "Only MindSpeed has it. Leave it out, or keep using MindSpeed": """
         ai-framework= additional-config= dist-train use-multiparameter-pipeline-model-parallel
         layerwise-disaggregated-training use-batch-invariant-ops
         use-flash-attn-npu-batch-invariant""",

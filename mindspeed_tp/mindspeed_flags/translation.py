@@ -1,26 +1,30 @@
-"""Applies the table to one command line."""
+"""Translates one command line with the table of MindSpeed's flags."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
 from mindspeed_tp.mindspeed_flags import table
 from mindspeed_tp.mindspeed_flags.line import Line, Refusal
 
-#: A parser's flags, without their dashes, each with the words that it is limited to.
+#: A parser's flags, without their dashes, each with its `choices`.
 Known = Mapping[str, Collection[str] | None]
+
+_PACKAGES = ("mindspeed", "mindspeed_llm")
+_REFUSED = set(" ".join(table.REFUSED.values()).split())
+_ACCEPTED = table.SAME_MATHS, table.SAVED_MEMORY, *(each.names for each in table.MAPPED)
+_ENTRIES = _REFUSED | set(" ".join(_ACCEPTED).split())
 
 
 @dataclass
 class Translation:
     words: list[str]
-    #: The flags that were MindSpeed's, with their words.
+    #: The MindSpeed flags that were found, with their values.
     taken: dict[str, list[str]] = field(default_factory=dict)
     same_maths: list[str] = field(default_factory=list)
     saved_memory: list[str] = field(default_factory=list)
-    #: By the way out.
+    #: The refused flags, by their hint.
     refused: dict[str, list[str]] = field(default_factory=dict)
 
     def refuse(self, hint: str, *flags: str) -> None:
@@ -32,7 +36,7 @@ class Translation:
 
 
 def translate(words: Sequence[str], known: Known) -> Translation:
-    """A line that has nothing of MindSpeed's comes back as it is."""
+    """Translates `words` for a parser with the `known` flags. Only MindSpeed's flags change."""
     line, result = Line(words), Translation(list(words))
     entries = {
         name: entry
@@ -53,7 +57,7 @@ def translate(words: Sequence[str], known: Known) -> Translation:
             result.refuse(hint, " ".join([f"--{name}", *line.words(name)])[:80])
     for name, entry in entries.items():
         count = int("=" in entry)
-        is_free = name in table.TAKE_SEVERAL_WORDS or entry in _refused_entries()
+        is_free = name in table.TAKE_SEVERAL_WORDS or entry in _REFUSED
         if len(line.words(name)) != count and not is_free:
             problem = f"It takes {'one' if count else 'no'} value, but {line.text(name)!r} follows"
             result.refuse(problem, shown[name])
@@ -67,9 +71,7 @@ def translate(words: Sequence[str], known: Known) -> Translation:
     given = Line(words)
     for name in filter(None, dict(line.groups).keys() - known.keys()):
         if name not in given:
-            result.refuse(
-                "A flag above stands for it, which needs a newer megatron-core", f"--{name}"
-            )
+            result.refuse("The translation needs it, so use a newer megatron-core", f"--{name}")
         elif result.refused:  # Else argparse says so.
             result.refuse("Neither Megatron nor MindSpeed has it. Check its spelling", f"--{name}")
     result.words = line.as_words()
@@ -77,16 +79,15 @@ def translate(words: Sequence[str], known: Known) -> Translation:
 
 
 def without_choices(words: Sequence[str]) -> list[str]:
-    """Leaves out `--flag word` where the table has that very word."""
+    """Removes each `--flag word` for which the table has the entry `flag=word`."""
     line = Line(words)
-    line.drop(
-        *(name for name, given in line.groups if given and f"{name}={given[0]}" in _entries())
-    )
+    listed = (name for name, given in line.groups if given and f"{name}={given[0]}" in _ENTRIES)
+    line.drop(*listed)
     return line.as_words()
 
 
 def _entry(name: str, given: list[str], known: Known) -> str | None:
-    """The table's name for a flag, if it is the table's to deal with."""
+    """Returns the table's entry for a flag, or None if the flag is left to the script's parser."""
     exact = f"{name}={given[0]}" if given else None
     if name == "spec":  # Megatron takes any module's name.
         candidates = [exact, "spec="] if given and given[0].partition(".")[0] in _PACKAGES else []
@@ -95,18 +96,4 @@ def _entry(name: str, given: list[str], known: Known) -> str | None:
     else:
         choices = known[name]
         candidates = [exact] if given and choices and given[0] not in choices else []
-    return next((each for each in candidates if each in _entries()), None)
-
-
-_PACKAGES = ("mindspeed", "mindspeed_llm")
-
-
-@cache
-def _refused_entries() -> set[str]:
-    return set(" ".join(table.REFUSED.values()).split())
-
-
-@cache
-def _entries() -> set[str]:
-    accepted = table.SAME_MATHS, table.SAVED_MEMORY, *(each.names for each in table.MAPPED)
-    return {*" ".join(accepted).split(), *_refused_entries()}
+    return next((each for each in candidates if each in _ENTRIES), None)

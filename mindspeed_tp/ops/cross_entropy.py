@@ -16,9 +16,9 @@ from mindspeed_tp.collectives.first_order import first_order
 
 @dataclass(frozen=True)
 class LossOptions:
-    #: The ranks with the other shards. None if the logits are whole.
+    #: The group over which the vocabulary is split, or None if it is not.
     group: ProcessGroup | None
-    #: How many of this rank's columns are classes. The rest are spare.
+    #: How many of this rank's columns are classes. The rest are padding.
     own_classes: int
     class_weight: Tensor | None = None
     smoothed: bool = False
@@ -27,7 +27,11 @@ class LossOptions:
 def token_losses(
     logits: Tensor, target: Tensor, options: LossOptions
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Per token, -log p(target) and the weighted sum of -log p(class); and the class count."""
+    """Computes the cross entropy of `logits` `[..., own classes]` against `target` `[...]`.
+
+    Returns -log p(target) and, for label smoothing, the weighted sum of -log p(class), both per
+    token; and the number of classes on all ranks.
+    """
     if logits.shape[:-1] != target.shape or target.is_floating_point():
         raise ValueError(
             f"Logits of shape {tuple(logits.shape)} need class indices of shape "
@@ -35,12 +39,12 @@ def token_losses(
             f"{tuple(target.shape)}. The vocabulary is the last dimension."
         )
     matrix = logits.reshape(target.numel(), logits.size(-1))
-    loss, spread, classes = _TokenLosses.apply(matrix, target.reshape(-1).long(), options)
-    return loss.view(target.shape), spread.view(target.shape), classes
+    loss, smoothing, classes = _TokenLosses.apply(matrix, target.reshape(-1).long(), options)
+    return loss.view(target.shape), smoothing.view(target.shape), classes
 
 
 def _chunks(logits: Tensor) -> list[slice]:
-    """Temporaries are of this size, and not a second copy of the logits."""
+    """Splits the rows into chunks, so that no temporary is a second copy of the logits."""
     rows = max(1, backend_of(logits).chunk // max(1, logits.size(1)))
     return [slice(start, start + rows) for start in range(0, len(logits), rows)]
 
@@ -50,15 +54,13 @@ def _local_class_weight(options: LossOptions, start: Tensor, width: int, classes
     if weight is None:
         return classes.new_ones(width)
     message = f"weight has {len(weight)} entries; it needs one for each class of all shards"
-    torch._assert_async(
-        (classes if backend_of(classes).asserts_on_device else classes.cpu()) == len(weight),
-        message,
-    )
+    count = classes if backend_of(classes).asserts_on_device else classes.cpu()
+    torch._assert_async(count == len(weight), message)
     return weight[start + torch.arange(width, device=weight.device)].to(classes.dtype)
 
 
-def _are_ours_alone(logits: Tensor) -> bool:
-    """In a backward pass: whether no other tensor has their memory, and no later pass needs it."""
+def _can_overwrite(logits: Tensor) -> bool:
+    """Whether backward may overwrite the logits: no other tensor or later backward uses them."""
     if not hasattr(torch._C, "_storage_Use_Count"):  # Up to torch 2.7, only CUDA builds can tell.
         return False
     storage = logits.untyped_storage()
@@ -76,7 +78,7 @@ class _TokenLosses(torch.autograd.Function):
         rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
         dtype = torch.promote_types(logits.dtype, torch.float32)
 
-        # The ranks' numbers of classes ride along with the maxima, so they cost no collective.
+        # Append the ranks' class counts to the maxima, so that they need no collective.
         maxima = logits.new_full((tokens + ranks,), -torch.inf, dtype=dtype)
         maxima[tokens + rank].fill_(width)
         if width:
@@ -105,30 +107,30 @@ class _TokenLosses(torch.autograd.Function):
 
         log_sum = sums[1].log()
         loss = log_sum - sums[0]
-        spread = total_weight * log_sum - sums[2] if options.smoothed else torch.zeros_like(peak)
-        # Detached, so that the caller's tensors on the same memory can be told from this one.
-        # It is then `loss` that leads a second derivative to its refusal.
+        smoothing = total_weight * log_sum - sums[2] if options.smoothed else torch.zeros_like(peak)
+        # Save a detached alias, so that `_can_overwrite` can count the caller's references.
+        # Save `loss` too: through it, a second derivative reaches `first_order`'s error.
         ctx.save_for_backward(
             logits.detach(), peak, sums[1], column, here, class_weight, total_weight, loss
         )
         ctx.width, ctx.smoothed = width, options.smoothed
         ctx.mark_non_differentiable(classes)
-        return loss, spread, classes
+        return loss, smoothing, classes
 
     @staticmethod
     @first_order
     def backward(
-        ctx: Any, saved: tuple, loss_grad: Tensor, spread_grad: Tensor, _: Tensor
+        ctx: Any, saved: tuple, loss_grad: Tensor, smoothing_grad: Tensor, _: Tensor
     ) -> tuple[Tensor, None, None]:
         logits, peak, exp_sum, column, here, class_weight, total_weight, _ = saved
-        gradient = logits if _are_ours_alone(logits) else torch.empty_like(logits)
-        softmax_scale = ((loss_grad + total_weight * spread_grad) / exp_sum)[:, None]
+        gradient = logits if _can_overwrite(logits) else torch.empty_like(logits)
+        softmax_scale = ((loss_grad + total_weight * smoothing_grad) / exp_sum)[:, None]
         at_target, width = (-loss_grad * here)[:, None], ctx.width
         for rows in _chunks(logits) if width else ():
             chunk = (logits[rows, :width] - peak[rows, None]).exp_()
             chunk.mul_(softmax_scale[rows]).scatter_add_(1, column[rows], at_target[rows])
             if ctx.smoothed:
-                chunk.addr_(spread_grad[rows], class_weight, alpha=-1)
+                chunk.addr_(smoothing_grad[rows], class_weight, alpha=-1)
             gradient[rows, :width] = chunk
         gradient[:, width:].zero_()
         return gradient, None, None

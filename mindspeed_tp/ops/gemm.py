@@ -1,4 +1,4 @@
-"""The layers' matrix products as autograd nodes."""
+"""The linear layers' GEMMs and their collectives, as autograd functions."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ def column_gemm(
     exchange: KVExchange | None = None,
     spare: int = 0,
 ) -> Tensor:
-    """`input @ weight.T + bias` for a shard of the output features.
+    """Computes `input @ weight.T + bias` for a shard of the output features.
 
-    `[sequence, batch, in] @ [own out, in].T` gives `[sequence, batch, own out]`.
-    With `rows`, `input` is this rank's part of the sequence and is gathered first.
-    With no `group`, nothing is communicated. Logits get `spare` more columns, without a copy.
+    `[sequence, batch, in] @ [own out, in].T` gives `[sequence, batch, own out + spare]`, where the
+    `spare` columns pad logits. With `rows`, `input` is this rank's part of the sequence and is
+    gathered first. With no `group`, nothing is communicated.
     """
     if dtype := autocast_dtype(input):
         input, weight = input.to(dtype), weight.to(dtype)
@@ -49,10 +49,10 @@ def row_gemm(
     rows: Split | None,
     into_main_grad: bool,
 ) -> Tensor:
-    """`input @ weight.T` for a shard of the input features, summed over `group`.
+    """Computes `input @ weight.T` for a shard of the input features, summed over `group`.
 
-    `[sequence, batch, own in] @ [out, own in].T` gives `[sequence, batch, out]`.
-    With `rows`, the result is this rank's part of the sequence.
+    `[sequence, batch, own in] @ [out, own in].T` gives `[sequence, batch, out]`. With `rows`, the
+    result is this rank's part of the sequence.
     """
     if dtype := autocast_dtype(input):
         input, weight = input.to(dtype), weight.to(dtype)
@@ -62,7 +62,7 @@ def row_gemm(
 def expert_gemm(
     input: Tensor, weights: list[Tensor], counts: list[int], into_main_grad: bool
 ) -> Tensor:
-    """Each expert's run of `counts` tokens times its weight. Nothing is communicated.
+    """Multiplies each expert's `counts[i]` tokens by its weight, with no communication.
 
     `[tokens, in] @ [out, in].T` gives `[tokens, out]`.
     """
@@ -85,7 +85,7 @@ class _ColumnGemm(torch.autograd.Function):
         spare: int,
     ) -> Tensor:
         input_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
-        # A second gather saves memory, and is free only behind the input gradient's product.
+        # Gathering again in backward saves memory, but only the input gradient's GEMM hides it.
         keep = weight_needs_grad and not input_needs_grad
         whole, output = gather_and_multiply(
             input, weight.t(), bias, group, rows, exchange, keep, spare
@@ -137,14 +137,13 @@ class _RowGemm(torch.autograd.Function):
     def backward(ctx: Any, tensors: tuple, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = tensors
         input_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
-        gradient, input_grad = gradient.contiguous(), None
+        gradient, input_grad, weight_grad = gradient.contiguous(), None, None
         if input_needs_grad:
             gradient, input_grad = gather_and_multiply(gradient, weight, None, ctx.group, ctx.rows)
         else:
             gradient = start_gather(gradient, ctx.group, ctx.rows).wait()
-        weight_grad = (
-            _weight_gradient(gradient, input, ctx.accumulator) if weight_needs_grad else None
-        )
+        if weight_needs_grad:
+            weight_grad = _weight_gradient(gradient, input, ctx.accumulator)
         return input_grad, weight_grad, None, None, None
 
 
@@ -168,7 +167,7 @@ class _ExpertGemm(torch.autograd.Function):
         weight_grads: list[Tensor | None] = [None] * len(weights)
         if input is None:
             return input_grad, None, None, *weight_grads
-        # Its kernel is the one that adds into a gradient, so it follows that option.
+        # The grouped kernel accumulates, so it is used only with gradient accumulation fusion.
         fused = all(each is not None and each.requires_grad for each in ctx.accumulators)
         if fused and (sums := grouped_weight_gradients(gradient, input, ctx.counts)) is not None:
             torch._foreach_add_([each.main_grad for each in ctx.accumulators], sums.unbind())
@@ -181,7 +180,7 @@ class _ExpertGemm(torch.autograd.Function):
 
 
 def autocast_dtype(input: Tensor) -> torch.dtype | None:
-    # Autocast skips products that write into a buffer, so the operands are cast beforehand.
+    # Autocast skips GEMMs that write into a buffer, so the operands are cast beforehand.
     device = input.device.type
     if input.dtype != torch.float64 and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
@@ -189,7 +188,7 @@ def autocast_dtype(input: Tensor) -> torch.dtype | None:
 
 
 def _accumulator(weight: Tensor, into_main_grad: bool) -> Tensor | None:
-    """The parameter itself: a saved tensor may come back without Megatron's attributes."""
+    """Returns the parameter if it accumulates into `main_grad`, which a saved tensor may lose."""
     return weight if into_main_grad and hasattr(weight, "main_grad") else None
 
 
@@ -202,7 +201,7 @@ def _weight_gradient(gradient: Tensor, input: Tensor, accumulator: Any) -> Tenso
 
 
 def _after_accumulating(accumulator: Any) -> Tensor | None:
-    """What autograd gets in place of the gradient."""
+    """Returns the dummy gradient that autograd gets once the real one is in `main_grad`."""
     if not hasattr(accumulator, "grad_added_to_main_grad"):
         return None
     # Megatron's DDP hook waits for a gradient. It reads it only for a weight with a second use.

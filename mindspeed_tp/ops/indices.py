@@ -1,4 +1,4 @@
-"""Checks on token ids. A shard ignores the ids that it lacks, so a stray one would go unnoticed."""
+"""Validates token ids. A shard ignores ids outside its range, so a bad one would go unnoticed."""
 
 import torch
 from torch import Tensor

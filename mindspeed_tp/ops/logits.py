@@ -1,4 +1,4 @@
-"""The spare columns that make a model's logits equally wide on all ranks."""
+"""Pads a model's logits with spare columns, so that they are equally wide on all ranks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def spare_logit(dtype: torch.dtype) -> float:
-    """A logit with no probability, whose square is still finite at a temperature of 1e-8.
+    """Returns a logit of probability 0, whose square is still finite at a temperature of 1e-8.
 
     In float16 the logit itself is finite down to a temperature of 0.07.
     """
@@ -18,13 +18,13 @@ def spare_logit(dtype: torch.dtype) -> float:
 
 
 def with_spare_columns(shard: Tensor, width: int) -> Tensor:
-    """Widens `[..., classes]` to `[..., width]`."""
+    """Pads `[..., classes]` to `[..., width]` with logits of probability 0."""
     if shard.size(-1) == width:
         return shard
     return F.pad(shard, (0, width - shard.size(-1)), value=spare_logit(shard.dtype))
 
 
 def reset_spare_columns(logits: Tensor, classes: int) -> Tensor:
-    """Takes all probability from the columns after `classes`, which a soft cap may have lifted."""
+    """Resets the columns after `classes` to probability 0, since a soft cap raises them."""
     width = logits.size(-1)
     return logits if classes == width else with_spare_columns(logits[..., :classes], width)

@@ -1,4 +1,4 @@
-"""Norms that Megatron has only through Apex or TE: fused, or with the weight stored less one."""
+"""Norms that Megatron has only through Apex or TE: fused, or with a zero-centred weight."""
 
 from __future__ import annotations
 

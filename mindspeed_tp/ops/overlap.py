@@ -1,4 +1,4 @@
-"""Matrix products around a collective, ordered so that it travels while they run.
+"""GEMMs that overlap with their collectives.
 
 Each is `activations @ weight`, or `[rows, ..., inner] @ [inner, outer]`. In a backward pass the
 activations are the output's gradient.
@@ -24,7 +24,7 @@ def matrix(tensor: Tensor) -> Tensor:
 def start_gather(
     local: Tensor, group: ProcessGroup | None, rows: Split | None, keep: bool = False
 ) -> Pending:
-    """Without `keep`, the rows that have arrived last only until another collective starts."""
+    """Starts gathering the rows. Without `keep`, the result is valid until the next collective."""
     if group is None or rows is None:
         return Pending([], lambda: local)
     strategy = strategy_for(group, local)
@@ -41,12 +41,12 @@ def gather_and_multiply(
     keep: bool = False,
     spare: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """The gathered rows, and `rows @ weight + bias`. This rank's own rows go first.
+    """Returns the gathered rows and `gathered @ weight + bias`, multiplying own rows first.
 
-    The product is followed by `spare` columns, which are left unwritten.
+    The result is followed by `spare` columns, which are left unwritten.
 
     gather:    |-- the other ranks' rows --|               |-- K/V to their readers --|
-    products:  |-- own rows --|            |-- their K/V --|-- their other columns ---|
+    GEMMs:     |-- own rows --|            |-- their K/V --|-- their other columns ---|
     """
     gathering, width = start_gather(local, group, rows, keep), weight.size(1)
     shape = [*local.shape[:-1], width + spare]
@@ -62,12 +62,12 @@ def gather_and_multiply(
         for part in remaining:
             _write_gemm(result[part], whole[part], weight, bias, columns)
 
-    shared = exchange.columns if exchange else range(0)
-    if shared:
-        write(slice(shared.start, shared.stop))
+    kv = exchange.columns if exchange else range(0)
+    if kv:
+        write(slice(kv.start, kv.stop))
     if exchange:
         exchange.send(result)
-    for columns in _around(shared, width):
+    for columns in _around(kv, width):
         write(columns)
     return whole, wide
 
@@ -79,12 +79,12 @@ def multiply_and_sum(
     rows: Split | None,
     exchange: KVExchange | None = None,
 ) -> Pending:
-    """Starts summing `activations @ weight` over the group: for all, or each rank for its `rows`.
+    """Starts summing `activations @ weight` with an all-reduce, or with `rows` a reduce-scatter.
 
     With `exchange`, `activations` is the QKV gradient, completed in place on the way:
 
-    exchange:  |-- K/V gradients come home --|
-    products:  |-- the other columns --------|-- the K/V columns --|
+    exchange:  |-- K/V gradients to owners --|
+    GEMMs:     |-- the other columns --------|-- the K/V columns --|
     sum:                                                           |-- behind the caller's work
     """
     strategy = None if group is None else strategy_for(group, activations)
@@ -101,15 +101,15 @@ def multiply_and_sum(
     flat = matrix(activations)  # [tokens, inner]
     out = matrix(summand if rows is None else summand[: rows.total])  # [tokens, outer]
 
-    shared = exchange.columns if exchange else range(0)
-    first, *others = _around(shared, len(weight))
+    kv = exchange.columns if exchange else range(0)
+    first, *others = _around(kv, len(weight))
     torch.mm(flat[:, first], weight[first], out=out)
     for columns in others:
         out.addmm_(flat[:, columns], weight[columns])
     if exchange:
         exchange.add_returned_gradient(activations)
-    if shared:
-        out.addmm_(flat[:, shared.start : shared.stop], weight[shared.start : shared.stop])
+    if kv:
+        out.addmm_(flat[:, kv.start : kv.stop], weight[kv.start : kv.stop])
 
     if strategy and group and rows:
         return strategy.reduce_scatter(summand, rows, group)
@@ -118,7 +118,7 @@ def multiply_and_sum(
 
 
 def _around(taken: range, size: int) -> list[slice]:
-    """What remains of `size` positions."""
+    """Returns the slices of `range(size)` that lie outside `taken`."""
     if not taken:
         return [slice(None)]
     return [slice(a, b) for a, b in ((0, taken.start), (taken.stop, size)) if a < b]
@@ -127,9 +127,8 @@ def _around(taken: range, size: int) -> list[slice]:
 def _write_gemm(
     out: Tensor, activations: Tensor, weight: Tensor, bias: Tensor | None, columns: slice
 ) -> None:
+    left, right, out = matrix(activations), weight[:, columns], matrix(out)[:, columns]
     if bias is None:
-        torch.mm(matrix(activations), weight[:, columns], out=matrix(out)[:, columns])
+        torch.mm(left, right, out=out)
     else:
-        torch.addmm(
-            bias[columns], matrix(activations), weight[:, columns], out=matrix(out)[:, columns]
-        )
+        torch.addmm(bias[columns], left, right, out=out)

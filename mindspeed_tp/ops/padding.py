@@ -1,4 +1,4 @@
-"""Pads runs of rows to one size, for kernels and collectives that need that."""
+"""Pads each rank's rows to a common size, for kernels and collectives that need equal sizes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mindspeed_tp.layout import Split
 
 
 class Padding(NamedTuple):
-    """Each rank's rows of `split` lie at the start of a slot of `size` rows. The rest is zeros."""
+    """A layout in which each rank's rows of `split` are followed by zeros, up to `size` rows."""
 
     split: Split
     size: int
@@ -26,23 +26,23 @@ class Padding(NamedTuple):
         return all(size == self.size for size in self.split.sizes[:-1])
 
     def pad(self, own: Tensor) -> Tensor:
-        """One rank's rows to its slot."""
+        """Pads one rank's rows to `size`."""
         return with_rows(own, self.size)
 
     def spread(self, whole: Tensor) -> Tensor:
-        """All rows to all slots."""
+        """Inserts every rank's padding: `[split.total, ...]` to `[ranks x size, ...]`."""
         if self._padded_at_the_end:
             return with_rows(whole, self.size * self.split.ranks)
         return torch.cat([self.pad(run) for run in whole.split(self.split.sizes)])
 
-    def compact(self, slots: Tensor) -> Tensor:
-        """All slots to all rows."""
+    def compact(self, padded: Tensor) -> Tensor:
+        """Removes every rank's padding: `[ranks x size, ...]` to `[split.total, ...]`."""
         if self._padded_at_the_end:
-            return slots[: self.split.total]
-        pieces = slots.split([n for size in self.split.sizes for n in (size, self.size - size)])
+            return padded[: self.split.total]
+        pieces = padded.split([n for size in self.split.sizes for n in (size, self.size - size)])
         return torch.cat(pieces[::2])
 
 
 def with_rows(x: Tensor, rows: int) -> Tensor:
-    """`x`, and zeros after it."""
+    """Appends rows of zeros to `x`, up to `rows` in all."""
     return x if len(x) == rows else F.pad(x, (0, 0) * (x.dim() - 1) + (0, rows - len(x)))

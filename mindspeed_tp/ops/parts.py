@@ -1,4 +1,4 @@
-"""Cuts a tensor into parts, and joins parts, each as one autograd node."""
+"""Slices a tensor into many parts, or joins many parts, in a single autograd node."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-#: A run of each of the leading dimensions. None takes all of one.
+#: A range for each leading dimension. None takes the whole dimension.
 Region = tuple[range | None, ...]
 
 
 def parts_of(tensor: Tensor, regions: Sequence[Region]) -> tuple[Tensor, ...]:
-    """Views that may overlap. Plain slices would each get a gradient of the whole tensor's size."""
+    """Returns a view of each region. Plain slices would each allocate a full-size gradient."""
     if len(regions) == 1 and _view(tensor.detach(), regions[0]).shape == tensor.shape:
         return (tensor,)
     return _Parts.apply(tensor, regions) if regions else ()
@@ -24,13 +24,13 @@ def rows_of(tensor: Tensor, ranges: Sequence[range]) -> tuple[Tensor, ...]:
 
 
 def joined(shape: Sequence[int], parts: Sequence[tuple[Region, Tensor]], follows: Tensor) -> Tensor:
-    """The parts fill it. It has the type of `follows`, and comes after that in the graph."""
+    """Builds a tensor from parts that fill it, with the dtype of `follows` and depending on it."""
     regions, tensors = zip(*parts, strict=True)
     return _Joined.apply(shape, regions, follows, *tensors)
 
 
 def zeros_from(shape: Sequence[int], *inputs: Tensor) -> Tensor:
-    """Zeros that depend on `inputs` in the autograd graph, and give each a gradient of zeros.
+    """Returns zeros that depend on `inputs` in the autograd graph, with zero gradients.
 
     A rank with nothing to compute thus still runs the collectives and the DDP hooks of the
     backward pass, for which the other ranks wait. The result has the type of the first input.
@@ -39,9 +39,8 @@ def zeros_from(shape: Sequence[int], *inputs: Tensor) -> Tensor:
 
 
 def _view(tensor: Tensor, region: Region) -> Tensor:
-    return tensor[
-        tuple(slice(None) if run is None else slice(run.start, run.stop) for run in region)
-    ]
+    index = (slice(None) if run is None else slice(run.start, run.stop) for run in region)
+    return tensor[tuple(index)]
 
 
 class _Parts(torch.autograd.Function):

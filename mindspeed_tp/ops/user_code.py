@@ -1,4 +1,4 @@
-"""Tells whether a user's code has a part in a call. A faster path must then not skip it."""
+"""Detects hooks, subclasses and patches from user code, which a fast path must not skip."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _KNOWN_PACKAGES = ("megatron", "mindspeed_tp", "mindspeed_tp_patches", "torch")
 
 
 def is_users(function: object) -> bool:
-    """Whether `function`, or one that it wraps, comes from outside Megatron, torch and here."""
+    """Whether `function`, or one that it wraps, is from outside Megatron, torch and this plugin."""
     while function is not None:
         if type(function) is MethodType:
             function = function.__func__
@@ -27,14 +27,14 @@ def is_users(function: object) -> bool:
 
 
 def is_watched(module: Module, built_as: type[Module]) -> bool:
-    """Whether a call of `module` runs code of a user's."""
+    """Whether calling `module` runs user code: a hook, a subclass or a replaced `forward`."""
     before = *module._forward_pre_hooks.values(), *torch_module._global_forward_pre_hooks.values()
     functions = module.forward, built_as.__call__, *before, *_hooks_after(module)
     return type(module) is not built_as or any(map(is_users, functions))
 
 
 def output_is_unseen(module: Module, built_as: type[Module]) -> bool:
-    """Whether the output goes straight to the caller, and its gradient straight back."""
+    """Whether no user code and no hook sees the module's output or its gradient."""
     return not is_watched(module, built_as) and not any(_hooks_after(module))
 
 

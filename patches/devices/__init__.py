@@ -1,1 +1,1 @@
-"""What Megatron needs on a device other than CUDA."""
+"""Patches for the CPU and Ascend, and fused kernels in place of Megatron's functions."""

@@ -1,4 +1,4 @@
-"""What Megatron needs on the CPU backend, beyond the redirection of torch."""
+"""Patches that Megatron needs on the CPU, beyond the redirections of torch."""
 
 from __future__ import annotations
 
@@ -27,19 +27,15 @@ def set_rng_state(call: Call, new_state: torch.Tensor) -> None:
 )
 @contextmanager
 def fork(call: Call, tracker: object) -> Iterator[None]:
-    # The original checks that the host stream stands still, so it must find that one in place.
-    with (
-        streams.drawing_from(device=False),
-        call(),
-        streams.drawing_from(device=True),
-    ):
+    # The original checks that the host stream is unchanged, so that one must be active.
+    with streams.drawing_from(device=False), call(), streams.drawing_from(device=True):
         yield
 
 
 @patch(
     "megatron.core.transformer.module:MegatronModule.__call__",
     device="cpu",
-    reason="Dropout must come from the device stream, which ranks keep in step.",
+    reason="Dropout must come from the device stream, which is the same on all TP ranks.",
 )
 def call_module(call: Call, module: object) -> object:
     with streams.drawing_from(device=True):
@@ -54,19 +50,19 @@ def call_module(call: Call, module: object) -> object:
 )
 def offload(call: Call, optimizer: torch.optim.Optimizer, offload_fraction: float) -> object:
     on_device = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    pretence = PatchManager()
-    pretence.apply([Redirection(torch.Tensor, "is_cuda", property(lambda t: id(t) in on_device))])
+    manager = PatchManager()
+    manager.apply([Redirection(torch.Tensor, "is_cuda", property(lambda t: id(t) in on_device))])
     try:
         return call(offload_fraction=1.0)
     finally:
-        pretence.undo()
+        manager.undo()
 
 
 @patch(
     "megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",
     device="cpu",
     part="MoE",
-    reason="It turns only CUDA tensors into arrays, and all-to-all needs its sizes as such.",
+    reason="It converts only CUDA tensors to NumPy, and all-to-all needs its sizes in NumPy.",
 )
 def to_host(call: Call, as_numpy: bool) -> object:
     value = call()

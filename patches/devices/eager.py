@@ -1,4 +1,4 @@
-"""Takes `torch.compile` off Megatron's small fusions: it needs Triton, or on a CPU a compiler."""
+"""Removes `torch.compile`, which needs Triton or a C++ compiler, from Megatron's fusions."""
 
 from __future__ import annotations
 
@@ -20,9 +20,8 @@ def eager_functions() -> list[Redirection]:
             function = value.__func__ if static else value
             if type(function) is FunctionType and "_torchdynamo_orig_callable" in vars(function):
                 eager = vars(function)["_torchdynamo_orig_callable"]
-                redirections.append(
-                    Redirection(owner, name, staticmethod(eager) if static else eager)
-                )
+                replacement = staticmethod(eager) if static else eager
+                redirections.append(Redirection(owner, name, replacement))
     return redirections
 
 

@@ -1,4 +1,4 @@
-"""One product for all of a rank's experts, where each is a module of its own."""
+"""Runs the separate expert modules of a `SequentialMLP` with one grouped GEMM per linear."""
 
 from __future__ import annotations
 
@@ -40,17 +40,14 @@ def run_together(
     permuted_probs: Tensor,
 ) -> tuple[Tensor, None]:
     config: Any = module.config
-    tokens, experts = (
-        permuted_local_hidden_states,
-        list(module.get_submodule("local_experts").children()),
-    )
+    tokens = permuted_local_hidden_states
+    experts = list(module.get_submodule("local_experts").children())
     is_usual = not (config.add_bias_linear or config.moe_apply_probs_on_input or config.fp8)
     is_wanted = config.moe_grouped_gemm and len(experts) > 1 and serves("experts", tokens)
-    if not (is_usual and is_wanted and all(map(_is_plain, experts))) or user_code.is_users(
-        call.original
-    ):
+    can_group = is_usual and is_wanted and all(map(_is_plain, experts))
+    if not can_group or user_code.is_users(call.original):
         return call()
-    # Megatron's own MLP, with its activation, around linears that each serve all experts.
+    # Reuse Megatron's MLP for its activation, with linears that each run all experts.
     joint, counts = copy(experts[0]), tokens_per_expert.tolist()
     joint._modules = dict(joint._modules) | {
         name: _AllExperts([expert.get_submodule(name) for expert in experts], counts)
@@ -74,7 +71,7 @@ class _AllExperts(Module):
 
 
 def _is_plain(expert: Any) -> bool:
-    """Whether no code of a user's would be skipped, and the dispatcher does all communication."""
+    """Whether grouping would skip no user code and no communication inside this expert."""
     if not user_code.output_is_unseen(expert, MLP) or isinstance(expert.activation_func, Module):
         return False
     for name, (stock, unaligned) in _LINEARS.items():

@@ -1,4 +1,4 @@
-"""What Megatron needs on Ascend, beyond the redirection of torch."""
+"""Patches that Megatron needs on Ascend, beyond the redirections of torch."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def set_rng_state(call: Call, new_state: Tensor, device: int, graph_safe: bool) 
 @patch(
     "megatron.core.fusions.fused_bias_swiglu:bias_swiglu_impl",
     device="npu",
-    reason="Ascend has a kernel for it.",
+    reason="Ascend has a fused kernel for it.",
 )
 def swiglu(call: Call, input: Tensor, bias: Tensor | None) -> Tensor:
     if any(call.argument(name) for name in call.target.names[2:]):  # clamping, FP8 or offloading
@@ -37,7 +37,7 @@ def swiglu(call: Call, input: Tensor, bias: Tensor | None) -> Tensor:
 @patch(
     "megatron.core.models.common.embeddings.rope_utils:_apply_rotary_pos_emb_bshd",
     device="npu",
-    reason="Ascend has a kernel for it.",
+    reason="Ascend has a fused kernel for it.",
 )
 def rotate(
     call: Call,
@@ -59,11 +59,11 @@ def rotate(
         return [(each * mscale).to(t.dtype) for each in (freqs.cos(), freqs.sin())]
 
     cos, sin = once([freqs], ("rope", mscale, t.dtype), factors)
-    turning, rest = t[..., : freqs.size(-1)], t[..., freqs.size(-1) :]
+    rotary, rest = t[..., : freqs.size(-1)], t[..., freqs.size(-1) :]
     if multi_latent_attention or mla_rotary_interleaved:
-        turning = torch.cat([turning[..., ::2], turning[..., 1::2]], dim=-1)
-    turned = pointwise.rotate(turning, cos, sin, rotary_interleaved)
-    return torch.cat([turned, rest], dim=-1) if rest.size(-1) else turned
+        rotary = torch.cat([rotary[..., ::2], rotary[..., 1::2]], dim=-1)
+    rotated = pointwise.rotate(rotary, cos, sin, rotary_interleaved)
+    return torch.cat([rotated, rest], dim=-1) if rest.size(-1) else rotated
 
 
 @patch(
@@ -82,7 +82,7 @@ def fuse_adamw(call: Call, wrapper: object, optimizer: object) -> None:
     ":FileSystemWriterAsync.preload_tensors",
     device="npu",
     releases=versions.FORKS_TO_SAVE,
-    reason="Its copy lands in pinned memory, which the forked writer may be unable to read.",
+    reason="It copies to pinned memory, which the forked writer may be unable to read.",
 )
 def copy_before_fork(call: Call) -> object:
     return call(non_blocking=False)

@@ -1,4 +1,4 @@
-"""Host syncs that stock makes for each tensor or layer where TE's kernels are absent."""
+"""Removes the host syncs that stock makes for each tensor or layer without TE's kernels."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from mindspeed_tp.ops.attention.masks import on_host
 from mindspeed_tp_patches.engine import Call, patch, versions
 
 NORM = "megatron.core.utils:local_multi_tensor_l2_norm"
-PER_TENSOR = "It brings each tensor's norm to the host."
+PER_TENSOR = "It copies each tensor's norm to the host."
 
 
 @patch(NORM, device="npu", reason=PER_TENSOR)
@@ -25,7 +25,7 @@ def gradient_norm(call: Call, tensor_lists: list[list[Tensor]]) -> tuple[Tensor,
 @patch(
     "megatron.core.models.common.embeddings.rope_utils:_apply_rotary_pos_emb_thd",
     releases=versions.ROPE_READS_EACH_DOCUMENT,
-    reason="It brings the documents' bounds to the host in every layer.",
+    reason="It copies `cu_seqlens` to the host in every layer.",
 )
 def rotate_documents(call: Call, cu_seqlens: Tensor) -> Tensor:
     return call(cu_seqlens=on_host(cu_seqlens))

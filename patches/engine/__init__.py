@@ -1,4 +1,4 @@
-"""Declares, finds, applies and takes back patches. It knows no particular one."""
+"""The machinery that declares, finds, applies and undoes patches."""
 
 from mindspeed_tp_patches.engine.call import Call
 from mindspeed_tp_patches.engine.registry import never_compiled, patch

@@ -1,4 +1,4 @@
-"""A call of a patched function. Arguments go by name: their positions move between versions."""
+"""A patched function and a call of it. Arguments go by name, as positions differ by version."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from mindspeed_tp.ops.user_code import is_users
 
 
 class Target:
-    """A function of Megatron's, and where its arguments lie. That is worked out once."""
+    """A function to be patched, with the positions and defaults of its arguments."""
 
     def __init__(self, path: str) -> None:
         """`path` is `module:function` or `module:Class.method`."""
@@ -41,7 +41,7 @@ class Target:
 
 
 class Call:
-    """Calling it runs the original, with any arguments that are named changed."""
+    """One call of a patched function. `call(name=value)` runs the original with that change."""
 
     def __init__(self, target: Target, args: tuple, kwargs: dict[str, Any]) -> None:
         self.target, self.original, self.args, self.kwargs = target, target.original, args, kwargs
@@ -61,7 +61,7 @@ class Call:
         return Call(self.target, tuple(args), kwargs)
 
     def argument(self, name: str, if_absent: object = inspect.Parameter.empty) -> Any:
-        """`if_absent` serves where this version has no such argument."""
+        """Returns the argument `name`, or `if_absent` if this Megatron version does not have it."""
         position = self.target.positions.get(name, len(self.args))
         if position < len(self.args):
             return self.args[position]
@@ -72,7 +72,7 @@ class Call:
 
 
 def _signature(owner: type | ModuleType, name: str) -> inspect.Signature:
-    """As Megatron wrote it, and so calls it: a user's earlier patch may take just `*args`."""
+    """Returns the signature in Megatron's source: a user's earlier patch may take just `*args`."""
     function = getattr(owner, name)
     if is_users(inspect.unwrap(function)):
         for home in getattr(owner, "__mro__", [owner]):

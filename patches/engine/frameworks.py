@@ -1,8 +1,9 @@
-"""Patches of other packages. Each is applied when its module is imported, and never imports it."""
+"""Applies the patches of frameworks such as verl when the user imports them. It imports none."""
 
 from __future__ import annotations
 
 import sys
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +22,7 @@ class Framework(NamedTuple):
     tested: str
 
 
-#: By the name that is imported.
+#: The tested frameworks, by import name.
 TESTED = {
     "swift": Framework("ms-swift", "4.6.0"),
     "mcore_bridge": Framework("mcore-bridge", "1.6.5"),
@@ -31,14 +32,14 @@ TESTED = {
 }
 
 
+@dataclass
 class _Progress:
-    def __init__(self) -> None:
-        self.manager = PatchManager()
-        #: By their module.
-        self.waiting: dict[str, list[Patch]] = {}
-        self.applied: list[Patch] = []
-        self.packages: set[str] = set()
-        self.has_unaligned_model = False
+    manager: PatchManager = field(default_factory=PatchManager)
+    #: The patches that are not yet applied, by target module.
+    waiting: dict[str, list[Patch]] = field(default_factory=dict)
+    applied: list[Patch] = field(default_factory=list)
+    packages: set[str] = field(default_factory=set)
+    has_unaligned_model: bool = False
 
 
 progress = _Progress()
@@ -57,18 +58,15 @@ def undo() -> None:
 
 
 def catch_up(just_imported: object = None) -> None:
-    """A module that was half built at its own turn, when it imported Megatron, gets a later one."""
+    """Applies the waiting patches of every module that has finished importing by now."""
     for name in list(progress.waiting):
         module = sys.modules.get(name)
         if module is None or name not in progress.waiting:
             continue
-        is_running = getattr(module.__spec__, "_initializing", False)
-        if not is_running or (module is just_imported and _has_targets(name)):
+        is_importing = getattr(module.__spec__, "_initializing", False)
+        targets = map(registry.locate, progress.waiting[name])
+        if not is_importing or (module is just_imported and all(targets)):
             _apply(progress.waiting.pop(name))
-
-
-def _has_targets(module: str) -> bool:
-    return all(map(registry.locate, progress.waiting[module]))
 
 
 def _apply(patches: list[Patch]) -> None:
@@ -94,7 +92,7 @@ def version_of(package: str) -> str:
 
 
 def require() -> None:
-    """Before a model gets the unaligned layers, which an unpatched framework would cut wrongly."""
+    """Raises if an imported framework could not be patched for uneven shards."""
     progress.has_unaligned_model = True
     catch_up()
     missing = {each: what for each, what in registry.left_out.items() if each.package in TESTED}

@@ -1,4 +1,4 @@
-"""Sets attributes, and remembers how to put them back."""
+"""The patch manager, which sets attributes and can restore their original values."""
 
 from __future__ import annotations
 
@@ -58,12 +58,10 @@ def _function_swaps(entries: list[tuple[Redirection, Any]]) -> list[tuple[Any, A
 
 
 def _rebind(swaps: list[tuple[Any, Any]], skip: str | None = None) -> None:
-    """Follows `from module import function` into every module that has already run it."""
+    """Replaces each function in every module that has already run `from module import function`."""
     replacements = {id(old): new for old, new in swaps}
     for module, namespace in module_namespaces():
-        if module.partition(".")[0] == skip or replacements.keys().isdisjoint(
-            map(id, namespace.values())
-        ):
-            continue
-        for name, value in list(namespace.items()):
-            namespace[name] = replacements.get(id(value), value)
+        has_any = not replacements.keys().isdisjoint(map(id, namespace.values()))
+        if has_any and module.partition(".")[0] != skip:
+            for name, value in list(namespace.items()):
+                namespace[name] = replacements.get(id(value), value)

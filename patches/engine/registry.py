@@ -1,4 +1,4 @@
-"""Patches as declarations, and how they find their targets."""
+"""Collects the `@patch` declarations, and finds and checks their targets."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ KINDS = (
 
 @dataclass(frozen=True)
 class Patch:
-    #: Where the target lives, as `module:attribute`. The first that exists is taken.
+    #: The target, as `module:attribute`. Of several paths, the first that exists is used.
     paths: tuple[str, ...]
     reason: str
     #: Runs in the target's place. It gets the `Call`; then, for a method, the instance; then the
@@ -47,20 +47,20 @@ class Patch:
     releases: Releases = ALL
     #: The backend that needs it, if only one does.
     device: str | None = None
-    #: The kind of model or layer that it serves, if a model can do without that.
+    #: The optional model or layer that it is for, such as "MoE". Its target may be missing.
     part: str | None = None
-    #: Whether its target is real only where Transformer Engine is.
+    #: Whether it applies only with Transformer Engine.
     with_te: bool = False
-    #: Says whether it applies, where that depends on another optional library.
+    #: Returns whether it applies, if that depends on another optional library.
     only_if: Callable[[], bool] | None = None
-    #: Patches a function for the module that imported it, and not for the others that did.
+    #: Whether to patch the name only in the given module, and not in others that import it.
     only_here: bool = False
     #: For a fix of an upstream bug, the link to the faulty code or to the report.
     upstream: str | None = None
 
     @property
     def area(self) -> str:
-        """Its file, such as `shards.mlp`."""
+        """The patch's module, such as `shards.mlp`."""
         return self.wrapper.__module__.removeprefix(f"{_ROOT}.")
 
     @property
@@ -73,18 +73,18 @@ class Patch:
 
     @property
     def package(self) -> str:
-        """Such as `megatron.core`, `megatron.training` or `verl`. Each is patched on its import."""
+        """The package whose import triggers the patch, such as `megatron.core` or `verl`."""
         parts = self.module.replace("megatron.legacy", "megatron.training").split(".")
         return ".".join(parts[: 2 if parts[0] == "megatron" else 1])
 
 
 _declared: list[Patch] = []
-#: The patches that Megatron had no place for, and that stop nobody; each with what is missing.
+#: The optional patches that were skipped, each with the target or argument that is missing.
 left_out: dict[Patch, str] = {}
 
 
 def patch(*paths: str, reason: str, **scope: Any) -> Callable[[Wrapper], Wrapper]:
-    """Declares the decorated function a wrapper of a Megatron function. It applies nothing."""
+    """Declares the decorated function as a patch, without applying it. `Patch` has the options."""
 
     def declare(wrapper: Wrapper) -> Wrapper:
         _declared.append(Patch(paths, reason, wrapper, **scope))
@@ -94,13 +94,13 @@ def patch(*paths: str, reason: str, **scope: Any) -> Callable[[Wrapper], Wrapper
 
 
 def never_compiled(wrapper: Wrapper) -> Wrapper:
-    """For one that has collectives or the pass's state: each rank would trace it in its own way."""
+    """Hides a wrapper with collectives from torch.compile, which may trace differently by rank."""
     return cast(Wrapper, torch.compiler.disable(wrapper))
 
 
 @functools.cache
 def declared_patches() -> list[Patch]:
-    """Those of all files in the folders of `KINDS`."""
+    """Imports every file in the folders of `KINDS`, and returns their patches."""
     try:
         for kind in KINDS:
             folder = importlib.import_module(f"{_ROOT}.{kind}")
@@ -114,7 +114,7 @@ def declared_patches() -> list[Patch]:
 
 
 def resolve(patches: Iterable[Patch]) -> list[Redirection]:
-    """What to set for each patch. Raises, naming them all, if Megatron lacks what they need."""
+    """Returns a redirection for each patch. Raises, listing them all, if targets are missing."""
     redirections, missing = [], []
     for declared in (each for each in patches if each.releases.hold()):
         target = locate(declared)
@@ -138,7 +138,7 @@ def is_patched(function: object) -> bool:
 
 
 def require(part: str) -> None:
-    """Before `part` gets uneven shards."""
+    """Raises if a patch is missing that `part` needs for uneven shards."""
     if missing := [lacking for each, lacking in left_out.items() if each.part == part]:
         raise _lacks(missing, f"cannot split {part} unevenly")
 
@@ -164,7 +164,7 @@ def locate(declared: Patch) -> Target | None:
 
 
 def _arguments_read(declared: Patch, target: Target) -> list[tuple[str, object]]:
-    """Each with its default."""
+    """Returns the name and default of each target argument that the wrapper asks for."""
     parameters = list(inspect.signature(declared.wrapper).parameters.values())
     return [(each.name, each.default) for each in parameters[2 if target.is_method else 1 :]]
 
@@ -188,8 +188,7 @@ def _redirection(declared: Patch, target: Target) -> Redirection:
         arguments = [call.argument(name, default) for name, default in read]
         return wrapper(call, *args[:instances], *arguments)
 
-    if declared.only_here:  # The ledger follows only plain functions into other modules.
+    if declared.only_here:  # The patch manager rebinds only plain functions in other modules.
         return Redirection(target.owner, target.name, functools.partial(patched))
-    return Redirection(
-        target.owner, target.name, staticmethod(patched) if target.is_static else patched
-    )
+    replacement = staticmethod(patched) if target.is_static else patched
+    return Redirection(target.owner, target.name, replacement)

@@ -26,7 +26,7 @@ class Releases(NamedTuple):
     before: str | None = None
 
     def hold(self) -> bool:
-        """Whether the Megatron in use is one of them."""
+        """Whether the Megatron in use is in this range of versions."""
         return _holds(self)
 
 

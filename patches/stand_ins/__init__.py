@@ -1,1 +1,1 @@
-"""What serves where Transformer Engine or Apex is absent."""
+"""Fallbacks for when Transformer Engine, Apex or Triton is not installed."""

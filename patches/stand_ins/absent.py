@@ -1,4 +1,4 @@
-"""Options that need a library which is absent, and the one line that tells the user so."""
+"""Turns off the options that need a missing library, and logs all fallbacks in one line."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import cache
 from mindspeed_tp import environment
 from mindspeed_tp.backends import libraries
 
-# For each option: what serves it beside TE, the value that needs that, and the value that does not.
+# Option: (a library other than TE that provides it, the value that needs one, the fallback).
 _OPTIONS = {
     "apply_rope_fusion": (None, True, False),
     "cross_entropy_fusion_impl": (None, "te", "native"),
@@ -26,7 +26,7 @@ def note(change: str) -> None:
 
 
 def report() -> None:
-    """One line for all that has changed since the last one, and never the same line twice."""
+    """Logs the fallbacks recorded by `note` since the last report, unless that repeats a line."""
     if _changes:
         _warn(f"mindspeed-tp stands in for Transformer Engine or Apex: {'; '.join(_changes)}.")
     _changes.clear()
@@ -38,7 +38,7 @@ _warn = cache(environment.warn_once_per_job)
 def relax_options(config: object) -> None:
     if libraries.has_te():
         return
-    for name, (module, needy, plain) in _OPTIONS.items():
-        if getattr(config, name, None) == needy and not (module and libraries.has(module)):
-            setattr(config, name, plain)
-            note(f"{name}={plain}")
+    for name, (module, fused, fallback) in _OPTIONS.items():
+        if getattr(config, name, None) == fused and not (module and libraries.has(module)):
+            setattr(config, name, fallback)
+            note(f"{name}={fallback}")

@@ -1,4 +1,4 @@
-"""Megatron's fall-back to torch's norms, which refuses what Apex and TE can do."""
+"""Extends Megatron's fallback to torch's norms with the options that Apex and TE support."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Megatron makes its specs from a provider's classes. Where TE is absent, this one is TE's."""
+"""Replaces `TESpecProvider`, from which Megatron builds TE's specs, when TE is not installed."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _GROUPED = {"linear_fc1": ColumnParallelGroupedLinear, "linear_fc2": RowParallel
 class SpecProviderLikeTE(LocalSpecProvider):
     """A `BackendSpecProvider` for models with TE's parameter names and meaning of masks."""
 
-    #: The specs that name TE's classes themselves still say that they need it.
+    #: Specs that name TE's classes directly must still report that they need TE.
     REQUIRES = "transformer_engine"
 
     def __init__(self, use_te_op_fuser: bool = False, **options: object) -> None:

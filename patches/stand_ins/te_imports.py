@@ -1,4 +1,4 @@
-"""Without TE, Megatron's modules use names of TE's that are missing or fake."""
+"""Defines the names from TE that Megatron's modules leave undefined or mocked without TE."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def missing_te_names() -> Iterator[Redirection]:
 
 
 def _for_isinstance(module: ModuleType) -> dict[str, object]:
-    """Classes that nothing is an instance of, in place of fakes that are no classes at all."""
+    """Returns empty classes to replace the mocks, on which `isinstance` would raise."""
     ending = "Linear" if module.__name__.endswith("inference_layers") else "QuantizedTensor"
     return {
         name: type(name, (), {})

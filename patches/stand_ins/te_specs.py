@@ -1,4 +1,4 @@
-"""What a spec says of Transformer Engine (TE), and the checkpoint keys that go with TE's spec."""
+"""Inspects a spec for Transformer Engine (TE), and adds the checkpoint keys that TE expects."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from torch.nn import Module
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
 from mindspeed_tp_patches.policy.specs import class_in
 
-#: Of a layer, or of a block of layers.
+#: The spec of a layer, or of a block of layers.
 Spec: TypeAlias = ModuleSpec | TransformerBlockSubmodules
 
 _EXTRA_STATE = "_extra_state"
 # The local spec stores its other norms under the key of the next linear.
-_NORMS_OF_THEIR_OWN = ("final_layernorm", "q_layernorm", "k_layernorm")
+_STANDALONE_NORMS = ("final_layernorm", "q_layernorm", "k_layernorm")
 
 
 def has_local_attention(spec: Spec) -> bool:
@@ -26,21 +26,20 @@ def has_local_attention(spec: Spec) -> bool:
 
 
 def lacks_te(spec: Spec) -> bool:
-    """Whether the script asked for TE's layers, and there is no TE."""
+    """Whether the script asked for TE's layers although TE is not installed."""
     return LocalAttentionForTE in _core_attentions(spec)
 
 
 def _core_attentions(spec: Spec) -> set[object]:
-    layers = (
-        getattr(each, "submodules", None) for each in getattr(spec, "layer_specs", None) or [spec]
-    )
+    specs = getattr(spec, "layer_specs", None) or [spec]
+    layers = (getattr(each, "submodules", None) for each in specs)
     parts = (getattr(getattr(each, "self_attention", None), "submodules", None) for each in layers)
     return {class_in(getattr(each, "core_attention", None)) for each in parts}
 
 
 def add_extra_states(model: Module, has_tes_shape: bool) -> None:
-    """TE's norms and attention have an `_extra_state`, and load no checkpoint without that key."""
-    norms = ("layernorm", "enorm", "hnorm") if has_tes_shape else _NORMS_OF_THEIR_OWN
+    """Adds the `_extra_state` keys without which TE's norms and attention load no checkpoint."""
+    norms = ("layernorm", "enorm", "hnorm") if has_tes_shape else _STANDALONE_NORMS
     for name, module in model.named_modules():
         is_norm = name.endswith(norms) and any(True for _ in module.parameters())
         is_attention = has_tes_shape and name.endswith("core_attention")

@@ -1,6 +1,6 @@
-"""Megatron 0.16's `megatron.training` imports Triton for one option, and cannot start without it.
+"""Lets `megatron.training` 0.16 start without Triton, which it imports for a single option.
 
-No extra can bring Triton: on Ascend it would overwrite triton-ascend, which has the same name.
+We cannot depend on Triton: on Ascend it would overwrite triton-ascend, which has the same name.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _MODULE = "megatron.core.transformer.custom_layers.batch_invariant_kernels"
 
 
 def enable_batch_invariant_mode() -> None:
-    raise UnsupportedError("--batch-invariant-mode needs Triton. Install it, or leave that out.")
+    raise UnsupportedError("--batch-invariant-mode needs Triton. Install it, or drop the flag.")
 
 
 def stand_in_if_absent() -> None:

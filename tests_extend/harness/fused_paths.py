@@ -22,7 +22,7 @@ _WRAPPERS = npu.rotate, npu.fuse_adamw, syncs.gradient_norm, grouped_experts.run
 _ENTRIES = {
     "packed-attention": (packed_attention, "packed_attention"),
     "rope": (pointwise, "rotate"),
-    "experts": (grouped_experts, "expert_product"),
+    "experts": (grouped_experts, "expert_gemm"),
     "adamw": (FusedAdamW, "_update"),
     "gradient-norm": (syncs, "joint_norm"),
 }

@@ -65,7 +65,7 @@ def test_missing_targets_stop_only_those_who_need_them():
         cwd=ROOT,
         MINDSPEED_TP_FORCE="1",
     )
-    assert output.count("goes on without") == 1
+    assert output.count("skips some optional patches") == 1
     assert "refit:reshard_model_weights" in output
 
 

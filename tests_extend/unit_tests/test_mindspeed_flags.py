@@ -133,7 +133,7 @@ def test_a_mapped_flag_is_megatrons(parse, theirs, megatrons):
         ("--n-group 2 --moe-router-num-groups 4", "contradicts --moe-router-num-groups 4"),
         ("--noop-layers 0 --pipeline-model-parallel-size 0", "at least one stage"),
         ("--tokenizer-type PretrainedFromHF", "--tokenizer-name-or-path"),
-        ("--rope-scaling-type yarn", "--rope-scaling-type yarn: Megatron scales RoPE otherwise"),
+        ("--rope-scaling-type yarn", "--rope-scaling-type yarn: Megatron's RoPE scaling differs"),
         ("--enable-hf2mg-convert --load nowhere", "with its config.json"),
     ],
     ids=lambda text: text.split("--")[-1],
@@ -203,7 +203,7 @@ def test_hugging_face_weights_are_never_passed_over_in_silence(parse, qwen3, tmp
 
 
 @pytest.mark.parametrize(
-    ("flags", "way_out"),
+    ("flags", "hint"),
     [
         ("--no-create-attention-mask-in-dataloader", "Leave out --no-create"),
         # Uneven shards refuse `--test-mode`, and with it our attention.

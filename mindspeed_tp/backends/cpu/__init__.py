@@ -9,6 +9,5 @@ from mindspeed_tp.backends.redirection import Redirection
 
 
 def redirections() -> list[Redirection]:
-    return [
-        part for area in (tensors, runtime, random, distributed) for part in area.redirections()
-    ]
+    areas = tensors, runtime, random, distributed
+    return [each for area in areas for each in area.redirections()]

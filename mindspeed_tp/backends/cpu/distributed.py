@@ -1,4 +1,4 @@
-"""Process groups that ask for NCCL get gloo."""
+"""Gives gloo to the process groups that ask for NCCL."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mindspeed_tp.backends import consensus
 from mindspeed_tp.backends.detection import installation_facts
-from mindspeed_tp.backends.redirection import Redirection
+from mindspeed_tp.backends.redirection import Redirection, wrap
 
 
 def _on_gloo(original: Callable[..., Any], default: str | None = None) -> Callable[..., Any]:
@@ -24,15 +24,15 @@ def _on_gloo(original: Callable[..., Any], default: str | None = None) -> Callab
         arguments = signature.bind(*args, **kwargs).arguments
         if "nccl" in str(arguments.get("backend") or default).lower():
             arguments["backend"] = "gloo"
-        for for_a_gpu in ("device_id", "device_ids", "pg_options"):
-            arguments.pop(for_a_gpu, None)
+        for gpu_only in ("device_id", "device_ids", "pg_options"):
+            arguments.pop(gpu_only, None)
         return original(**arguments)
 
     return call
 
 
-def _keeping_alive(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Pipelines empty a tensor right after sending it, which is safe only on a device's stream."""
+def _sending_an_alias(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Sends an alias: pipelines free a tensor right after `isend`, which is safe only on a GPU."""
 
     @functools.wraps(original)
     def isend(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -42,7 +42,7 @@ def _keeping_alive(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _averaging(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Older gloo has no average, which Megatron takes for logs and for some norms."""
+    """Adds `ReduceOp.AVG`, which older gloo lacks and Megatron uses for logs and some norms."""
 
     @functools.wraps(original)
     def all_reduce(
@@ -60,9 +60,9 @@ def _averaging(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _comparing_first(original: Callable[..., Any]) -> Callable[..., Any]:
-    """gloo connects at once, and would wait in vain for a rank that is on a GPU.
+    """Compares the ranks' set-up before gloo connects, which would hang if a rank is on a GPU.
 
-    That rank's group connects later, so it answers from Megatron's `initialize_model_parallel`.
+    A GPU rank connects later, so it answers from Megatron's `initialize_model_parallel`.
     """
     signature = inspect.signature(original)
 
@@ -82,13 +82,12 @@ def redirections() -> list[Redirection]:
     wrappers = {
         "init_process_group": _on_gloo(dist.init_process_group, default="nccl"),
         "new_group": _on_gloo(dist.new_group),
-        "isend": _keeping_alive(dist.isend),
+        "isend": _sending_an_alias(dist.isend),
         "barrier": _on_gloo(dist.barrier),
     }
     if torch.__version__ < "2.13":
         wrappers["all_reduce"] = _averaging(dist.all_reduce)
-    helper = _comparing_first(dist.distributed_c10d._new_process_group_helper)
-    return [Redirection(dist.distributed_c10d, "_new_process_group_helper", helper)] + [
+    return wrap(dist.distributed_c10d, "_new_process_group_helper", _comparing_first) + [
         Redirection(owner, name, wrapper)
         for owner in (dist, dist.distributed_c10d)
         for name, wrapper in wrappers.items()

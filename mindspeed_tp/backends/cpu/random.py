@@ -1,14 +1,14 @@
-"""A second random stream, which plays the device's.
+"""Emulates the device's random generator with a second random stream on the CPU.
 
-Megatron needs the two apart. The host stream draws CPU-initialised weights and shuffles data, on
-some ranks more than on others. The device stream draws dropout masks, which tensor-parallel ranks
-must sometimes share. CPU kernels know one generator only, so the streams take turns in it.
+Megatron needs two separate streams. The host stream draws CPU-initialised weights and shuffles
+data, on some ranks more than on others. The device stream draws dropout masks, which must sometimes
+be equal across TP ranks. CPU kernels use only one generator, so we swap its state.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -17,18 +17,18 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from mindspeed_tp.backends.redirection import Redirection
+from mindspeed_tp.backends.redirection import Redirection, wrap
 
 
 class _Streams:
     def __init__(self) -> None:
-        self._resting = torch.Generator()
-        self._resting.set_state(torch.default_generator.get_state())
+        self._inactive = torch.Generator()
+        self._inactive.set_state(torch.default_generator.get_state())
         self._device_is_active = False
 
     @property
     def device(self) -> torch.Generator:
-        return torch.default_generator if self._device_is_active else self._resting
+        return torch.default_generator if self._device_is_active else self._inactive
 
     @contextmanager
     def drawing_from(self, *, device: bool) -> Iterator[None]:
@@ -42,7 +42,7 @@ class _Streams:
             self._swap()
 
     def replaying(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, whose later calls draw from the device stream what its first call drew."""
+        """Wraps `function` so that its later calls draw the same random numbers as its first."""
         state, was_active, calls = self.device.get_state(), self._device_is_active, count()
 
         def replay(*args: Any, **kwargs: Any) -> Any:
@@ -60,44 +60,16 @@ class _Streams:
 
     def _swap(self) -> None:
         active = torch.default_generator.get_state()
-        torch.default_generator.set_state(self._resting.get_state())
-        self._resting.set_state(active)
+        torch.default_generator.set_state(self._inactive.get_state())
+        self._inactive.set_state(active)
         self._device_is_active = not self._device_is_active
 
 
 streams = _Streams()
 
 
-def get_rng_state(device: object = None) -> Tensor:
-    return streams.device.get_state()
-
-
-def set_rng_state(new_state: Tensor, device: object = None) -> None:
-    streams.device.set_state(new_state)
-
-
-def get_rng_state_all() -> list[Tensor]:
-    return [get_rng_state()]
-
-
-def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
-    set_rng_state(next(iter(new_states)))
-
-
-def manual_seed(seed: int) -> None:
-    streams.device.manual_seed(int(seed))
-
-
-def manual_seed_all(seed: int) -> None:
-    manual_seed(seed)
-
-
-def initial_seed() -> int:
-    return streams.device.initial_seed()
-
-
 def _replaying_checkpoint(original: Callable[..., Any]) -> Callable[..., Any]:
-    """torch restores a device's generator only for inputs on a device."""
+    """Restores the device stream on recomputation, which torch does only for device inputs."""
 
     @functools.wraps(original)
     def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -109,18 +81,24 @@ def _replaying_checkpoint(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def redirections() -> list[Redirection]:
-    functions = (
-        get_rng_state,
-        set_rng_state,
-        get_rng_state_all,
-        set_rng_state_all,
-        manual_seed,
-        manual_seed_all,
-        initial_seed,
-    )
-    checkpoint = _replaying_checkpoint(torch.utils.checkpoint.checkpoint)
-    return [Redirection(torch.utils.checkpoint, "checkpoint", checkpoint)] + [
-        Redirection(owner, function.__name__, function)
+    def set_seed(seed: int) -> None:
+        streams.device.manual_seed(int(seed))
+
+    def set_state(new_state: Tensor, device: object = None) -> None:
+        streams.device.set_state(new_state)
+
+    # A separate function for each name: torch.compile rejects one object under two torch names.
+    functions = {
+        "get_rng_state": lambda device=None: streams.device.get_state(),
+        "get_rng_state_all": lambda: [streams.device.get_state()],
+        "set_rng_state": set_state,
+        "set_rng_state_all": lambda new_states: set_state(next(iter(new_states))),
+        "manual_seed": set_seed,
+        "manual_seed_all": lambda seed: set_seed(seed),
+        "initial_seed": lambda: streams.device.initial_seed(),
+    }
+    return wrap(torch.utils.checkpoint, "checkpoint", _replaying_checkpoint) + [
+        Redirection(owner, name, function)
         for owner in (torch.cuda, torch.cuda.random)
-        for function in functions
+        for name, function in functions.items()
     ]

@@ -1,11 +1,11 @@
-"""`torch.cuda`'s devices, streams, events and statistics, for a device that works in order."""
+"""Emulates `torch.cuda`'s devices, streams, events and statistics on the synchronous CPU."""
 
 from __future__ import annotations
 
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -58,10 +58,9 @@ class _DeviceScope(nullcontext[None]):
 
 
 class _Devices:
-    """One device for each rank on this machine, as launch scripts expect."""
+    """Reports one device for each rank on this machine, as launch scripts expect."""
 
-    def __init__(self) -> None:
-        self._index = 0
+    _index = 0
 
     def device_count(self) -> int:
         return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -74,11 +73,10 @@ class _Devices:
 
 
 def _properties() -> SimpleNamespace:
-    """torch.compile reads `gcnArchName` where torch is built without CUDA."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return SimpleNamespace(
         name="CPU",
-        gcnArchName="CPU",
+        gcnArchName="CPU",  # torch.compile reads it where torch is built without CUDA
         major=0,
         minor=0,
         total_memory=memory,
@@ -86,16 +84,14 @@ def _properties() -> SimpleNamespace:
     )
 
 
-def _answering(owner: ModuleType, names: str, answer: Callable[[], object]) -> list[Redirection]:
-    def function(name: str) -> Callable[..., Any]:
+def _stubs(owner: ModuleType, names: str, result: Callable[[], object]) -> Iterator[Redirection]:
+    for name in names.split():
         # A new function for each name: torch.compile rejects one object under two torch names.
-        def respond(*args: Any, **kwargs: Any) -> Any:
-            return answer()
+        def stub(*args: Any, **kwargs: Any) -> Any:
+            return result()
 
-        respond.__name__ = name
-        return respond
-
-    return [Redirection(owner, name, function(name)) for name in names.split()]
+        stub.__name__ = name
+        yield Redirection(owner, name, stub)
 
 
 def redirections() -> list[Redirection]:
@@ -108,16 +104,16 @@ def redirections() -> list[Redirection]:
         Redirection(cuda, "device_count", devices.device_count),
         Redirection(cuda, "set_device", devices.set_device),
         Redirection(cuda, "current_device", devices.current_device),
-        *_answering(cuda, "is_available is_current_stream_capturing", lambda: False),
-        *_answering(cuda, "is_bf16_supported", lambda: True),
-        *_answering(cuda, "synchronize set_stream reset_peak_memory_stats", lambda: None),
-        *_answering(cuda, "current_stream default_stream", lambda: stream),
-        *_answering(cuda, "stream", nullcontext),
-        *_answering(cuda, f"{usage} device_memory_used", lambda: 0),
-        *_answering(cuda, "memory_stats", lambda: defaultdict(int)),
-        *_answering(cuda, "get_device_properties", _properties),
-        *_answering(cuda, "mem_get_info", lambda: (_properties().total_memory,) * 2),
-        *_answering(cuda, "get_device_name", lambda: "CPU"),
-        *_answering(cuda, "get_device_capability", lambda: (0, 0)),
-        *_answering(cuda.nvtx, "range_push range_pop mark", lambda: None),
+        *_stubs(cuda, "is_available is_current_stream_capturing", lambda: False),
+        *_stubs(cuda, "is_bf16_supported", lambda: True),
+        *_stubs(cuda, "synchronize set_stream reset_peak_memory_stats", lambda: None),
+        *_stubs(cuda, "current_stream default_stream", lambda: stream),
+        *_stubs(cuda, "stream", nullcontext),
+        *_stubs(cuda, f"{usage} device_memory_used", lambda: 0),
+        *_stubs(cuda, "memory_stats", lambda: defaultdict(int)),
+        *_stubs(cuda, "get_device_properties", _properties),
+        *_stubs(cuda, "mem_get_info", lambda: (_properties().total_memory,) * 2),
+        *_stubs(cuda, "get_device_name", lambda: "CPU"),
+        *_stubs(cuda, "get_device_capability", lambda: (0, 0)),
+        *_stubs(cuda.nvtx, "range_push range_pop mark", lambda: None),
     ]

@@ -1,4 +1,4 @@
-"""Tensors that are asked for on a GPU are made on the CPU."""
+"""Creates on the CPU the tensors that a script asks for on a GPU."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _device
 
 from mindspeed_tp.backends.cpu.random import streams
-from mindspeed_tp.backends.redirection import Redirection
+from mindspeed_tp.backends.redirection import Redirection, wrap
 from mindspeed_tp.backends.type_names import accepting_cuda_names
 
 _FACTORIES = """arange as_tensor asarray empty empty_like empty_strided eye full full_like linspace
@@ -22,7 +22,7 @@ _FACTORY_METHODS = "new_empty new_full new_ones new_tensor new_zeros"
 _LEGACY_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
 
 
-def names_gpu(device: object) -> bool:
+def _is_gpu(device: object) -> bool:
     if isinstance(device, torch.device):
         return device.type == "cuda"
     if isinstance(device, str):
@@ -41,7 +41,7 @@ def _stand_in(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Call
 def _factory(original: Callable[..., Tensor], *, random: bool = False) -> Callable[..., Tensor]:
     def create(*args: Any, **kwargs: Any) -> Tensor:
         kwargs.pop("pin_memory", None)
-        if names_gpu(kwargs.get("device")):
+        if _is_gpu(kwargs.get("device")):
             kwargs["device"] = "cpu"
             if random and not torch.compiler.is_compiling():
                 with streams.drawing_from(device=True):
@@ -51,31 +51,18 @@ def _factory(original: Callable[..., Tensor], *, random: bool = False) -> Callab
     return _stand_in(original, create)
 
 
-def _mover(original: Callable[..., Any]) -> Callable[..., Any]:
-    """For a method whose first argument may be a device."""
+def _mover(original: Callable, position: int = 1, keyword: str = "device") -> Callable:
+    """Wraps a function that may take a device, at `position` or as `keyword`."""
 
     @functools.wraps(original)
-    def move(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if args and names_gpu(args[0]):
-            args = ("cpu", *args[1:])
-        elif names_gpu(kwargs.get("device")):
-            kwargs["device"] = "cpu"
-        return original(self, *args, **kwargs)
+    def move(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > position and _is_gpu(args[position]):
+            args = (*args[:position], "cpu", *args[position + 1 :])
+        elif _is_gpu(kwargs.get(keyword)):
+            kwargs[keyword] = "cpu"
+        return original(*args, **kwargs)
 
     return move
-
-
-def _parser(original: Callable[..., Any]) -> Callable[..., Any]:
-    parse = _mover(lambda _, *args, **kwargs: original(*args, **kwargs))
-    return _stand_in(original, lambda *args, **kwargs: parse(None, *args, **kwargs))
-
-
-def _loader(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return original(f, "cpu" if names_gpu(map_location) else map_location, *args, **kwargs)
-
-    return load
 
 
 def _cuda(
@@ -87,34 +74,24 @@ def _cuda(
     return self.cpu(memory_format=memory_format)
 
 
-def _pin_memory(self: Tensor, device: object = None) -> Tensor:
-    return self
-
-
-def _record_stream(self: Tensor, stream: object) -> None:
-    """Nothing to record: all work is done by the time a call returns."""
-
-
 def redirections() -> list[Redirection]:
-    # `with torch.device(...)` knows the factories by identity. Have it list the real ones now.
+    # `with torch.device(...)` caches the factories by identity. Cache the originals now.
     _device._device_constructors()
-
-    def wrap(owner: Any, names: str, wrapper: Callable[..., Any]) -> list[Redirection]:
-        return [Redirection(owner, name, wrapper(getattr(owner, name))) for name in names.split()]
 
     return [
         *wrap(torch, _FACTORIES, _factory),
         *wrap(torch, _RANDOM_FACTORIES, functools.partial(_factory, random=True)),
-        *wrap(torch, "load", _loader),
+        *wrap(torch, "load", functools.partial(_mover, keyword="map_location")),
         *wrap(Tensor, _FACTORY_METHODS, _factory),
         *wrap(Tensor, "to", _mover),
-        *wrap(torch._C._nn, "_parse_to", _parser),  # for `TensorDict.to`
+        # `TensorDict.to` calls this one.
+        *wrap(torch._C._nn, "_parse_to", lambda parse: _stand_in(parse, _mover(parse, 0))),
         Redirection(Tensor, "type", accepting_cuda_names(Tensor.type, "torch.")),
         *wrap(torch.nn.Module, "to", _mover),
         *wrap(_device.DeviceContext, "__init__", _mover),
         Redirection(Tensor, "cuda", _cuda),
-        Redirection(Tensor, "pin_memory", _pin_memory),
-        Redirection(Tensor, "record_stream", _record_stream),
+        Redirection(Tensor, "pin_memory", lambda self, device=None: self),
+        Redirection(Tensor, "record_stream", lambda self, stream: None),
         *(
             Redirection(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
             for kind in _LEGACY_TYPES.split()

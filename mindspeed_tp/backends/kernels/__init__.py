@@ -1,1 +1,1 @@
-"""The kernels whose best form depends on the device. Each has a plain path beside it."""
+"""Device-specific fused kernels, each with a fallback in plain torch."""

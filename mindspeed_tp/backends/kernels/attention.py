@@ -1,4 +1,4 @@
-"""Attention through `scaled_dot_product_attention`, in the forms that its fused kernels take."""
+"""Calls `scaled_dot_product_attention` with arguments that its fused kernels accept."""
 
 from __future__ import annotations
 
@@ -21,21 +21,20 @@ def grouped_attention(
     dropout: float,
     scale: float,
 ) -> Tensor:
-    """Attention on `[batch, heads, sequence, size]`, equally many query heads to each K/V head.
+    """Attends on `[batch, heads, sequence, size]`, with equally many query heads per K/V head.
 
-    `causal` aligns the last query with the last key.
-    Where no fused kernel fits its arguments, torch silently builds the sequence x sequence matrix.
-    On Ascend the fused kernel behind this call is `npu_fusion_attention`.
+    `allowed` is True where a query sees a key. `causal` aligns the last query with the last key. If
+    no fused kernel fits the arguments, torch silently builds the sequence x sequence matrix.
     """
     value_size, ratio = value.size(-1), query.size(1) // key.size(1)
     query, key, value = with_one_head_size(query, key, value)
     offset = causal and query.size(2) != key.size(2)
-    causal = causal and not offset  # torch's flag aligns the first with the first.
+    causal = causal and not offset  # torch's flag aligns the first query with the first key.
     if ratio > 1 and query.device.type == "cuda":
-        shared = _cuda_kernel_shares_kv(query, key, value, allowed, dropout, causal, offset)
+        use_gqa = _cuda_kernel_has_gqa(query, key, value, allowed, dropout, causal, offset)
     else:
-        shared = ratio > 1 and (not query.is_cpu or torch.__version__ >= "2.9")
-    if ratio > 1 and not shared:
+        use_gqa = ratio > 1 and (not query.is_cpu or torch.__version__ >= "2.9")
+    if ratio > 1 and not use_gqa:
         key, value = (_one_per_query_head(tensor, ratio) for tensor in (key, value))
     if offset and late_queries.fits(query, key, value, dropout):
         return late_queries.LateQueries.apply(query, key, value, scale)[..., :value_size]
@@ -44,13 +43,13 @@ def grouped_attention(
     if allowed is not None and query.device.type == "npu":
         allowed = _as_npu_mask(allowed, query, key)
     output = F.scaled_dot_product_attention(
-        query, key, value, allowed, dropout, causal, scale=scale, enable_gqa=shared
+        query, key, value, allowed, dropout, causal, scale=scale, enable_gqa=use_gqa
     )
     return output if output.size(-1) == value_size else output[..., :value_size]
 
 
 def with_one_head_size(*tensors: Tensor) -> list[Tensor]:
-    """Padded with zeros; on an accelerator, to a multiple of 8."""
+    """Zero-pads the last dimensions to one size, which on an accelerator is a multiple of 8."""
     size = max(tensor.size(-1) for tensor in tensors)
     size += 0 if tensors[0].is_cpu else -size % 8
     return [t if t.size(-1) == size else F.pad(t, (0, size - t.size(-1))) for t in tensors]
@@ -58,8 +57,8 @@ def with_one_head_size(*tensors: Tensor) -> list[Tensor]:
 
 def _causal_from_the_end(query: Tensor, key: Tensor) -> Tensor:
     queries, keys = query.size(2), key.size(2)
-    if query.device.type == "cuda":  # Its kernels need no matrix for this.
-        # torch would take the true sizes as those of a tensor to allocate on the host.
+    if query.device.type == "cuda":  # CUDA's kernels need no mask tensor for this.
+        # Given the true sizes, torch would allocate a tensor of that size on the host.
         bias = importlib.import_module("torch.nn.attention.bias").causal_lower_right(1, 1)
         bias.seq_len_q, bias.seq_len_kv = queries, keys
         return bias
@@ -67,12 +66,12 @@ def _causal_from_the_end(query: Tensor, key: Tensor) -> Tensor:
 
 
 def _as_npu_mask(allowed: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    """Its kernel broadcasts a mask over the heads, or over heads and batch, and in no other way."""
+    """Expands a mask for Ascend, which broadcasts only over heads, or over heads and batch."""
     batch = len(allowed) if allowed.size(1) == 1 else len(query)
     return allowed.expand(batch, -1, query.size(2), key.size(2))
 
 
-def _cuda_kernel_shares_kv(
+def _cuda_kernel_has_gqa(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -89,11 +88,11 @@ def _cuda_kernel_shares_kv(
         choice = torch._fused_sdp_choice(
             query, key, value, allowed, dropout, causal, enable_gqa=True
         )
-    except RuntimeError:  # The user has turned off all that could.
+    except RuntimeError:  # The user has disabled every kernel that could run this.
         return False
     return choice in (SDPBackend.FLASH_ATTENTION.value, SDPBackend.CUDNN_ATTENTION.value)
 
 
 def _one_per_query_head(tensor: Tensor, ratio: int) -> Tensor:
-    """A view for a single K/V head, and a copy otherwise."""
+    """Repeats each K/V head `ratio` times. That is a view for one head, and a copy for more."""
     return tensor[:, :, None].expand(-1, -1, ratio, -1, -1).flatten(1, 2)

@@ -1,4 +1,4 @@
-"""Which fused kernels this process has."""
+"""Finds out which fused kernels are available in this process."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NPU_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def chosen(device: str) -> dict[str, str]:
-    """For each job, the kernel that `device` uses where its constraints hold."""
+    """Maps each operation in `environment.KERNELS` to its fused kernel on `device`, if any."""
     fused: dict[str, str | None] = {}
     if device == "npu":
         fused = {
@@ -40,20 +40,20 @@ def chosen(device: str) -> dict[str, str]:
             "gradient-norm": "_foreach_norm",
         }
     plain = environment.plain_kernels()
-    return {job: kernel for job, kernel in fused.items() if kernel and job not in plain}
+    return {name: kernel for name, kernel in fused.items() if kernel and name not in plain}
 
 
 _chosen = cache(chosen)
 
 
-def serves(job: str, tensor: Tensor) -> bool:
-    """Whether the tensor's device has a fused kernel for `job`."""
-    return job in _chosen(tensor.device.type)
+def serves(op: str, tensor: Tensor) -> bool:
+    """Whether the tensor's device has a fused kernel for `op`."""
+    return op in _chosen(tensor.device.type)
 
 
-def on_npu(job: str, x: Tensor) -> bool:
-    """Whether Ascend has one, and `x` meets the limits that all of its kernels have."""
-    return x.device.type == "npu" and serves(job, x) and x.dtype in _NPU_TYPES and x.numel() > 0
+def on_npu(op: str, x: Tensor) -> bool:
+    """Whether Ascend has a fused kernel for `op`, and `x` meets their common limits."""
+    return x.device.type == "npu" and serves(op, x) and x.dtype in _NPU_TYPES and x.numel() > 0
 
 
 @cache
@@ -62,13 +62,13 @@ def torch_npu() -> ModuleType:
 
 
 def _npu_is_recent() -> bool:
-    """Whether it is an Atlas A2 or later. The numbers in the 240s are inference chips."""
+    """Whether the NPU is an Atlas A2 or later. The numbers in the 240s are inference chips."""
     chip = torch_npu().npu.utils.get_soc_version()
     return chip >= 220 and not 240 <= chip < 250
 
 
 def _cann_accumulates_gemms() -> bool:
-    """torch_npu has the operator even where the installed CANN lacks its kernel."""
+    """Whether CANN has the kernel. torch_npu declares the operator even where CANN lacks it."""
     with suppress(OSError):
         has_kernel = hasattr(ctypes.CDLL("libopapi.so"), "aclnnGroupedMatmulAdd")
         return has_kernel and hasattr(torch.ops.npu, "npu_grouped_matmul_add_") and _npu_is_recent()
@@ -77,7 +77,7 @@ def _cann_accumulates_gemms() -> bool:
 
 @cache
 def varlen_attention() -> Callable[..., Tensor] | None:
-    """torch's, from the version on that takes a scale, a window and shared K/V."""
+    """Returns torch's `varlen_attn`, if it is new enough to take a scale, a window and GQA."""
     with suppress(ImportError):
         function = importlib.import_module("torch.nn.attention.varlen").varlen_attn
         if {"scale", "window_size", "enable_gqa"} <= inspect.signature(function).parameters.keys():

@@ -1,4 +1,4 @@
-"""The CPU's causal attention for the last queries of a sequence, with no mask."""
+"""Causal attention on the CPU for only the last queries of a sequence, with no mask tensor."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ _aten = torch.ops.aten
 
 
 def fits(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
-    """With dropout, the CPU has no fused kernel at all."""
+    """Whether `LateQueries` can take these inputs. With dropout, the CPU has no fused kernel."""
     alike = all(each.dtype == query.dtype and each.stride(-1) == 1 for each in (query, key, value))
     return query.is_cpu and alike and not dropout
 
 
 class LateQueries(torch.autograd.Function):
-    """On `[batch, heads, sequence, size]`: a rectangle of earlier keys, and a causal square.
+    """Attends to the earlier keys without a mask, and causally to the queries' own keys.
 
-    Each part's softmax counts by its share of the sum of exponentials. Given the joint output and
-    log-sum-exp, the kernel's own backward pass is right for each part.
+    Inputs are `[batch, heads, sequence, size]`. The two outputs are weighted by their sums of
+    exponentials. Given the merged output and log-sum-exp, the kernel's backward suits each part.
     """
 
     @staticmethod
@@ -31,8 +31,8 @@ class LateQueries(torch.autograd.Function):
             for k, v, causal in _parts(query, key, value)
         )
         lse = torch.logaddexp(earlier_lse, own_lse)
-        share = (own_lse - lse).exp()[..., None]
-        output = earlier.to(lse.dtype).lerp_(own.to(lse.dtype), share).to(query.dtype)
+        own_weight = (own_lse - lse).exp()[..., None]
+        output = earlier.to(lse.dtype).lerp_(own.to(lse.dtype), own_weight).to(query.dtype)
         ctx.save_for_backward(query, key, value, output, lse)
         ctx.scale = scale
         return output

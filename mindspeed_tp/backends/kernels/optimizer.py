@@ -1,4 +1,4 @@
-"""The optimizer's step, with no host sync."""
+"""A gradient norm and an AdamW step that need no host sync."""
 
 from __future__ import annotations
 
@@ -13,20 +13,20 @@ _OTHER_ALGORITHMS = ("amsgrad", "maximize", "fused", "capturable", "differentiab
 
 
 def joint_norm(tensors: Sequence[Tensor]) -> Tensor:
-    """The L2 norm of all their entries, as `[1]` in float32."""
+    """Returns the L2 norm of all the tensors' elements, as float32 of shape `[1]`."""
     norms = torch._foreach_norm([each for each in tensors if each.numel()] or [tensors[0].sum()])
     return torch.linalg.vector_norm(torch.stack(norms).float()).view(1)
 
 
 class FusedAdamW(torch.optim.AdamW):
-    """Keeps the plain optimizer's state, so that each loads the other's checkpoints.
+    """A fused AdamW with the plain one's state, so that each loads the other's checkpoints.
 
     torch's own `fused=True` counts steps on the device, and writes that choice into checkpoints.
     """
 
     @classmethod
     def take_over(cls, optimizer: object) -> None:
-        """Leaves alone any but a plain AdamW."""
+        """Turns a plain AdamW into this class in place. Any other optimizer is left as it is."""
         if type(optimizer) is not torch.optim.AdamW:
             return
         for group in optimizer.param_groups:

@@ -1,4 +1,4 @@
-"""Attention over many sequences in one call, which skips what causality or a window hides."""
+"""Attention over many sequences in one kernel call, which skips the masked-out blocks."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ _NO_LIMIT = 2**31 - 1
 
 
 class Ends(NamedTuple):
-    """Where each sequence ends, along the queries or along the keys."""
+    """The cumulative lengths of the packed sequences, for the queries or for the keys."""
 
     on_host: list[int]
-    #: After a leading 0, in int32.
+    #: The same in int32, after a leading 0.
     on_device: Tensor
     longest: int
 
 
 def fits(query: Tensor, value: Tensor, dropout: float, sequences: int, tokens: int) -> bool:
-    """Whether `packed_attention` takes `[..., heads, size]` like these."""
+    """Whether `packed_attention` has a kernel for these `[..., heads, size]` inputs."""
     size = max(query.size(-1), value.size(-1))
     if query.dtype != value.dtype:
         return False
@@ -51,7 +51,7 @@ def packed_attention(
     dropout: float,
     scale: float,
 ) -> Tensor:
-    """On `[tokens, heads, size]`, with equally many query heads to each K/V head.
+    """Attends on `[tokens, heads, size]`, with equally many query heads per K/V head.
 
     Each sequence's last query is aligned with its last key. A query sees `window` keys before and
     after its own, where -1 sets no limit.
@@ -92,5 +92,5 @@ def _npu_sparsity(window: tuple[int, int], device: torch.device) -> dict[str, ob
 @cache
 @torch.inference_mode(False)  # Training may follow, and saves it for the backward pass.
 def _npu_triangle(device: torch.device) -> Tensor:
-    """The one mask that those modes take, whatever the lengths."""
+    """Returns the fixed mask that Ascend's sparse modes take for sequences of any length."""
     return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)

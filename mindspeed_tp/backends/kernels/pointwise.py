@@ -1,4 +1,4 @@
-"""Kernels that work on each token by itself."""
+"""Kernels that process each token independently: RMSNorm, SwiGLU and RoPE."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from mindspeed_tp.backends.kernels.available import on_npu, torch_npu
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Over the last dimension. torch's own is fused on CUDA, but not on Ascend."""
+    """Normalises over the last dimension. torch's own is fused on CUDA, but not on Ascend."""
     if on_npu("rmsnorm", x) and 2 <= x.dim() <= 8 and x.dtype == weight.dtype:
         return torch_npu().npu_rms_norm(x, weight, epsilon)[0]
     return F.rms_norm(x, weight.shape, weight, epsilon)
@@ -24,19 +24,19 @@ def swiglu(gate_and_up: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """RoPE on `[sequence, batch, heads, size]`, by factors of `[sequence, 1 or batch, 1, size]`.
+    """Applies RoPE to `[sequence, batch, heads, size]`, pairing neighbours if `interleaved`.
 
-    A pair is two neighbours if `interleaved`, and else a feature from each half.
+    `cos` and `sin` are `[sequence, 1 or batch, 1, size]`.
     """
     if _fits_npu_rotation(x, cos, interleaved):
         mode = "interleave" if interleaved else "half"
         return torch_npu().npu_rotary_mul(x.contiguous(), cos, sin, mode)
     if interleaved:
-        turned = torch.stack([-x[..., 1::2], x[..., ::2]], dim=-1).flatten(-2)
+        rotated = torch.stack([-x[..., 1::2], x[..., ::2]], dim=-1).flatten(-2)
     else:
         first, second = x.chunk(2, dim=-1)
-        turned = torch.cat([-second, first], dim=-1)
-    return x * cos + turned * sin
+        rotated = torch.cat([-second, first], dim=-1)
+    return x * cos + rotated * sin
 
 
 def _fits_npu_rotation(x: Tensor, cos: Tensor, interleaved: bool) -> bool:

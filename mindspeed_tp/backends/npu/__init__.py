@@ -11,7 +11,7 @@ from mindspeed_tp.backends.redirection import Redirection
 
 
 def redirections() -> list[Redirection]:
-    """Loads `transfer_to_npu`, which cannot be undone, and returns what it leaves to do."""
+    """Imports `transfer_to_npu`, which cannot be undone, and returns the redirections it lacks."""
     with warnings.catch_warnings():  # It would replace the process's warning filters.
         importlib.import_module("torch_npu.contrib.transfer_to_npu")
     return runtime.redirections() + distributed.redirections()

@@ -1,4 +1,4 @@
-"""What NCCL accepts and HCCL does not: some types in reductions, and its group options."""
+"""Adds what HCCL lacks beside NCCL: reductions of some dtypes, and NCCL's group options."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _HOST_REDUCTIONS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "amin
 def all_reduce_unreducible(
     tensor: Tensor, op: dist.ReduceOp.RedOpType, group: ProcessGroup | None
 ) -> None:
-    """An exact all-reduce, from calls that HCCL has. Megatron's float64 sums are a few numbers."""
+    """All-reduces, exactly and in place, a small tensor of a dtype that HCCL cannot reduce."""
     if tensor.dtype != torch.float64:
         wide = tensor.int()
         dist.all_reduce(wide, op, group)
@@ -34,17 +34,13 @@ def all_reduce_unreducible(
     gathered = [torch.empty_like(bits) for _ in range(dist.get_world_size(group))]
     dist.all_gather(gathered, bits, group)
     terms = torch.stack(gathered).cpu().view(torch.float64)
-    tensor.copy_(_on_host(op)(terms, 0).view(tensor.shape))
+    names = [name for kind, name in _HOST_REDUCTIONS.items() if op == getattr(ReduceOp, kind)]
+    if not names:
+        raise ValueError(f"{op} is not defined for float64 on HCCL. Reduce in float32.")
+    tensor.copy_(getattr(torch, names[0])(terms, 0).view(tensor.shape))
 
 
-def _on_host(op: object) -> Callable[[Tensor, int], Tensor]:
-    for name, reduce in _HOST_REDUCTIONS.items():
-        if op == getattr(ReduceOp, name):
-            return getattr(torch, reduce)
-    raise ValueError(f"{op} is not defined for float64 on HCCL. Reduce in float32.")
-
-
-def _for_all_types(original: Callable[..., Any]) -> Callable[..., Any]:
+def _for_all_dtypes(original: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -55,7 +51,7 @@ def _for_all_types(original: Callable[..., Any]) -> Callable[..., Any]:
         if given.get("group") is dist.GroupMember.NON_GROUP_MEMBER:
             return original(tensor, *args, **kwargs)
         all_reduce_unreducible(tensor, given.get("op", ReduceOp.SUM), given.get("group"))
-        # A handle of the real kind, on work that comes after the copy.
+        # Reduce a dummy, to return a real handle that completes after the copy.
         flag = tensor.new_zeros(1, dtype=torch.int32)
         return original(**given | {"tensor": flag}) if given.get("async_op") else None
 
@@ -71,11 +67,11 @@ def redirections() -> list[Redirection]:
         construct(self)
         self.is_high_priority_stream = is_high_priority_stream
 
-    reductions = {name: _for_all_types(getattr(dist, name)) for name in ("all_reduce", "reduce")}
+    reductions = {name: _for_all_dtypes(getattr(dist, name)) for name in ("all_reduce", "reduce")}
     return [
         Redirection(dist, "ProcessGroupNCCL", hccl),  # Only later torch_npu does this itself.
         Redirection(options, "__init__", with_priority),
-        Redirection(options, "config", SimpleNamespace()),  # takes NCCL's tuning, to no effect
+        Redirection(options, "config", SimpleNamespace()),  # accepts and ignores NCCL's tuning
         *(
             Redirection(owner, name, function)
             for owner in (dist, dist.distributed_c10d)

@@ -1,4 +1,4 @@
-"""The parts of `torch.cuda` and of tensors that `transfer_to_npu` does not redirect."""
+"""Redirects the parts of `torch.cuda` and `Tensor` that `transfer_to_npu` misses."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 import wrapt
 from torch import Tensor
 
-from mindspeed_tp.backends.redirection import Redirection
+from mindspeed_tp.backends.redirection import Redirection, wrap
 from mindspeed_tp.backends.type_names import accepting_cuda_names
 
 
@@ -32,7 +32,7 @@ def _taking_cuda_devices(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _keeping_paths(original: Callable[..., Any]) -> Callable[..., Any]:
-    """`transfer_to_npu` turns "cuda" into "npu" in every positional string, a path too."""
+    """Passes arguments by name: `transfer_to_npu` rewrites "cuda" even in a positional path."""
     names = list(inspect.signature(original).parameters)
 
     @functools.wraps(original)
@@ -46,9 +46,9 @@ def redirections() -> list[Redirection]:
     cuda, npu = torch.cuda, importlib.import_module("torch_npu").npu
 
     def get_device_capability(device: object = None) -> tuple[int, int]:
-        """No CUDA kernel is chosen for 0.0. torch_npu's own answer is None, unless it is told."""
-        told = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY")
-        return (told and npu.get_device_capability()) or (0, 0)
+        """Returns (0, 0), for which no CUDA kernel is chosen, unless the user has set another."""
+        is_set = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY")
+        return (is_set and npu.get_device_capability()) or (0, 0)
 
     def get_device_properties(device: object = None) -> Any:
         class Properties(wrapt.ObjectProxy):
@@ -61,10 +61,12 @@ def redirections() -> list[Redirection]:
         return total - free
 
     own = (get_device_capability, get_device_properties, device_memory_used)
-    counter, of_npu = "_storage_Use_Count", importlib.import_module("torch_npu._C")
-    lacking = [counter] if hasattr(of_npu, counter) and not hasattr(torch._C, counter) else []
+    counter, npu_extension = "_storage_Use_Count", importlib.import_module("torch_npu._C")
+    lacking = (
+        [counter] if hasattr(npu_extension, counter) and not hasattr(torch._C, counter) else []
+    )
     return [
-        *(Redirection(torch._C, name, getattr(of_npu, name)) for name in lacking),
+        *(Redirection(torch._C, name, getattr(npu_extension, name)) for name in lacking),
         *(Redirection(cuda, function.__name__, function) for function in own),
         Redirection(cuda, "_lazy_init", npu._lazy_init),
         Redirection(cuda, "_lazy_call", lambda callback, **_: npu._lazy_call(callback)),
@@ -72,19 +74,16 @@ def redirections() -> list[Redirection]:
             Redirection(cuda.nvtx, name, _marker(npu.mstx, name))
             for name in ("mark", "range_push", "range_pop")
         ),
-        *(
-            Redirection(owner, name, _keeping_paths(getattr(owner, name)))
-            for owner, name in ((torch, "load"), (torch.distributed, "init_process_group"))
-        ),
+        *wrap(torch, "load", _keeping_paths),
+        *wrap(torch.distributed, "init_process_group", _keeping_paths),
         Redirection(Tensor, "type", accepting_cuda_names(Tensor.type, "torch.npu.")),
-        *(
-            Redirection(owner, name, _taking_cuda_devices(getattr(owner, name)))
-            for owner, name in ((Tensor, "cuda"), (torch.nn.Module, "cuda"), (torch, "asarray"))
-        ),
+        *wrap(Tensor, "cuda", _taking_cuda_devices),
+        *wrap(torch.nn.Module, "cuda", _taking_cuda_devices),
+        *wrap(torch, "asarray", _taking_cuda_devices),
     ]
 
 
 def _marker(mstx: Any, name: str) -> Callable[..., Any]:
-    """NVTX's function on Ascend's profiler. Older torch_npu has no nested ranges."""
+    """Maps an NVTX function to Ascend's profiler. Older torch_npu has no nested ranges."""
     function = getattr(mstx, name, lambda *_: None)
     return lambda msg=None: function() if msg is None else function(msg)

@@ -1,4 +1,4 @@
-"""`mindspeed-tp demo`: trains a model that divides by nothing, beside stock on one rank."""
+"""`mindspeed-tp demo`: trains a model on uneven shards, and compares it with stock on one rank."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def run(flags: argparse.Namespace) -> int:
         f"sequence {job.length}.\n"
     )
     if isinstance(decision, Unaligned):
-        print(f"Who holds what\n{_holdings(decision.layout, job.length)}\n", flush=True)
+        print(f"Who holds what\n{_shard_table(decision.layout, job.length)}\n", flush=True)
     else:
         print("Its weights divide, so it keeps stock's layers and their even split.\n", flush=True)
     losses = _on_new_ranks(flags.tp, job, stock=False)
@@ -75,7 +75,7 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _require_memory(job: Job) -> None:
-    # In float32: four copies of each parameter for Adam, and the least that one sequence keeps.
+    # A lower bound in float32: four copies of each parameter, and one sequence's activations.
     shape = job.shape
     parameters = ModelSizes(shape, job.layers, tied=False).split_parameters()
     activations = job.length * (job.layers * (shape.hidden + shape.ffn) + (shape.vocabulary or 0))
@@ -90,7 +90,7 @@ def _require_memory(job: Job) -> None:
 
 
 def _require_megatron() -> None:
-    """Imports it here first: an error in the ranks' fork server would reach us as an EOFError."""
+    """Imports Megatron here first: in the ranks' fork server, an error shows only as EOFError."""
     try:
         importlib.import_module("mindspeed_tp.local_ranks.preload")
     except ImportError as error:
@@ -113,7 +113,7 @@ def _train(job: Job, stock: bool) -> list[float]:
     return training.train_stock(job) if stock else training.train_sharded(job)
 
 
-def _holdings(layout: ModelLayout, length: int) -> str:
+def _shard_table(layout: ModelLayout, length: int) -> str:
     heads, tokens = layout.attention, Split.of_sequence(length, layout.ranks)
     assert layout.vocabulary is not None
     rows = [
@@ -126,7 +126,7 @@ def _holdings(layout: ModelLayout, length: int) -> str:
         )
         for rank, source in enumerate(heads.kv_sources)
     ]
-    return table(("rank", "heads", "K/V", "borrowed K/V", "FFN", "vocabulary", "tokens"), rows)
+    return table(("rank", "heads", "K/V", "received K/V", "FFN", "vocabulary", "tokens"), rows)
 
 
 def report(losses: list[float], expected: list[float], tp: int) -> int:
@@ -135,10 +135,9 @@ def report(losses: list[float], expected: list[float], tp: int) -> int:
     shown = sorted({*range(0, len(gaps), max(1, len(gaps) // 6)), len(gaps) - 1})
     rows = [(i + 1, f"{losses[i]:.6f}", f"{expected[i]:.6f}", f"{gaps[i]:.1e}") for i in shown]
     print("\nLoss\n" + table(("step", f"TP {tp}", "stock, 1 rank", "relative gap"), rows))
-    if apart := [step for step, gap in enumerate(gaps) if not gap <= TOLERANCE]:
-        print(
-            f"\nFAILED: the gap is {gaps[apart[0]]:.1e} at step {apart[0] + 1}, over {TOLERANCE}."
-        )
-        return 1
+    for step, gap in enumerate(gaps):
+        if not gap <= TOLERANCE:  # NaN fails too
+            print(f"\nFAILED: the gap is {gap:.1e} at step {step + 1}, over {TOLERANCE}.")
+            return 1
     print(f"\nOK: all {len(gaps)} steps agree within {TOLERANCE} (largest gap {max(gaps):.1e}).")
     return 0

@@ -1,4 +1,4 @@
-"""What the demo trains."""
+"""The model and the training settings of the demo."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The demo's ranks. This is plain Megatron code: the adaptor is already loaded."""
+"""The training loop on the demo's ranks: plain Megatron code, with the adaptor loaded."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ BATCH = 4
 
 
 def losses_beside_one_rank(job: Job) -> tuple[list[float], list[float]]:
-    """At the TP size of the whole job; then with each rank training stock's model by itself."""
+    """Returns the losses with TP over all ranks, and those of stock Megatron at TP 1."""
     parallel_state.initialize_model_parallel(dist.get_world_size())
     sharded = train(job)
     parallel_state.destroy_model_parallel()
@@ -46,10 +46,10 @@ def train_sharded(job: Job) -> list[float]:
     ranks = dist.get_world_size()
     parallel_state.initialize_model_parallel(ranks)
     with stock_megatron():
-        objection = _objection(job)
+        refusal = _stock_error(job)
     if dist.get_rank() == 0:
-        verdict = "refuses this shape" if objection else "takes this shape too"
-        print(f"Stock Megatron at TP {ranks} {verdict}\n{textwrap.indent(objection, '  ')}\n")
+        outcome = "refuses this shape" if refusal else "takes this shape too"
+        print(f"Stock Megatron at TP {ranks} {outcome}\n{textwrap.indent(refusal, '  ')}\n")
         print("Training on the Python language reference", flush=True)
     return train(job, f"TP {ranks}")
 
@@ -60,8 +60,8 @@ def train_stock(job: Job) -> list[float]:
         return train(job, "stock, 1 rank")
 
 
-def _objection(job: Job) -> str:
-    """What stock raises for this shape, if anything."""
+def _stock_error(job: Job) -> str:
+    """Returns the error that stock raises for this shape, or an empty string."""
     try:
         _build(job, sequence_parallel=False)
         tensor_parallel.scatter_to_sequence_parallel_region(torch.zeros(job.length).cuda())
@@ -111,9 +111,8 @@ def train(job: Job, title: str = "") -> list[float]:
     adam = OptimizerConfig(lr=1e-3, clip_grad=1.0, bf16=job.bf16)
     optimizer = get_megatron_optimizer(adam, [model])
     texts, losses = batches(job), []
-    progress = trange(
-        job.steps, desc=f"  {title:13}", disable=dist.get_rank() > 0 or not title, ncols=90
-    )
+    is_quiet = dist.get_rank() > 0 or not title
+    progress = trange(job.steps, desc=f"  {title:13}", disable=is_quiet, ncols=90)
     for _ in progress:
         optimizer.zero_grad()
         losses.append(backward(model, texts, job))
@@ -143,7 +142,7 @@ def _forward_step(texts: Iterator[Tensor], model: torch.nn.Module) -> tuple[Tens
 
 
 def batches(job: Job) -> Iterator[Tensor]:
-    """Passages from the manual that ships with Python: a token per common word, 0 for the rest."""
+    """Yields passages of Python's manual, with a token for each common word and 0 for others."""
     assert job.shape.vocabulary is not None
     words = re.findall(r"\w+|[.,:;()]", " ".join(topics.values()).lower())
     common = Counter(words).most_common(job.shape.vocabulary - 1)

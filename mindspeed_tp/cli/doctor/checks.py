@@ -1,4 +1,4 @@
-"""The checks of `mindspeed-tp doctor` that run on every rank. All ranks reach the same verdict."""
+"""The checks of `mindspeed-tp doctor` that run on every rank. All ranks get the same findings."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _WRITER = "megatron.core.dist_checkpointing.strategies.filesystem_async:FileSyst
 
 
 def _worst(error: float) -> float:
-    """Over all ranks, with infinity for NaN."""
+    """Returns the largest error of any rank, counting NaN as infinity."""
     worst = torch.tensor([math.inf if math.isnan(error) else error], dtype=torch.float32).cuda()
     dist.all_reduce(worst, dist.ReduceOp.MAX)
     return worst.item()
@@ -47,8 +47,8 @@ def strategies() -> list[Finding]:
     findings = [Finding("ranks", f"{group.size()} over {dist.get_backend()}")]
     used = strategy_for(group, sample)
     if dist.get_backend() == "gloo" and not sample.is_cpu:
-        advice = f"NCCL is not checked. For that, use at most {torch.cuda.device_count()} ranks"
-        findings.append(Finding("shared GPU", advice, "note"))
+        hint = f"NCCL is not checked. For that, use at most {torch.cuda.device_count()} ranks"
+        findings.append(Finding("shared GPU", hint, "note"))
         used = STRATEGIES["broadcast"] if used is STRATEGIES["shared_memory"] else used
     # HCCL's own calls are in beta, so they are tried only when asked for.
     asked = environment.choice(environment.COLLECTIVES, ALL_STRATEGIES)
@@ -86,9 +86,8 @@ def _is_exact(strategy: Strategy, group: dist.ProcessGroup) -> bool:
 def _timings(strategy: Strategy, group: dist.ProcessGroup) -> str:
     split = Split.of_sequence(_TIMED_SHAPE[0], group.size())
     whole = torch.zeros(_TIMED_SHAPE).cuda()
-    gather = _median_time(
-        partial(strategy.gather, whole[: split.sizes[group.rank()]], split, group)
-    )
+    own = whole[: split.sizes[group.rank()]]
+    gather = _median_time(partial(strategy.gather, own, split, group))
     scatter = _median_time(partial(strategy.reduce_scatter, whole, split, group))
     return f"16 MiB: gather {gather:.2f} ms, reduce-scatter {scatter:.2f} ms"
 
@@ -96,7 +95,7 @@ def _timings(strategy: Strategy, group: dist.ProcessGroup) -> str:
 def _median_time(start: Callable[[], Pending]) -> float:
     times = []
     for _ in range(7):
-        _worst(0)  # lines the ranks up
+        _worst(0)  # a barrier
         begun = time.perf_counter()
         start().wait()
         torch.cuda.synchronize()
@@ -107,7 +106,7 @@ def _median_time(start: Callable[[], Pending]) -> float:
 def other_collectives() -> list[Finding]:
     group = _world()
     ranks, rank = group.size(), group.rank()
-    # As K/V travels: to the rank before, so that the first and the last have an empty buffer.
+    # Send to the previous rank, as the K/V exchange does: the first and last have empty buffers.
     to, source = ([int(peer == rank + step) for peer in range(ranks)] for step in (-1, 1))
     arrived = all_to_all(torch.full((sum(to), 5), float(rank)).cuda(), to, source, group).wait()
     exchanged = torch.equal(arrived.cpu(), torch.full((sum(source), 5), rank + 1.0))
@@ -126,14 +125,14 @@ def fused_kernels() -> list[Finding]:
         errors = {dtype: _worst(error) for dtype, error in errors.items()}
         detail = "off by " + ", ".join(f"{e:.0e} in {dtype}" for dtype, e in errors.items())
         passed = all(error <= kernels.TOLERANCE[dtype] for dtype, error in errors.items())
-        if not passed and (job := name.partition(",")[0]) in environment.KERNELS:
-            detail += f"; {environment.PLAIN}={job} does without it"
+        if not passed and (op := name.partition(",")[0]) in environment.KERNELS:
+            detail += f"; {environment.PLAIN}={op} turns this kernel off"
         findings.append(Finding.of_check(name, detail, passed))
     return findings
 
 
 def saving() -> list[Finding]:
-    """Some versions of Megatron copy tensors to the host, and then fork the writing processes."""
+    """Checks that a forked checkpoint writer can read tensors that were copied to the host."""
     if not versions.FORKS_TO_SAVE.hold():
         return []
     writer = pkgutil.resolve_name(_WRITER)

@@ -1,4 +1,4 @@
-"""`mindspeed-tp doctor`: what is installed, whether it fits, and whether it computes correctly."""
+"""`mindspeed-tp doctor`: checks what is installed, and whether it computes correctly."""
 
 from __future__ import annotations
 
@@ -41,16 +41,18 @@ def run(flags: argparse.Namespace) -> int:
     elif not faults and flags.ranks:
         faults = _report(_check_new_ranks(flags.ranks))
     if faults:
-        _say(f"\nFaults: {', '.join(faults)}.")
+        summary = f"Faults: {', '.join(faults)}."
     elif launched or flags.ranks:
-        _say("\nAll checks passed.")
+        summary = "All checks passed."
     else:
-        _say("\nThe set-up is sound. --ranks N also checks the collectives and a model.")
+        summary = "The set-up is sound. --ranks N also checks the collectives and a model."
+    if environment.is_first_rank():
+        print(f"\n{summary}", flush=True)
     return 1 if faults else 0
 
 
 def _report(findings: Iterable[Finding]) -> list[str]:
-    """Prints each as it comes, so that a crash leaves the earlier ones. Returns what failed."""
+    """Prints each finding at once, in case a later check crashes. Returns the failed subjects."""
     faults = []
     for finding in findings:
         failed = finding.verdict == "FAIL"
@@ -61,11 +63,6 @@ def _report(findings: Iterable[Finding]) -> list[str]:
         if failed:
             faults.append(finding.subject)
     return faults
-
-
-def _say(line: str) -> None:
-    if environment.is_first_rank():
-        print(line, flush=True)
 
 
 def _check_new_ranks(ranks: int) -> Iterator[Finding]:

@@ -5,14 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Verdict = Literal["", "ok", "note", "FAIL"]
-
 
 @dataclass(frozen=True)
 class Finding:
     subject: str
     detail: str
-    verdict: Verdict = ""
+    verdict: Literal["", "ok", "note", "FAIL"] = ""
 
     @classmethod
     def of_check(cls, subject: str, detail: str, passed: bool) -> Finding:

@@ -1,4 +1,4 @@
-"""Each kernel on the device, against its plain path in float64 on the host."""
+"""Compares each kernel on the device with its plain torch form in float64 on the host."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from mindspeed_tp.ops.gemm import expert_gemm
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 
-#: From its inputs to all that is compared.
+#: Maps a kernel's inputs to all the tensors that are compared.
 Kernel = Callable[..., list[Tensor]]
-# One is longer than the 2048 of Ascend's mask. The last has only its late queries.
+# The first is longer than Ascend's 2048 x 2048 mask. The last has queries only at its end.
 _DOCUMENTS = (
     Document(range(2100), (range(2100),)),
     Document(range(2100, 2101), (range(1),)),
@@ -31,7 +31,7 @@ _DOCUMENTS = (
 
 
 def errors() -> Iterator[tuple[str, dict[torch.dtype, float]]]:
-    """Each name begins with the job that `MINDSPEED_TP_PLAIN` knows it by."""
+    """Yields each case's relative errors. Its name starts with its `MINDSPEED_TP_PLAIN` value."""
     for name, (kernel, shapes) in CASES.items():
         yield name, {dtype: _error(kernel, shapes, dtype) for dtype in TOLERANCE}
 
@@ -60,17 +60,16 @@ def _packed(window: Window, query: Tensor, key: Tensor, value: Tensor) -> Tensor
     if rows and packed_attention.fits(query, value, 0, len(_DOCUMENTS), len(key)):
         queries, keys = rows
         taken = queries.of(query), keys.of(key), keys.of(value)
-        return packed_attention.packed_attention(
-            *taken, queries.ends, keys.ends, window, 0, 0.2
-        ).flatten(1)
+        output = packed_attention.packed_attention(*taken, queries.ends, keys.ends, window, 0, 0.2)
+        return output.flatten(1)
 
-    def under_a_matrix(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
+    def with_mask_matrix(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
         allowed = ~Grid(spans, len(k)).outside(window, q.device)[None, None]
         q, k, v = (each.permute(1, 2, 0, 3) for each in (q, k, v))
         return grouped_attention(q, k, v, allowed, False, 0, 0.2).permute(2, 0, 1, 3).flatten(2)
 
     query, key, value = (each[:, None] for each in (query, key, value))
-    return documents.one_by_one(query, key, value, _DOCUMENTS, under_a_matrix)[:, 0]
+    return documents.one_by_one(query, key, value, _DOCUMENTS, with_mask_matrix)[:, 0]
 
 
 def _rope(interleaved: bool, x: Tensor) -> Tensor:
@@ -84,7 +83,7 @@ def _three_experts(into_main_grad: bool, tokens: Tensor, *weights: Tensor) -> Te
 
 
 def _as_main(tensor: Tensor) -> Tensor:
-    """A copy, in the type of the optimizer's tensors."""
+    """Returns a copy in the dtype of the optimizer's main parameters."""
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
 
@@ -123,10 +122,7 @@ CASES: dict[str, tuple[Kernel, list[tuple[int, ...]]]] = {
     "packed-attention, window": (_and_gradients(partial(_packed, (7, 0))), _PACKED),
     "packed-attention, two-sided": (_and_gradients(partial(_packed, (7, 3))), _PACKED),
     "packed-attention, unmasked": (_and_gradients(partial(_packed, EVERYTHING)), _PACKED),
-    "rmsnorm": (
-        _and_gradients(partial(pointwise.rms_norm, epsilon=1e-5)),
-        [(37, 2, 72), (72,)],
-    ),
+    "rmsnorm": (_and_gradients(partial(pointwise.rms_norm, epsilon=1e-5)), [(37, 2, 72), (72,)]),
     "swiglu": (_and_gradients(pointwise.swiglu), [(37, 2, 106)]),
     "rope, halves": (_and_gradients(partial(_rope, False)), [(37, 2, 5, 24)]),
     "rope, interleaved": (_and_gradients(partial(_rope, True)), [(37, 2, 5, 24)]),

@@ -1,4 +1,4 @@
-"""The part of `mindspeed-tp doctor` that needs no ranks. It must work where imports fail."""
+"""The checks of `mindspeed-tp doctor` that need no ranks. They must work when imports fail."""
 
 from __future__ import annotations
 
@@ -42,12 +42,12 @@ def _installed(package: str) -> str | None:
 def _libraries() -> Iterator[Finding]:
     torch = Version(metadata.version("torch"))
     recent = Version(torch.base_version) >= Version(OLDEST_TORCH)
-    advice = "" if recent else f"; install {OLDEST_TORCH} or newer"
-    yield Finding.of_check("torch", f"{torch}{advice}", recent)
+    hint = "" if recent else f"; install {OLDEST_TORCH} or newer"
+    yield Finding.of_check("torch", f"{torch}{hint}", recent)
     if npu := _installed("torch_npu"):
         fits = Version(npu).release[:3] == torch.release[:3]
-        advice = "" if fits else f"; install torch_npu {torch.base_version}, to match torch"
-        yield Finding.of_check("torch_npu", npu + advice, fits)
+        hint = "" if fits else f"; install torch_npu {torch.base_version}, to match torch"
+        yield Finding.of_check("torch_npu", npu + hint, fits)
     for package in ("transformer_engine", "apex"):
         yield Finding(package, _installed(package) or "absent")
 
@@ -95,5 +95,5 @@ def _kernels() -> Iterator[Finding]:
         detail = "its layers are kept" if serves else "transformer_engine.pytorch does not import"
         yield Finding.of_check("TE", detail, serves)
     chosen = available.chosen(current_backend().device)
-    for job in environment.KERNELS:
-        yield Finding(job, chosen.get(job, "the plain path"))
+    for op in environment.KERNELS:
+        yield Finding(op, chosen.get(op, "the plain path"))

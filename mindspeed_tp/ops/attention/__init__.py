@@ -1,1 +1,1 @@
-"""Masks, tiles, sinks and ALiBi, in the terms of the fused attention kernels."""
+"""Attention with masks, windows, packed documents, sinks and ALiBi, on the fused kernels."""

@@ -1,4 +1,4 @@
-"""ALiBi with no bias matrix: the bias rides in extra features of the queries and keys."""
+"""ALiBi without a bias matrix: the bias is encoded in extra features of the queries and keys."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _EXTRA_FEATURES = 8  # Fused kernels want a head size that is a multiple of 8.
 
 
 def slopes(heads: int) -> list[float]:
-    """By global head index. Heads beyond a power of two take the steps between the others'."""
+    """Returns each head's slope. Heads beyond a power of two get slopes between the others'."""
     power = 1 << (heads.bit_length() - 1)
     whole_steps = [2 ** (-8 * (head + 1) / power) for head in range(power)]
     return whole_steps + [2 ** (-8 * (head + 0.5) / power) for head in range(heads - power)]
@@ -26,8 +26,8 @@ def with_position_bias(
 ) -> tuple[Tensor, Tensor]:
     """Widens `[sequence, batch, heads, size]` so that query . key gains slope x key position.
 
-    Softmax ignores the query's own position. Both factors are cut into terms that even bfloat16
-    holds exactly, and kernels add the products up in float32.
+    The query's position is left out, since softmax ignores it. Both factors are split into terms
+    that even bfloat16 holds exactly, and the kernels sum their products in float32.
     """
     position = once((), (documents, len(key)), lambda: _positions(documents, key))
     digits = torch.stack([position & 0x7F, position & 0x3F80, position & ~0x3FFF], dim=-1)
@@ -44,7 +44,7 @@ def with_position_bias(
 
 
 def _positions(documents: tuple[Document, ...], key: Tensor) -> Tensor:
-    """Each key's place in its document. Larger numbers would cost the scores their precision."""
+    """Returns each key's position within its document. Larger numbers would lose precision."""
     starts = [0, *(each.keys.start for each in documents), len(key)]
     runs = [torch.arange(stop - start, device="cpu") for start, stop in pairwise(starts)]
     return torch.cat(runs).to(key.device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""Gives a rank all keys and values of its heads, and says where its queries lie among them."""
+"""Gathers keys and values over the context-parallel `peers`, and locates this rank's queries."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from mindspeed_tp.ops.attention.masks import Packing, read_documents
 def of_samples(
     queries: int, key: Tensor, value: Tensor, peers: ProcessGroup | None
 ) -> tuple[Tensor, Tensor, Spans]:
-    """`peers` are the context-parallel ranks. Without them, the queries are the last tokens."""
+    """Returns the whole sequence's K and V, and the positions of this rank's `queries` rows.
+
+    K and V are `[sequence, batch, heads, size]`. Without `peers`, the queries are the last tokens.
+    """
     if peers is None:
         return key, value, (range(len(key) - queries, len(key)),)
     spans = own_positions(queries * peers.size(), peers)
@@ -26,14 +29,15 @@ def of_samples(
 def of_packed(
     packing: Packing, key: Tensor, value: Tensor, peers: ProcessGroup | None
 ) -> tuple[Tensor, Tensor, tuple[Document, ...]]:
+    """Like `of_samples` for packed sequences, with the queries' positions for each document."""
     ranks = peers.size() if peers else 1
     found, start = [], 0
     for tokens, padding in read_documents(packing, len(key) * ranks):
-        slot = tokens + padding
-        spans = within(own_positions(slot, peers) if peers else (range(slot),), range(tokens))
-        spare = slot // ranks - sum(map(len, spans))
+        padded = tokens + padding
+        spans = within(own_positions(padded, peers) if peers else (range(padded),), range(tokens))
+        spare = padded // ranks - sum(map(len, spans))
         found.append(Document(range(start, start + tokens), spans, spare))
-        start += slot
+        start += padded
     if peers:  # Each document is cut into chunks by itself.
         by_document = gather_by_rank(key, value, peers).split([each.rows for each in found], dim=1)
         whole = torch.cat(list(map(in_token_order, by_document)))

@@ -16,9 +16,9 @@ Lengths = tuple[tuple[int, ...], ...]
 
 
 def hidden_keys(lengths: Lengths, positions: Tensor) -> Tensor:
-    """`[batch, 1, queries, keys]`, True for the future and for other documents.
+    """Returns `[batch, 1, queries, keys]`, True for future keys and those of other documents.
 
-    `positions` has each query's own key, as `[queries]`.
+    `positions` is `[queries]`, and has each query's index among the keys.
     """
     numbers = [torch.tensor(each, device="cpu") for each in lengths]
     document = torch.stack([torch.repeat_interleave(each) for each in numbers]).to(positions.device)
@@ -27,12 +27,12 @@ def hidden_keys(lengths: Lengths, positions: Tensor) -> Tensor:
 
 
 class DocumentMask(Tensor):
-    """Passes for the matrix of `hidden_keys`, and turns into it when any code reads or edits it.
+    """A lazy tensor that builds the matrix of `hidden_keys` only when code reads or edits it.
 
-    So a program that uses the loader's mask works as ever, and one that only hands it on to
-    attention never pays for it. A single sample has no batch dimension.
+    A program can thus use the data loader's mask as usual, and one that only passes it to attention
+    never builds it. A single sample has no batch dimension.
 
-    Copies keep this class even after a read, since one rank alone may have read it.
+    Copies keep this class even after a read, since only one rank may have read it.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -62,7 +62,7 @@ class DocumentMask(Tensor):
 
     @staticmethod
     def is_unread(mask: object) -> TypeGuard[DocumentMask]:
-        """Whether `mask` is one, and its lengths are still all there is to it."""
+        """Whether `mask` is a `DocumentMask` whose matrix has not been built."""
         return isinstance(mask, DocumentMask) and not mask._built
 
     def is_unedited(self) -> bool:
@@ -75,7 +75,7 @@ class DocumentMask(Tensor):
         return self._built[0]
 
     def like(self, device: torch.device, spans: tuple[range, ...] | None = None) -> DocumentMask:
-        """An unread one of the same documents."""
+        """Returns a new, unread mask for the same documents."""
         return DocumentMask(self.lengths, device, spans or self.spans, self.dim() == 4)
 
     def holding(self, matrix: Tensor) -> DocumentMask:
@@ -106,7 +106,7 @@ class DocumentMask(Tensor):
             return Tensor.detach, (self.matrix(),)
         return DocumentMask, (self.lengths, str(self.device), self.spans, self.dim() == 4)
 
-    # These go to a tensor's memory without an operator.
+    # These read a tensor's memory directly, and so bypass `__torch_dispatch__`.
     def numpy(self, *, force: bool = False) -> Any:
         return self.matrix().numpy(force=force)
 
@@ -126,7 +126,7 @@ class DocumentMask(Tensor):
 def share(
     masks: Sequence[object], samples: int, length: int, group: ProcessGroup
 ) -> list[DocumentMask] | None:
-    """The first rank's masks, on every rank's device. None unless they are all still lengths."""
+    """Broadcasts the first rank's masks as lengths. Returns None unless all of them are unread."""
     table = torch.zeros(len(masks), samples, length, dtype=torch.int32, device="cpu")
     for rows, mask in zip(table, masks, strict=True):
         if DocumentMask.is_unread(mask) and mask.shape == (samples, 1, length, length):
@@ -146,7 +146,7 @@ def share(
 
 
 def collate(samples: Sequence[Tensor], **_: object) -> Tensor:
-    """For torch's `default_collate`, which would allocate the matrices."""
+    """Batches masks for torch's `default_collate`, which would otherwise build their matrices."""
     unread = [each for each in samples if DocumentMask.is_unread(each)]
     if len(unread) == len(samples) and {each.shape for each in unread} == {unread[0].shape[-3:]}:
         return DocumentMask(tuple(each.lengths[0] for each in unread), unread[0].device)

@@ -1,4 +1,4 @@
-"""Attention inside each of several documents that lie end to end: together, or one by one."""
+"""Attention within each document of a packed sequence, in one kernel call or in one for each."""
 
 from __future__ import annotations
 
@@ -22,13 +22,12 @@ def one_by_one(
     documents: Sequence[Document],
     attend: Callable[[Tensor, Tensor, Tensor, Spans], Tensor],
 ) -> Tensor:
-    """`[rows, batch, heads, size]` to `[rows, batch, heads x size]`, with zeros for padding."""
+    """Attends per document: `[rows, batch, heads, size]` to `[rows, batch, heads x size]`."""
     keys, width = [each.keys for each in documents], query.size(2) * value.size(-1)
     queries = query.split([each.rows for each in documents])
     outputs = []
-    for each, q, k, v in zip(
-        documents, queries, rows_of(key, keys), rows_of(value, keys), strict=True
-    ):
+    inputs = queries, rows_of(key, keys), rows_of(value, keys)
+    for each, q, k, v in zip(documents, *inputs, strict=True):
         if each.spans:
             outputs.append(attend(q[: each.queries], k, v, each.spans))
         if each.padding:
@@ -37,17 +36,17 @@ def one_by_one(
 
 
 class Rows(NamedTuple):
-    """The runs of rows that a packed kernel takes as its sequences."""
+    """The row ranges that a packed kernel takes as its sequences."""
 
     ends: Ends
-    #: None if they are simply all rows.
+    #: The indices of those rows, or None for all rows.
     picked: Tensor | None
 
     def of(self, tensor: Tensor) -> Tensor:
         return tensor if self.picked is None else tensor.index_select(0, self.picked)
 
     def put_back(self, taken: Tensor, total: int) -> Tensor:
-        """With zeros in the other rows."""
+        """Inverts `of`: returns `total` rows, with zeros in those that were not picked."""
         if self.picked is None:
             return taken
         return taken.new_zeros(total, *taken.shape[1:]).index_copy(0, self.picked, taken)
@@ -56,9 +55,9 @@ class Rows(NamedTuple):
 def packed_rows(
     documents: tuple[Document, ...], window: Window, query: Tensor, key: Tensor
 ) -> tuple[Rows, Rows] | None:
-    """Of the queries and the keys, such that each run's last query belongs to its last key.
+    """Picks query and key rows so that each sequence's last query aligns with its last key.
 
-    None if the window does not allow that, or there is only padding.
+    Returns None if the window does not allow that, or if there is only padding.
     """
 
     def plan() -> tuple[Rows, Rows] | None:

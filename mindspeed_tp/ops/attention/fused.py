@@ -1,4 +1,4 @@
-"""Attention of any run of query heads, on the fused kernels."""
+"""Attention on the fused kernels for any range of query heads, even with partial KV groups."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from mindspeed_tp.ops.parts import rows_of
 
 @dataclass(frozen=True)
 class FusedAttention:
-    """Takes `[rows, batch, heads, size]` to `[rows, batch, heads x size]`."""
+    """Attention from `[rows, batch, heads, size]` inputs to `[rows, batch, heads x size]`."""
 
     #: The number of query heads for each K/V head.
     group_sizes: list[int]
     scale: float
     dropout: float
-    #: Each has an entry for each query head.
+    #: These two have one entry per query head.
     sinks: Tensor | None = None
     alibi_slopes: Tensor | None = None
     soft_cap: float | None = None
@@ -37,7 +37,7 @@ class FusedAttention:
     def attend(
         self, mask: Mask, query: Tensor, key: Tensor, value: Tensor, documents: tuple[Document, ...]
     ) -> Tensor:
-        """`mask` holds inside each document. Several need a batch of one."""
+        """Attends within each document under `mask`. Several documents need a batch size of 1."""
         if self.alibi_slopes is not None:
             query, key = alibi.with_position_bias(query, key, self.alibi_slopes, documents)
         first = documents[0]
@@ -54,7 +54,7 @@ class FusedAttention:
     def _packed(
         self, mask: Mask, query: Tensor, key: Tensor, value: Tensor, documents: tuple[Document, ...]
     ) -> Tensor | None:
-        """None if no kernel fits."""
+        """Attends with the packed kernel, or returns None if that cannot take these inputs."""
         batch = query.size(1)
         runs = batch * sum(len(each.spans) for each in documents)
         tokens = batch * sum(len(each.keys) * len(each.spans) for each in documents)
@@ -81,11 +81,11 @@ class FusedAttention:
         else:
             blocks = plain_blocks(mask, spans, len(key))
         counts, keys, masks = map(list, zip(*blocks, strict=True))
-        pieces = masks, _cut(query, counts, 0), rows_of(key, keys), rows_of(value, keys)
+        pieces = masks, _split(query, counts, 0), rows_of(key, keys), rows_of(value, keys)
         return _cat(list(map(self._block, *pieces)), 0)
 
     def _block(self, mask: Mask, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """A causal `mask` puts the last query at the last key."""
+        """Attends for one block of queries. A causal mask aligns the last query and key."""
         if self.sinks is not None:
             q, k, v, mask = with_sinks(query, key, value, mask, self.sinks, self.scale)
             whole = Document(range(len(k)), (range(len(k) - len(q), len(k)),))
@@ -103,24 +103,24 @@ class FusedAttention:
         return mask.without_blind(_cat(outputs, 2))
 
     def _calls(self, query: Tensor, key: Tensor, value: Tensor) -> list[tuple[Tensor, ...]]:
-        """A kernel call takes groups of one size: at most a partial, a whole and a partial run."""
+        """Splits the heads into at most three kernel calls, each with KV groups of one size."""
         runs = [(size, len(list(run))) for size, run in groupby(self.group_sizes)]
         heads, groups = [size * count for size, count in runs], [count for _, count in runs]
-        cuts = _cut(query, heads, 1), _cut(key, groups, 1), _cut(value, groups, 1)
+        cuts = _split(query, heads, 1), _split(key, groups, 1), _split(value, groups, 1)
         return list(zip(*cuts, strict=True))
 
 
 def end_to_end(tensor: Tensor) -> Tensor:
-    """`[rows, batch, ...]` to `[batch x rows, 1, ...]`."""
+    """Reshapes `[rows, batch, ...]` to `[batch x rows, 1, ...]`."""
     return tensor.transpose(0, 1).flatten(0, 1)[:, None]
 
 
 def side_by_side(output: Tensor, batch: int) -> Tensor:
-    """`[batch x rows, ...]` to `[rows, batch, features]`."""
+    """Reshapes `[batch x rows, ...]` to `[rows, batch, features]`."""
     return output.view(batch, len(output) // batch, -1).transpose(0, 1).contiguous()
 
 
-def _cut(tensor: Tensor, sizes: list[int], dim: int) -> tuple[Tensor, ...]:
+def _split(tensor: Tensor, sizes: list[int], dim: int) -> tuple[Tensor, ...]:
     return tensor.split(sizes, dim) if len(sizes) > 1 else (tensor,)
 
 

@@ -1,7 +1,7 @@
-"""Carries out one rank's part of a plan for sharing attention's work.
+"""Runs one rank's part of a plan for attention load balancing.
 
 inputs:   |-- to their workers --|
-kernels:  |-- some own tasks ----|-- borrowed tasks --|-- the other own tasks --|
+kernels:  |-- some own tasks ----|-- received tasks --|-- the other own tasks --|
 outputs:                                              |-- to their owners ------|
 """
 
@@ -18,21 +18,23 @@ from mindspeed_tp.layout.load_balancing import Call, Delivery, Task, deliveries
 from mindspeed_tp.layout.queries import shifted
 from mindspeed_tp.ops.parts import Region, joined, parts_of
 
-#: From a task's query, key, value and perhaps sinks to `[rows, batch, heads x size]`.
+#: Maps a task and its query, key, value and optional sinks to `[rows, batch, heads x size]`.
 Attend = Callable[..., Tensor]
 
 
 def attend_together(
     call: Call, tasks: tuple[Task, ...], group: ProcessGroup, held: Sequence[Tensor], attend: Attend
 ) -> Tensor:
-    """`held` has the query, key, value and perhaps sinks of this rank's heads, all of one type.
+    """Runs this rank's tasks, and returns its projection's input as `[rows, batch, features]`.
 
-    Returns the features that its projection takes, as `[rows, batch, features]`.
+    `held` has the query, key, value and optionally the sinks of this rank's heads, in one dtype.
     """
     rank, routes = group.rank(), deliveries(call, tasks)
     of_own_heads = [task for task in tasks if task.holder == rank]
-    borrowed = [task for task in tasks if task.worker == rank != task.holder]
-    early, late = _in_two([task for task in of_own_heads if task.worker == rank], call, rank)
+    received = [task for task in tasks if task.worker == rank != task.holder]
+    early, late = _early_and_late(
+        [task for task in of_own_heads if task.worker == rank], call, rank
+    )
     inputs = _inputs(call, rank, of_own_heads, held)
     outputs: dict[Delivery, Tensor] = {}
 
@@ -43,16 +45,16 @@ def attend_together(
         outputs.update(zip(own_routes, parts_of(attend(task, *tensors), regions), strict=True))
 
     count = len(held)
-    slots = [Slot(task.holder, shape) for task in borrowed for shape in _shapes(call, task)[:count]]
-    lending = Messages(group, slots)
-    lent = [(t.worker, tensor) for t in of_own_heads if t.worker != rank for tensor in inputs[t]]
-    link = lending.send(lent, *held)
-    if not of_own_heads:  # DDP waits for the gradients of the norms that they came from.
+    slots = [Slot(task.holder, shape) for task in received for shape in _shapes(call, task)[:count]]
+    sending = Messages(group, slots)
+    sent = [(t.worker, tensor) for t in of_own_heads if t.worker != rank for tensor in inputs[t]]
+    link = sending.send(sent, *held)
+    if not of_own_heads:  # Keep `held` in the graph: DDP waits for the Q and K norms' gradients.
         link = torch.cat([link, *(each[:0].flatten() for each in held)])
     for task in early:
         compute(task, inputs[task])
-    link, arrived = lending.receive(link)
-    for index, task in enumerate(borrowed):
+    link, arrived = sending.receive(link)
+    for index, task in enumerate(received):
         compute(task, arrived[index * count : (index + 1) * count])
 
     awaited = [route for route in routes if route.receiver == rank != route.task.worker]
@@ -73,8 +75,8 @@ def attend_together(
     return joined((call.queries.rows, call.batch, len(own)), parts, link)
 
 
-def _in_two(own: list[Task], call: Call, rank: int) -> tuple[list[Task], list[Task]]:
-    """Those that hide the inputs' way, and those that hide the outputs'."""
+def _early_and_late(own: list[Task], call: Call, rank: int) -> tuple[list[Task], list[Task]]:
+    """Splits own tasks into those that overlap the inputs' transfer and the outputs' transfer."""
     if len(call.layout.head_group_of(rank)) > 1:  # Others wait for their outputs too.
         return own, []
     return own[: len(own) // 2], own[len(own) // 2 :]
@@ -94,10 +96,8 @@ def _inputs(
 
 
 def _shapes(call: Call, task: Task) -> list[tuple[int, ...]]:
-    """Of the query, key, value and sinks."""
-    heads, keys = (
-        len(task.heads),
-        (len(task.keys), call.batch, len(call.layout.groups_of(task.heads))),
-    )
+    """Returns the shapes of a task's query, key, value and sinks."""
+    heads = len(task.heads)
+    keys = (len(task.keys), call.batch, len(call.layout.groups_of(task.heads)))
     query = (len(task.rows), call.batch, heads, call.key_size)
     return [query, (*keys, call.key_size), (*keys, call.value_size), (heads,)]

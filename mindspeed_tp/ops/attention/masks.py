@@ -1,4 +1,4 @@
-"""Attention masks, in the terms of `scaled_dot_product_attention`."""
+"""Represents attention masks by their structure where possible, since a matrix is slower."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ EVERYTHING: Window = (-1, -1)
 
 
 class Grid(NamedTuple):
-    """Where the queries lie among the keys."""
+    """The positions of this rank's queries among all the keys."""
 
     spans: tuple[range, ...]
     keys: int
@@ -34,12 +34,12 @@ class Grid(NamedTuple):
         return sum(map(len, self.spans))
 
     def positions(self, device: torch.device) -> Tensor:
-        """The queries' own keys, as `[queries, 1]`."""
+        """Returns each query's index among the keys, as `[queries, 1]`."""
         runs = [torch.arange(span.start, span.stop, device=device) for span in self.spans]
         return torch.cat(runs)[:, None]
 
     def outside(self, window: Window, device: torch.device) -> Tensor:
-        """`[queries, keys]`, True for the keys outside each query's window."""
+        """Returns `[queries, keys]`, True for the keys outside each query's window."""
         before, after = (self.keys + self.queries if reach < 0 else reach for reach in window)
         key, own = torch.arange(self.keys, device=device), self.positions(device)
         return (key < own - before) | (key > own + after)
@@ -47,24 +47,24 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class Mask:
-    """One of: nothing hidden, `causal`, a `window`, or the matrix `allowed`."""
+    """An attention mask: none at all, `causal`, a sliding `window`, or the matrix `allowed`."""
 
     causal: bool = False
     window: Window | None = None
     #: True where a query may attend to a key. Broadcasts to `[batch, heads, queries, keys]`.
     allowed: Tensor | None = None
-    #: True for queries that may attend to nothing. `allowed` shows them all keys.
+    #: True for fully masked queries. `allowed` shows them all keys, to avoid NaN.
     blind: Tensor | None = None
-    #: Whether those give zeros. Stock's local attention spreads them evenly over all keys.
+    #: Whether those output zeros. In stock's local attention they attend evenly to all keys.
     blind_give_zeros: bool = False
-    #: Beside `causal` or a causal `window`: a query sees only its own document.
+    #: With `causal` or a causal `window`, limits each query to its own document.
     documents: Lengths | None = None
-    #: Whether it follows from the type alone, and the caller gave no tensor.
+    #: Whether it comes from the mask type alone, because the caller gave no tensor.
     implied: bool = False
 
     @property
     def reach(self) -> Window:
-        """What it says inside a document, unless it is a matrix."""
+        """The window that is equivalent to this mask within a document, unless it is a matrix."""
         before, after = self.window or (CAUSAL if self.causal else EVERYTHING)
         return max(before, -1), max(after, -1)
 
@@ -85,14 +85,14 @@ class Mask:
         return replace(self, allowed=narrow(self.allowed), blind=narrow(self.blind))
 
     def without_blind(self, output: Tensor) -> Tensor:
-        """Zeros for the queries that see no key, in `[sequence, batch, heads x size]`."""
+        """Zeroes the rows of fully masked queries in `[sequence, batch, heads x size]`."""
         if self.blind is None or not self.blind_give_zeros:
             return output
         blind = self.blind.permute(2, 0, 1, 3)
         return output.unflatten(2, (blind.size(2), -1)).masked_fill(blind, 0).flatten(2)
 
     def hidden(self, grid: Grid, device: torch.device) -> Tensor:
-        """As a matrix with four dimensions, True for the keys that a query cannot see."""
+        """Returns the mask as a 4-D matrix, True for the keys that a query cannot see."""
         if self.allowed is not None:
             return ~self.allowed if self.blind is None else ~self.allowed | self.blind
         outside = grid.outside(self.reach, device)[None, None]
@@ -102,7 +102,7 @@ class Mask:
 
 
 def once(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
-    """`read()`, or its last result in this pass if no source has been edited since."""
+    """Returns `read()`, cached under `how` for this forward pass until a source is edited."""
     cache = forward_context.current().masks
     # A host tensor costs no sync, and NumPy may have edited it. An inference tensor has no version.
     if cache is None or any(source.is_cpu or source.is_inference() for source in sources):
@@ -111,17 +111,17 @@ def once(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
     states = ((each.data_ptr(), each.shape, each.stride(), each._version) for each in sources)
     identity = (*states, how)
     if identity not in cache:
-        cache[identity] = sources, read()  # With the sources, so that their addresses stay taken.
+        cache[identity] = sources, read()  # Holding the sources keeps their addresses unique.
     return cache[identity][1]
 
 
 def on_host(bounds: Tensor) -> Tensor:
-    """With one host sync for a whole pass."""
+    """Copies a tensor to the host, at most once per forward pass."""
     return once([bounds], "on the host", bounds.cpu)
 
 
 def own_rows(masked: Tensor, grid: Grid) -> Tensor:
-    """A user's mask, checked, with four dimensions and only the rows of these queries."""
+    """Validates a user's mask, and returns it in 4-D with only the rows of this rank's queries."""
     if masked.dtype != torch.bool:
         raise TypeError(
             f"attention_mask is {masked.dtype}; it must be torch.bool, True where a key is hidden."
@@ -129,10 +129,8 @@ def own_rows(masked: Tensor, grid: Grid) -> Tensor:
     spans, keys = grid.spans, grid.keys
     if len(spans) > 1 and masked.shape[-2:] == (keys, keys):  # not cut for context parallelism
         masked = torch.cat([masked[..., span.start : span.stop, :] for span in spans], dim=-2)
-    if masked.dim() > 4 or any(
-        size not in (1, full)
-        for size, full in zip(reversed(masked.shape), (keys, grid.queries), strict=False)
-    ):
+    sizes = zip(reversed(masked.shape), (keys, grid.queries), strict=False)
+    if masked.dim() > 4 or any(size not in (1, full) for size, full in sizes):
         raise ValueError(
             f"attention_mask has shape {tuple(masked.shape)}; it must broadcast to "
             f"[batch, heads, {grid.queries}, {keys}], over the whole sequence."
@@ -143,9 +141,9 @@ def own_rows(masked: Tensor, grid: Grid) -> Tensor:
 def from_matrix(
     hidden: Tensor, window: Window | None, grid: Grid, blind_give_zeros: bool = False
 ) -> Mask:
-    """Hides the keys of `hidden`, and those outside the window.
+    """Builds a mask that hides the keys marked in `hidden` and those outside the window.
 
-    One host sync spots the masks that the fused kernels need no matrix for.
+    It spends one host sync to recognise causal and empty masks, which need no matrix.
     """
     facts = [hidden.any(), hidden.all(-1).any()]
     if hidden.shape[-2:] == (grid.queries, grid.keys) and grid.queries <= grid.keys:
@@ -164,7 +162,7 @@ def from_matrix(
 
 
 def band_mask(queries: int, keys: int, first: int, last: int, like: Tensor) -> Mask:
-    """Query `i` sees the keys from `i + first` to `i + last`."""
+    """Returns a mask in which query `i` sees the keys from `i + first` to `i + last`."""
 
     def band() -> Mask:
         everything = like.new_ones(1, 1, queries, keys, dtype=torch.bool)
@@ -182,18 +180,18 @@ class Packing(Protocol):
 
 
 def read_documents(packing: Packing, tokens: int) -> list[tuple[int, int]]:
-    """For each document that takes up any row: its tokens, and the padding after it."""
+    """Returns the token count and the trailing padding of each document that has any rows."""
     ends, padded = packing.cu_seqlens_q, packing.cu_seqlens_q_padded
-    slots = ends if padded is None else padded
-    return once((ends, slots), tokens, lambda: _documents(ends, slots, tokens))
+    padded = ends if padded is None else padded
+    return once((ends, padded), tokens, lambda: _documents(ends, padded, tokens))
 
 
 def _documents(true_ends: Tensor, padded_ends: Tensor, tokens: int) -> list[tuple[int, int]]:
-    ends, slots = on_host(true_ends).tolist(), on_host(padded_ends).tolist()
-    slots[-1] = tokens if slots[-1] <= tokens else -1
+    ends, padded = on_host(true_ends).tolist(), on_host(padded_ends).tolist()
+    padded[-1] = tokens if padded[-1] <= tokens else -1
     lengths = [stop - start for start, stop in pairwise(ends)]
-    documents = [(n, b - a - n) for n, (a, b) in zip(lengths, pairwise(slots), strict=True)]
-    if slots[0] != 0 or min(min(document) for document in documents) < 0:
+    documents = [(n, b - a - n) for n, (a, b) in zip(lengths, pairwise(padded), strict=True)]
+    if padded[0] != 0 or min(min(document) for document in documents) < 0:
         raise ValueError(
             f"cu_seqlens_q is {ends}; it must rise from 0 and, with any padding, stay within the "
             f"{tokens} tokens of the whole sequence."

@@ -14,9 +14,9 @@ from mindspeed_tp.ops.attention.masks import Mask
 def with_sinks(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask, logits: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor, Mask]:
-    """Widens `[sequence, batch, heads, size]` so that each head gives a new first key its logit.
+    """Prepends a sink key to `[sequence, batch, heads, size]`, for which head h scores `logits[h]`.
 
-    The query may gain a first row too, which keeps a causal mask square. Drop its output.
+    The query may gain a first row too, which keeps a causal mask square. Drop that row's output.
     """
     # 1 / scale in two terms, since half precision would round it.
     spacing = torch.finfo(key.dtype).eps * 2 ** (math.frexp(1 / scale)[1] - 1)

@@ -1,13 +1,15 @@
-"""Attention whose logits are capped. No fused kernel has that, so it goes in blocks of queries."""
+"""Attention with soft-capped logits. No fused kernel has that, so it runs in blocks of queries."""
 
 from __future__ import annotations
+
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-_QUERIES = 256
+_BLOCK_QUERIES = 256
 
 
 def capped(logits: Tensor, cap: float) -> Tensor:
@@ -24,7 +26,7 @@ def capped_attention(
     dropout: float,
     scale: float,
 ) -> Tensor:
-    """As `grouped_attention`. The backward pass forms each block's probabilities again."""
+    """Like `grouped_attention`, with a cap. The backward pass recomputes each block's softmax."""
 
     def block(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None) -> Tensor:
         by_group = query.unflatten(1, (key.size(1), -1))
@@ -41,17 +43,11 @@ def capped_attention(
 
     if allowed is not None:
         allowed = allowed.expand(-1, -1, query.size(2), -1)
+    recomputed = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=dropout > 0)
     outputs, offset = [], key.size(2) - query.size(2)
-    for number, own in enumerate(query.split(_QUERIES, 2)):
-        rows = slice(number * _QUERIES, number * _QUERIES + own.size(2))
+    for number, own in enumerate(query.split(_BLOCK_QUERIES, 2)):
+        rows = slice(number * _BLOCK_QUERIES, number * _BLOCK_QUERIES + own.size(2))
         keys = slice(offset + rows.stop if causal else None)
-        inputs = (
-            own,
-            key[:, :, keys],
-            value[:, :, keys],
-            None if allowed is None else allowed[:, :, rows],
-        )
-        outputs.append(
-            checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=dropout > 0)
-        )
+        mask = None if allowed is None else allowed[:, :, rows]
+        outputs.append(recomputed(own, key[:, :, keys], value[:, :, keys], mask))
     return torch.cat(outputs, 2)

@@ -1,4 +1,4 @@
-"""Cuts attention into blocks of queries, each with only the keys that it can see."""
+"""Splits attention into blocks of queries, each with only the keys that it can see."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mindspeed_tp.ops.attention.masks import Mask, band_mask
 
-_FEWEST_QUERIES = 256  # Smaller blocks would leave the kernels idle.
+_MIN_QUERIES = 256  # Smaller blocks would leave the kernels idle.
 
 
 class Block(NamedTuple):
@@ -19,7 +19,7 @@ class Block(NamedTuple):
 
 
 def plain_blocks(mask: Mask, spans: tuple[range, ...], keys: int) -> list[Block]:
-    """`spans` are the queries' positions among the keys."""
+    """Returns the blocks for a mask without a window. `spans` are the queries' positions."""
     if not mask.causal:
         return [Block(sum(map(len, spans)), range(keys), mask)]
     return [Block(len(span), range(span.stop), Mask(len(span) > 1)) for span in spans]
@@ -28,12 +28,12 @@ def plain_blocks(mask: Mask, spans: tuple[range, ...], keys: int) -> list[Block]
 def window_blocks(
     window: tuple[int, int], spans: tuple[range, ...], key: Tensor
 ) -> Iterator[Block]:
-    """Each query sees `window` keys before and after it; a negative number sets no limit.
+    """Yields the blocks for a window of (before, after) keys, where a negative sets no limit.
 
     Work and masks grow with the window times the sequence, not with the sequence squared.
     """
     before, after = (len(key) if reach < 0 else reach for reach in window)
-    size = max(before + after, _FEWEST_QUERIES)
+    size = max(before + after, _MIN_QUERIES)
     for span in spans:
         for start in range(span.start, span.stop, size):
             stop = min(start + size, span.stop)
@@ -42,6 +42,5 @@ def window_blocks(
                 yield Block(queries, keys, Mask(causal=queries > 1))
             else:
                 own = start - keys.start
-                yield Block(
-                    queries, keys, band_mask(queries, len(keys), own - before, own + after, key)
-                )
+                band = band_mask(queries, len(keys), own - before, own + after, key)
+                yield Block(queries, keys, band)
