@@ -25,11 +25,12 @@ def refusals() -> str:
         (
             entry.feature,
             ", ".join(f"`{name}`" for name in [*entry.fields, *(entry.condition or ())[:1]]),
+            entry.needs.value,
             entry.hint,
         )
         for entry in REFUSED.values()
     )
-    return table(("Feature", "Config fields", "What to do"), rows)
+    return table(("Feature", "Config fields", "Axes that must be equal", "What to do"), rows)
 
 
 def patches() -> str:

@@ -1,12 +1,11 @@
-"""The state of the forward pass in flight: all that one call has to tell the calls inside it."""
+"""The forward context: what an outer call of a forward pass has to tell the calls inside it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, MutableMapping, MutableSet
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
-from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -19,20 +18,9 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 
-class Seen(NamedTuple):
-    """What the tensor-parallel groups have carried. Only there need a gather ask for sizes."""
-
-    uneven_rows: MutableSet[ProcessGroup]
-    uneven_features: MutableSet[ProcessGroup]
-    #: The rows that a column layer has just gathered, which the next row layer returns.
-    rows_brought: MutableMapping[ProcessGroup, Split]
-
-
-#: A user's own call may be given a tensor of any earlier pass, so it goes by all that was seen.
-SEEN_IN_THIS_PROCESS = Seen(WeakSet(), WeakSet(), WeakKeyDictionary())
-
-
 class Encoder(NamedTuple):
+    """The encoder of a model that has two sequences, and the split of its own."""
+
     block: Module
     sequence: Split
 
@@ -41,19 +29,15 @@ class ForwardContext(NamedTuple):
     """The defaults hold for layers that are called directly, outside any model."""
 
     model: Module | None = None
-    seen: Seen = SEEN_IN_THIS_PROCESS
-    #: Each way in which rows were cut or gathered in the model's pass so far.
-    cuts: set[tuple[ProcessGroup, Split]] | None = None
+    #: The `History` of each group in this model's pass.
+    histories: dict[ProcessGroup, Any] | None = None
     #: What was read from each mask on a device, so that it costs one host sync and not one a layer.
     masks: dict[Hashable, tuple[object, Any]] | None = None
-
-    #: How the sequence is split under sequence parallelism.
-    sequence: Split | None = None
-    #: In its place, the length that a user gave to `sequence_length`.
+    #: The length that a user has given to `sequence_length`, or else the split that is recorded.
+    #: Only `collectives/sequence.py` sets these two.
     given_length: int | None = None
-    #: The other sequence of a model that has two.
+    sequence: Split | None = None
     encoder: Encoder | None = None
-
     #: In the allgather dispatcher: how the tokens of all ranks of its group are split.
     dispatched_tokens: Split | None = None
     #: In the router: the factors of its z-loss, in the log and in the gradient.
@@ -62,13 +46,12 @@ class ForwardContext(NamedTuple):
     vocabulary: Cut | None = None
     #: In a loss: the logits and the targets need nothing more to suit stock's code.
     logits_are_stocks: bool = False
-
-    #: The module whose hook entered this state, and the state that it found.
+    #: The module whose hook entered this context, and the context that it found.
     entered_by: tuple[Module, ForwardContext] | None = None
 
 
 _OUTSIDE = ForwardContext()
-_state = ContextVar("forward pass", default=_OUTSIDE)
+_state = ContextVar("forward context", default=_OUTSIDE)
 
 
 def current() -> ForwardContext:
@@ -76,10 +59,10 @@ def current() -> ForwardContext:
 
 
 def new_for(model: Module) -> ForwardContext:
-    """It takes nothing over from a pass around it, not even from one of the same model."""
-    around, seen = current(), Seen(set(), set(), {})
+    """Starts a model's pass. It takes nothing over from a pass around it."""
+    around = current()
     given_length = around.given_length if around.model is None else None
-    return ForwardContext(model, seen, cuts=set(), masks={}, given_length=given_length)
+    return ForwardContext(model, histories={}, masks={}, given_length=given_length)
 
 
 @contextmanager

@@ -1,7 +1,11 @@
-"""How the sequence in flight is split under sequence parallelism.
+"""How the sequence is split under sequence parallelism.
 
 A rank cannot tell the whole length from its own rows: on 4 ranks, 9 and 10 both give rank 0 three.
-So the model puts the split on record for the span of its forward pass.
+So the split comes from the first of these three sources that has it:
+
+1. A user has given the length to `sequence_length`.
+2. The model has recorded the split for its forward pass, with `recorded`.
+3. The ranks exchange their sizes, which costs a collective and a host sync.
 """
 
 from __future__ import annotations
@@ -12,14 +16,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import forward_context
-from mindspeed_tp.collectives.forward_context import SEEN_IN_THIS_PROCESS
+from mindspeed_tp.collectives import forward_context, history
+from mindspeed_tp.collectives.forward_context import ForwardContext
 from mindspeed_tp.collectives.sizes import exchange_sizes
 from mindspeed_tp.layout import Split
 
 
 def sequence_length(length: int) -> AbstractContextManager[None]:
-    """Tell the sequence-parallel layers called in this block the whole sequence's length.
+    """Tells the sequence-parallel layers that are called in this block the whole sequence's length.
 
     `GPTModel` does so by itself. Layers called directly exchange their sizes without it.
     """
@@ -28,28 +32,38 @@ def sequence_length(length: int) -> AbstractContextManager[None]:
     return forward_context.changed(sequence=None, given_length=length)
 
 
+def context_with(split: Split | None) -> ForwardContext:
+    """Returns the current forward context with `split` recorded, in place of any earlier one."""
+    return forward_context.current()._replace(sequence=split, given_length=None)
+
+
 def recorded(split: Split | None) -> AbstractContextManager[None]:
-    return forward_context.changed(sequence=split, given_length=None)
+    """Records `split` for the layers that are called in this block."""
+    return forward_context.within(context_with(split))
 
 
-def recorded_split(group: ProcessGroup) -> Split | None:
-    state = forward_context.current()
-    return split_of_length(state.given_length, group) if state.given_length else state.sequence
+def known_split(group: ProcessGroup) -> Split | None:
+    """Returns the split that is given or recorded, without any communication."""
+    context = forward_context.current()
+    if context.given_length:
+        return split_of_length(context.given_length, group)
+    return context.sequence
+
+
+def exchanged_split(local: Tensor, group: ProcessGroup) -> Split:
+    """Asks all ranks how many rows they have. `local` is this rank's `[rows, ...]`."""
+    split = history.record_rows(exchange_sizes(local, 0, group), group)
+    history.in_pass(group).last_exchanged = split
+    return split
 
 
 def split_of_length(length: int, group: ProcessGroup) -> Split:
-    return _noted(Split.of_sequence(length, group.size()), group)
-
-
-def split_of_whole(length: int, group: ProcessGroup) -> Split:
-    """The split that a sequence of `length` rows is to be scattered by."""
-    split = recorded_split(group)
-    return split if split and split.total == length else split_of_length(length, group)
+    return history.record_rows(Split.of_sequence(length, group.size()), group)
 
 
 def split_of_local(local: Tensor, group: ProcessGroup) -> Split:
-    """The split that `local` holds this rank's rows of."""
-    split = recorded_split(group)
+    """Returns the split of the sequence of which `local` has this rank's `[rows, ...]`."""
+    split = known_split(group)
     if split is None:
         return exchanged_split(local, group)
     # An exchange could hang here: a rank that has just as many rows would not come to it.
@@ -64,14 +78,16 @@ def split_of_local(local: Tensor, group: ProcessGroup) -> Split:
 
 
 def uneven_split_of_local(local: Tensor, group: ProcessGroup) -> Split | None:
-    """For stock's code: None, at no cost, unless there is reason to think the rows uneven."""
-    state = forward_context.current()
-    if record := recorded_split(group):
-        may_differ = not record.even
-    elif state.cuts is not None and not state.cuts:  # They come from outside the model's pass.
+    """Is `split_of_local` for stock's layers. It returns None for rows that are even.
+
+    With no known split, it exchanges sizes only if the group has carried uneven rows.
+    """
+    if known := known_split(group):
+        may_differ = not known.even
+    elif forward_context.current().model is None or history.in_pass(group).sequence_splits:
+        may_differ = history.in_pass(group).has_uneven_rows
+    else:  # This pass has split nothing yet, so the rows come from outside it.
         may_differ = has_carried_uneven_rows(group)
-    else:
-        may_differ = group in state.seen.uneven_rows
     if not may_differ:
         return None
     split = split_of_local(local, group)
@@ -80,30 +96,20 @@ def uneven_split_of_local(local: Tensor, group: ProcessGroup) -> Split | None:
 
 def has_carried_uneven_rows(group: ProcessGroup) -> bool:
     """Until it has, stock's layers take rows of an unknown origin to be even, as stock does."""
-    is_seen = group in SEEN_IN_THIS_PROCESS.uneven_rows
-    return is_seen and not torch.cuda.is_current_stream_capturing()
+    has_carried = history.in_process(group).has_uneven_rows
+    return has_carried and not torch.cuda.is_current_stream_capturing()
 
 
-def exchanged_split(local: Tensor, group: ProcessGroup) -> Split:
-    split = _noted(exchange_sizes(local, 0, group), group)
-    forward_context.current().seen.rows_brought[group] = split
-    return split
+def split_of_whole(length: int, group: ProcessGroup) -> Split:
+    """Returns the split by which to scatter a whole sequence of `length` rows."""
+    split = known_split(group)
+    return split if split and split.total == length else split_of_length(length, group)
 
 
 def split_to_return(length: int, group: ProcessGroup) -> Split:
-    """As `split_of_whole`, but rows that were just gathered with no record go back as they came."""
-    brought = forward_context.current().seen.rows_brought.pop(group, None)
-    record = recorded_split(group)
-    if brought and brought.total == length and (record is None or record.total != length):
+    """Is `split_of_whole` for a row layer: rows that were just gathered go back as they came."""
+    past, known = history.in_pass(group), known_split(group)
+    brought, past.last_exchanged = past.last_exchanged, None
+    if brought and brought.total == length and (known is None or known.total != length):
         return brought
     return split_of_whole(length, group)
-
-
-def _noted(split: Split, group: ProcessGroup) -> Split:
-    state = forward_context.current()
-    if state.cuts is not None:
-        state.cuts.add((group, split))
-    if not split.even:
-        state.seen.uneven_rows.add(group)
-        SEEN_IN_THIS_PROCESS.uneven_rows.add(group)
-    return split

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -19,11 +20,12 @@ from torch import Tensor
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends import backend_of
+from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.mask_rules import MaskRules, TERules, checked
-from mindspeed_tp.layers.shard_descriptions import describe_uneven
-from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.layers.shard_spec import rows
+from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layers.unfused_attention import UnfusedAttention
-from mindspeed_tp.layout import ModelLayout, Partition, cost, load_balancing, refusals
+from mindspeed_tp.layout import ModelLayout, axes, cost, load_balancing, refusals
 from mindspeed_tp.layout.load_balancing import Task
 from mindspeed_tp.layout.queries import Document, Queries, Spans, of_batch
 from mindspeed_tp.layout.reasons import Reasons
@@ -37,6 +39,8 @@ from mindspeed_tp.ops.attention.soft_cap import capped
 from mindspeed_tp.ops.gemm import autocast_dtype
 from mindspeed_tp.ops.parts import zeros_from
 
+#: Megatron's name for the attention sinks, of which each head has one.
+SINKS = "softmax_offset"
 #: From a mask, a task, and its query, key, value and perhaps sinks to `[rows, batch, features]`.
 Kernels = Callable[..., Tensor]
 
@@ -62,16 +66,17 @@ class UnalignedDotProductAttention(UnfusedAttention):
     ) -> None:
         heads = layout.attention.held[pg_collection.tp.rank()]
         # To stock's code, every rank has this one's heads, each with a K and V of its own.
-        virtual = config_with(
+        nominal = config_with(
             config,
-            num_attention_heads=len(heads) * layout.ranks,
-            num_query_groups=len(heads) * layout.ranks,
+            **nominal_sizes(
+                layout.ranks, num_attention_heads=len(heads), num_query_groups=len(heads)
+            ),
             context_parallel_size=1,
             softmax_type="vanilla",
             attn_logit_softcapping=None,
             apply_query_key_layer_scaling=False,  # The softmax would only undo it.
         )
-        super().__init__(virtual, pg_collection=pg_collection, **options)
+        super().__init__(nominal, pg_collection=pg_collection, **options)
         self.config, self.layout, self.rules = config, layout.attention, rules(self.window)
         self.reasons, self.soft_cap = reasons, soft_cap
         self.heads, self.all_heads = heads, layout.shape.heads
@@ -84,8 +89,9 @@ class UnalignedDotProductAttention(UnfusedAttention):
             cost.projections(layout),
             environment.load_balancing(),
         )
-        self.partition = Partition.of(self.layout.heads)
         self.softmax_offset = self._make_sinks()
+        by_head = replace(rows(self.layout.heads), group=self.tp_group, axis=axes.HEADS)
+        parameters.register(self, {SINKS: by_head})
 
     def heads_are_even(self) -> bool:
         return self.layout.heads.even
@@ -102,9 +108,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
             return logits[: len(self.heads)]
         if config.perform_initialization:
             config.init_method(logits)
-        sinks = torch.nn.Parameter(logits[self.heads.start : self.heads.stop].clone())
-        tensor_parallel.set_tensor_model_parallel_attributes(sinks, True, 0, 1)
-        return sinks
+        return torch.nn.Parameter(logits[self.heads.start : self.heads.stop].clone())
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None
@@ -112,22 +116,10 @@ class UnalignedDotProductAttention(UnfusedAttention):
         if self.config.softmax_type != "learnable":
             return {}
         groups = {"tp_group": self.tp_group, "dp_cp_group": (metadata or {}).get("dp_cp_group")}
-        described = make_sharded_tensors_for_checkpoint(
-            self.state_dict(keep_vars=True),
-            prefix,
-            {"softmax_offset": 0},
-            sharded_offsets,
-            **groups,
+        state = self.state_dict(keep_vars=True)
+        return make_sharded_tensors_for_checkpoint(
+            state, prefix, {SINKS: 0}, sharded_offsets, **groups
         )
-        return self.with_true_sinks(described, prefix)
-
-    def with_true_sinks(self, as_if_even: dict[str, Any], prefix: str) -> dict[str, Any]:
-        key = f"{prefix}softmax_offset"
-        if key not in as_if_even:
-            return as_if_even
-        return as_if_even | {
-            key: describe_uneven(as_if_even[key], (self.heads,), self.all_heads, 0)
-        }
 
     def use_alibi(self) -> None:
         if self.softmax_offset is not None:
@@ -218,8 +210,8 @@ class UnalignedDotProductAttention(UnfusedAttention):
         elif is_watched:
             return self._attend_watched(mask, query, key, value, documents)
         else:
-            rows, keys = range(len(inputs[0])), range(len(inputs[1]))
-            whole = Task(rank, rank, self.heads, rows, keys, found)
+            queries, keys = range(len(inputs[0])), range(len(inputs[1]))
+            whole = Task(rank, rank, self.heads, queries, keys, found)
             output = self._own_columns(kernels(mask, whole, *inputs))
         if mask.documents:
             output = side_by_side(output, query.size(1))
@@ -235,7 +227,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         # If each member of a team computed its head, each would drop other probabilities.
         must_balance = self.layout.splits_heads and self._dropout > 0
         if must_balance and is_watched:
-            raise refusals.refusal("dropout_in_teams", self.reasons)
+            raise refusals.refusal("dropout_in_head_groups", self.reasons)
         balancing_cost = load_balancing.cost_on(
             backend_of(query).device, must_balance or self._load_balancing
         )
@@ -322,8 +314,8 @@ class UnalignedDotProductAttention(UnfusedAttention):
 
 def _for_padding(query: Tensor, key: Tensor, value: Tensor, *sinks: Tensor) -> Tensor:
     """The output where all rows are padding, which no kernel would tie to the inputs."""
-    rows, batch, heads, _ = query.shape
-    return zeros_from((rows, batch, heads * value.size(-1)), query, key, value, *sinks)
+    tokens, batch, heads, _ = query.shape
+    return zeros_from((tokens, batch, heads * value.size(-1)), query, key, value, *sinks)
 
 
 def repeat_groups(groups: Tensor, copies: list[int]) -> Tensor:

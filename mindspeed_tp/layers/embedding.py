@@ -2,65 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from megatron.core import ModelParallelConfig
 from megatron.core.tensor_parallel.layers import VocabParallelEmbedding
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import functions, sequence
-from mindspeed_tp.layers.sharded import (
-    InitMethod,
-    ShardedLayer,
-    tp_group_or_default,
-    unless_patched,
-)
-from mindspeed_tp.layout import Partition
+from mindspeed_tp.layers.shard_spec import ShardSpec
+from mindspeed_tp.layers.sharded import ShardedLayer, unless_patched
 from mindspeed_tp.ops.indices import require_in_vocabulary
-
-_DIMS = {"weight": 0}
 
 
 class UnalignedVocabParallelEmbedding(ShardedLayer, VocabParallelEmbedding):
-    """Megatron's `VocabParallelEmbedding`, with an optional `partition` of the vocabulary."""
+    """Megatron's `VocabParallelEmbedding`, for a vocabulary of any size."""
 
-    sharded_dims = _DIMS
+    size_arguments, split_argument = ("num_embeddings", "embedding_dim"), "num_embeddings"
+    split_dims: ClassVar[dict[str, int]] = {"weight": 0}
 
-    def construct(
-        self,
-        allocate: Callable[..., None],
-        num_embeddings: int,
-        embedding_dim: int,
-        *,
-        init_method: InitMethod,
-        config: ModelParallelConfig,
-        tp_group: ProcessGroup | None = None,
-        partition: Partition | None = None,
-        **options: Any,
-    ) -> None:
-        group = tp_group_or_default(tp_group)
-        partition = self._choose_partition(partition, num_embeddings, 1, group)
-        rows = partition.split.rows(group.rank())
-        allocate(
-            len(rows) * group.size(),
-            embedding_dim,
-            init_method=init_method,
-            config=self._allocation_config(config, partition),
-            tp_group=group,
-            **options,
-        )
-        self.num_embeddings = num_embeddings
-        self._adopt_shard(config, partition, init_method)
-
-    def _mark_shard(self, config: ModelParallelConfig, partition: Partition, stride: int) -> None:
-        super()._mark_shard(config, partition, stride)
-        rows = partition.split.rows(self.tp_group.rank())
-        self.vocab_start_index, self.vocab_end_index = rows.start, rows.stop
-        self.num_embeddings_per_partition = len(rows)
+    def _set_spec(self, spec: ShardSpec) -> None:
+        super()._set_spec(spec)
+        (tokens,) = spec.own
+        self.vocab_start_index, self.vocab_end_index = tokens.start, tokens.stop
+        self.num_embeddings_per_partition = len(tokens)
 
     @torch.compiler.disable
     def forward(self, input_: Tensor, *args: Any, **kwargs: Any) -> Tensor:

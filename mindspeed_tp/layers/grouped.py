@@ -2,60 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, cast
 
-from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import TransformerConfig
+from megatron.core import ModelParallelConfig
 from torch.distributed import ProcessGroup
+from torch.nn import Module
 
-from mindspeed_tp.layers.sharded import InitMethod, ShardedLayer, config_with
-from mindspeed_tp.layout import Partition
+from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers.initialization import InitMethod, reset_parameters
+from mindspeed_tp.layers.shard_spec import ShardSpec
+from mindspeed_tp.layers.sharded import ShardedLayer, config_with
 
 
 class ShardedExperts(ShardedLayer):
-    """Mixed into a grouped linear. Its owner draws the weights, with `initialise`."""
+    """Mixed into a grouped linear. `split_dims` and `shard_spec` describe one expert.
 
-    #: For one expert.
-    expert_dims: ClassVar[dict[str, int]]
-    split_size: ClassVar[str]
+    Its owner draws the weights with `reset_expert`, in the order of sequential experts.
+    """
+
+    size_arguments = "num_gemms", "input_size", "output_size"
     is_expert = True
+    num_gemms: int
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        self.construct(super(ShardedLayer, self).__init__, *args, **options)
+    def __init__(self, *args: int, shard_spec: ShardSpec, **options: Any) -> None:
+        self.construct(super(ShardedLayer, self).__init__, *args, spec=shard_spec, **options)
 
-    def construct(
-        self,
-        allocate: Callable[..., None],
-        num_gemms: int,
-        input_size: int,
-        output_size: int,
-        *,
-        config: TransformerConfig,
-        init_method: InitMethod,
-        pg_collection: ProcessGroupCollection,
-        partition: Partition,
-        **options: Any,
-    ) -> None:
-        group = pg_collection.expt_tp
-        sizes = {"input_size": input_size, "output_size": output_size}
-        sizes[self.split_size] = partition.split.sizes[group.rank()] * group.size()
-        options.update(init_method=init_method, pg_collection=pg_collection)
-        allocate(
-            num_gemms, **sizes, config=config_with(config, perform_initialization=False), **options
-        )
-        self._expert_group, self._init_method = group, init_method
-        self.sharded_dims = {
-            f"{name}{expert}": dim
-            for expert in range(num_gemms)
-            for name, dim in self.expert_dims.items()
-        }
-        self._mark_shard(config, partition, stride=len(partition.ranges[0]))
+    def _choose_group(self, options: dict[str, Any]) -> ProcessGroup:
+        return options["pg_collection"].expt_tp
 
-    @property
-    def shard_group(self) -> ProcessGroup:
-        return self._expert_group
+    def _allocation_config(
+        self, config: ModelParallelConfig, spec: ShardSpec
+    ) -> ModelParallelConfig:
+        """Refuses nothing, since grouped experts also serve among stock's layers."""
+        return config_with(config, perform_initialization=False)
 
-    def initialise(self, expert: int) -> None:
-        weight, bias = getattr(self, f"weight{expert}"), getattr(self, f"bias{expert}")
-        self._initialise(weight, bias, self._init_method)
+    def _set_spec(self, spec: ShardSpec) -> None:
+        specs = {name: replace(spec, dim=dim) for name, dim in self.split_dims.items()}
+        of_all = {f"{name}{n}": specs[name] for n in range(self.num_gemms) for name in specs}
+        parameters.register(cast(Module, self), of_all)
+
+    def _finish(self, init_method: InitMethod, options: dict[str, Any]) -> None:
+        self._init_method = init_method
+
+    def reset_expert(self, expert: int) -> None:
+        reset_parameters(self, self._init_method, expert)

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import forward_context
-from mindspeed_tp.collectives.sizes import cuts_of
+from mindspeed_tp.collectives.history import cuts_of
 from mindspeed_tp.layers.sharded import tp_group_or_default
 from mindspeed_tp.ops.cross_entropy import LossOptions, token_losses
 from mindspeed_tp.ops.indices import require_in_vocabulary

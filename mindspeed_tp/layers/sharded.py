@@ -1,4 +1,4 @@
-"""What the layers with an uneven shard share: how they come by their part of the weights."""
+"""The base of all unaligned layers: it makes Megatron's constructor allocate an uneven shard."""
 
 from __future__ import annotations
 
@@ -6,22 +6,23 @@ import copy
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
-from megatron.core import ModelParallelConfig, tensor_parallel
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core import ModelParallelConfig
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
-from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
-from mindspeed_tp.collectives.sizes import cuts_of, note_features
+from mindspeed_tp.collectives.history import cuts_of, record_features
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layers import holdings
-from mindspeed_tp.layers.holdings import Holding, take_shard
-from mindspeed_tp.layers.shard_descriptions import describe_uneven
-from mindspeed_tp.layout import Partition, Split, refusals
+from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers.checkpoints import placed_by
+from mindspeed_tp.layers.initialization import InitMethod, reset_parameters
+from mindspeed_tp.layers.shard_spec import ShardSpec, strided
+from mindspeed_tp.layers.state import state_of
+from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.limits import require_one_per_rank
 from mindspeed_tp.layout.reasons import Reasons
@@ -30,7 +31,8 @@ from mindspeed_tp.ops.user_code import is_users
 # Both the adaptor and `gpt_from_hf` import it, in order to install the patches.
 _ADAPTOR = "mindspeed_tp_patches"
 
-InitMethod = Callable[[Tensor], object]
+#: A spec, or a function that makes one from the size that Megatron asks for.
+SpecOrMaker = ShardSpec | Callable[[int], ShardSpec]
 Config = TypeVar("Config")
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 
@@ -51,6 +53,14 @@ def config_with(config: Config, **changes: object) -> Config:
     changed = copy.copy(config)
     vars(changed).update(changes)
     return changed
+
+
+def nominal_sizes(ranks: int, **own_sizes: int) -> dict[str, int]:
+    """Returns the sizes to give a constructor of Megatron's so that this rank gets `own_sizes`.
+
+    Those constructors divide each size by the number of ranks.
+    """
+    return {name: size * ranks for name, size in own_sizes.items()}
 
 
 def unless_patched(forward: Forward) -> Forward:
@@ -75,158 +85,147 @@ def unless_patched(forward: Forward) -> Forward:
 
 
 class ShardedLayer:
-    """Mixed into a Megatron layer, whose constructor then allocates the uneven shard.
+    """Mixed into a layer of Megatron's, to give it a shard of any size.
 
-    That constructor gets a virtual size, this rank's size times the number of ranks, and a config
-    with initialisation off. `_adopt_shard` then draws the weights at their true size.
+    It takes Megatron's arguments, and a `shard_spec` for its weight, which then sets the size that
+    is split. Without one it splits single features, and the first ranks take one more.
     """
 
-    #: The parameters that are split, and along which dimension.
-    sharded_dims: dict[str, int]
-    #: Takes Megatron's constructor, bound to this layer, and then the layer's own arguments.
-    construct: Callable[..., None]
-
-    partition: Partition
+    #: The constructor's positional arguments, and the one of them that is split.
+    size_arguments: ClassVar[tuple[str, ...]]
+    split_argument: ClassVar[str]
+    #: The parameters that are split, each with its dimension.
+    split_dims: ClassVar[dict[str, int]]
+    config: ModelParallelConfig
     tp_group: ProcessGroup
     weight: Any
 
-    def __init__(self, *args: Any, partition: Partition | None = None, **kwargs: Any) -> None:
-        allocate = super().__init__
+    def __init__(self, *args: int, shard_spec: SpecOrMaker | None = None, **options: Any) -> None:
+        sizes = self._pop_sizes(args, options)
+        if callable(shard_spec):
+            shard_spec = shard_spec(sizes[self.split_argument])
+        if shard_spec:
+            sizes[self.split_argument] = shard_spec.split.total
+        allocate, construct = super().__init__, functools.partial(self.construct, spec=shard_spec)
         if is_users(allocate) and _ADAPTOR in sys.modules:
-            # A user's patch gets the true sizes and, in the end, the weights. Inside it lies the
-            # adaptor's patch, which calls `construct`.
-            vars(self)["requested_partition"] = partition
-            allocate(*args, **kwargs)
+            # A user's patch gets the true sizes. The adaptor's patch inside it calls `construct`.
+            state_of(self).construct = construct
+            allocate(*sizes.values(), **options)
         else:
-            self.construct(allocate, *args, partition=partition, **kwargs)
+            construct(allocate, *sizes.values(), **options)
+
+    def construct(
+        self,
+        allocate: Callable[..., None],
+        *args: int,
+        config: ModelParallelConfig,
+        init_method: InitMethod,
+        spec: ShardSpec | None = None,
+        **options: Any,
+    ) -> None:
+        """Runs `allocate`, which is Megatron's constructor, and then draws the weights.
+
+        That constructor gets a nominal size, and a config with initialisation turned off.
+        """
+        sizes, group = self._pop_sizes(args, options), self._choose_group(options)
+        spec = self._checked(spec, sizes[self.split_argument], options.get("stride", 1), group)
+        nominal = sizes | nominal_sizes(group.size(), **{self.split_argument: spec.own_size})
+        without_draws = self._allocation_config(config, spec)
+        allocate(*nominal.values(), config=without_draws, init_method=init_method, **options)
+        self.config = config
+        self._set_spec(spec)
+        for name in sizes.keys() & vars(self):  # The constructor has stored the nominal size.
+            setattr(self, name, sizes[name])
+        self._finish(init_method, options)
+
+    def _finish(self, init_method: InitMethod, options: dict[str, Any]) -> None:
+        record_features(self.shard_spec.split, self.shard_spec.group)
+        whole = reset_parameters(self, init_method)
+        if options.get("keep_master_weight_for_test"):
+            self.master_weight = whole
+
+    def _pop_sizes(self, args: tuple[int, ...], options: dict[str, Any]) -> dict[str, int]:
+        """Returns the sizes by name. It takes those that were given by name out of `options`."""
+        given = dict(zip(self.size_arguments, args, strict=False))
+        missing = [name for name in self.size_arguments if name not in given.keys() | options]
+        if missing or len(args) > len(given):
+            names = ", ".join(self.size_arguments)
+            raise TypeError(f"{type(self).__name__} takes {names}, and all else by keyword.")
+        return {n: given[n] if n in given else options.pop(n) for n in self.size_arguments}
+
+    def _choose_group(self, options: dict[str, Any]) -> ProcessGroup:
+        """Returns the ranks that split the layer, and names them in the constructor's options."""
+        is_expert = options.get("is_expert", False)
+        options["tp_group"] = tp_group_or_default(options.get("tp_group"), is_expert)
+        return options["tp_group"]
+
+    def _checked(
+        self, spec: ShardSpec | None, size: int, stride: int, group: ProcessGroup
+    ) -> ShardSpec:
+        """Returns `spec` for `group`, or the default spec if none is given."""
+        ranks = group.size()
+        if spec is None:
+            if size % stride:
+                raise ValueError(f"{size} features do not form stride={stride} equal blocks.")
+            require_one_per_rank(size // stride, "features", ranks)
+            spec = strided(0, Split.balanced(size // stride, ranks), stride)
+            cuts_of(group).record(self.direct_cut(spec.split))
+        if (spec.split.total, spec.split.ranks) != (size, ranks):
+            raise ValueError(f"Shards {spec.split.sizes} are not {size} features on {ranks} ranks.")
+        return replace(spec, group=group, is_stock=False)
+
+    def _allocation_config(
+        self, config: ModelParallelConfig, spec: ShardSpec
+    ) -> ModelParallelConfig:
+        refusals.check_config(config, Reasons.of_shards(spec.split), spec.axis)
+        return config_with(config, perform_initialization=False, gradient_accumulation_fusion=False)
+
+    def _set_spec(self, spec: ShardSpec) -> None:
+        """Registers `spec` for the weight and the bias. Subclasses update what follows from it."""
+        specs = {name: replace(spec, dim=dim) for name, dim in self.split_dims.items()}
+        parameters.register(cast(Module, self), specs)
 
     @property
-    def shard_group(self) -> ProcessGroup:
-        """The ranks that have the other shards."""
-        return self.tp_group
+    def shard_spec(self) -> ShardSpec:
+        """The spec of the weight."""
+        return cast(ShardSpec, parameters.weight_spec(self))
+
+    @classmethod
+    def direct_cut(cls, split: Split) -> Cut:
+        """Returns what to record for a layer of this class that is built outside any model."""
+        return Cut(split, Use.INNER if cls.split_dims["weight"] else Use.DIRECT)
 
     def is_patched(self) -> bool:
         """Whether a user has patched a method of Megatron's class that our `forward` skips."""
         return is_users(super().forward)  # type: ignore[misc]
 
-    @classmethod
-    def direct_cut(cls, split: Split) -> Cut:
-        """How a layer of this class is recorded if it was built outside any model."""
-        return Cut(split, Use.INNER if cls.sharded_dims["weight"] else Use.DIRECT)
-
     def register_forward_hook(self, hook: Callable[..., object], **options: Any) -> Any:
-        """A user's hook may gather the output, which then must not be taken for logits."""
-        is_logits = hasattr(self, "logits_width")
-        if self.sharded_dims.get("weight") == 0 and self.partition.split.even and not is_logits:
-            cuts_of(self.shard_group).record(Cut(self.partition.split, Use.INNER))
+        """Also records the layer's width: a hook may gather the output, which is not logits."""
+        spec = self.shard_spec
+        if spec.dim == 0 and spec.split.even and not state_of(self).logits_width:
+            cuts_of(spec.group).record(Cut(spec.split, Use.INNER))
         return super().register_forward_hook(hook, **options)  # type: ignore[misc]
 
     @torch.no_grad()
-    def cut_anew(self, partition: Partition) -> None:
-        """Moves the rows of a newly built layer. All ranks of its group call it."""
-        cuts_of(self.shard_group).withdraw(self.direct_cut(self.partition.split))
-        for name, held in holdings.of_layer(self).items():
-            if (parameter := getattr(self, name)) is not None and partition != held.partition:
-                parameter.data = held._replace(partition=partition).shard(held.gather(parameter))
-        self._mark_shard(self.config, partition, stride=1)
-
-    def _choose_partition(
-        self, given: Partition | None, features: int, stride: int, group: ProcessGroup
-    ) -> Partition:
-        """`given`, checked; or single features with the first ranks taking one more."""
-        ranks = group.size()
-        if given is None:
-            if features % stride:
-                raise ValueError(f"{features} features do not form stride={stride} equal blocks.")
-            require_one_per_rank(features // stride, "features", ranks)
-            given = Partition.of(Split.balanced(features // stride, ranks), stride)
-            cuts_of(group).record(self.direct_cut(given.split))
-        if (given.split.total, given.split.ranks) != (features, ranks):
-            raise ValueError(
-                f"Shards {given.split.sizes} are not {features} features on {ranks} ranks."
-            )
-        note_features(given.split, group)
-        return given
-
-    @staticmethod
-    def _allocation_config(
-        config: ModelParallelConfig, partition: Partition
-    ) -> ModelParallelConfig:
-        refusals.check_config(config, Reasons.of_shards(partition.split))
-        return config_with(config, perform_initialization=False, gradient_accumulation_fusion=False)
-
-    def _adopt_shard(
-        self,
-        config: ModelParallelConfig,
-        partition: Partition,
-        init_method: InitMethod,
-        stride: int = 1,
-    ) -> Tensor | None:
-        """Returns the whole weight, if it was drawn."""
-        self._mark_shard(config, partition, stride)
-        return self._initialise(self.weight, getattr(self, "bias", None), init_method)
-
-    def _mark_shard(self, config: ModelParallelConfig, partition: Partition, stride: int) -> None:
-        self.config, self.partition = config, partition
-        dims, group = self.sharded_dims.items(), self.shard_group
-        holdings.note(cast(Module, self), {n: Holding(dim, partition, group) for n, dim in dims})
-        for name, dim in self.sharded_dims.items():
-            if (parameter := getattr(self, name)) is not None:
-                parameter.tensor_model_parallel = True
-                parameter.partition_dim, parameter.partition_stride = dim, stride
-
-    @torch.no_grad()
-    def _initialise(self, weight: Any, bias: Any, init_method: InitMethod) -> Tensor | None:
-        if not self.config.perform_initialization:
-            return None
-        if bias is not None:
-            bias.zero_()
-        if weight is None:
-            return None
-        if self.config.use_cpu_initialization:
-            return self._draw_whole_weight(weight, init_method)
-        expert = getattr(self, "is_expert", False)
-        stream = [tensor_parallel.get_expert_parallel_rng_tracker_name()] if expert else []
-        with tensor_parallel.get_cuda_rng_tracker().fork(*stream):
-            init_method(weight)
-        return None
-
-    def _draw_whole_weight(self, weight: Any, init_method: InitMethod) -> Tensor:
-        """The draw that stock makes on one rank, so every TP size starts from the same model."""
-        shape, dim = list(weight.shape), weight.partition_dim
-        shape[dim] = self.partition.split.total
-        whole = torch.empty(shape, dtype=torch.float32)
-        init_method(whole)
-        weight.copy_(take_shard(whole, self.partition, self.shard_group.rank(), dim))
-        return whole
+    def reshard(self, spec: ShardSpec) -> None:
+        """Moves the rows of a newly built layer to follow `spec`. All its ranks call it."""
+        old_specs = parameters.specs_of(self)
+        cuts_of(self.shard_spec.group).withdraw(self.direct_cut(self.shard_spec.split))
+        self._set_spec(replace(spec, group=self.shard_spec.group))
+        for name, new in parameters.specs_of(self).items():
+            old = old_specs[name]
+            if (parameter := getattr(self, name)) is not None and new.ranges != old.ranges:
+                parameter.data = new.shard(old.gather(parameter))
 
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
-        described = super().sharded_state_dict(prefix, *args, **kwargs)  # type: ignore[misc]
-        for name in self.sharded_dims:
-            if prefix + name in described:
-                described[prefix + name] = self.describe_shard(described[prefix + name], name)
-        return described
-
-    @property
-    def rows(self) -> tuple[range, ...]:
-        """What this rank holds of each parameter in `sharded_dims`, along that dimension."""
-        return self.partition.ranges[self.shard_group.rank()]
-
-    def describe_shard(
-        self, as_if_even: ShardedTensor, name: str
-    ) -> ShardedTensor | ShardedTensorFactory:
-        return describe_uneven(
-            as_if_even, self.rows, self.partition.split.total, self.sharded_dims[name]
-        )
-
-    def _require_consecutive(self, option: str) -> None:
-        if not self.partition.consecutive:
-            raise UnsupportedError(
-                f"{option} needs each rank's features in one run, but this layer's are interleaved "
-                "(stride > 1). Build it with stride=1."
-            )
+        """Places the shards by their specs, so that the layer also saves without the adaptor."""
+        entries = super().sharded_state_dict(prefix, *args, **kwargs)  # type: ignore[misc]
+        for name, spec in parameters.specs_of(self).items():
+            if prefix + name in entries:
+                entries[prefix + name] = placed_by(spec, entries[prefix + name])
+        return entries
 
     def __repr__(self) -> str:
-        weight = getattr(self, next(iter(self.sharded_dims)))
+        weight = getattr(self, next(iter(parameters.specs_of(self))))
         shape = None if weight is None else tuple(weight.shape)
-        return f"{type(self).__name__}(weight={shape}, shards={self.partition.split.sizes})"
+        return f"{type(self).__name__}(weight={shape}, shards={self.shard_spec.split.sizes})"

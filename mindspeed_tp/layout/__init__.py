@@ -1,8 +1,8 @@
-"""Who holds what. Integer arithmetic only: nothing here imports torch."""
+"""Which rank holds and computes what. This package works on integers, and never imports torch."""
 
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.model import ModelLayout, ModelShape
 from mindspeed_tp.layout.planner import plan
-from mindspeed_tp.layout.split import Partition, Split
+from mindspeed_tp.layout.split import Split
 
-__all__ = ["HeadLayout", "ModelLayout", "ModelShape", "Partition", "Split", "plan"]
+__all__ = ["HeadLayout", "ModelLayout", "ModelShape", "Split", "plan"]

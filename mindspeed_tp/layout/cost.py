@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from mindspeed_tp.layout import axes
 from mindspeed_tp.layout.model import Experts, ModelLayout, ModelShape
 from mindspeed_tp.layout.split import Split
 
@@ -40,9 +41,7 @@ def attention_inputs(shape: ModelShape) -> tuple[int, ...]:
 
 def projections(layout: ModelLayout) -> tuple[int, ...]:
     """Each rank's cost in those linears."""
-    splits = [layout.attention.qkv.split, layout.attention.projection.split]
-    if latent := layout.latent:
-        splits = [latent.query, latent.key_value, latent.projection]
+    splits = layout.attention_widths().values()
     linears = list(zip(attention_inputs(layout.shape), splits, strict=True))
     return tuple(sum(n * split.sizes[rank] for n, split in linears) for rank in range(layout.ranks))
 
@@ -73,10 +72,10 @@ class Entries(NamedTuple):
         nothing, column = Split((0,) * layout.ranks), ffn_column_cost(layout.shape)
         return cls(
             attention=Split(projections(layout)),
-            mlp=layout.ffn.scaled(column),
-            shared_experts=(layout.shared_experts or nothing).scaled(column),
-            expert=(layout.experts or nothing).scaled(column),
-            vocabulary=(layout.vocabulary or nothing).scaled(layout.shape.hidden),
+            mlp=layout[axes.FFN].scaled(column),
+            shared_experts=layout.splits.get(axes.SHARED_EXPERT_WIDTH, nothing).scaled(column),
+            expert=layout.splits.get(axes.EXPERT_WIDTH, nothing).scaled(column),
+            vocabulary=layout.splits.get(axes.VOCABULARY, nothing).scaled(layout.shape.hidden),
         )
 
     @classmethod

@@ -1,32 +1,43 @@
-"""Which layers a model gets. Training, `plan`, `demo` and the refusals all ask here."""
+"""Decides which layers a model gets: stock's, or the unaligned ones."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout import axes
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.model import ModelLayout, ModelShape
-from mindspeed_tp.layout.options import FORCED, UNALIGNED_FLAG, Options, Part
+from mindspeed_tp.layout.options import FORCED, GATE, UNALIGNED_FLAG, Options
 from mindspeed_tp.layout.planner import plan
 from mindspeed_tp.layout.reasons import Reason, Reasons
-from mindspeed_tp.layout.refusals import refusal
+from mindspeed_tp.layout.refusals import Setting, refusal
+from mindspeed_tp.layout.split import Split
 
 
 @dataclass(frozen=True)
 class Stock:
-    """Megatron's own layers, and its equal shards."""
+    """The decision for Megatron's own layers, with its equal shards."""
 
-    #: As it is built, since stock may pad the vocabulary.
+    #: The shape as it is built, since stock may pad the vocabulary.
     shape: ModelShape
 
 
 @dataclass(frozen=True)
 class Unaligned:
+    """The decision for the unaligned layers."""
+
     layout: ModelLayout
     reasons: Reasons
     #: What FP8 needs each width to be a multiple of.
     unit: int = 1
+    #: Settings that only stock's layers implement. The axes that they need keep those layers.
+    stock_settings: tuple[Setting, ...] = ()
+
+    def covers(self, axis: str | None) -> bool:
+        """Whether the layers along `axis` are unaligned ones. None asks about all layers."""
+        return not any(setting.needs_equal(axis) for setting in self.stock_settings)
 
     @property
     def keeps_te(self) -> bool:
@@ -39,7 +50,12 @@ class Unaligned:
 
 
 def decide(shape: ModelShape, ranks: int, options: Options) -> Stock | Unaligned:
-    """It depends on nothing else. Raises if the unaligned layers are needed, but cannot serve."""
+    """Chooses the layers for `shape` on `ranks` tensor-parallel ranks, from its arguments alone.
+
+    Raises:
+        UnsupportedError: If the shape cannot be split, or if a setting needs an axis to be equal
+            that is not.
+    """
     on_stock = stock_shape(shape, ranks, options)
     reasons = _sizes_that_stock_cannot_split(_in_use(on_stock, ranks, options), ranks, options)
     if options.sequence and options.sequence % ranks:
@@ -49,39 +65,57 @@ def decide(shape: ModelShape, ranks: int, options: Options) -> Stock | Unaligned
         reasons += options.preferred
     if not reasons:
         return Stock(on_stock)
-    found = Reasons(tuple(dict.fromkeys(reasons)), ranks)
-    if options.refused:
-        plan(shape, ranks)  # A shape that cannot be split comes first.
-        raise refusal(options.refused.key, found, options.refused.text)
+    reasons = list(dict.fromkeys(reasons))
+    for setting in options.refused:
+        if conflicts := tuple(each for each in reasons if setting.needs_equal(each.axis)):
+            plan(shape, ranks)  # A shape that cannot be split is reported first.
+            raise refusal(setting.key, Reasons(conflicts, ranks), setting.text)
     layout = plan_in_units(shape, ranks, options.unit)
-    return Unaligned(layout, found, options.unit)
+    return Unaligned(layout, Reasons(tuple(reasons), ranks), options.unit, options.refused)
 
 
 def _in_use(shape: ModelShape, ranks: int, options: Options) -> ModelShape:
-    """`shape`, with a size that divides in place of each that no layer uses."""
+    """Returns `shape` with a size that divides in place of each one that no layer uses."""
     unused, dividing = options.unused, ranks * options.unit
-    if Part.HEADS in unused:
+    if axes.HEADS in unused:
         shape = replace(shape, heads=ranks, groups=ranks, head_size=options.unit, latent=None)
     return replace(
         shape,
-        ffn=dividing if Part.FFN in unused else shape.ffn,
-        experts=None if Part.EXPERTS in unused else shape.experts,
-        mtp=shape.mtp and Part.MTP not in unused,
+        ffn=dividing if axes.FFN in unused else shape.ffn,
+        experts=None if axes.EXPERTS in unused else shape.experts,
+        mtp=shape.mtp and axes.MTP not in unused,
+        other_axes=tuple((axis, size) for axis, size in shape.other_axes if axis not in unused),
     )
 
 
 def _sizes_that_stock_cannot_split(shape: ModelShape, ranks: int, options: Options) -> list[Reason]:
-    reasons = [Reason(size) for size in shape.uneven_sizes(ranks)]
+    reasons = shape.uneven_sizes(ranks)
     if shape.groups % ranks and not options.stock_shares_groups:
-        reasons.append(Reason(f"{shape.groups} KV groups"))
-    is_gate_cut = options.stock_cuts_gates or Part.GATE in options.unused
+        reasons.append(Reason(f"{shape.groups} KV groups", axes.HEADS))
+    is_gate_cut = options.stock_cuts_gates or GATE in options.unused
     if shape.output_gate and shape.groups % ranks and not is_gate_cut:
-        reasons.append(Reason(f"gated KV groups {shape.groups}"))
-    if shape.experts and shape.experts.number % shape.experts.parallel:
-        reasons.append(Reason.of_experts(shape.experts.number, shape.experts.parallel))
-    if not reasons and options.unit > 1:
-        reasons += map(Reason, _stock_widths_off_unit(shape, ranks, options.unit))
+        reasons.append(Reason(f"gated KV groups {shape.groups}", axes.HEADS))
+    if (experts := shape.experts) and not experts.counts.even:
+        text = f"{experts.number} experts at expert-parallel size {experts.parallel}"
+        hint = "choose an expert-parallel size that divides the experts"
+        reasons.append(Reason(text, axes.EXPERTS, hint))
+    # With no other reason, or where some axes keep stock's layers, equal shards must suit FP8.
+    if options.unit > 1 and (not reasons or options.refused):
+        reasons += (
+            Reason(f"equal FP8 shards of {split.total // split.ranks} in {name}", axis)
+            for axis, name, split in _fp8_widths(plan(shape, ranks))
+            if split.total % split.ranks == 0 and split.total // split.ranks % options.unit
+        )
     return reasons
+
+
+def _fp8_widths(layout: ModelLayout) -> Iterator[tuple[str, str, Split]]:
+    """Yields the axis, a name and the split of each linear inside the layers, where FP8 applies."""
+    for name, split in layout.attention_widths().items():
+        yield axes.HEADS, name, split
+    for axis in (axes.FFN, axes.EXPERT_WIDTH, axes.SHARED_EXPERT_WIDTH, axes.MTP):
+        if axis in layout.splits and (axis != axes.FFN or layout.shape.has_dense_mlp):
+            yield axis, axis, layout[axis]
 
 
 def plan_in_units(shape: ModelShape, ranks: int, unit: int = 1) -> ModelLayout:
@@ -100,14 +134,6 @@ def stock_shape(shape: ModelShape, ranks: int, options: Options) -> ModelShape:
     )
 
 
-def _stock_widths_off_unit(shape: ModelShape, ranks: int, unit: int) -> list[str]:
-    return [
-        f"equal FP8 shards of {split.total // split.ranks} in {name}"
-        for name, split in plan(shape, ranks).layer_widths().items()
-        if split.total % (unit * split.ranks)
-    ]
-
-
 def _misfit(layout: ModelLayout, unit: int) -> str | None:
     """The first width that is no multiple of `unit`, in words."""
     whole = {"the hidden size": layout.shape.hidden}
@@ -117,7 +143,7 @@ def _misfit(layout: ModelLayout, unit: int) -> str | None:
     for name, width in whole.items():
         if width % unit:
             return f"{name} is {width}"
-    for name, split in layout.layer_widths().items():
+    for _, name, split in _fp8_widths(layout):
         if any(size % unit for size in split.sizes):
             return f"the best split of {name} on {split.ranks} ranks is {split.sizes}"
     return None

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.heads import HeadLayout
-from mindspeed_tp.layout.split import Partition, Split
+from mindspeed_tp.layout.split import Split
 
 _KERNEL_UNIT = 8  # An accelerator's fast products need widths that are multiples of it.
 
@@ -60,8 +60,8 @@ class HeadGroupLayout(HeadLayout):
         return Split(tuple(size for split in by_head_group for size in split.sizes))
 
     @cached_property
-    def qkv(self) -> Partition:
-        return Partition.of(self.qkv_rows)
+    def qkv_ranges(self) -> tuple[tuple[range, ...], ...]:
+        return tuple((self.qkv_rows.rows(rank),) for rank in range(self.heads.ranks))
 
     def needed_rows(self, rank: int) -> list[range]:
         """In the fused QKV: its head's query, key and value, and the gates of its own columns."""
@@ -71,7 +71,7 @@ class HeadGroupLayout(HeadLayout):
         key = first + per_group * self.blocks_per_head
         rows = [range(block * size, (block + 1) * size) for block in (first + place, key, key + 1)]
         if self.output_gate:
-            columns = self.projection.split.rows(rank)
+            columns = self.projection.rows(rank)
             start = (first + per_group + place) * size + columns.start % size
             rows.append(range(start, start + len(columns)))
         return rows

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from mindspeed_tp.layout.split import Partition, Split
+from mindspeed_tp.layout.split import Split
 
 
 @dataclass(frozen=True)
@@ -107,9 +107,14 @@ class HeadLayout:
         return [part.group for part in self.kv_parts[rank] if part.owns_kv]
 
     @cached_property
-    def qkv(self) -> Partition:
-        """Rows of the fused QKV weight."""
-        return Partition(tuple(self._qkv_rows(rank) for rank in range(self.heads.ranks)))
+    def qkv_ranges(self) -> tuple[tuple[range, ...], ...]:
+        """For each rank, the rows of the fused QKV weight that it holds."""
+        return tuple(self._qkv_rows(rank) for rank in range(self.heads.ranks))
+
+    @cached_property
+    def qkv(self) -> Split:
+        """How many rows of the fused QKV weight each rank holds."""
+        return Split(tuple(sum(map(len, ranges)) for ranges in self.qkv_ranges))
 
     def _qkv_rows(self, rank: int) -> tuple[range, ...]:
         size, first_head = self.heads_per_group, self.heads.starts[rank]
@@ -126,11 +131,6 @@ class HeadLayout:
         return tuple(runs)
 
     @cached_property
-    def projection(self) -> Partition:
-        """Columns of the output projection's weight."""
-        return Partition.of(self.features(self.head_size))
-
-    @cached_property
-    def key_and_value(self) -> Partition:
-        """Rows of cross attention's fused K/V weight, which has a pair for each head."""
-        return Partition.of(self.features(2 * self.head_size))
+    def projection(self) -> Split:
+        """The split of the output projection's input features."""
+        return self.features(self.head_size)

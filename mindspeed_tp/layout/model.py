@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mindspeed_tp.layout import axes
 from mindspeed_tp.layout.heads import HeadLayout
+from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp.layout.split import Split
 
 
@@ -58,6 +61,8 @@ class ModelShape:
     latent: Latent | None = None
     #: Whether it has multi-token prediction.
     mtp: bool = False
+    #: The name and the size of each axis that a further kind of layer has added.
+    other_axes: tuple[tuple[str, int], ...] = ()
 
     @property
     def widths_per_head(self) -> tuple[int, ...]:
@@ -73,97 +78,62 @@ class ModelShape:
         return self.head_size, self.head_size
 
     @property
+    def has_dense_mlp(self) -> bool:
+        return not (self.experts and self.experts.in_every_layer)
+
+    @property
     def qkv_rows(self) -> int:
         return (self.heads * (1 + self.output_gate) + 2 * self.groups) * self.head_size
 
-    def uneven_sizes(self, ranks: int) -> list[str]:
-        """The sizes that stock Megatron cannot split over `ranks`, in words."""
-        sizes = [("{} heads", self.heads, ranks)]
+    def uneven_sizes(self, ranks: int) -> list[Reason]:
+        """Returns a reason for each size that stock Megatron cannot split over `ranks`."""
+        sizes = [(axes.HEADS, "{} heads", self.heads, ranks)]
         if ranks % self.groups:
-            sizes.append(("{} KV groups", self.groups, ranks))
+            sizes.append((axes.HEADS, "{} KV groups", self.groups, ranks))
         elif self.heads % ranks == 0:
             # Stock lets ranks share a group if they can cut its QKV rows evenly.
-            sizes.append(("{} QKV rows", self.qkv_rows, ranks))
-        if not (self.experts and self.experts.in_every_layer):
-            sizes.append(("FFN width {}", self.ffn, ranks))
-        sizes.append(("vocabulary {}", self.vocabulary or 0, ranks))
-        if self.experts:
-            sizes.append(("expert width {}", self.experts.width, self.experts.ranks))
-            sizes.append(("shared expert width {}", self.experts.shared_width or 0, ranks))
+            sizes.append((axes.HEADS, "{} QKV rows", self.qkv_rows, ranks))
+        if self.has_dense_mlp:
+            sizes.append((axes.FFN, "FFN width {}", self.ffn, ranks))
+        sizes.append((axes.VOCABULARY, "vocabulary {}", self.vocabulary or 0, ranks))
+        if experts := self.experts:
+            sizes.append((axes.EXPERT_WIDTH, "expert width {}", experts.width, experts.ranks))
+            shared = experts.shared_width or 0
+            sizes.append((axes.SHARED_EXPERT_WIDTH, "shared expert width {}", shared, ranks))
         if self.mtp:
-            sizes.append(("MTP projection width {}", self.hidden, ranks))
-        return [words.format(size) for words, size, parts in sizes if size % parts]
-
-
-class LatentLayout(NamedTuple):
-    query_down: Split | None
-    key_value_down: Split
-    query: Split
-    key_value: Split
-    projection: Split
+            sizes.append((axes.MTP, "MTP projection width {}", self.hidden, ranks))
+        sizes += [(axis, f"{axis}={{}}", size, ranks) for axis, size in self.other_axes]
+        return [Reason(text.format(n), axis) for axis, text, n, parts in sizes if n % parts]
 
 
 @dataclass(frozen=True)
 class ModelLayout:
-    """Every split of a model's parameters. A part that the model lacks is None."""
+    """How a model is split: `layout["ffn"]` is the `Split` of that axis.
+
+    `splits` has only the axes that the model has. `layout/axes.py` lists their names.
+    """
 
     shape: ModelShape
+    #: What the split of the heads means for K, V and the fused QKV rows.
     attention: HeadLayout
-    ffn: Split
-    vocabulary: Split | None = None
-    experts: Split | None = None
-    shared_experts: Split | None = None
-    latent: LatentLayout | None = None
-    mtp_projection: Split | None = None
+    splits: Mapping[str, Split]
+
+    def __getitem__(self, axis: str) -> Split:
+        return self.splits[axis]
+
+    @property
+    def uneven(self) -> frozenset[str]:
+        """The names of the axes whose shards differ in size."""
+        return frozenset(axis for axis, split in self.splits.items() if not split.even)
 
     @property
     def ranks(self) -> int:
-        return self.ffn.ranks
+        return self[axes.HEADS].ranks
 
-    @property
-    def expert_counts(self) -> Split | None:
-        """Over the expert-parallel group. None where the experts divide, as stock needs."""
-        experts = self.shape.experts
-        return experts.counts if experts and not experts.counts.even else None
-
-    def splits(self) -> dict[str, Split]:
-        """Those that the model has parameters for, under the names that checkpoints record."""
-        splits: dict[str, Split | None] = {"heads": self.attention.heads}
-        if self.latent:
-            splits |= {f"latent_{name}": split for name, split in self.latent._asdict().items()}
-        else:
-            splits |= {
-                "qkv": self.attention.qkv.split,
-                "projection": self.attention.projection.split,
-            }
-        if not (self.shape.experts and self.shape.experts.in_every_layer):
-            splits["ffn"] = self.ffn
-        for name in ("vocabulary", "experts", "expert_counts", "shared_experts", "mtp_projection"):
-            splits[name] = getattr(self, name)
-        return {name: split for name, split in splits.items() if split}
-
-    def layer_widths(self) -> dict[str, Split]:
-        """The splits of the linears inside the layers, which is where FP8 applies."""
-        others = (
-            "heads",
-            "vocabulary",
-            "expert_counts",
-            "latent_query_down",
-            "latent_key_value_down",
-        )
-        return {name: split for name, split in self.splits().items() if name not in others}
-
-    def of_mlp(self, width: int, ranks: int) -> Split | None:
-        return _first_of_size(width, ranks, self.ffn, self.experts, self.shared_experts)
-
-    def of_linear(self, features: int, ranks: int) -> Split | None:
-        """For a layer that Megatron builds by its class, and so is known only by its size."""
-        down = (self.latent.query_down, self.latent.key_value_down) if self.latent else ()
-        return _first_of_size(features, ranks, self.vocabulary, self.mtp_projection, *down)
-
-
-def _first_of_size(total: int, ranks: int, *splits: Split | None) -> Split | None:
-    for split in splits:
-        if split and (split.total, split.ranks) == (total, ranks):
-            return split
-    return None
+    def attention_widths(self) -> dict[str, Split]:
+        """Returns the split features of each of attention's linears that is split by head."""
+        heads = self.attention
+        if not self.shape.latent:
+            return {"qkv": heads.qkv, "projection": heads.projection}
+        names = "latent_query", "latent_key_value", "latent_projection"
+        return dict(zip(names, map(heads.features, self.shape.widths_per_head), strict=True))

@@ -1,36 +1,26 @@
-"""What has a say in a model's layers, beside its sizes."""
+"""Everything beside a model's sizes that decides which layers it gets."""
 
 from __future__ import annotations
 
 from argparse import Namespace
 from dataclasses import dataclass, replace
-from enum import Flag, auto
 
 from mindspeed_tp import environment
-from mindspeed_tp.layout.reasons import Reason, Setting
+from mindspeed_tp.layout.axes import HEADS
+from mindspeed_tp.layout.reasons import Reason
+from mindspeed_tp.layout.refusals import Setting
 
-FORCED = Reason(f"{environment.FORCE}=1", f"unset {environment.FORCE}")
-UNALIGNED_FLAG = Reason("--unaligned-linear", "leave out --unaligned-linear")
-ALIBI = Reason("ALiBi", "do without ALiBi")
-SOFT_CAP = Reason("capped attention logits", "do without that cap")
-TE_SPEC = Reason("TE's spec without TE", "use the local spec (`--transformer-impl local`)")
-LATENT_ATTENTION = Reason("latent attention without TE", "use Transformer Engine's attention")
-CONTEXT_PARALLELISM = Reason("context parallelism without TE", "use Transformer Engine's attention")
+_USE_TE = "use Transformer Engine's attention"
+FORCED = Reason(f"{environment.FORCE}=1", hint=f"unset {environment.FORCE}")
+UNALIGNED_FLAG = Reason("--unaligned-linear", hint="leave out --unaligned-linear")
+TE_SPEC = Reason("TE's spec without TE", hint="use the local spec (`--transformer-impl local`)")
+ALIBI = Reason("ALiBi", HEADS, "do without ALiBi")
+SOFT_CAP = Reason("capped attention logits", HEADS, "do without that cap")
+LATENT_ATTENTION = Reason("latent attention without TE", HEADS, _USE_TE)
+CONTEXT_PARALLELISM = Reason("context parallelism without TE", HEADS, _USE_TE)
 
-
-class Part(Flag):
-    """A part of a model that its config gives sizes for, whether or not a layer uses them."""
-
-    HEADS = auto()
-    #: Attention's output gate, as stock's own attention cuts it.
-    GATE = auto()
-    FFN = auto()
-    EXPERTS = auto()
-    MTP = auto()
-    ALL = HEADS | GATE | FFN | EXPERTS | MTP
-
-
-NO_PART = Part(0)
+#: In `Options.unused`, this says that no layer runs stock's own code for the output gate.
+GATE = "gate"
 
 
 @dataclass(frozen=True)
@@ -39,10 +29,10 @@ class Options:
     required: tuple[Reason, ...] = ()
     #: Why it would rather have them, if they can serve.
     preferred: tuple[Reason, ...] = ()
-    #: An option that is on, and that they refuse.
-    refused: Setting | None = None
-    #: The parts whose sizes need not divide.
-    unused: Part = NO_PART
+    #: The settings that are on, and that only stock's layers implement.
+    refused: tuple[Setting, ...] = ()
+    #: The axes that the config has sizes for, but that no layer uses. They need not divide.
+    unused: frozenset[str] = frozenset()
     #: The tokens that sequence parallelism splits, where that is known beforehand.
     sequence: int | None = None
     #: Stock's layers pad the vocabulary to this times the TP size. None if its size is fixed.

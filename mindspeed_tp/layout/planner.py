@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from dataclasses import replace
 from functools import cache
 from math import gcd
 
-from mindspeed_tp.layout import cost, limits
+from mindspeed_tp.layout import axes, cost, limits
 from mindspeed_tp.layout.head_groups import HeadGroupLayout
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.limits import check_heads, require_one_per_rank
-from mindspeed_tp.layout.model import LatentLayout, ModelLayout, ModelShape
+from mindspeed_tp.layout.model import ModelLayout, ModelShape
 from mindspeed_tp.layout.split import Split
 
 #: Per-rank checkpoints depend on the layout: raise this whenever `plan` changes an answer.
@@ -34,14 +33,20 @@ def plan(shape: ModelShape, ranks: int, unit: int = 1) -> ModelLayout:
 
     # Each block ends in a collective, so each is balanced by itself. Only the remainders are
     # free to move, and they go to the ranks that hold the fewest parameters.
-    ffn = split_aligned(shape.ffn, attention_parameters(shape, attention), unit)
-    vocabulary = Split.of_vocabulary(shape.vocabulary, ranks) if shape.vocabulary else None
-    return _with_other_parts(ModelLayout(shape, attention, ffn, vocabulary), unit)
+    splits = {
+        axes.HEADS: attention.heads,
+        axes.FFN: split_aligned(shape.ffn, attention_parameters(shape, attention), unit),
+    }
+    if shape.vocabulary:
+        splits[axes.VOCABULARY] = Split.of_vocabulary(shape.vocabulary, ranks)
+    layout = ModelLayout(shape, attention, splits | _other_splits(shape, splits, unit))
+    layout.attention_widths()  # This raises if some rank would get no feature of a head.
+    return layout
 
 
 def attention_parameters(shape: ModelShape, attention: HeadLayout) -> list[int]:
-    """How many of a layer's attention weights each rank holds."""
-    sizes = zip(attention.qkv.split.sizes, attention.projection.split.sizes, strict=True)
+    """Returns how many of a layer's attention weights each rank holds."""
+    sizes = zip(attention.qkv.sizes, attention.projection.sizes, strict=True)
     return [shape.hidden * (qkv + projection) for qkv, projection in sizes]
 
 
@@ -55,34 +60,42 @@ def _attention(shape: ModelShape, ranks: int, unit: int) -> HeadLayout:
     )
 
 
-def _with_other_parts(layout: ModelLayout, unit: int) -> ModelLayout:
-    """A part that is just as wide as the FFN or the vocabulary is cut in the same way."""
-    shape, ranks, heads = layout.shape, layout.ranks, layout.attention
+def _other_splits(shape: ModelShape, main: dict[str, Split], unit: int) -> dict[str, Split]:
+    """Plans the axes beside the heads, the FFN and the vocabulary, which `main` has.
+
+    An MLP that is just as wide as the FFN gets the FFN's split, and a projection that is just as
+    wide as the vocabulary gets the vocabulary's. Megatron's scatter is given only a tensor, and
+    could not choose between two splits of one size.
+    """
+    ffn, vocabulary, ranks = main[axes.FFN], main.get(axes.VOCABULARY), main[axes.FFN].ranks
 
     def mlp(width: int, parts: int) -> Split:
-        return layout.of_mlp(width, parts) or split_width(width, parts, unit)
+        return ffn if (width, parts) == (ffn.total, ranks) else split_width(width, parts, unit)
 
-    def linear(features: int) -> Split:
+    def projection(features: int) -> Split:
         require_one_per_rank(features, "features", ranks)
-        return layout.of_linear(features, ranks) or Split.balanced(features, ranks)
+        if vocabulary and features == vocabulary.total:
+            return vocabulary
+        return Split.balanced(features, ranks)
 
+    splits = {}
     if experts := shape.experts:
         limits.check_experts(experts.number, experts.parallel)
-        shared = mlp(experts.shared_width, ranks) if experts.shared_width else None
-        layout = replace(layout, experts=mlp(experts.width, experts.ranks), shared_experts=shared)
+        splits[axes.EXPERTS] = experts.counts
+        splits[axes.EXPERT_WIDTH] = mlp(experts.width, experts.ranks)
+        if experts.shared_width:
+            splits[axes.SHARED_EXPERT_WIDTH] = mlp(experts.shared_width, ranks)
     if latent := shape.latent:
-        projections = LatentLayout(
-            query_down=linear(latent.query_down) if latent.query_down else None,
-            key_value_down=linear(latent.key_value_down),
-            query=heads.features(latent.query_per_head),
-            key_value=heads.features(latent.key_value_per_head),
-            projection=heads.features(latent.value_per_head),
-        )
-        layout = replace(layout, latent=projections)
+        splits[axes.KV_LATENT] = projection(latent.key_value_down)
+        if latent.query_down:
+            splits[axes.QUERY_LATENT] = projection(latent.query_down)
     if shape.mtp:
-        projection = linear(shape.hidden) if unit == 1 else split_width(shape.hidden, ranks, unit)
-        layout = replace(layout, mtp_projection=projection)
-    return layout
+        hidden = shape.hidden
+        splits[axes.MTP] = projection(hidden) if unit == 1 else split_width(hidden, ranks, unit)
+    for axis, size in shape.other_axes:
+        require_one_per_rank(size, axis, ranks)
+        splits[axis] = Split.balanced(size, ranks)
+    return splits
 
 
 def split_width(width: int, ranks: int, unit: int = 1) -> Split:

@@ -1,46 +1,38 @@
-"""Why a model has left stock's path, in words that a refusal can pass on."""
+"""Why a model gets the unaligned layers, in words that an error message can pass on."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from mindspeed_tp.layout import axes
 from mindspeed_tp.layout.split import Split
 
 _DIVIDE = "choose a tensor-parallel size that divides every size"
 
 
 class Reason(NamedTuple):
-    """Without a `hint` of its own, a size that does not divide."""
+    """One reason. With the default `hint`, it is a size that does not divide."""
 
     text: str
+    #: The axis whose layers must be unaligned ones. None stands for every axis.
+    axis: str | None = None
+    #: How the user can remove this reason.
     hint: str = _DIVIDE
 
     @classmethod
     def of_sequence(cls, length: int) -> Reason:
-        return cls(f"a sequence of {length}")
-
-    @classmethod
-    def of_experts(cls, number: int, ranks: int) -> Reason:
-        hint = "choose an expert-parallel size that divides the experts"
-        return cls(f"{number} experts at expert-parallel size {ranks}", hint)
-
-
-class Setting(NamedTuple):
-    """A refused option: its key in the table of refusals, and how the user turned it on."""
-
-    key: str
-    text: str
+        return cls(f"a sequence of {length}", axes.TOKENS)
 
 
 class Reasons(NamedTuple):
-    """All reasons together. Stock's path is open only once each of them is gone."""
+    """All the reasons that apply to a model or a layer on `ranks` tensor-parallel ranks."""
 
     items: tuple[Reason, ...]
     ranks: int
 
     @classmethod
     def of_shards(cls, split: Split) -> Reasons:
-        """For a layer, which knows only its own. If they are equal, the reason lies elsewhere."""
+        """Returns what a single layer can tell: its shards' sizes, if they are unequal."""
         return cls(() if split.even else (Reason(f"shards of {split.sizes}"),), split.ranks)
 
     @classmethod
@@ -48,6 +40,7 @@ class Reasons(NamedTuple):
         return cls((Reason.of_sequence(length),), ranks)
 
     def where(self) -> str:
+        """Completes the sentence "X is not supported ..."."""
         if not self.items:
             return "on the unaligned layers"
         listed = f"{', '.join(reason.text for reason in self.items)} on {self.ranks} ranks"

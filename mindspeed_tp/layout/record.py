@@ -8,11 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout import axes
 from mindspeed_tp.layout.model import ModelLayout
 from mindspeed_tp.layout.planner import LAYOUT_VERSION
 from mindspeed_tp.layout.split import Split
 
 RECORD = "mindspeed_tp_layout.json"
+#: In an optimizer's parameter groups: its state is in the order of the parameters of TE's spec.
+ORDER_KEY = "mindspeed_tp_in_tes_order"
+#: There, and in the metadata of a `state_dict()`: the layout's version.
+VERSION_KEY = "mindspeed_tp_layout_version"
 #: What to do about per-rank files that do not fit, and about a per-rank optimizer alone.
 CONVERT_WEIGHTS = (
     "Resume with the flags that saved it. To change them, first add --ckpt-convert-format "
@@ -23,15 +28,28 @@ RESHARD_OPTIMIZER = (
     "Resume with the flags that saved it, and save once with --dist-ckpt-optim-fully-reshardable; "
     "or add --no-load-optim to load the weights alone."
 )
+#: The axes that have another name in the record.
+_STORED_NAMES = {
+    axes.EXPERTS: "expert_counts",
+    axes.EXPERT_WIDTH: "experts",
+    axes.SHARED_EXPERT_WIDTH: "shared_experts",
+    axes.QUERY_LATENT: "latent_query_down",
+    axes.KV_LATENT: "latent_key_value_down",
+}
+#: For each parameter, by its name without any numbers of layers: each rank's `[start, stop]` rows.
+Shards = Mapping[str, list[list[list[int]]]]
 
 
-def write(folder: Path, layout: ModelLayout, *, weights: bool, optimizer: bool) -> None:
-    """`weights` and `optimizer` say whether each is stored per rank."""
+def write(
+    folder: Path, layout: ModelLayout, shards: Shards, *, weights: bool, optimizer: bool
+) -> None:
+    """Writes the record. `weights` and `optimizer` say whether each is stored per rank."""
     record = {
         "layout_version": LAYOUT_VERSION,
         "per_rank": {"weights": weights, "optimizer": optimizer},
         "shards": _uneven(layout.ranks, _main_splits(layout)),
-        "splits": {name: split.sizes for name, split in layout.splits().items()},
+        "splits": {name: split.sizes for name, split in _all_splits(layout).items()},
+        "parameters": shards,
     }
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f"{RECORD}.partial"
@@ -40,16 +58,15 @@ def write(folder: Path, layout: ModelLayout, *, weights: bool, optimizer: bool) 
 
 
 def require_same(
-    folder: Path, layout: ModelLayout | None, ranks: int, with_optimizer: bool
+    folder: Path, layout: ModelLayout | None, shards: Shards, ranks: int, with_optimizer: bool
 ) -> None:
-    """Raises if what is to be loaded is stored per rank, and cut otherwise than `layout`."""
-    ours = _uneven(ranks, layout.splits() if layout else {})
+    """Raises if what is to be loaded is stored per rank, and was split in another way."""
+    ours = _uneven(ranks, _all_splits(layout) if layout else {})
     if not (folder / RECORD).is_file():
         # Stock's layers wrote it. Megatron checks the TP size; even shards follow from that.
         if any(folder.glob("mp_rank_*")):
             _require_equal(folder, _uneven(ranks, {}), ours, CONVERT_WEIGHTS)
         return
-
     record = json.loads((folder / RECORD).read_text())
     if not _is_per_rank(record, with_optimizer):
         return
@@ -70,6 +87,9 @@ def require_same(
             if name not in ("qkv", "ffn") and sum(saved[name]) == sum(ours[name]):
                 saved[name] = ours[name]
     _require_equal(folder, saved, ours, hint)
+    for name, saved_shards in record.get("parameters", {}).items():
+        if name in shards:
+            _require_equal(folder, {name: saved_shards}, {name: shards[name]}, hint)
 
 
 def needs_uneven_shards(folder: Path, ranks: int, with_optimizer: bool) -> bool:
@@ -86,11 +106,19 @@ def _is_per_rank(record: dict, with_optimizer: bool) -> bool:
 
 
 def _main_splits(layout: ModelLayout | None) -> dict[str, Split]:
-    """What the key `shards` holds, in every release."""
+    """Returns what the key `shards` holds, in every release."""
     if layout is None:
         return {}
-    splits = {"qkv": layout.attention.qkv.split, "ffn": layout.ffn, "vocabulary": layout.vocabulary}
-    return {name: split for name, split in splits.items() if split}
+    others = (axis for axis in (axes.FFN, axes.VOCABULARY) if axis in layout.splits)
+    return {"qkv": layout.attention.qkv} | {axis: layout[axis] for axis in others}
+
+
+def _all_splits(layout: ModelLayout) -> dict[str, Split]:
+    """Returns what the key `splits` holds."""
+    splits = {_STORED_NAMES.get(axis, axis): split for axis, split in layout.splits.items()}
+    if not layout.shape.has_dense_mlp:
+        del splits[axes.FFN]
+    return splits | layout.attention_widths()
 
 
 def _uneven(ranks: int, splits: Mapping[str, Split]) -> dict[str, Any]:

@@ -1,35 +1,68 @@
-"""What is refused with uneven shards. A feature leaves this table when it gains a parity test."""
+"""The features that the unaligned layers lack, and the axes that each of them needs equal.
+
+A feature is refused only if one of those axes is uneven. Otherwise the layers along them stay
+stock's, and run it with stock's code. A feature leaves this table when it gains a parity test.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layout import fp8
-from mindspeed_tp.layout.reasons import Reasons, Setting
+from mindspeed_tp.layout import axes, fp8
+from mindspeed_tp.layout.reasons import Reasons
+
+
+class Needs(Enum):
+    """The axes that a feature needs equal. All features in the table need equal tokens too."""
+
+    ATTENTION = "the heads"
+    EXPERTS = "the experts' number and widths"
+    LAYERS = "all but the vocabulary"
+    ALL = "all"
+
+    def includes(self, axis: str | None) -> bool:
+        if self is Needs.ALL or axis in (None, axes.TOKENS):
+            return True
+        if self is Needs.LAYERS:
+            return axis != axes.VOCABULARY
+        return axis in (axes.OF_ATTENTION if self is Needs.ATTENTION else axes.OF_EXPERTS)
+
+
+class Setting(NamedTuple):
+    """A feature that is on: its key in `REFUSED`, and how the user has turned it on."""
+
+    key: str
+    text: str
+
+    def needs_equal(self, axis: str | None) -> bool:
+        """Whether it needs stock's equal shards along `axis`. None stands for any axis."""
+        return REFUSED[self.key].needs.includes(axis)
 
 
 @dataclass(frozen=True)
 class Refused:
     feature: str
     hint: str = "Turn it off"
+    needs: Needs = Needs.ALL
     #: The config fields that turn the feature on, each with the value that leaves it off.
     fields: Mapping[str, object] = field(default_factory=dict)
     #: A field that is refused only where a test of the config and of its value holds.
     condition: tuple[str, Callable[[Any, Any], object]] | None = None
 
 
-def _option(feature: str, **fields: object) -> Refused:
-    return Refused(feature, fields=fields)
+def _option(feature: str, needs: Needs, **fields: object) -> Refused:
+    return Refused(feature, needs=needs, fields=fields)
 
 
 def _combination(
-    feature: str, hint: str, name: str, holds: Callable[[Any, Any], object]
+    feature: str, needs: Needs, hint: str, name: str, holds: Callable[[Any, Any], object]
 ) -> Refused:
-    return Refused(feature, hint, condition=(name, holds))
+    return Refused(feature, hint, needs, condition=(name, holds))
 
 
 _FP8_ATTENTION = ("fp8_dot_product_attention", "fp8_multi_head_attention")
@@ -37,12 +70,14 @@ _FP8_ATTENTION = ("fp8_dot_product_attention", "fp8_multi_head_attention")
 REFUSED: dict[str, Refused] = {
     "context_variants": _option(
         "Context parallelism of changing size, or in another token order",
+        Needs.LAYERS,
         hybrid_context_parallel=False,
         dynamic_context_parallel=False,
         attention_cp_layout="zigzag",
     ),
     "moe_dropping": _option(
         "Dropping tokens or padding experts, which depends on the tokens of one rank",
+        Needs.EXPERTS,
         moe_expert_capacity_factor=None,
         moe_expert_rank_capacity_factor=None,
         moe_pad_expert_input_to_capacity=False,
@@ -52,6 +87,7 @@ REFUSED: dict[str, Refused] = {
     ),
     "moe_variants": _option(
         "A variant of the mixture of experts",
+        Needs.LAYERS,
         moe_latent_size=None,
         moe_num_hash_layers=0,
         moe_shortcut_connection=False,
@@ -61,6 +97,7 @@ REFUSED: dict[str, Refused] = {
     ),
     "moe_kernels": _option(
         "A special kernel for the mixture of experts",
+        Needs.EXPERTS,
         moe_router_fusion=False,
         moe_router_aux_loss_fusion=False,
         moe_enable_deepep=False,
@@ -77,6 +114,7 @@ REFUSED: dict[str, Refused] = {
     ),
     "mla_variants": _option(
         "Fused or absorbed multi-latent attention",
+        Needs.ATTENTION,
         mla_down_proj_fusion=False,
         use_fused_mla_q_uproj=False,
         use_fused_mla_kv_rope_quant=False,
@@ -84,6 +122,7 @@ REFUSED: dict[str, Refused] = {
     ),
     "mtp_variants": _option(
         "A variant of multi-token prediction",
+        Needs.ALL,
         mtp_standalone=False,
         mtp_kl_loss_weight=0,
         mtp_hsm=False,
@@ -91,78 +130,116 @@ REFUSED: dict[str, Refused] = {
         freeze_base_model_for_mtp=False,
     ),
     "attention_logits": _option(
-        "Clipping or logging attention logits", qk_clip=False, log_max_attention_logit=False
+        "Clipping or logging attention logits",
+        Needs.ATTENTION,
+        qk_clip=False,
+        log_max_attention_logit=False,
     ),
     "attention_variants": _option(
         "Sparse attention, linear attention or Mamba",
+        Needs.LAYERS,
         experimental_attention_variant=None,
         is_hybrid_model=False,
     ),
     "residual_variants": _option(
-        "A widened residual stream", enable_mhc_connections=False, wide_residual=None
+        "A widened residual stream", Needs.LAYERS, enable_mhc_connections=False, wide_residual=None
     ),
-    "mup": _option("Maximal update parametrisation", use_mup=False),
-    "heterogeneous": _option("A different shape per layer", heterogeneous_block_specs=False),
+    "mup": _option("Maximal update parametrisation", Needs.ALL, use_mup=False),
+    "heterogeneous": _option(
+        "A different shape per layer", Needs.LAYERS, heterogeneous_block_specs=False
+    ),
     "quantisation": _option(
-        "FP4, FP8 parameters or logits, or other quantisation",
+        "FP4, FP8 parameters or other quantisation",
+        Needs.LAYERS,
         fp8_param=False,
-        fp8_output_proj=False,
         fp4=None,
         use_kitchen=False,
         quant_recipe=None,
+    ),
+    "fp8_logits": _option(
+        "FP8 in the output layer or the loss",
+        Needs.ALL,
+        fp8_output_proj=False,
         cross_entropy_mxfp8_grad=False,
     ),
     "te_communication": _option(
-        "Transformer Engine's communication", tp_comm_overlap=False, symmetric_ar_type=None
+        "Transformer Engine's communication",
+        Needs.LAYERS,
+        tp_comm_overlap=False,
+        symmetric_ar_type=None,
     ),
     "te_fusions": _option(
         "A fusion inside Transformer Engine's layers",
+        Needs.LAYERS,
         fused_single_qkv_rope=False,
         fused_residual_rmsnorm=False,
         use_te_activation_func=False,
         use_transformer_engine_op_fuser=False,
         use_grouped_gemm_for_dense_mlp=False,
     ),
+    "delayed_gradients": _option(
+        "Delaying weight gradients", Needs.LAYERS, delay_wgrad_compute=False
+    ),
     "deferred_gradients": _option(
-        "Deferring weight gradients", defer_embedding_wgrad_compute=False, delay_wgrad_compute=False
+        "Deferring the embedding's gradient", Needs.ALL, defer_embedding_wgrad_compute=False
     ),
     "activation_storage": _option(
         "Distributing or offloading activations",
+        Needs.LAYERS,
         distribute_saved_activations=False,
         cpu_offloading=False,
         fine_grained_activation_offloading=False,
     ),
-    "packing_scheduler": _option("A sequence packing scheduler", sequence_packing_scheduler=None),
-    "combined_schedule": _option(
-        "The combined 1F1B schedule", overlap_moe_expert_parallel_comm=False
+    "packing_scheduler": _option(
+        "A sequence packing scheduler", Needs.LAYERS, sequence_packing_scheduler=None
     ),
-    "mlp_chunks": _option("Chunking the MLP", mlp_chunks_for_training=1, mlp_chunks_for_prefill=1),
+    "combined_schedule": _option(
+        "The combined 1F1B schedule", Needs.ALL, overlap_moe_expert_parallel_comm=False
+    ),
+    "mlp_chunks": _option(
+        "Chunking the MLP", Needs.LAYERS, mlp_chunks_for_training=1, mlp_chunks_for_prefill=1
+    ),
     "cuda_graphs": _option(
-        "A CUDA graph", cuda_graph_impl="none", enable_cuda_graph=False, external_cuda_graph=False
+        "A CUDA graph",
+        Needs.ALL,
+        cuda_graph_impl="none",
+        enable_cuda_graph=False,
+        external_cuda_graph=False,
     ),
     "gtp": _option(
-        "Generalised tensor parallelism", gtp_weight_remat_size=1, expert_gtp_weight_remat_size=1
+        "Generalised tensor parallelism",
+        Needs.ALL,
+        gtp_weight_remat_size=1,
+        expert_gtp_weight_remat_size=1,
     ),
-    "meta_device": _option("Building on the meta device", init_model_with_meta_device=False),
-    "batch_invariant": _option("Batch-invariant mode", batch_invariant_mode=False),
-    "test_mode": _option("Megatron's test mode", test_mode=False),
+    "meta_device": _option(
+        "Building on the meta device", Needs.ALL, init_model_with_meta_device=False
+    ),
+    "batch_invariant": _option("Batch-invariant mode", Needs.ALL, batch_invariant_mode=False),
+    "test_mode": _option("Megatron's test mode", Needs.ATTENTION, test_mode=False),
     "inference_kernels": _option(
-        "An inference kernel", flash_decode=False, use_inference_optimized_layers=False
+        "An inference kernel",
+        Needs.LAYERS,
+        flash_decode=False,
+        use_inference_optimized_layers=False,
     ),
     "fp8_recipe": _combination(
         "FP8 with a scale for each block, or with a custom recipe",
+        Needs.LAYERS,
         "Use the recipe delayed or tensorwise",
         "fp8_recipe",
         lambda config, _: config.fp8 and not fp8.units_of(config),
     ),
     "fp8_attention": _combination(
         "FP8 inside attention",
+        Needs.LAYERS,
         f"Turn {' and '.join(_FP8_ATTENTION)} off",
         "fp8",
         lambda config, _: any(vars(config).get(name) for name in _FP8_ATTENTION),
     ),
     "fp8_uneven_experts": _combination(
         "FP8 with delayed scaling, on experts that do not divide the expert-parallel size",
+        Needs.EXPERTS,
         "Use the recipe tensorwise",
         "fp8",
         lambda config, _: (
@@ -176,24 +253,28 @@ REFUSED: dict[str, Refused] = {
     ),
     "moe_flex": _combination(
         "The flex dispatcher",
+        Needs.EXPERTS,
         "Use alltoall or allgather",
         "moe_token_dispatcher_type",
         lambda config, kind: config.num_moe_experts and kind == "flex",
     ),
     "moe_balancing": _combination(
         "Sinkhorn or quantile balancing, which depends on the tokens of one rank",
+        Needs.EXPERTS,
         "Use an auxiliary loss or the expert bias",
         "moe_router_load_balancing_type",
         lambda config, kind: config.num_moe_experts and re.search("sinkhorn|quantile", str(kind)),
     ),
     "mtp_with_context": _combination(
         "Multi-token prediction with context parallelism",
+        Needs.LAYERS,
         "Turn one off",
         "mtp_num_layers",
         lambda config, _: config.context_parallel_size > 1,
     ),
     "wide_residual": _combination(
         "A float32 residual stream in half precision",
+        Needs.LAYERS,
         "Turn it off",
         "fp32_residual_connection",
         lambda config, _: config.fp16 or config.bf16,
@@ -211,10 +292,10 @@ REFUSED: dict[str, Refused] = {
     "soft_cap": Refused(
         "Capped attention logits with ALiBi, sinks, or a function in place of the softmax module"
     ),
-    "sinks_in_teams": Refused(
+    "sinks_in_head_groups": Refused(
         "Learned attention sinks on more ranks than heads", "Use no more ranks than heads"
     ),
-    "dropout_in_teams": Refused(
+    "dropout_in_head_groups": Refused(
         "A hook or patch inside attention, with attention dropout on more ranks than heads",
         "Turn attention dropout off, or use no more ranks than heads",
     ),
@@ -293,21 +374,22 @@ def refuse_any(key: str, reasons: Reasons, settings: Mapping[str, bool]) -> None
             raise refusal(key, reasons, setting)
 
 
-def refused_field(config: object) -> Setting | None:
-    """The first refused feature that a Megatron config turns on."""
+def refused_settings(config: object) -> Iterator[Setting]:
+    """Yields each feature of the table that a Megatron config turns on."""
     for key, refused in REFUSED.items():
         for name, off in refused.fields.items():
             # Fields come and go between Megatron versions; None and 0 mean off in all of them.
             value = getattr(config, name, None)
             if value and value != off:
-                return Setting(key, f"{name}={value!r}")
+                yield Setting(key, f"{name}={value!r}")
         if refused.condition:
             name, holds = refused.condition
             if (value := getattr(config, name, None)) and holds(config, value):
-                return Setting(key, f"{name}={value!r}")
-    return None
+                yield Setting(key, f"{name}={value!r}")
 
 
-def check_config(config: object, reasons: Reasons) -> None:
-    if found := refused_field(config):
-        raise refusal(found.key, reasons, found.text)
+def check_config(config: object, reasons: Reasons, axis: str | None = None) -> None:
+    """Raises if `config` turns on a feature that needs stock's layers along `axis`."""
+    for setting in refused_settings(config):
+        if setting.needs_equal(axis):
+            raise refusal(setting.key, reasons, setting.text)

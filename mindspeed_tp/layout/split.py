@@ -80,31 +80,3 @@ class Split:
 
     def scaled(self, factor: int) -> Split:
         return Split(tuple(size * factor for size in self.sizes))
-
-
-@dataclass(frozen=True)
-class Partition:
-    """For each rank, the row ranges of the whole tensor that its shard strings together."""
-
-    ranges: tuple[tuple[range, ...], ...]
-
-    @classmethod
-    def of(cls, split: Split, stride: int = 1) -> Partition:
-        """`stride` stacked blocks, each cut by `split`: 2 keeps a gated MLP's columns paired."""
-        offsets = [block * split.total for block in range(stride)]
-        return cls(
-            tuple(
-                tuple(range(offset + start, offset + start + size) for offset in offsets)
-                for start, size in zip(split.starts, split.sizes, strict=True)
-            )
-        )
-
-    @cached_property
-    def split(self) -> Split:
-        """The shards' sizes."""
-        return Split(tuple(sum(map(len, ranges)) for ranges in self.ranges))
-
-    @property
-    def consecutive(self) -> bool:
-        """Whether the shards, end to end, are the whole tensor."""
-        return self == Partition.of(self.split)

@@ -78,10 +78,10 @@ def _for_heads(layout: ModelLayout) -> list[int]:
         sources = heads.kv_sources
         messages = (sources.count(rank) + (own is not None) for rank, own in enumerate(sources))
         return [2 * heads.head_size * count for count in messages]
-    if not layout.latent:
+    if not layout.shape.latent:
         return _assembled(heads.qkv_rows, heads.needed_rows)
-    query = _of_whole_heads(heads, layout.latent.query)
-    key_value = _of_whole_heads(heads, layout.latent.key_value)
+    *inputs, _ = layout.attention_widths().values()
+    query, key_value = (_of_whole_heads(heads, split) for split in inputs)
     return [a + b for a, b in zip(query, key_value, strict=True)]
 
 

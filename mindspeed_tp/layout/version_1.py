@@ -5,7 +5,7 @@ It differs from today's only in the vocabulary's cut.
 
 from __future__ import annotations
 
-from mindspeed_tp.layout import cost
+from mindspeed_tp.layout import axes, cost
 from mindspeed_tp.layout.model import ModelLayout
 from mindspeed_tp.layout.planner import attention_parameters, split_aligned
 from mindspeed_tp.layout.split import Split
@@ -26,6 +26,6 @@ def vocabulary_splits(today: Split, layout: ModelLayout | None) -> tuple[Split, 
     of_attention = attention_parameters(shape, layout.attention)
     held = [
         count + columns * cost.ffn_column_cost(shape)
-        for count, columns in zip(of_attention, layout.ffn.sizes, strict=True)
+        for count, columns in zip(of_attention, layout[axes.FFN].sizes, strict=True)
     ]
     return tuple(dict.fromkeys([split_aligned(tokens, held), Split.of_sequence(tokens, ranks)]))

@@ -18,12 +18,14 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from mindspeed_tp.collectives import functions
-from mindspeed_tp.layers import holdings
-from mindspeed_tp.layers.holdings import Holding
+from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers.initialization import InitMethod
 from mindspeed_tp.layers.like_te import experts
 from mindspeed_tp.layers.like_te.linear import new_parameter
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
-from mindspeed_tp.layers.sharded import InitMethod, config_with
+from mindspeed_tp.layers.shard_spec import ShardSpec
+from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.layers.state import state_of
 
 
 def leaves_communication_to_caller(base: Any) -> bool:
@@ -38,22 +40,22 @@ def _is_expert(base: Any) -> bool:
 
 
 def split_like(
-    base: Any, holding: Holding, features: int, init_method: InitMethod, bias: bool, shared: bool
+    base: Any, spec: ShardSpec, features: int, init_method: InitMethod, bias: bool, shared: bool
 ) -> Module:
     """`features` is the size that is not split."""
-    is_column, total = holding.dim == 0, holding.partition.split.total
+    is_column, total = spec.dim == 0, spec.split.total
     sizes = (features, total) if is_column else (total, features)
     # An adapter is drawn even where the model's own weights are only loaded.
     config = config_with(base.config, perform_initialization=True)
     config.sequence_parallel = getattr(base, "sequence_parallel", False)
-    options = {"config": config, "init_method": init_method, "partition": holding.partition}
+    options = {"config": config, "init_method": init_method, "shard_spec": spec}
     options |= {"bias": bias, "skip_bias_add": False, "is_expert": _is_expert(base)}
     if hasattr(base, "num_gemms") and not shared:
         layer = _grouped_like(base, is_column, sizes, options)
     else:
-        layer = _single_like(base, is_column, sizes, options | {"tp_group": holding.group}, shared)
-    if hasattr(base, "logits_width") and not base.gather_output:
-        layer.register_forward_hook(partial(_with_spare_zeros, base.logits_width))
+        layer = _single_like(base, is_column, sizes, options | {"tp_group": spec.group}, shared)
+    if (width := state_of(base).logits_width) and not base.gather_output:
+        layer.register_forward_hook(partial(_with_spare_zeros, width))
     reduce_as(base, layer)
     return layer
 
@@ -79,7 +81,7 @@ def _grouped_like(base: Any, is_column: bool, sizes: tuple[int, int], options: d
     groups = base._pg_collection
     layer = kinds[is_column](base.num_gemms, *sizes, pg_collection=groups, **options)
     for expert in range(base.num_gemms):
-        layer.initialise(expert)
+        layer.reset_expert(expert)
     return layer
 
 
@@ -113,8 +115,8 @@ def take_first_ranks(parameter: Tensor, whole: Tensor, group: ProcessGroup) -> N
     """Each rank has drawn `whole` from its own stream. The first one's is that of a single rank."""
     whole = whole.cuda()
     dist.broadcast(whole, group_src=0, group=group)
-    holding = holdings.of(parameter)
-    parameter.copy_(holding.shard(whole) if holding else whole)
+    spec = parameters.spec_of(parameter)
+    parameter.copy_(spec.shard(whole) if spec else whole)
 
 
 class _ShardDropout(torch.nn.Dropout):
@@ -128,7 +130,7 @@ def dropout_on_shards(base: Any, dropout: Module) -> Module:
 
     Under sequence parallelism Megatron has already given each rank its own stream.
     """
-    is_uneven = holdings.needing_care(holdings.of_weight(base))
+    is_uneven = parameters.unless_stock(parameters.weight_spec(base))
     if type(dropout) is torch.nn.Dropout and is_uneven and not base.config.sequence_parallel:
         return _ShardDropout(dropout.p).train(dropout.training)
     return dropout
@@ -148,7 +150,7 @@ class WholeFactor(MegatronModule):
             self.sees_one_term or _is_expert(base)
         )
         self.is_expert = _is_expert(base)
-        holdings.note(self, {})
+        parameters.register(self, {})
         reduce_as(base, self)
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:

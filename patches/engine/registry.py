@@ -25,9 +25,9 @@ _ROOT = __name__.partition(".")[0]
 KINDS = (
     "devices",
     "entry",
+    "formats",
     "frameworks",
     "guards",
-    "migration",
     "shards",
     "stand_ins",
     "training",

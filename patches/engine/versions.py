@@ -86,6 +86,7 @@ FSDP_IS_A_CLASS = Releases(before="0.21")
 FSDP_IS_A_FUNCTION = Releases(since="0.21")
 
 # Checkpoints and data
+HAS_ONE_FACTORY_FOR_SECTIONS = Releases(since="0.19")
 FORKS_TO_SAVE = Releases(before="0.20")
 ROPE_READS_EACH_DOCUMENT = Releases(before="0.20")
 BATCH_IS_SHARED_IN_TRAINING = Releases(before="0.18")

@@ -8,11 +8,11 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 from torch import Tensor
 
 from mindspeed_tp.collectives import sequence
+from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.entry import passes
 from mindspeed_tp_patches.entry.models import GPT
-from mindspeed_tp_patches.policy import modules
 
 
 @patch(f"{GPT}._postprocess", reason="It takes each rank's last row for the last token.")
@@ -25,7 +25,7 @@ def last_token(
     group = passes.sequence_group(model)
     if not (group and model.post_process and _wants_last_token_only(model, inference_context)):
         return call()
-    if modules.unaligned_decision(model):
+    if decision_of(model):
         split: Split | None = sequence.split_of_local(hidden_states, group)
     else:
         split = sequence.uneven_split_of_local(hidden_states, group)

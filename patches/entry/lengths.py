@@ -14,11 +14,13 @@ from torch.nn import Module
 
 from mindspeed_tp.collectives import forward_context, sequence
 from mindspeed_tp.collectives.forward_context import Encoder
+from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.entry import passes
 from mindspeed_tp_patches.entry.models import BERT, GPT, T5
 from mindspeed_tp_patches.policy import all_ranks, modules, validation
+from mindspeed_tp_patches.policy.model_state import model_state
 
 REASON = "Layers cannot tell the sequence's length from their own rows."
 
@@ -36,7 +38,7 @@ def one_sequence(
     lm_labels: Tensor | None = None,
 ) -> object:
     with _in_pass_of(model):
-        split, scheduled = None, model.tp_admission.scheduled_length
+        split, scheduled = None, model_state(model).scheduled_length
         if group := passes.sequence_group(model):
             rows = decoder_input if model.pre_process else _block_of(model).input_tensor
             if scheduled and not model.pre_process:
@@ -73,7 +75,7 @@ def two_sequences(
             if decoder_input_ids is not None:
                 decoded = sequence.split_of_length(decoder_input_ids.size(1), group)
         validation.check_pass(model, decoded, context)
-        with forward_context.changed(sequence=decoded, given_length=None, encoder=encoder):
+        with sequence.recorded(decoded), forward_context.changed(encoder=encoder):
             return call()
 
 
@@ -114,16 +116,16 @@ def _split_of_cut_rows(
             or sequence.has_carried_uneven_rows(group)
             or _first_rows_differ(model, rows, group)
         )
-    if may_differ or modules.unaligned_decision(model):
+    if may_differ or decision_of(model):
         return sequence.split_of_local(rows, group)
-    return sequence.recorded_split(group) or even
+    return sequence.known_split(group) or even
 
 
 def _first_rows_differ(model: LanguageModule, rows: Tensor, group: ProcessGroup) -> bool:
     """The first rows that a caller has cut are compared through the store, with no collective."""
-    if model.tp_admission.has_compared_rows:
+    if model_state(model).has_compared_rows:
         return False
-    model.tp_admission.has_compared_rows = True
+    model_state(model).has_compared_rows = True
     return all_ranks.combine("rows", len(rows), all_ranks.differ, group)
 
 
@@ -151,7 +153,7 @@ def rotary_length(
         rows = transformer_input if block.input_tensor is None else block.input_tensor
         split = passes.split_for(block, rows)
     elif group := modules.tp_group(None):
-        split = sequence.recorded_split(group)
+        split = sequence.known_split(group)
         split = split or sequence.uneven_split_of_local(transformer_input, group)
     if split is None or split.even:
         return call()

@@ -11,14 +11,15 @@ from megatron.core.transformer import TransformerConfig
 
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layout import options, refusals
+from mindspeed_tp.layout import axes, options, refusals
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp_patches.engine import Call, patch, registry
 from mindspeed_tp_patches.entry import passes
-from mindspeed_tp_patches.migration import names, weights
+from mindspeed_tp_patches.formats import weights
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.policy.job import job
+from mindspeed_tp_patches.policy.model_state import model_state
 from mindspeed_tp_patches.policy.unused import unused_by
 from mindspeed_tp_patches.shards import gpt_parts, gpt_rope, vocabulary
 from mindspeed_tp_patches.shards.fused_core import fuse_attention
@@ -39,7 +40,7 @@ def build_gpt(
     transformer_layer_spec: Spec,
     logit_dtype: torch.dtype | None = None,
 ) -> None:
-    if vocabulary_size := vars(model).pop("requested_vocabulary", None):  # by a framework's patch
+    if vocabulary_size := model_state(model).requested_vocabulary:
         call = call.with_changes(vocab_size=vocabulary_size)
     lacks_te = te_specs.lacks_te(transformer_layer_spec)
     if lacks_te and (config.fp8 or config.fp4):
@@ -108,10 +109,10 @@ def _settle_the_job(
     job.options = replace(job.options, sequence=options.sequence_of(pending.flags))
     if pending.shape == decisions.shape_of(config, config.tensor_model_parallel_size):
         pending.shape = None
-        if job.unaligned and not _decide(on_stock, config, spec, preferred=preferred):
-            job.unaligned = False
+        if job.decision and not _decide(on_stock, config, spec, preferred=preferred):
+            job.decision = None
             pending.take_back()
-    return call if job.unaligned else on_stock
+    return call if job.decision else on_stock
 
 
 def _decide(
@@ -134,18 +135,19 @@ def _decide(
     vocabulary, unused = call.argument("vocab_size"), unused_by(spec, config)
     # In a pipeline, only one stage is given that spec.
     if config.pipeline_model_parallel_size == 1 and call.argument("mtp_block_spec", None) is None:
-        unused |= options.Part.MTP
+        unused |= {axes.MTP}
     return decisions.decision_for(config, group.size(), vocabulary, required, preferred, unused)
 
 
 def _construct(call: Call, model: LanguageModule, decision: Unaligned | None) -> None:
-    vars(model)["tp_decision"] = decision  # first, since the guards know a supported model by it
-    with decisions.constructing(decision):
+    state = model_state(model)
+    state.decision, state.has_decided = decision, True  # The guards in its constructor read these.
+    with decisions.constructing(decision, axes.VOCABULARY):
         call()
-    has_tes_shape = names.has_tes_shape(model)
+    has_tes_shape = weights.has_tes_shape(model)
     if decision or has_tes_shape:
         te_specs.add_extra_states(model, has_tes_shape)
-    weights.take_former_names(model, had_them=bool(decision) or not has_te())
+    weights.watch_names(model, has_tes_shape, is_ours=bool(decision) or not has_te())
     passes.attach_to_model(model)
     vocabulary.publish(model, model.vocab_size)
     absent.report()

@@ -13,13 +13,14 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import forward_context, sequence
-from mindspeed_tp.collectives.forward_context import SEEN_IN_THIS_PROCESS, ForwardContext
-from mindspeed_tp.layout import Split
-from mindspeed_tp.layout.options import Part
+from mindspeed_tp.collectives import forward_context, history, sequence
+from mindspeed_tp.collectives.forward_context import ForwardContext
+from mindspeed_tp.layers.state import state_of
+from mindspeed_tp.layout import Split, axes
 from mindspeed_tp_patches.engine import Call, never_compiled, patch
 from mindspeed_tp_patches.guards import agreement
 from mindspeed_tp_patches.policy import decisions, modules, validation
+from mindspeed_tp_patches.policy.model_state import model_state
 from mindspeed_tp_patches.policy.unused import unused_by
 
 BLOCK = "megatron.core.transformer.transformer_block:TransformerBlock"
@@ -28,13 +29,13 @@ INTERRUPTED = "After a KeyboardInterrupt, torch skips the hook that ends the pas
 
 def attach_to_model(model: LanguageModule) -> None:
     """When it is built. One that is older than the adaptor gets them when it is first used."""
-    if not hasattr(model, "tp_admission"):
-        model.tp_admission = validation.Admission()
+    if not (state := model_state(model)).has_hooks:
+        state.has_hooks = True
         _attach(model, _enter_model)
         for block in model.modules():
             if isinstance(block, TransformerBlock):
                 _attach_to_block(block)
-                block.belongs_to_model = True
+                state_of(block).belongs_to_model = True
 
 
 @patch(f"{BLOCK}.__init__", reason="Its layers are chosen together, and read sizes and masks once.")
@@ -45,19 +46,18 @@ def build_block(
     spec: object,
     pg_collection: ProcessGroupCollection | None = None,
 ) -> None:
-    decision, group = decisions.under_construction.get(), modules.tp_group_of(pg_collection)
-    if group is not None and not decisions.is_in_a_model.get():
-        decision = decisions.decision_for(
-            config, group.size(), unused=unused_by(spec, config) | Part.MTP
-        )
+    is_in_a_model, decision, _ = decisions.construction.get()
+    if not is_in_a_model and (group := modules.tp_group_of(pg_collection)) is not None:
+        unused = unused_by(spec, config) | {axes.MTP}
+        decision = decisions.decision_for(config, group.size(), unused=unused)
     with decisions.constructing(decision):
         call()
     _attach_to_block(block)
 
 
 def _attach_to_block(block: TransformerBlock) -> None:
-    if not hasattr(block, "has_unaligned_layers"):
-        block.has_unaligned_layers, block.belongs_to_model = bool(modules.reasons_in(block)), False
+    if (state := state_of(block)).has_unaligned_layers is None:
+        state.has_unaligned_layers = bool(modules.reasons_in(block))
         _attach(block, _enter_block)
 
 
@@ -67,13 +67,13 @@ def _attach(module: torch.nn.Module, enter: Callable[..., None]) -> None:
 
 
 def new_pass(model: LanguageModule) -> ForwardContext:
-    if not model.tp_admission.ranks_agree:
+    if not model_state(model).ranks_agree:
         agreement.check_model(model)
-        model.tp_admission.ranks_agree = True
+        model_state(model).ranks_agree = True
     # An earlier pipeline stage may have reported uneven rows.
     stages, group = getattr(model.pg_collection, "pp", None), sequence_group(model)
-    if group is not None and stages in SEEN_IN_THIS_PROCESS.uneven_rows:
-        SEEN_IN_THIS_PROCESS.uneven_rows.add(group)
+    if group is not None and stages is not None and history.in_process(stages).has_uneven_rows:
+        history.in_process(group).has_uneven_rows = True
     return forward_context.new_for(model)
 
 
@@ -87,7 +87,7 @@ def sequence_group(model: LanguageModule) -> ProcessGroup | None:
 def _enter_model(model: LanguageModule, args: tuple, kwargs: dict[str, Any]) -> None:
     forward_context.enter(model, new_pass(model))
     validation.check_pass(model, None, kwargs.get("inference_context"))
-    scheduled = model.tp_admission.scheduled_length
+    scheduled = model_state(model).scheduled_length
     if scheduled and not model.pre_process and (group := sequence_group(model)):
         sequence.split_of_length(scheduled, group)  # The stage before has made this cut.
 
@@ -98,10 +98,10 @@ def _enter_block(block: TransformerBlock, args: tuple, kwargs: dict[str, Any]) -
     if block.config.sequence_parallel:
         rows = kwargs.get("hidden_states", args[0] if args else None)
         split = split_for(block, rows if block.pre_process else block.input_tensor)
-        if state.model is not None and block.belongs_to_model and state.sequence is None:
+        if state.model is not None and state_of(block).belongs_to_model and state.sequence is None:
             validation.check_pass(state.model, split, kwargs.get("inference_context"))
         if split is not None and (not state.given_length or state.encoder):
-            state = state._replace(sequence=split, given_length=None)
+            state = sequence.context_with(split)
     forward_context.enter(block, state._replace(masks={}) if state.masks is None else state)
 
 
@@ -133,15 +133,15 @@ def split_for(block: TransformerBlock, rows: object) -> Split | None:
         return state.encoder.sequence
     if group is None or group.size() == 1:
         return None
-    if record := sequence.recorded_split(group):
+    if record := sequence.known_split(group):
         return record
-    in_own_pass = state.cuts is not None and getattr(block, "belongs_to_model", False)
-    cuts = [split for owner, split in state.cuts or () if owner is group]
-    if in_own_pass and not block.pre_process and len(cuts) == 1:
-        return cuts[0]
+    in_own_pass = state.model is not None and state_of(block).belongs_to_model
+    splits = history.in_pass(group).sequence_splits
+    if in_own_pass and not block.pre_process and len(splits) == 1:
+        return next(iter(splits))
     if not isinstance(rows, Tensor):
         return None
-    called_directly = not in_own_pass and group in SEEN_IN_THIS_PROCESS.uneven_rows
-    if called_directly or getattr(block, "has_unaligned_layers", False):
+    called_directly = not in_own_pass and history.in_process(group).has_uneven_rows
+    if called_directly or state_of(block).has_unaligned_layers:
         return sequence.exchanged_split(rows, group)
     return sequence.uneven_split_of_local(rows, group)

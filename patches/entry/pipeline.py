@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from mindspeed_tp.backends import current_backend
-from mindspeed_tp.collectives.forward_context import SEEN_IN_THIS_PROCESS
+from mindspeed_tp.collectives import history
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp.layout.reasons import Reasons
@@ -21,6 +21,7 @@ from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.entry import middle_stages, passes
 from mindspeed_tp_patches.policy import validation
 from mindspeed_tp_patches.policy.job import job
+from mindspeed_tp_patches.policy.model_state import existing_state, model_state
 
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 REASON = "It expects equally many rows on all ranks, and later stages cannot tell the length."
@@ -54,17 +55,17 @@ def _run(
         name = "decoder_seq_length" if decoder_seq_length else "seq_length"
         changes[name] = rows * split.ranks * config.context_parallel_size  # divides into `rows`
     for each in models:
-        each.tp_admission.scheduled_length = length
+        model_state(each).scheduled_length = length
     try:
         return call(**changes)
     finally:
         for each in models:
-            each.tp_admission.scheduled_length = None
+            model_state(each).scheduled_length = None
 
 
 def _models_in(wrappers: Iterable[Module]) -> Iterator[LanguageModule]:
     for module in wrappers:
-        if isinstance(module, GPTModel) or hasattr(module, "tp_admission"):
+        if isinstance(module, GPTModel) or ((state := existing_state(module)) and state.has_hooks):
             passes.attach_to_model(module)
             yield module
         else:
@@ -94,12 +95,12 @@ def report_uneven_rows(
     call: Call, communicator: Any, tensor_send_next: Tensor | None
 ) -> tuple[list[int], list[int]]:
     """The hidden size travels negated once a stage has had uneven rows, which costs no message."""
-    seen, changes = SEEN_IN_THIS_PROCESS.uneven_rows, {}
-    if tensor_send_next is not None and seen:
+    changes = {}
+    if tensor_send_next is not None and any(h.has_uneven_rows for h in history.histories.values()):
         *leading, hidden = tensor_send_next.shape
         changes["tensor_send_next"] = SimpleNamespace(size=lambda: (*leading, -hidden))
     shapes = call(**changes)
     if any(shape[-1] < 0 for shape in shapes):
-        seen.add(communicator.pp_group)
+        history.in_process(communicator.pp_group).has_uneven_rows = True
     from_previous, from_next = ([abs(size) for size in shape] for shape in shapes)
     return from_previous, from_next

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,7 @@ from torch.nn import Module
 
 from mindspeed_tp import sharding
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layers import holdings
-from mindspeed_tp.layers.holdings import Holding
+from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.alternatives import round_up
@@ -57,18 +57,18 @@ def save_checkpoint(call: Call, state: Any, model: list[Module]) -> None:
 
 @patch(f"{MAPPINGS}:AutoMapping._detect_parallelism_type", reason="It goes by the class's name.")
 def kind_of_layer(call: Call, mapping: Any, module: Module) -> str:
-    holding = holdings.of_weight(module)
-    if holding is None or not holding.unaligned:
+    spec = parameters.weight_spec(module)
+    if spec is None or spec.is_stock:
         return "replicated" if type(module).__name__ == "ReplicatedLinear" else call()
     if ".layer_norm_" in mapping.megatron_param:
         return "replicated"
-    return "row" if holding.dim else "column"
+    return "row" if spec.dim else "column"
 
 
 def _parameter_of(mapping: Any, module: Module) -> Tensor | None:
     """If it is an uneven shard. All of a rank's experts have the first one's shape."""
     name = mapping._normalize_expert_param_name(mapping.megatron_param).rpartition(".")[2]
-    uneven = holdings.needing_care(holdings.of_layer(module).get(name))
+    uneven = parameters.unless_stock(parameters.specs_of(module).get(name))
     return getattr(module, name) if uneven else None
 
 
@@ -91,12 +91,12 @@ def _from_first_rank(mapping: Any, whole: Tensor | None, parameter: Tensor) -> T
 @patch(f"{MAPPINGS}:ColumnParallelMapping.hf_to_megatron", reason=CUTS)
 def load(call: Call, mapping: Any, hf_weights: Tensor | None, megatron_module: Module) -> Tensor:
     parameter = _parameter_of(mapping, megatron_module)
-    if parameter is None or (holding := holdings.of(parameter)) is None:
+    if parameter is None or (spec := parameters.spec_of(parameter)) is None:
         return call()
-    whole, shape = _from_first_rank(mapping, hf_weights, parameter), holding.whole_shape(parameter)
+    whole, shape = _from_first_rank(mapping, hf_weights, parameter), spec.whole_shape(parameter)
     if mapping.megatron_param.endswith(_VOCABULARY) and len(whole) < shape[0]:
         whole = F.pad(whole, (0, 0) * (whole.dim() - 1) + (0, shape[0] - len(whole)))
-    elif holding.dim == 1 and whole.shape != shape and whole.shape[::-1] == shape:
+    elif spec.dim == 1 and whole.shape != shape and whole.shape[::-1] == shape:
         whole = whole.t()  # as some models store their experts
     return sharding.shard(parameter, whole)
 
@@ -120,12 +120,12 @@ def load_stacked_experts(
     call: Call, mapping: Any, hf_weights: Tensor, megatron_module: Module
 ) -> Tensor:
     parameter = _parameter_of(mapping, megatron_module)
-    if parameter is None or (holding := holdings.of(parameter)) is None:
+    if parameter is None or (spec := parameters.spec_of(parameter)) is None:
         return call()
     number = pkgutil.resolve_name(f"{MAPPINGS}:extract_expert_number_from_param")
     align = pkgutil.resolve_name(f"{MAPPINGS}:_align_expert_weight_to_shape")
     whole = hf_weights[number(mapping.megatron_param)] if hf_weights.dim() >= 3 else hf_weights
-    rows, columns = holding.whole_shape(parameter)
+    rows, columns = spec.whole_shape(parameter)
     if whole.dim() == 3:  # gate and up
         whole = torch.cat([align(half, (rows // 2, columns), "gate or up") for half in whole])
     return sharding.shard(parameter, align(whole, (rows, columns), "gate_up")).to(parameter)
@@ -144,11 +144,11 @@ def share_the_cut(call: Call, mapping: Any, tensor: Tensor | None, cache_key: st
 
 
 def _cut_of(tensor: Tensor) -> object:
-    owner = holdings.owner_of(tensor)
+    owner = parameters.owner_of(tensor)
     if owner and isinstance(owner[0], WholeFactor):
         return WHOLE
-    holding = holdings.needing_care(holdings.of(tensor)) if owner else None
-    return holding and (holding.dim, holding.partition)
+    spec = parameters.unless_stock(parameters.spec_of(tensor)) if owner else None
+    return spec and replace(spec, group=None)  # It may travel to other stages.
 
 
 @patch(f"{MAPPING}.gather_from_tp_ranks", reason="It gathers equal shards.")
@@ -160,11 +160,10 @@ def gather(call: Call, mapping: Any, tensor: Tensor) -> list[Tensor]:
         return call()
     if cut == WHOLE:
         return [tensor]
-    dim, partition = cut
-    holding = Holding(dim, partition, mapping.tp_group)
-    if tensor.size(holding.dim) != sum(map(len, holding.rows)):
+    spec = replace(cut, group=mapping.tp_group)
+    if tensor.size(spec.dim) != spec.own_size:
         raise _unknown_mapping(mapping)
-    return [holding.gather(tensor)]
+    return [spec.gather(tensor)]
 
 
 @patch(f"{MAPPING}.scatter_to_tp_ranks", reason="Refuses the other mappings on uneven shards.")
@@ -191,6 +190,6 @@ def _unknown_mapping(mapping: Any) -> UnsupportedError:
 
 @patch(f"{MAPPING}.local_hf_params", reason="It describes a rank's weights as equal shards.")
 def export_shards(call: Call, mapping: Any, megatron_module: Module) -> object:
-    if holding := holdings.needing_care(holdings.of_weight(megatron_module)):
-        raise refusals.refusal("shard_export", Reasons.of_shards(holding.partition.split))
+    if spec := parameters.unless_stock(parameters.weight_spec(megatron_module)):
+        raise refusals.refusal("shard_export", Reasons.of_shards(spec.split))
     return call()

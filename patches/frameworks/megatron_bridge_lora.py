@@ -19,9 +19,9 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from mindspeed_tp import sharding
-from mindspeed_tp.layers import holdings
-from mindspeed_tp.layers.holdings import Holding
-from mindspeed_tp.layers.shard_descriptions import Placement
+from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers.checkpoints import ShardPieces
+from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.sharding import factors
@@ -48,22 +48,22 @@ def adapt(call: Call, lora: object, module: Module) -> Module:
 
 @patch(f"{PEFT}.adapter_wrapper:AdapterWrapper.__init__", reason=OTHERS)
 def wrap(call: Call, wrapper: Module, to_wrap: Module, adapter: Module) -> None:
-    holding = holdings.needing_care(holdings.of_weight(to_wrap))
-    if holding and not _is_lined_up(adapter):
-        raise _refusal(holding, type(wrapper).__name__)
+    spec = parameters.unless_stock(parameters.weight_spec(to_wrap))
+    if spec and not _is_lined_up(adapter):
+        raise _refusal(spec, type(wrapper).__name__)
     call()
 
 
 @patch(f"{PEFT}.utils:SharedOuterGroupedExpertAdapter.__init__", reason=OTHERS)
 @patch(f"{PEFT}.utils:GroupedExpertLinearAdapter.__init__", reason=OTHERS)
 def build_for_each_expert(call: Call, adapter: Module) -> None:
-    if holding := holdings.needing_care(holdings.of_weight(_base.get())):
-        raise _refusal(holding, type(adapter).__name__)
+    if spec := parameters.unless_stock(parameters.weight_spec(_base.get())):
+        raise _refusal(spec, type(adapter).__name__)
     call()
 
 
-def _refusal(holding: Holding, name: str) -> Exception:
-    return refusals.refusal("other_adapters", Reasons.of_shards(holding.partition.split), name)
+def _refusal(spec: ShardSpec, name: str) -> Exception:
+    return refusals.refusal("other_adapters", Reasons.of_shards(spec.split), name)
 
 
 def _is_lined_up(adapter: Module) -> bool:
@@ -82,7 +82,7 @@ def build_adapter(
     row_init_method: str,
 ) -> None:
     base = _base.get()
-    holding, group = holdings.of_weight(base), _group_to_line_up_on(base, dim)
+    spec, group = parameters.weight_spec(base), _group_to_line_up_on(base, dim)
     if group is None:
         return call()
     stand_ins = dict.fromkeys(("in_features", "out_features", "dim"), group.size())
@@ -90,15 +90,15 @@ def build_adapter(
 
     adapter.dim, adapter.alpha = dim, dim if alpha is None else alpha
     like_base = partial(sharding.linear_like, base, init_method=lambda _: None, shared=True)
-    if holding and holding.dim == 1:
-        in_features, adapter.linear_in = holding.partition.split.total, like_base(output_size=dim)
+    if spec and spec.dim == 1:
+        in_features, adapter.linear_in = spec.split.total, like_base(output_size=dim)
     else:
         adapter.linear_in = WholeFactor(base, in_features, dim, group)
-    if holding and holding.dim == 0:
-        out_features, adapter.linear_out = holding.partition.split.total, like_base(input_size=dim)
+    if spec and spec.dim == 0:
+        out_features, adapter.linear_out = spec.split.total, like_base(input_size=dim)
     else:
         adapter.linear_out = WholeFactor(base, dim, out_features, group)
-    if holding and (holding.dim == 1) == (adapter.dropout_position == "pre"):
+    if spec and (spec.dim == 1) == (adapter.dropout_position == "pre"):
         adapter.dropout = factors.dropout_on_shards(base, adapter.dropout)
     _draw(adapter, adapter.linear_in, column_init_method, (dim, in_features))
     _draw(adapter, adapter.linear_out, row_init_method, (out_features, dim))
@@ -118,8 +118,8 @@ def _group_to_line_up_on(base: Any, dim: int) -> ProcessGroup | None:
     """None where Megatron-Bridge's own factors are right."""
     if isinstance(base, Router):  # Its factors would gather the features of different tokens.
         group, needs_care = base.tp_group, base.config.sequence_parallel
-    elif holding := holdings.of_weight(base):
-        group, needs_care = holding.group, holding.unaligned
+    elif spec := parameters.weight_spec(base):
+        group, needs_care = spec.group, not spec.is_stock
     else:
         return None
     return group if group.size() > 1 and (needs_care or dim % group.size()) else None
@@ -150,7 +150,11 @@ def count_once(call: Call, weight: Tensor, ep_group: ProcessGroup | None) -> Non
 
 @patch(f"{ADAPTER}._apply_expert_axis_factory", reason="It places an expert's shard as equal.")
 def keep_for_later(call: Call, adapter: Any, sharded_tensor: ShardedTensor) -> object:
-    return sharded_tensor if holdings.needing_care(holdings.of(sharded_tensor.data)) else call()
+    return (
+        sharded_tensor
+        if parameters.unless_stock(parameters.spec_of(sharded_tensor.data))
+        else call()
+    )
 
 
 @patch(f"{ADAPTER}.sharded_state_dict", reason="It stores a shared adapter once for each expert.")
@@ -163,10 +167,10 @@ def describe_adapter(call: Call, adapter: Any, prefix: str, sharded_offsets: tup
     layers = tuple(count for _, _, count in sharded_offsets)
     layer = tuple(index for _, index, _ in sharded_offsets)
     for name in ("linear_in", "linear_out"):
-        if holding := holdings.of_weight(factor := getattr(adapter, name)):
-            total, key = holding.partition.split.total, f"{prefix}{name}.weight"
+        if spec := parameters.weight_spec(factor := getattr(adapter, name)):
+            key = f"{prefix}{name}.weight"
             places = [
-                Placement(holding.dim, holding.rows, total, (*layers, experts), (*layer, expert))
+                ShardPieces(spec, (*layers, experts), (*layer, expert))
                 for expert in range(first, first + adapter.local_experts_per_rank())
             ]
             build, merge = partial(_for_each, places), partial(_mean_of, places)
@@ -175,12 +179,12 @@ def describe_adapter(call: Call, adapter: Any, prefix: str, sharded_offsets: tup
     return described
 
 
-def _for_each(places: list[Placement], *arguments: Any) -> list[ShardedTensor]:
+def _for_each(places: list[ShardPieces], *arguments: Any) -> list[ShardedTensor]:
     return [piece for place in places for piece in place(*arguments)]
 
 
-def _mean_of(places: list[Placement], pieces: list[Tensor]) -> Tensor:
-    runs = len(places[0].ranges)
+def _mean_of(places: list[ShardPieces], pieces: list[Tensor]) -> Tensor:
+    runs = len(places[0].spec.own)
     copies = [place.merge(pieces[n * runs : (n + 1) * runs]) for n, place in enumerate(places)]
     return torch.stack(copies).mean(dim=0)
 

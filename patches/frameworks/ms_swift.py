@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,17 +20,20 @@ from torch.nn import Module
 
 from mindspeed_tp import environment, sharding
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layers import holdings
-from mindspeed_tp.layers.holdings import Holding
-from mindspeed_tp.layers.shard_descriptions import describe_uneven
+from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers.checkpoints import placed_by
+from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layers.sharded import ShardedLayer, config_with
+from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.alternatives import round_up
+from mindspeed_tp.layout.split import logits_width
 from mindspeed_tp.ops.logits import reset_spare_columns
 from mindspeed_tp.sharding import factors
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.frameworks import routers
 from mindspeed_tp_patches.policy import decisions, modules
+from mindspeed_tp_patches.policy.model_state import model_state
 from mindspeed_tp_patches.policy.unused import unused_by
 
 MODEL = "mcore_bridge.model.gpt_model:GPTModel"
@@ -54,14 +58,13 @@ def build_model(
         )
     unused = unused_by(transformer_layer_spec, config)
     if decisions.decision_for(config, config.tensor_model_parallel_size, unused=unused):
-        vars(model)["requested_vocabulary"] = config.padded_vocab_size
+        model_state(model).requested_vocabulary = config.padded_vocab_size
     call()
     base: Any = call.target.owner
     has_own_head = type(model)._forward_output_layer is not base._forward_output_layer
-    if config.task_type == "causal_lm" and (
-        model.vocab_size > config.padded_vocab_size
-        or (has_own_head and model.vocabulary_cut.has_spare_columns)
-    ):
+    has_spare_columns = model.vocab_size % config.tensor_model_parallel_size
+    is_padded = model.vocab_size > config.padded_vocab_size
+    if config.task_type == "causal_lm" and (is_padded or (has_own_head and has_spare_columns)):
         model._forward_output_layer = partial(_logits_of_true_tokens, model)
 
 
@@ -83,7 +86,7 @@ def _logits_of_true_tokens(model: Any, *args: Any, **kwargs: Any) -> Tensor:
 def rerank(call: Call, model: Any, output_weight: Tensor | None) -> Tensor:
     """The weight gets a row of zeros for each spare column of the logits."""
     weight = model.output_layer.weight if output_weight is None else output_weight
-    spare = model.vocabulary_cut.widths[0] - len(weight)
+    spare = logits_width(model.vocab_size, model.pg_collection.tp.size()) - len(weight)
     return call(output_weight=F.pad(weight, (0, 0, 0, spare))) if spare else call()
 
 
@@ -93,7 +96,7 @@ def rerank(call: Call, model: Any, output_weight: Tensor | None) -> Tensor:
     reason="It suits uneven heads, but gathers the rotary key even without sequence parallelism.",
 )
 def latent_query_key_value(call: Call, attention: Attention) -> object:
-    decision = modules.unaligned_decision(attention)
+    decision = decision_of(attention)
     if decision and decision.reasons.ranks > 1 and not attention.config.sequence_parallel:
         raise UnsupportedError("ms-swift's MLA needs --sequence_parallel true on several ranks.")
     return call()
@@ -118,8 +121,8 @@ def save_checkpoint(call: Call, args: Any, models: list[Module]) -> object:
     return call()
 
 
-def _uneven(tensor: Tensor | None) -> Holding | None:
-    return None if tensor is None else holdings.needing_care(holdings.of(tensor))
+def _uneven(tensor: Tensor | None) -> ShardSpec | None:
+    return None if tensor is None else parameters.unless_stock(parameters.spec_of(tensor))
 
 
 def _listed(tensors: Tensor | list[Tensor] | None) -> list[Any]:
@@ -144,15 +147,15 @@ def load_weight(
 ) -> None:
     """A list has a parameter for each of the rank's experts, and `hf_weight` has them all."""
     parameters = _listed(mg_param)
-    holding = _uneven(parameters[0])
-    if holding is None:
+    spec = _uneven(parameters[0])
+    if spec is None:
         return call()
     if hf_scale_inv is not None:
         raise UnsupportedError(
             f"{mg_key} is stored in blocks of FP8, which uneven shards would cut through. Convert "
             "the model to bf16 first."
         )
-    wholes = hf_weight.reshape(len(parameters), *holding.whole_shape(parameters[0]))
+    wholes = hf_weight.reshape(len(parameters), *spec.whole_shape(parameters[0]))
     shards = [sharding.shard(*pair) for pair in zip(parameters, wholes, strict=True)]
     return _on_one_rank(call)(hf_weight=torch.cat(shards))
 
@@ -173,7 +176,7 @@ def export_weight(
     reason="It would pass over the layers that are not Transformer Engine's.",
 )
 def add_adapter(call: Call, model: Module) -> Module:
-    for decision in filter(None, map(modules.unaligned_decision, model.modules())):
+    for decision in filter(None, map(decision_of, model.modules())):
         if not decision.keeps_te:
             raise refusals.refusal("lora_layers", decision.reasons)
     return call()
@@ -182,11 +185,11 @@ def add_adapter(call: Call, model: Module) -> Module:
 @patch(f"{LORA}.update_layer", reason="It builds the factors from sizes, and so as equal shards.")
 def build_factors(call: Call, lora: Any, adapter_name: str) -> None:
     call()
-    if (holding := holdings.of_weight(lora.base_layer)) and holding.unaligned:
+    if (spec := parameters.weight_spec(lora.base_layer)) and not spec.is_stock:
         _line_up(lora, adapter_name)
         for both in (lora.lora_A, lora.lora_B):
             factors.reduce_as(lora.base_layer, both[adapter_name])
-        if holding.dim:
+        if spec.dim:
             dropouts = lora.lora_dropout
             dropouts[adapter_name] = factors.dropout_on_shards(
                 lora.base_layer, dropouts[adapter_name]
@@ -196,10 +199,10 @@ def build_factors(call: Call, lora: Any, adapter_name: str) -> None:
 
 def _line_up(lora: Any, name: str) -> None:
     """Replaces the factor that is split."""
-    holding = holdings.needing_care(holdings.of_weight(lora.base_layer))
-    if holding is None:
+    spec = parameters.unless_stock(parameters.weight_spec(lora.base_layer))
+    if spec is None:
         return
-    split, size = (lora.lora_A, "output_size") if holding.dim else (lora.lora_B, "input_size")
+    split, size = (lora.lora_A, "output_size") if spec.dim else (lora.lora_B, "input_size")
     if not isinstance(built := split[name], ShardedLayer):
         options: dict[str, Any] = {size: lora.r[name], "bias": built.use_bias}
         split[name] = sharding.linear_like(lora.base_layer, init_method=lambda _: None, **options)
@@ -208,18 +211,18 @@ def _line_up(lora: Any, name: str) -> None:
 
 @patch(f"{LORA}.reset_lora_parameters", reason="It draws a factor by the width of one shard.")
 def draw_factors(call: Call, lora: Any, adapter_name: str, init_lora_weights: object) -> None:
-    holding = holdings.needing_care(holdings.of_weight(lora.base_layer))
-    if holding is None or holding.dim == 0 or init_lora_weights is False:
+    spec = parameters.unless_stock(parameters.weight_spec(lora.base_layer))
+    if spec is None or spec.dim == 0 or init_lora_weights is False:
         return call()
     _line_up(lora, adapter_name)
     weight = lora.lora_A[adapter_name].weight
-    own, whole = weight.data, weight.new_empty(holding.whole_shape(weight))
+    own, whole = weight.data, weight.new_empty(spec.whole_shape(weight))
     weight.data = whole
     try:
         call()
     finally:
         weight.data = own
-    return factors.take_first_ranks(weight, whole, holding.group)
+    return factors.take_first_ranks(weight, whole, spec.group)
 
 
 #: While an adapter is loaded: the TP size whose equal shards lie end to end in the checkpoint, and
@@ -257,27 +260,24 @@ def _order_in(root: Path) -> tuple[int, bool] | None:
 @patch(f"{LORA}.sharded_state_dict", reason=GATE_AND_UP)
 def describe_factors(call: Call, lora: Any, prefix: str) -> dict[str, Any]:
     described, order = call(), _stored_order.get()
-    holding = holdings.of_weight(lora.base_layer)
-    if not (order and holding and prefix.endswith("linear_fc1.") and len(holding.rows) == 2):
+    spec = parameters.weight_spec(lora.base_layer)
+    if not (order and spec and prefix.endswith("linear_fc1.") and len(spec.own) == 2):
         return described
     stored_ranks, is_ours = order
-    if lora.is_expert or not (is_ours or holding.unaligned):
+    if lora.is_expert or not (is_ours or not spec.is_stock):
         return described
-    total = holding.partition.split.total
-    stored = tuple(run for rows in holding.rows for run in _as_stored(rows, total, stored_ranks))
-    for name, factor in lora.lora_B.items():
-        own = f"{prefix}lora_B.{name}."
-        as_if_even = _as_if_even(factor, own, call)
-        for key in (f"{own}weight", f"{own}bias"):
-            if key in described and as_if_even[key].data.numel():
-                described[key] = describe_uneven(as_if_even[key], stored, total, 0)
-    return described
-
-
-def _as_if_even(factor: Any, prefix: str, call: Call) -> dict[str, Any]:
-    stock = super(ShardedLayer, factor) if isinstance(factor, ShardedLayer) else factor
+    ranges = tuple(
+        tuple(run for rows in own for run in _as_stored(rows, spec.split.total, stored_ranks))
+        for own in spec.ranges
+    )
     offsets, metadata = call.argument("sharded_offsets"), call.argument("metadata")
-    return stock.sharded_state_dict(prefix, offsets, metadata)  # type: ignore[union-attr]
+    for name, factor in lora.lora_B.items():
+        own_prefix = f"{prefix}lora_B.{name}."
+        entries = factor.sharded_state_dict(own_prefix, offsets, metadata)
+        for key in (f"{own_prefix}weight", f"{own_prefix}bias"):
+            if key in described and entries[key].data.numel():
+                described[key] = placed_by(replace(spec, ranges=ranges), entries[key])
+    return described
 
 
 def _as_stored(rows: range, total: int, ranks: int) -> list[range]:

@@ -17,8 +17,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from mindspeed_tp import environment, sharding
-from mindspeed_tp.layers import holdings
-from mindspeed_tp.layout import refusals
+from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers.state import decision_of
+from mindspeed_tp.layout import axes, refusals
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.engine.versions import ROUTER_TAKES_A_PADDING_MASK
 from mindspeed_tp_patches.frameworks import routers
@@ -47,7 +48,7 @@ def load_weights(call: Call, bridge: Any, models: list[Module], weights_path: st
             if "_extra_state" in name:
                 continue
             own, sources = state[name], bridge._weight_name_mapping_mcore_to_hf(in_whole_model)
-            is_split = holdings.of(own) is not None
+            is_split = parameters.spec_of(own) is not None
             if not is_split and len(own) == 1 and _is_a_new_value_head(sources[0], files):
                 continue
             whole = bridge._weight_to_mcore_format(name, [*map(files.load_one_hf_weight, sources)])
@@ -67,14 +68,15 @@ def _is_a_new_value_head(source: str, files: Any) -> bool:
 @patch(f"{BRIDGE}:broadcast_from_megatron_pp", only_here=True, reason="Equal gathers follow it.")
 def gather_before_broadcast(call: Call, tensor: Tensor | None) -> Tensor:
     """The whole tensor is not marked as split, so mbridge gathers it no further."""
-    if tensor is not None and (holding := holdings.of(tensor)) and holding.unaligned:
-        return call(tensor=holding.gather(tensor))
+    if tensor is not None and (spec := parameters.spec_of(tensor)) and not spec.is_stock:
+        return call(tensor=spec.gather(tensor))
     return call()
 
 
 @patch(f"{BRIDGE}:Bridge.export_weights", reason="It gathers experts, split or not.")
 def export_weights(call: Call, bridge: Any, models: list[Module]) -> Iterator[tuple[str, Tensor]]:
-    if not any((layout := modules.layout_in(each)) and layout.experts for each in models):
+    decision = modules.decision_in(*models)
+    if not (decision and decision.shape.experts and decision.covers(axes.EXPERTS)):
         return call()
     with_whole_experts = copy.copy(bridge)
     with_whole_experts.mpu = replace(bridge.mpu, etp_size=1)
@@ -158,8 +160,8 @@ def find_padding(call: Call, input_ids: Tensor) -> object:
     reason="Its kernels start a rank's vocabulary at rank x the weight's rows.",
 )
 def use_fused_kernels(call: Call, model: Module) -> None:
-    for decision in filter(None, map(modules.unaligned_decision, model.modules())):
-        if decision.layout.vocabulary and not decision.layout.vocabulary.even:
+    for decision in filter(None, map(decision_of, model.modules())):
+        if axes.VOCABULARY in decision.layout.uneven:
             raise refusals.refusal("fused_log_probs", decision.reasons)
     call()
 

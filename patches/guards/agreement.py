@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp.backends import consensus, installation_facts
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, modules
 
@@ -42,7 +43,7 @@ def check_model(model: LanguageModule) -> None:
         return
     facts = asdict(decisions.shape_of(model.config, group.size(), model.vocab_size))
     facts |= {name: getattr(model.config, name) for name in _SETTINGS}
-    decision = modules.unaligned_decision(model)
+    decision = decision_of(model)
     facts["layers"] = "unaligned" if decision else "stock"
     facts["keeping TE's layers"] = has_te() and (decision is None or decision.keeps_te)
     facts["FP8"] = model.config.fp8 and (model.config.fp8, model.config.fp8_recipe)

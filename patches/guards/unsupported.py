@@ -15,12 +15,13 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch.nn import Module
 
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layout import refusals
-from mindspeed_tp.layout.options import Part
+from mindspeed_tp.layers.state import decision_of
+from mindspeed_tp.layout import axes, refusals
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.policy.job import extras_of
+from mindspeed_tp_patches.policy.model_state import existing_state
 
 CORE = "megatron.core"
 LANGUAGE = f"{CORE}.models.common.language_module.language_module:LanguageModule"
@@ -34,10 +35,6 @@ def _refuse(key: str, *models: Module | None, setting: str | None = None) -> Non
         raise refusals.refusal(key, reasons, setting)
 
 
-def _is_supported(model: Module) -> bool:
-    return "tp_decision" in vars(model)
-
-
 @patch(f"{CORE}.models.common.vision_module.vision_module:VisionModule.__init__", reason=OTHERS)
 @patch(f"{LANGUAGE}.__init__", reason=OTHERS)
 def other_model(call: Call, model: MegatronModule, config: TransformerConfig) -> None:
@@ -49,10 +46,10 @@ def other_model(call: Call, model: MegatronModule, config: TransformerConfig) ->
             f"Only GPTModel has {', '.join(flags)}, and this is a {type(model).__name__}. "
             "Leave that out."
         )
-    if _is_supported(model):
+    if (state := existing_state(model)) and state.has_decided:
         return
     group = modules.tp_group(getattr(model, "tp_group", None))
-    unused = Part.ALL & ~Part.HEADS
+    unused = decisions.all_but(axes.HEADS)
     decision = (
         None if group is None else decisions.decision_for(config, group.size(), unused=unused)
     )
@@ -124,6 +121,6 @@ def reshard(
 )
 def upcycle(call: Call, moe_model: list[Module]) -> object:
     for part in (part for model in moe_model for part in model.modules()):
-        if (decision := modules.unaligned_decision(part)) and decision.layout.expert_counts:
+        if (decision := decision_of(part)) and axes.EXPERTS in decision.layout.uneven:
             raise refusals.refusal("upcycling", decision.reasons)
     return call()

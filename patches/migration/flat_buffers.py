@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from itertools import compress
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,49 +15,14 @@ from torch.nn import Parameter
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.alternatives import round_up
-from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.migration.names import Shards
-from mindspeed_tp_patches.migration.optimizers import (
-    BY_NAME,
-    MARK,
-    VERDICT,
-    Order,
-    may_be_version_1,
-    misfit,
-    order_of,
-)
+from mindspeed_tp_patches.migration.names import Reshard
+from mindspeed_tp_patches.migration.optimizers import StoredOrder, misfit
 from mindspeed_tp_patches.migration.vocabulary import Vocabulary
 
 _PARAMETER_ALIGNMENT = 64
-_FORMATS_BY_NAME = ("fully_reshardable", "fully_sharded_model_space")
 
 
-@patch(
-    "megatron.core.optimizer.distrib_optimizer"
-    ":DistributedOptimizer.load_parameter_state_from_dp_zero",
-    reason="Its buffers may be in the former order or cut. It fails on an empty bucket.",
-)
-def load_whole_buffers(call: Call, optimizer: DistributedOptimizer, state_dict: Any) -> None:
-    if (order := order_of(optimizer)) and order.differs:
-        state_dict = _moved_buffers(optimizer, order, state_dict)
-    with _without_empty_buckets(optimizer):
-        call(state_dict=state_dict)
-
-
-@contextmanager
-def _without_empty_buckets(optimizer: DistributedOptimizer) -> Iterator[None]:
-    """A bucket is empty if it holds only a shard of the vocabulary that has no rows."""
-    with ExitStack() as stack:
-        for buffer, ranges in zip(optimizer.buffers, optimizer.gbuf_ranges, strict=True):
-            has_values = [bucket.grad_data.numel() > 0 for bucket in buffer.buckets]
-            stack.callback(setattr, buffer, "buckets", buffer.buckets)
-            stack.callback(ranges.update, dict(ranges))
-            buffer.buckets = list(compress(buffer.buckets, has_values))
-            ranges.update({key: list(compress(ranges[key], has_values)) for key in ranges})
-        yield
-
-
-def _moved_buffers(optimizer: DistributedOptimizer, order: Order, state_dict: Any) -> Any:
+def moved_buffers(optimizer: DistributedOptimizer, order: StoredOrder, state_dict: Any) -> Any:
     group, state, errors = optimizer.data_parallel_group_gloo, state_dict, list[Any]([None])
     if group.rank() == 0:  # Only it has the state, and the others must not wait for it in vain.
         try:
@@ -75,7 +38,7 @@ def _moved_buffers(optimizer: DistributedOptimizer, order: Order, state_dict: An
     return state
 
 
-def _moved(saved: dict[str, Any], buffer: Any, order: Order) -> dict[str, Any]:
+def _moved(saved: dict[str, Any], buffer: Any, order: StoredOrder) -> dict[str, Any]:
     """One buffer's master weights and moments."""
     chunk: Any = next(c for c in order.chunks if buffer.params[0] in set(c.parameters()))
     names = sorted(saved.keys() - {"numel_unpadded"})
@@ -85,12 +48,12 @@ def _moved(saved: dict[str, Any], buffer: Any, order: Order) -> dict[str, Any]:
 
     moves = order.split_as_stored()
 
-    def places(more: dict[Parameter, Shards]) -> tuple[dict[Parameter, slice], int]:
-        rows = {each: shards.own_rows for each, shards in (moves | more).items()}
+    def places(more: dict[Parameter, Reshard]) -> tuple[dict[Parameter, slice], int]:
+        rows = {each: shards.stored.own_size for each, shards in (moves | more).items()}
         sizes = {p: rows[p] * p.shape[1:].numel() if p in rows else p.numel() for p in stored}
         return _places(sizes, chunk.bucket_size)
 
-    for vocabulary in order.vocabularies if order.may_be_version_1 else ():
+    for vocabulary in order.vocabularies:
         if not set(stored).isdisjoint(vocabulary.parameters.values()):
             moves.update(_moves_of(vocabulary, lambda own: places(own)[1] == stored_size))
     sources, size = places({})
@@ -103,14 +66,14 @@ def _moved(saved: dict[str, Any], buffer: Any, order: Order) -> dict[str, Any]:
         for parameter, source in sources.items():
             values: Tensor = flat[source]
             if shards := moves.get(parameter):
-                values = shards.gather(values.view(shards.own_rows, -1)).flatten()
+                values = shards.move(values.view(shards.stored.own_size, -1)).flatten()
             moved[name][targets[parameter]] = values
     return moved
 
 
 def _moves_of(
-    vocabulary: Vocabulary, fits: Callable[[dict[Parameter, Shards]], bool]
-) -> dict[Parameter, Shards]:
+    vocabulary: Vocabulary, fits: Callable[[dict[Parameter, Reshard]], bool]
+) -> dict[Parameter, Reshard]:
     """For the one cut of version 1 with which the buffers of all ranks have their stored size."""
     found = vocabulary.fitting_all_ranks(vocabulary.former, lambda s: fits(vocabulary.shards(s)))
     if len(found) != 1:
@@ -139,57 +102,7 @@ def _has_own_bucket(parameter: Parameter) -> bool:
     return getattr(parameter, "shared_embedding", False)
 
 
-def ask_for_verdict(optimizer: DistributedOptimizer, described: dict[str, Any]) -> None:
-    """For a description that is made in order to load. Only the checkpoint can tell its order."""
-    order, is_by_name = (
-        order_of(optimizer),
-        described["param_state_sharding_type"] in _FORMATS_BY_NAME,
-    )
-    if order and (order.histories or order.vocabularies) and not is_by_name:
-        described[VERDICT] = LocalNonpersistentObject(optimizer)
-
-
-def verdict_in(loaded: dict[str, Any]) -> object:
-    return (
-        BY_NAME
-        if loaded.get("param_state_sharding_type") in _FORMATS_BY_NAME
-        else loaded.get(VERDICT)
-    )
-
-
-def give_verdicts(
-    described: object, stored: Mapping[str, Any], read: Callable[[str], Any], is_ours: bool
-) -> None:
-    """Answers each `ask_for_verdict` in `described`, whose containers it changes."""
-    if isinstance(described, (dict, list)):
-        for part in described.values() if isinstance(described, dict) else described:
-            give_verdicts(part, stored, read, is_ours)
-    if not isinstance(described, dict) or VERDICT not in described:
-        return
-    optimizer = described[VERDICT].unwrap()
-    if not isinstance(optimizer, DistributedOptimizer):  # The state is stored by name.
-        return
-    if described["optimizer"].unique_key not in stored:
-        return
-    groups = read(described["optimizer"].unique_key)["param_groups"]
-    order, is_marked = optimizer.tp_order, any(MARK in group for group in groups)
-    is_former = bool(order.histories and not is_marked) and (
-        is_ours or (order.had_former_names and not _is_from_te(stored, read))
-    )
-    described[VERDICT] = LocalNonpersistentObject(is_former)
-    differs = is_former or may_be_version_1(order, groups)
-    if differs and described["param_state_sharding_type"] == "dp_reshardable":
-        prefix = described["optimizer"].key.removesuffix("optimizer")
-        described["param_state"] = _whole_buckets(optimizer, prefix, stored)
-
-
-def _is_from_te(stored: Mapping[str, Any], read: Callable[[str], Any]) -> bool:
-    """The local layers store None as their extra state."""
-    key = next((key for key in stored if ".linear_proj._extra_state/" in key), None)
-    return key is not None and read(key) is not None
-
-
-def _whole_buckets(
+def whole_buckets(
     optimizer: DistributedOptimizer, prefix: str, stored: Mapping[str, Any]
 ) -> object:
     """In place of each rank's slices. The first data-parallel rank then hands those out."""

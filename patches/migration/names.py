@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.nn import Module, Parameter
 
-from mindspeed_tp.layers.holdings import Holding
-from mindspeed_tp.layout import Partition, Split
-from mindspeed_tp_patches.policy import modules
+from mindspeed_tp.layers.shard_spec import ShardSpec, rows
+from mindspeed_tp.layers.state import decision_of
+from mindspeed_tp.layout import Split, axes
 
 #: In a layer, each norm that TE fuses into the linear after it.
 FUSED_NORMS = {
@@ -22,26 +22,22 @@ FUSED_NORMS = {
     "self_attention.kv_layernorm": "self_attention.linear_kv_up_proj",
     "pre_mlp_layernorm": "mlp.linear_fc1",
 }
+DOWN_PROJECTIONS = {"linear_q_down_proj": axes.QUERY_LATENT, "linear_kv_down_proj": axes.KV_LATENT}
 EXPERTS = "mlp.experts"
 LINEARS, KINDS = ("linear_fc1", "linear_fc2"), ("weight", "bias")
 
 
-class Shards(NamedTuple):
-    """How the rows of a parameter that is now whole, or cut otherwise, were cut."""
+class Reshard(NamedTuple):
+    """How the rows of a parameter were split in stored state, and how they are split now."""
 
-    split: Split
-    group: ProcessGroup
-    #: This rank's rows now, unless it has them all.
-    kept: range | None = None
+    stored: ShardSpec
+    #: None if every rank now has the parameter whole.
+    now: ShardSpec | None = None
 
-    @property
-    def own_rows(self) -> int:
-        return self.split.sizes[self.group.rank()]
-
-    def gather(self, own: Tensor) -> Tensor:
-        """All ranks of the group call it."""
-        whole = Holding(0, Partition.of(self.split), self.group).gather(own)
-        return whole if self.kept is None else whole[self.kept.start : self.kept.stop].clone()
+    def move(self, stored_shard: Tensor) -> Tensor:
+        """Returns today's shard. All ranks of the group call it."""
+        whole = self.stored.gather(stored_shard)
+        return self.now.shard(whole) if self.now else whole
 
 
 def layers_of(model: Module) -> Iterator[tuple[str, TransformerLayer]]:
@@ -84,33 +80,43 @@ def renamed(layer: TransformerLayer) -> dict[str, str]:
     }
 
 
-def formerly_split(layer: TransformerLayer) -> dict[str, Shards]:
+def formerly_split(layer: TransformerLayer) -> dict[str, Reshard]:
     """Latent attention's down-projections, where every rank has them whole."""
     attention, found = layer.self_attention, {}
-    decision = modules.unaligned_decision(attention)
-    for name in ("linear_q_down_proj", "linear_kv_down_proj"):
+    decision = decision_of(attention)
+    for name, axis in DOWN_PROJECTIONS.items():
         weight = getattr(_part(attention, name), "weight", None)
         if weight is None or getattr(weight, "tensor_model_parallel", False):
             continue
-        rows, ranks = len(weight), attention.pg_collection.tp.size()
-        split = (decision and decision.layout.of_linear(rows, ranks)) or Split.balanced(rows, ranks)
-        if ranks > 1:
-            found[f"self_attention.{name}.weight"] = Shards(split, attention.pg_collection.tp)
+        group = attention.pg_collection.tp
+        split = decision.layout[axis] if decision else Split.balanced(len(weight), group.size())
+        if group.size() > 1:
+            found[f"self_attention.{name}.weight"] = Reshard(replace(rows(split), group=group))
     return found
 
 
-def has_tes_shape(model: Module) -> bool:
-    return any(renamed(layer) or formerly_split(layer) for _, layer in layers_of(model))
+def weights_to_tes_shape(layer: TransformerLayer, state: dict, prefix: str) -> bool:
+    """Renames and gathers a layer's weights in `state`, and returns whether any has changed."""
+    is_changed = False
+    for former, now in renamed(layer).items():
+        if prefix + former in state and prefix + now not in state:
+            state[prefix + now], is_changed = state.pop(prefix + former), True
+    for name, reshard in formerly_split(layer).items():
+        if (saved := state.get(prefix + name)) is not None and len(
+            saved
+        ) == reshard.stored.own_size:
+            state[prefix + name], is_changed = reshard.move(saved), True
+    return is_changed
 
 
-def former_parameters(model: Module) -> dict[Parameter, Shards | None]:
+def former_parameters(model: Module) -> dict[Parameter, Reshard | None]:
     """All of them, in the former order. A user may have added or wrapped some since the build."""
     position = {module: n for n, module in enumerate(model.modules())}
     places: dict[Parameter, tuple[int, int]] = {}
     for module in position:
         for parameter in module.parameters(recurse=False):
             places.setdefault(parameter, (position[module], 0))
-    shards: dict[Parameter, Shards] = {}
+    shards: dict[Parameter, Reshard] = {}
     for _, layer in layers_of(model):
         parameters = dict(layer.named_parameters())
         for n, (former, now) in enumerate(renamed(layer).items()):

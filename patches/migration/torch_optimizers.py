@@ -1,7 +1,4 @@
-"""Optimizers that a program has built straight from `torch.optim`.
-
-torch gives the n-th stored state to the n-th parameter, and compares neither names nor shapes.
-"""
+"""Works out the order of a `torch.optim` state that has no mark, from its shapes."""
 
 from __future__ import annotations
 
@@ -9,68 +6,26 @@ from typing import Any
 
 import torch
 from torch.nn import Parameter
-from torch.optim import Optimizer
 
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.migration import optimizers, weights
-from mindspeed_tp_patches.migration.optimizers import MARK, VERDICT, Order
+from mindspeed_tp.layout.record import ORDER_KEY
+from mindspeed_tp_patches.migration.optimizers import StoredOrder
 
-# Megatron's module leads to it, so that it is patched and restored with Megatron's own classes.
-OPTIMIZER = "megatron.core.optimizer.optimizer:torch.optim.Optimizer"
 #: The states of torch's optimizers that have their parameter's shape.
 _MOMENTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
 _SAY_SO = (
-    f"If the parameters are in the order in which they were saved, set {MARK!r} to True in the "
-    "state's param_groups."
+    f"If the parameters are in the order in which they were saved, set {ORDER_KEY!r} to True in "
+    "the state's param_groups."
 )
 
 
-def _order_of(optimizer: Optimizer) -> Order | None:
-    """None for the optimizer inside one of Megatron's, and for one of another kind of model."""
-    if optimizers.order_of(optimizer):
-        return None
-    parameters = {each for group in optimizer.param_groups for each in group["params"]}
-    models = [each for each in weights.models if not parameters.isdisjoint(each.parameters())]
-    return Order.of(models, parameters) if models else None
-
-
-@patch(f"{OPTIMIZER}.state_dict", reason="It does not say in which order the parameters were.")
-def save(call: Call, optimizer: Optimizer) -> dict[str, Any]:
-    state, order = call(), _order_of(optimizer)
-    # With TE's own layers on equal shards, the state stays just as stock has it.
-    if order and any(each.had_former_names or not each.loaded_from_te for each in order.histories):
-        for group in state["param_groups"]:
-            group[MARK] = True
-    return state
-
-
-@patch(f"{OPTIMIZER}.load_state_dict", reason="Its state may be in the former order or cut.")
-def load(call: Call, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    order = _order_of(optimizer)
-    groups, saved = [each["params"] for each in optimizer.param_groups], state_dict["param_groups"]
-    is_by_name = VERDICT in state_dict or any(
-        isinstance(key, str) for each in saved for key in each["params"]
-    )
-    if not order or is_by_name or list(map(len, groups)) != [len(each["params"]) for each in saved]:
-        return call()
-    optimizers.require_tes_shape_for(saved, order)
-    order.is_former = bool(order.histories) and _is_former(order, groups, state_dict)
-    order.may_be_version_1 = bool(order.vocabularies)
-    if order.differs:
-        # In place, since TE's Adam reads the dict again after this call.
-        state_dict["state"], _ = optimizers.moved(order, groups, state_dict)
-        for group in saved if order.is_former else ():
-            group[MARK] = True
-    return call()
-
-
-def _is_former(order: Order, groups: list[list[Parameter]], saved: dict[str, Any]) -> bool:
-    """The mark tells; or else the states' shapes; or else the names of the loaded weights."""
-    marks = [each[MARK] for each in saved["param_groups"] if MARK in each]
-    if marks:
-        return not marks[0]
-    names = {each.loaded_former_names for each in order.histories}
+def is_local_order(
+    order: StoredOrder,
+    groups: list[list[Parameter]],
+    saved: dict[str, Any],
+    names: set[bool | None],
+) -> bool:
+    """Goes by the states' shapes, or else by `names`: each model's `had_local_names`."""
     fits_today = _fits(order, groups, saved, is_former=False)
     if fits_today and names == {False}:
         return False
@@ -96,7 +51,7 @@ def _is_former(order: Order, groups: list[list[Parameter]], saved: dict[str, Any
 
 
 def _fits(
-    order: Order, groups: list[list[Parameter]], saved: dict[str, Any], is_former: bool
+    order: StoredOrder, groups: list[list[Parameter]], saved: dict[str, Any], is_former: bool
 ) -> bool:
     """Whether the n-th state has the shape of the n-th parameter. A vocabulary's rows may vary."""
     recut = {each for vocabulary in order.vocabularies for each in vocabulary.parameters.values()}
@@ -104,7 +59,7 @@ def _fits(
         for parameter, number in zip(group, stored["params"], strict=True):
             shape, first = list(parameter.shape), int(parameter in recut)
             if is_former and (shards := order.former_parameters.get(parameter)):
-                shape[0] = shards.own_rows
+                shape[0] = shards.stored.own_size
             for name, value in saved["state"].get(number, {}).items():
                 is_moment = name in _MOMENTS and torch.is_tensor(value)
                 if is_moment and list(value.shape[first:]) != shape[first:]:

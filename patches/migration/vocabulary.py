@@ -6,7 +6,7 @@ A program's own files have no layout record, so the cut is told from the sizes o
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,15 +14,12 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.nn import Module, Parameter
 
+from mindspeed_tp.layers.shard_spec import rows
 from mindspeed_tp.layers.sharded import ShardedLayer
-from mindspeed_tp.layout import Partition, Split, version_1
-from mindspeed_tp.layout.planner import LAYOUT_VERSION
+from mindspeed_tp.layout import Split, version_1
 from mindspeed_tp_patches.migration import names
-from mindspeed_tp_patches.migration.names import Shards
-from mindspeed_tp_patches.policy import modules
-
-#: In the metadata of a `state_dict()`, and in an optimizer's parameter groups.
-VERSION = "mindspeed_tp_layout_version"
+from mindspeed_tp_patches.migration.names import Reshard
+from mindspeed_tp_patches.policy.model_state import existing_state
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +35,10 @@ class Vocabulary:
     @classmethod
     def of(cls, model: Module) -> Vocabulary | None:
         """None if this stage has no such parameter, or if the cut has never been another."""
-        if (split := uneven_split(model)) is None:
+        state = existing_state(model)
+        if state is None or state.vocabulary is None or state.vocabulary.split.even:
             return None
-        decision = modules.unaligned_decision(model)
+        split, decision = state.vocabulary.split, state.decision
         former = version_1.vocabulary_splits(split, decision.layout if decision else None)
         inner = {part for _, layer in names.layers_of(model) for part in layer.modules()}
         # A projection of MTP or MLA that is as wide as the vocabulary has always shared its cut.
@@ -48,7 +46,7 @@ class Vocabulary:
             path: layer
             for path, layer in model.named_modules()
             if isinstance(layer, ShardedLayer) and (layer not in inner or "_down_proj" in path)
-            if layer.partition == Partition.of(split) and layer.sharded_dims.get("weight") == 0
+            if layer.shard_spec.ranges == rows(split).ranges and layer.shard_spec.dim == 0
         }
         parameters = {
             name: parameter
@@ -57,15 +55,15 @@ class Vocabulary:
         }
         if not parameters or set(former) <= {split}:
             return None
-        return cls(parameters, next(iter(layers.values())).shard_group, split, former)
+        return cls(parameters, next(iter(layers.values())).shard_spec.group, split, former)
 
-    def shards(self, stored: Split) -> dict[Parameter, Shards]:
+    def shards(self, stored: Split) -> dict[Parameter, Reshard]:
         """Says how each parameter gets its rows from shards that are cut as `stored`."""
-        shards = Shards(stored, self.group, kept=self.split.rows(self.group.rank()))
-        return {} if stored == self.split else dict.fromkeys(self.parameters.values(), shards)
+        reshard = Reshard(*(replace(rows(each), group=self.group) for each in (stored, self.split)))
+        return {} if stored == self.split else dict.fromkeys(self.parameters.values(), reshard)
 
-    def shards_for_rows(self, rows: int) -> dict[Parameter, Shards]:
-        """For a stored shard with so many rows. It is empty if no row has to move.
+    def shards_for_rows(self, size: int) -> dict[Parameter, Reshard]:
+        """For a stored shard with `size` rows. It is empty if no row has to move.
 
         A rank whose former shard is as large as today's cannot tell them apart. Only if the group
         has such a rank does it communicate about shards of today's size.
@@ -73,9 +71,9 @@ class Vocabulary:
         others, rank = [each for each in self.former if each != self.split], self.group.rank()
         pairs = (pair for each in others for pair in zip(each.sizes, self.split.sizes, strict=True))
         in_doubt = [*others, self.split] if any(old == new for old, new in pairs) else others
-        if all(each.sizes[rank] != rows for each in in_doubt):
+        if all(each.sizes[rank] != size for each in in_doubt):
             return {}
-        found = self.fitting_all_ranks(others, lambda split: split.sizes[rank] == rows)
+        found = self.fitting_all_ranks(others, lambda split: split.sizes[rank] == size)
         return self.shards(found[0]) if found else {}
 
     def fitting_all_ranks(
@@ -87,22 +85,11 @@ class Vocabulary:
         return [split for split, vote in zip(splits, votes.tolist(), strict=True) if vote]
 
 
-def uneven_split(model: Module) -> Split | None:
-    """Today's cut of a `LanguageModule`'s vocabulary, unless it divides."""
-    cut = getattr(model, "vocabulary_cut", None)
-    return cut.split if cut is not None and not cut.split.even else None
-
-
-def note_version(model: Module, state: dict, prefix: str, metadata: dict[str, Any]) -> None:
-    """A hook of `state_dict`. With this note, a rank can load its own file alone."""
-    metadata[VERSION] = LAYOUT_VERSION
-
-
-def move_rows(model: Module, state: dict, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
-    """A hook before `load_state_dict`."""
-    if VERSION in metadata or (vocabulary := Vocabulary.of(model)) is None:
+def weights_to_todays_vocabulary(model: Module, state: dict, prefix: str) -> None:
+    """Moves the vocabulary's rows in `state` between the ranks, if version 1 has split them."""
+    if (vocabulary := Vocabulary.of(model)) is None:
         return
     for name, parameter in vocabulary.parameters.items():
         stored = state.get(prefix + name)
         if stored is not None and (moves := vocabulary.shards_for_rows(len(stored))):
-            state[prefix + name] = moves[parameter].gather(stored)
+            state[prefix + name] = moves[parameter].move(stored)

@@ -2,37 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from typing import NamedTuple
 
 from megatron.core.transformer import TransformerConfig
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.backends.libraries import has_te
-from mindspeed_tp.layout import ModelShape, fp8, refusals
+from mindspeed_tp.layout import ModelShape, axes, fp8, refusals
 from mindspeed_tp.layout.decision import Unaligned, decide, plan_in_units
 from mindspeed_tp.layout.model import Experts, Latent
-from mindspeed_tp.layout.options import ALIBI, NO_PART, SOFT_CAP, Options, Part, those_that_hold
-from mindspeed_tp.layout.reasons import Reason, Setting
+from mindspeed_tp.layout.options import ALIBI, GATE, SOFT_CAP, Options, those_that_hold
+from mindspeed_tp.layout.reasons import Reason
+from mindspeed_tp.layout.refusals import Setting
 from mindspeed_tp_patches.engine import frameworks, registry, versions
 from mindspeed_tp_patches.policy.job import extras_of, job
 
-#: The decision of the model whose constructor is running, if it gets the unaligned layers.
-under_construction: ContextVar[Unaligned | None] = ContextVar("decision", default=None)
-#: Whether the constructor of a model is running, whichever layers that gets.
-is_in_a_model = ContextVar("is in a model", default=False)
+#: The axes that further kinds of layer add, each with a function that reads its size from a config.
+#: That function returns None for a model without such layers.
+OTHER_AXES: dict[str, Callable[[TransformerConfig], int | None]] = {}
+
+
+class Construction(NamedTuple):
+    """What the constructor of a model, or of a large part of one, tells the layers inside it."""
+
+    is_in_a_model: bool = False
+    decision: Unaligned | None = None
+    #: The axis of a linear or an embedding that this very constructor builds by naming its class.
+    axis: str | None = None
+
+
+_OUTSIDE = Construction()
+construction = ContextVar("construction", default=_OUTSIDE)
 
 
 @contextmanager
-def constructing(decision: Unaligned | None) -> Iterator[None]:
-    tokens = under_construction.set(decision), is_in_a_model.set(True)
+def constructing(decision: Unaligned | None, axis: str | None = None) -> Iterator[None]:
+    token = construction.set(Construction(True, decision, axis))
     try:
         yield
     finally:
-        under_construction.reset(tokens[0])
-        is_in_a_model.reset(tokens[1])
+        construction.reset(token)
+
+
+def current_decision(axis: str | None) -> Unaligned | None:
+    """Returns the decision of the model under construction, if `axis` gets the unaligned layers."""
+    decision = construction.get().decision
+    return decision if decision and decision.covers(axis) else None
 
 
 def decision_for(
@@ -41,17 +60,17 @@ def decision_for(
     vocabulary: int | None = None,
     required: tuple[Reason, ...] = (),
     preferred: tuple[Reason, ...] = (),
-    unused: Part = NO_PART,
+    unused: frozenset[str] = frozenset(),
 ) -> Unaligned | None:
-    """None for stock's layers. The last three arguments are what the config does not tell."""
+    """Decides for a config, and returns None for stock's layers. `Options` explains the rest."""
     of_flags = job.options or Options()
     extras = extras_of(config)
     of_extras = those_that_hold(
         {ALIBI: extras.alibi, SOFT_CAP: bool(extras.attn_logit_softcapping)}
     )
-    refused, units = refusals.refused_field(config), fp8.units_of(config)
+    refused, units = tuple(refusals.refused_settings(config)), fp8.units_of(config)
     if units and not has_te():
-        refused, units = refused or Setting("fp8_layers", f"fp8={config.fp8!r}"), None
+        refused, units = (*refused, Setting("fp8_layers", f"fp8={config.fp8!r}")), None
     options = Options(
         required=(*of_flags.required, *of_extras, *required),
         preferred=preferred,
@@ -67,7 +86,7 @@ def decision_for(
         return None
     require_patches_for(decision.shape)
     frameworks.require()
-    if decision.layout.expert_counts and frameworks.progress.packages:
+    if axes.EXPERTS in decision.layout.uneven and frameworks.progress.packages:
         # Their converters number a rank's experts from its rank times their count.
         names = ", ".join(sorted(frameworks.progress.packages))
         raise refusals.refusal("uneven_experts_in_frameworks", decision.reasons, names)
@@ -80,22 +99,30 @@ def require_patches_for(shape: ModelShape) -> None:
             registry.require(part)
 
 
+def all_but(*used: str) -> frozenset[str]:
+    """Returns `Options.unused` for a part that is built by itself, and has only the axes `used`."""
+    return frozenset({axes.HEADS, GATE, axes.FFN, axes.EXPERTS, axes.MTP, *OTHER_AXES} - set(used))
+
+
 def decision_of_part(
-    config: TransformerConfig, group: ProcessGroup | None, used: Part = Part.EXPERTS
+    config: TransformerConfig, group: ProcessGroup | None, axis: str, *also_used: str
 ) -> Unaligned | None:
-    """For attention, an MLP or experts: that of the model around it, or else by its own sizes."""
+    """Decides for the layers along `axis`: as the model around them has, or by their own sizes."""
     if group is None:
         return None
-    return under_construction.get() or decision_for(config, group.size(), unused=Part.ALL & ~used)
+    decision = construction.get().decision or decision_for(
+        config, group.size(), unused=all_but(axis, *also_used)
+    )
+    return decision if decision and decision.covers(axis) else None
 
 
 def decision_of_attention(
     config: TransformerConfig, group: ProcessGroup | None
 ) -> Unaligned | None:
-    """T5's encoder has a config of its own, and so may have other heads than the model."""
-    # A model has judged the gate by the class in its spec.
-    used = Part.HEADS if is_in_a_model.get() else Part.HEADS | Part.GATE
-    decision = decision_of_part(config, group, used)
+    """Also plans the heads anew if they are not the model's, as may be in T5's encoder."""
+    # A model has already judged the output gate, by the class in its spec.
+    gate = () if construction.get().is_in_a_model else (GATE,)
+    decision = decision_of_part(config, group, axes.HEADS, *gate)
     if decision is None:
         return None
     ranks = decision.reasons.ranks
@@ -119,6 +146,7 @@ def shape_of(config: TransformerConfig, ranks: int, vocabulary: int | None = Non
         experts=_experts_of(config, ranks) if config.num_moe_experts else None,
         latent=_latent_of(config) if latent else None,
         mtp=bool(config.mtp_num_layers),
+        other_axes=tuple((axis, n) for axis, size in OTHER_AXES.items() if (n := size(config))),
     )
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from mindspeed_tp.extras import Extras
+from mindspeed_tp.layout import axes
+from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.options import Options
 from mindspeed_tp_patches.policy.provisional import Provisional
 
@@ -13,8 +15,8 @@ from mindspeed_tp_patches.policy.provisional import Provisional
 class Job:
     #: None where there are no flags.
     options: Options | None = None
-    #: Whether the model that the flags describe gets the unaligned layers.
-    unaligned: bool = False
+    #: The decision for the model that the flags describe, if that gets the unaligned layers.
+    decision: Unaligned | None = None
     provisional: Provisional | None = None
     #: Whether stock's local layers get our fused core attention.
     fuses_attention: bool = False
@@ -34,7 +36,7 @@ class Job:
     @property
     def masks_are_lengths(self) -> bool:
         """Whether the loader's masks travel as document lengths, which only our attention reads."""
-        return self.unaligned or self.fuses_attention
+        return bool(self.decision and self.decision.covers(axes.HEADS)) or self.fuses_attention
 
     @property
     def masks_have_documents(self) -> bool:

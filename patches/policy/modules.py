@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from mindspeed_tp.layers.grouped import ShardedExperts
 from mindspeed_tp.layers.sharded import ShardedLayer
-from mindspeed_tp.layout import ModelLayout
+from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.reasons import Reasons
 
@@ -35,24 +35,18 @@ def first_in(module: Module, kind: type[T]) -> T | None:
     return next((part for part in module.modules() if isinstance(part, kind)), None)
 
 
-def unaligned_decision(module: object) -> Unaligned | None:
-    """The one that is kept on this very model or part, unless it has stock's layers."""
-    return getattr(module, "tp_decision", None)
-
-
-def layout_in(*models: Module) -> ModelLayout | None:
-    for module in (module for model in models for module in model.modules()):
-        if decision := unaligned_decision(module):
-            return decision.layout
-    return None
+def decision_in(*models: Module) -> Unaligned | None:
+    """Returns the first decision for the unaligned layers that the models or their parts have."""
+    parts = (part for model in models for part in model.modules())
+    return next(filter(None, map(decision_of, parts)), None)
 
 
 def reasons_in(*models: Module) -> Reasons | None:
     """Why the models have unaligned layers, or None if they have only stock's."""
     for module in (module for model in models for module in model.modules()):
-        if decision := unaligned_decision(module):
+        if decision := decision_of(module):
             return decision.reasons
         # Grouped experts also serve among stock's layers. Elsewhere their owner has a decision.
         if isinstance(module, ShardedLayer) and not isinstance(module, ShardedExperts):
-            return Reasons.of_shards(module.partition.split)
+            return Reasons.of_shards(module.shard_spec.split)
     return None

@@ -14,7 +14,7 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch.nn import Module
 
 from mindspeed_tp.backends.libraries import has_te
-from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
 from mindspeed_tp.layout import options, refusals
 from mindspeed_tp.layout.decision import Unaligned
@@ -82,10 +82,10 @@ def check_added_linears(module: Attention, decision: Unaligned) -> None:
     """Refuses a subclass's linear that has features for each head, but is not split by head."""
     heads, count = decision.layout.attention, decision.shape.heads
     for name, child in module.named_children():
-        holding = holdings.of_weight(child)
-        if name in _STOCKS_PARTS or not holding or getattr(child, "gather_output", False):
+        spec = parameters.weight_spec(child)
+        if name in _STOCKS_PARTS or not spec or getattr(child, "gather_output", False):
             continue
-        split = holding.partition.split
+        split = spec.split
         if split.total % count == 0 and split != heads.features(split.total // count):
             raise specs.foreign_layer(name, type(child), decision.reasons)
 
@@ -94,7 +94,9 @@ def _doubtful_norms(holder: object, decision: Unaligned) -> dict[str, object]:
     """The classes or factories of the norms that our cut of the heads may not suit."""
     layout = decision.layout
     divides = layout.shape.groups % layout.ranks == 0 and layout.attention.heads.even
-    if divides or layout.latent:  # Latent attention has its norms before the heads are formed.
+    if (
+        divides or layout.shape.latent
+    ):  # Latent attention has its norms before the heads are formed.
         return {}
     norms = {n: specs.class_in(getattr(holder, n, None)) for n in ("q_layernorm", "k_layernorm")}
     kinds = {n: type(norm) if isinstance(norm, Module) else norm for n, norm in norms.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -20,6 +21,7 @@ from mindspeed_tp.layers.like_te.linear import (
     UnalignedLayerNormColumnParallelLinear,
 )
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
+from mindspeed_tp.layers.sharded import SpecOrMaker
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.reasons import Reasons
@@ -75,14 +77,15 @@ def counterpart(stock: type, keeps_te: bool) -> type | None:
 
 
 def with_unaligned_linears(
-    submodules: Any, decision: Unaligned, **options: dict[str, object]
+    submodules: Any, decision: Unaligned, axis: str, shard_specs: Mapping[str, SpecOrMaker]
 ) -> Any:
-    """A copy of a spec's submodules, with each named linear replaced by ours with its options."""
-    specs = {}
-    for name, params in options.items():
-        of_user = getattr(getattr(submodules, name), "params", {})
-        specs[name] = ModuleSpec(unaligned_class(submodules, name, decision), of_user | params)
-    return replace(submodules, **specs)
+    """Returns a spec's submodules with an unaligned linear for each name in `shard_specs`."""
+    linears = {}
+    for name, spec in shard_specs.items():
+        along_axis = spec if callable(spec) else replace(spec, axis=axis)
+        params = getattr(getattr(submodules, name), "params", {}) | {"shard_spec": along_axis}
+        linears[name] = ModuleSpec(unaligned_class(submodules, name, decision), params)
+    return replace(submodules, **linears)
 
 
 def unaligned_class(submodules: object, name: str, decision: Unaligned) -> type:

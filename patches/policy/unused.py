@@ -10,12 +10,13 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 
-from mindspeed_tp.layout.options import NO_PART, Part
+from mindspeed_tp.layout import axes
+from mindspeed_tp.layout.options import GATE
 from mindspeed_tp_patches.engine import registry
 from mindspeed_tp_patches.policy.specs import class_in
 
 
-def unused_by(spec: Any, config: TransformerConfig) -> Part:
+def unused_by(spec: Any, config: TransformerConfig) -> frozenset[str]:
     """`spec` is a layer's or a block's. A module of an unknown class may use any size."""
     specs = getattr(spec, "layer_specs", None) or getattr(
         getattr(spec, "submodules", None), "layer_specs", None
@@ -25,18 +26,18 @@ def unused_by(spec: Any, config: TransformerConfig) -> Part:
         [_class_built_by(getattr(layer, name, None)) for layer in layers]
         for name in ("self_attention", "mlp")
     )
-    unused = NO_PART
+    unused = set()
     if not any(map(_has_stocks_gate, attentions)):
-        unused |= Part.GATE
+        unused.add(GATE)
     if config.heterogeneous_block_specs:  # Each layer has a config of its own.
-        unused |= Part.FFN
+        unused.add(axes.FFN)
     # A block's spec has only this pipeline stage's layers, while all stages must decide alike.
     if not specs or config.pipeline_model_parallel_size == 1:
         if all(issubclass(kind, (BaseMoELayer, IdentityOp)) for kind in mlps):
-            unused |= Part.FFN
+            unused.add(axes.FFN)
         if all(issubclass(kind, (MLP, IdentityOp)) for kind in mlps):
-            unused |= Part.EXPERTS
-    return unused
+            unused.add(axes.EXPERTS)
+    return frozenset(unused)
 
 
 def _class_built_by(spec: object) -> type:

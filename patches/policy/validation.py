@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from megatron.core.inference.contexts import BaseInferenceContext
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt.gpt_model import GPTModel
 
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp.layout.reasons import Reason, Reasons
-from mindspeed_tp_patches.policy import decisions, modules, specs
+from mindspeed_tp_patches.policy import decisions, specs
+from mindspeed_tp_patches.policy.model_state import model_state
 
 _LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
-
-
-@dataclass
-class Admission:
-    """Kept on a model as `tp_admission`, so that no pass repeats a check that holds for all."""
-
-    ranks_agree: bool = False
-    has_compared_rows: bool = False
-    takes_uneven_sequences: bool = False
-    #: The length of every microbatch, while a pipeline schedule with a fixed one runs this model.
-    scheduled_length: int | None = None
 
 
 def check_pass(
@@ -32,7 +21,7 @@ def check_pass(
 ) -> None:
     """`split` is the sequence's, if that is known."""
     uneven = split if split and not split.even else None
-    if split and (scheduled := model.tp_admission.scheduled_length):
+    if split and (scheduled := model_state(model).scheduled_length):
         _require_scheduled_length(split, scheduled)
     if uneven:
         check_uneven_sequence(model, uneven)
@@ -49,10 +38,16 @@ def _require_scheduled_length(split: Split, scheduled: int) -> None:
 
 
 def check_uneven_sequence(model: LanguageModule, split: Split) -> None:
-    if model.tp_admission.takes_uneven_sequences or modules.unaligned_decision(model):
+    if model_state(model).takes_uneven_sequences:
         return
     reasons = Reasons.of_sequence(split.total, split.ranks)
     refusals.check_config(model.config, reasons)
+    if not decision_of(model):
+        _check_stocks_layers(model, split, reasons)
+    model_state(model).takes_uneven_sequences = True
+
+
+def _check_stocks_layers(model: LanguageModule, split: Split, reasons: Reasons) -> None:
     decisions.require_patches_for(decisions.shape_of(model.config, split.ranks))
     if getattr(model, "position_embedding_type", None) == "relative":
         raise refusals.refusal("encoder_options", reasons, "relative positions")
@@ -66,13 +61,12 @@ def check_uneven_sequence(model: LanguageModule, split: Split) -> None:
                 "ranks. Pad the sequence to a multiple of the tensor-parallel size, or make the "
                 "spec from Megatron's own linears, the local ones or those for TE."
             )
-    model.tp_admission.takes_uneven_sequences = True
 
 
 def _check_generation(
     model: LanguageModule, uneven: Split | None, context: BaseInferenceContext
 ) -> None:
-    config, decision = model.config, modules.unaligned_decision(model)
+    config, decision = model.config, decision_of(model)
     reasons = decision.reasons.items if decision else ()
     if uneven:
         reasons = (*reasons, Reason.of_sequence(uneven.total))

@@ -10,16 +10,18 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives.kv_exchange import KVExchange, separate_gates, unpack_qkv
-from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers.attention import SINKS
 from mindspeed_tp.layers.like_te.linear import UnalignedLayerNormColumnParallelLinear
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
+from mindspeed_tp.layers.shard_spec import ShardSpec, columns
+from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import HeadLayout, refusals
 from mindspeed_tp.layout.head_groups import HeadGroupLayout
 from mindspeed_tp.ops import user_code
 from mindspeed_tp.ops.attention.assembly import assembled
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.policy import modules
-from mindspeed_tp_patches.shards.attention_parts import SINKS, build_by_head, decision_by_head
+from mindspeed_tp_patches.shards.attention_parts import build_by_head, decision_by_head
 
 ATTENTION = "megatron.core.transformer.attention:SelfAttention"
 _OVERLAPPING = (UnalignedColumnParallelLinear, UnalignedLayerNormColumnParallelLinear)
@@ -32,10 +34,14 @@ def build_attention(call: Call, module: SelfAttention) -> None:
         call()
         if torch.is_tensor(sinks := getattr(module.core_attention, SINKS, None)):
             group = module.pg_collection.tp
-            holdings.note_equal(module.core_attention, {SINKS: 0}, group, len(sinks))
+            parameters.register_stock(module.core_attention, {SINKS: 0}, group, len(sinks))
         return None
     heads = decision.layout.attention
-    build_by_head(call, module, decision, linear_qkv=heads.qkv, linear_proj=heads.projection)
+    linears = {
+        "linear_qkv": ShardSpec(0, heads.qkv_ranges),
+        "linear_proj": columns(heads.projection),
+    }
+    build_by_head(call, module, decision, linears)
 
 
 @patch(
@@ -43,7 +49,7 @@ def build_attention(call: Call, module: SelfAttention) -> None:
     reason="It reads a rank's QKV rows as whole, equal groups.",
 )
 def query_key_value(call: Call, module: SelfAttention, hidden_states: Tensor) -> tuple[Tensor, ...]:
-    decision = modules.unaligned_decision(module)
+    decision = decision_of(module)
     if decision is None:
         return call()
     if user_code.is_users(call.original):

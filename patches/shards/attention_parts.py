@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -17,12 +18,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.backends.libraries import has_te
-from mindspeed_tp.collectives.sizes import cuts_of
-from mindspeed_tp.layers import holdings
+from mindspeed_tp.collectives.history import cuts_of
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
-from mindspeed_tp.layers.holdings import Holding
 from mindspeed_tp.layers.mask_rules import LocalRules, TECrossRules, TERules
-from mindspeed_tp.layout import HeadLayout, ModelLayout, Partition, Split, refusals
+from mindspeed_tp.layers.sharded import SpecOrMaker
+from mindspeed_tp.layers.state import decision_of, state_of
+from mindspeed_tp.layout import HeadLayout, Split, axes, refusals
 from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.ops.attention.assembly import assembled
@@ -31,7 +32,6 @@ from mindspeed_tp_patches.policy import decisions, modules, own_attention, specs
 from mindspeed_tp_patches.policy.job import extras_of
 from mindspeed_tp_patches.stand_ins import absent
 
-SINKS = "softmax_offset"
 STOCK = "megatron.core.transformer.attention"
 
 #: The attention that `build_by_head` is building.
@@ -74,30 +74,23 @@ def count_heads(call: Call, numerator: int, denominator: int) -> int:
 )
 def check_built(call: Call) -> object:
     built = call()
-    if isinstance(built, Attention) and (decision := modules.unaligned_decision(built)):
+    if isinstance(built, Attention) and (decision := decision_of(built)):
         own_attention.check_norms(built, decision)
         own_attention.check_added_linears(built, decision)
     return built
 
 
 def build_by_head(
-    call: Call, module: Attention, decision: Unaligned, **linears: Partition | None
+    call: Call, module: Attention, decision: Unaligned, linears: Mapping[str, SpecOrMaker]
 ) -> None:
-    """Runs stock's constructor on the true config, with linears that are split by head.
-
-    A linear without a partition is split by the features that each head has in it.
-    """
+    """Runs stock's constructor on the true config, with the `linears` that are split by head."""
     config, submodules = call.argument("config"), call.argument("submodules")
     heads = decision.layout.attention
     if heads.splits_heads and config.softmax_type == "learnable":
-        raise refusals.refusal("sinks_in_teams", decision.reasons)
+        raise refusals.refusal("sinks_in_head_groups", decision.reasons)
     own_attention.check_norms(submodules, decision)
     core = _core_attention(submodules.core_attention, module, config, decision)
-    resized: dict[str, dict[str, object]] = {
-        name: {"resize": partial(_partition, given, decision.layout)}
-        for name, given in linears.items()
-    }
-    submodules = specs.with_unaligned_linears(submodules, decision, **resized)
+    submodules = specs.with_unaligned_linears(submodules, decision, axes.HEADS, linears)
     token = _by_head.set(module)
     try:
         with decisions.constructing(decision):
@@ -112,30 +105,26 @@ def build_by_head(
             part.config = config
     if extras_of(config).alibi:
         module.core_attention.use_alibi()
-    module.tp_decision, rank = decision, module.linear_proj.shard_group.rank()
-    by_head = Holding(0, Partition.of(heads.heads), module.linear_proj.shard_group)
-    holdings.note(module.core_attention, {SINKS: by_head})
-    cuts_of(by_head.group).record(Cut(module.linear_proj.partition.split, Use.INNER))
+    state, projection = state_of(module), module.linear_proj.shard_spec
+    state.decision, rank = decision, projection.group.rank()
+    cuts_of(projection.group).record(Cut(projection.split, Use.INNER))
     module.num_attention_heads_per_partition = len(heads.held[rank])
     module.num_query_groups_per_partition = len(heads.kv_parts[rank])
     inner = linears.keys() - {"linear_qkv", "linear_proj"}
     if heads.splits_heads and inner:  # Stock's code reads their outputs as whole heads.
-        module.tp_assembled = {
-            name: (getattr(module, name).partition.split, None) for name in inner
-        }
-        module.register_forward_pre_hook(_assemble_outputs)
+        state.gathered_linears = {name: getattr(module, name).shard_spec.split for name in inner}
+        module.register_forward_pre_hook(partial(_gather_outputs, heads))
 
 
-def _assemble_outputs(module: Attention, inputs: object) -> None:
-    """The hooks move, so that they come after any adapter or hook that was added meanwhile."""
-    heads, group = module.tp_decision.layout.attention, module.pg_collection.tp
-    for name, (split, hook) in module.tp_assembled.items():
-        if hook:
-            hook.remove()
-        hook = getattr(module, name).register_forward_hook(
-            partial(_whole_head, heads, split, group)
-        )
-        module.tp_assembled[name] = split, hook
+def _gather_outputs(heads: HeadLayout, module: Attention, inputs: object) -> None:
+    """Adds its hooks anew, so that they come after any adapter or hook that was added meanwhile."""
+    state, group = state_of(module), module.pg_collection.tp
+    for hook in state.gather_hooks:
+        hook.remove()
+    state.gather_hooks = [
+        getattr(module, name).register_forward_hook(partial(_whole_head, heads, split, group))
+        for name, split in state.gathered_linears.items()
+    ]
 
 
 def _whole_head(
@@ -150,10 +139,6 @@ def _whole_head(
         return [heads.held_features(rank, split.total)]
 
     return assembled(outputs[0], split, needed_by, group)[0], outputs[1]
-
-
-def _partition(given: Partition | None, layout: ModelLayout, features: int) -> Partition:
-    return given or Partition.of(layout.attention.features(features // layout.shape.heads))
 
 
 def _core_attention(

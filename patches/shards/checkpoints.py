@@ -2,59 +2,48 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
-from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from torch import Tensor
 
-from mindspeed_tp.layers.shard_descriptions import is_placed_by_us
-from mindspeed_tp.layers.sharded import ShardedLayer
-from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.migration import flat_buffers
+from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers.checkpoints import Entry, pieces_of, placed_by, with_section_keys
+from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.formats import optimizers
 from mindspeed_tp_patches.policy import modules
+
+
+@patch(
+    "megatron.core.utils:make_tp_sharded_tensor_for_checkpoint",
+    reason="It places every split parameter as one of equal shards.",
+)
+def place_shard(call: Call, tensor: Tensor) -> Entry:
+    """All split parameters pass through here: linears, tied copies, sinks and bare parameters."""
+    spec = parameters.spec_of(tensor)
+    return call() if spec is None or spec.is_stock else placed_by(spec, call())
 
 
 @patch(
     "megatron.core.transformer.mlp:apply_swiglu_sharded_factory",
     reason="It places gate and up at even offsets.",
 )
-def gate_and_up(
-    call: Call, original_sh_ten: ShardedTensorFactory, singleton_local_shards: bool
-) -> ShardedTensorFactory:
-    described = original_sh_ten
-    if not is_placed_by_us(described):
+def gate_and_up(call: Call, original_sh_ten: Entry, singleton_local_shards: bool) -> Entry:
+    if (pieces := pieces_of(original_sh_ten)) is None:
         return call()
     if singleton_local_shards:
-        return replace(described, build_fn=replace(described.build_fn, suffixes=("_w", "_v")))
-    return described
+        return with_section_keys(original_sh_ten, pieces, ("_w", "_v"))
+    return original_sh_ten
 
 
 @patch(
-    "megatron.core.models.common.language_module.language_module"
-    ":LanguageModule.tie_embeddings_and_output_weights_state_dict",
-    reason="It places the last stage's copy of a tied embedding at an even offset, and fails "
-    "beside multi-token prediction.",
+    "megatron.core.ssm.utils:_split_tensor_factory",
+    releases=versions.HAS_ONE_FACTORY_FOR_SECTIONS,
+    part="a layer with sections",
+    reason="It places each section of a parameter at an even offset.",
 )
-def tied_copy(
-    call: Call,
-    model: LanguageModule,
-    sharded_state_dict: dict,
-    output_layer_weight_key: str,
-    first_stage_word_emb_key: str,
-) -> None:
-    described, key = sharded_state_dict, output_layer_weight_key
-    if getattr(model, "mtp_process", False) and key in described:
-        # This stage uses its own embedding, but stock has allocated the output layer's weight too.
-        # The optimizer needs a place for that, so it is one more replica, which is never stored.
-        unused = described.pop(key)
-        call()
-        unused.key, unused.replica_id = first_stage_word_emb_key, (2, *unused.replica_id[1:])
-        unused.allow_shape_mismatch, described[key] = True, unused
-        return
-    call()
-    if key in described and (layer := modules.first_in(model.output_layer, ShardedLayer)):
-        described[key] = layer.describe_shard(described[key], "weight")
+def sections(call: Call, orig_sh_ten: Entry, split_names: list[str]) -> Entry:
+    if (pieces := pieces_of(orig_sh_ten)) is None:
+        return call()
+    return with_section_keys(orig_sh_ten, pieces, [f".{name}" for name in split_names])
 
 
 @patch(
@@ -68,5 +57,5 @@ def optimizer_format(
         metadata = {"distrib_optim_sharding_type": "fully_reshardable"} | (metadata or {})
     described = call(metadata=metadata)
     if is_loading and "param_state_sharding_type" in described:
-        flat_buffers.ask_for_verdict(optimizer, described)
+        optimizers.ask_for_order(optimizer, described)
     return described

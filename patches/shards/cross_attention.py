@@ -9,9 +9,10 @@ from megatron.core.transformer.attention import Attention
 from torch import Tensor
 
 from mindspeed_tp.collectives import forward_context, sequence
+from mindspeed_tp.layers.shard_spec import columns, rows
+from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.policy import modules
 from mindspeed_tp_patches.shards.attention_parts import build_by_head, decision_by_head
 
 CROSS = "megatron.core.transformer.attention:CrossAttention"
@@ -26,8 +27,12 @@ def build_cross_attention(call: Call, module: Attention, config: TransformerConf
     if config.window_size or config.context_parallel_size > 1:
         raise refusals.refusal("cross_attention", decision.reasons)
     heads = decision.layout.attention
-    linears = {"linear_q": heads.projection, "linear_kv": heads.key_and_value}
-    build_by_head(call, module, decision, **linears, linear_proj=heads.projection)
+    linears = {
+        "linear_q": rows(heads.projection),
+        "linear_kv": rows(heads.features(2 * heads.head_size)),  # a pair of K and V for each head
+        "linear_proj": columns(heads.projection),
+    }
+    build_by_head(call, module, decision, linears)
 
 
 @patch(
@@ -50,6 +55,6 @@ def _split_of(states: Tensor, module: Attention) -> Split:
     if encoder := forward_context.current().encoder:
         return encoder.sequence
     with sequence.recorded(None):
-        if modules.unaligned_decision(module):
+        if decision_of(module):
             return sequence.split_of_local(states, group)
         return sequence.uneven_split_of_local(states, group) or Split((len(states),) * group.size())

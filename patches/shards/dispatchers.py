@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import forward_context, functions, sequence
 from mindspeed_tp.collectives.sizes import exchange_sizes
+from mindspeed_tp.layers.state import decision_of, state_of
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import modules
@@ -26,14 +27,15 @@ TOKENS = "Here it moves tokens or their counts, and not the sequence."
 
 @patch(f"{ALL_GATHER}.token_dispatch", part="MoE", reason=EQUAL_TOKENS)
 def dispatch(call: Call, dispatcher: MoEAllGatherTokenDispatcher, hidden_states: Tensor) -> object:
-    dispatcher.token_split = mappings.uneven(_token_split(dispatcher, hidden_states))
-    with forward_context.changed(dispatched_tokens=dispatcher.token_split):
+    split = mappings.uneven(_token_split(dispatcher, hidden_states))
+    state_of(dispatcher).token_split = split
+    with forward_context.changed(dispatched_tokens=split):
         return call()
 
 
 @patch(f"{ALL_GATHER}.token_combine", part="MoE", reason=EQUAL_TOKENS)
 def combine(call: Call, dispatcher: MoEAllGatherTokenDispatcher) -> object:
-    with forward_context.changed(dispatched_tokens=dispatcher.token_split):
+    with forward_context.changed(dispatched_tokens=state_of(dispatcher).token_split):
         return call()
 
 
@@ -68,8 +70,8 @@ def _split(given: list[int] | None, tokens: Tensor, group: ProcessGroup) -> Spli
 
 def _token_split(dispatcher: MoEAllGatherTokenDispatcher, tokens: Tensor) -> Split | None:
     group, tp_group = dispatcher.tp_ep_group, modules.tp_group(None)
-    rows = sequence.recorded_split(tp_group) if tp_group else None
-    if group.size() == 1 or not (modules.unaligned_decision(dispatcher) or mappings.uneven(rows)):
+    rows = sequence.known_split(tp_group) if tp_group else None
+    if group.size() == 1 or not (decision_of(dispatcher) or mappings.uneven(rows)):
         return None
     if rows and dist.get_process_group_ranks(group) == dist.get_process_group_ranks(tp_group):
         return rows.scaled(dispatcher.hidden_shape[1])  # [rows, batch] are flattened to tokens.

@@ -14,10 +14,12 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 
 from mindspeed_tp import environment
+from mindspeed_tp.layers.checkpoints import pieces_of
 from mindspeed_tp.layers.dispatcher import UnevenExpertsDispatcher
-from mindspeed_tp.layers.shard_descriptions import is_placed_by_us
-from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layout import Split
+from mindspeed_tp.layers.sharded import config_with, nominal_sizes
+from mindspeed_tp.layers.state import decision_of, state_of
+from mindspeed_tp.layout import Split, axes
+from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.policy import decisions, specs
 
@@ -25,6 +27,13 @@ MOE = "megatron.core.transformer.moe"
 
 #: The layer under construction, if its experts do not divide.
 _uneven_layer: ContextVar[object] = ContextVar("uneven_layer", default=None)
+
+
+def uneven_counts(decision: Unaligned | None) -> Split | None:
+    """Returns each rank's number of experts, or None if those are equal."""
+    if decision and axes.EXPERTS in decision.layout.uneven:
+        return decision.layout[axes.EXPERTS]
+    return None
 
 
 @contextmanager
@@ -44,7 +53,7 @@ def with_own_dispatcher(
         _uneven_layer.reset(token)
     groups = pg_collection or get_default_pg_collection()
     module.token_dispatcher = UnevenExpertsDispatcher(counts, config, groups)
-    module.experts.expert_counts = counts
+    state_of(module.experts).decision = decisions.current_decision(axes.EXPERTS)
 
 
 @patch(
@@ -60,9 +69,9 @@ def skip_stocks_dispatcher(call: Call, dispatcher: object) -> None:
 @contextmanager
 def own_random_stream(config: TransformerConfig, pg_collection: Any) -> Iterator[None]:
     """Around the experts' constructor. The host's stream must stay alike on all ranks."""
-    decision = decisions.under_construction.get()
+    decision = decisions.current_decision(axes.EXPERTS)
     on_the_host = config.use_cpu_initialization and config.perform_initialization
-    if not (decision and decision.layout.expert_counts and on_the_host):
+    if not (uneven_counts(decision) and on_the_host):
         yield
         return
     seed = int(torch.randint(2**31, (), device="cpu")) + pg_collection.ep.rank()
@@ -79,13 +88,13 @@ def own_random_stream(config: TransformerConfig, pg_collection: Any) -> Iterator
 def count_experts(
     call: Call, module: MegatronModule, config: TransformerConfig, pg_collection: Any
 ) -> None:
-    decision = decisions.under_construction.get()
-    if not (decision and (counts := decision.layout.expert_counts)):
+    decision = decisions.current_decision(axes.EXPERTS)
+    if not (decision and (counts := uneven_counts(decision))):
         return call()
     if _uneven_layer.get() != module:  # It would dispatch with one of stock's dispatchers.
         raise specs.foreign_layer("mlp", type(module), decision.reasons)
     own = counts.rows(pg_collection.ep.rank())
-    call(config=config_with(config, num_moe_experts=len(own) * counts.ranks))
+    call(config=config_with(config, **nominal_sizes(counts.ranks, num_moe_experts=len(own))))
     module.config, module.local_expert_indices = config, list(own)
     return None
 
@@ -115,7 +124,7 @@ def first_expert(
 def number_experts(
     call: Call, module: MegatronModule, prefix: str, sharded_offsets: tuple, metadata: dict | None
 ) -> dict[str, Any]:
-    described, counts = call(), getattr(module, "expert_counts", None)
+    described, counts = call(), uneven_counts(decision_of(module))
     if counts is None:
         return described
     rank, axis = module.ep_group.rank(), len(sharded_offsets)
@@ -131,8 +140,8 @@ def number_experts(
 
 def _stack_shape(entry: Any) -> tuple[int, ...]:
     """It lacks the experts' axis for what they share, such as an adapter."""
-    if is_placed_by_us(entry):
-        return entry.build_fn.stack_shape
+    if pieces := pieces_of(entry):
+        return pieces.stack_shape
     return tuple(entry.global_shape[: getattr(entry, "prepend_axis_num", None)])
 
 
@@ -142,9 +151,9 @@ def _move(entry: Any, axis: int, shift: int, total: int) -> None:
     def moved(shape: tuple[int, ...], offset: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
         return _with(shape, axis, total), _with(offset, axis, offset[axis] + shift)
 
-    if is_placed_by_us(entry):
-        shape, offset = moved(entry.build_fn.stack_shape, entry.build_fn.stack_offset)
-        entry.build_fn = replace(entry.build_fn, stack_shape=shape, stack_offset=offset)
+    if pieces := pieces_of(entry):
+        shape, offset = moved(pieces.stack_shape, pieces.stack_offset)
+        entry.build_fn = replace(pieces, stack_shape=shape, stack_offset=offset)
         return
     entry.global_shape, entry.global_offset = moved(entry.global_shape, entry.global_offset)
     if getattr(entry, "axis_fragmentations", None):

@@ -9,7 +9,7 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch.nn import Module
 
-from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
 from mindspeed_tp.layers.mask_rules import LocalRules
 from mindspeed_tp.layers.sharded import config_with
@@ -45,5 +45,5 @@ def _fused_like(stock: DotProductAttention, attention: SelfAttention) -> Module:
         softmax_scale=config.softmax_scale,
     )
     fused.config, fused.softmax_offset, fused._load_balancing = config, stock.softmax_offset, False
-    holdings.note(fused, holdings.of_layer(stock))
+    parameters.register(fused, parameters.specs_of(stock))
     return fused

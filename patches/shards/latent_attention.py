@@ -20,12 +20,14 @@ from torch.nn import Module
 
 from mindspeed_tp.collectives import functions, sequence
 from mindspeed_tp.layers.like_te.linear import LayerNormColumnParallelLinear
+from mindspeed_tp.layers.shard_spec import ShardSpec, columns, rows
 from mindspeed_tp.layers.sharded import ShardedLayer
-from mindspeed_tp.layout import Partition
+from mindspeed_tp.layers.state import decision_of
+from mindspeed_tp.layout import axes
 from mindspeed_tp.layout.decision import Unaligned
-from mindspeed_tp.layout.model import LatentLayout
+from mindspeed_tp.layout.model import Latent
 from mindspeed_tp_patches.engine import Call, patch, versions
-from mindspeed_tp_patches.policy import modules, specs
+from mindspeed_tp_patches.policy import specs
 from mindspeed_tp_patches.policy.job import extras_of
 from mindspeed_tp_patches.shards.attention_parts import build_by_head, decision_by_head
 from mindspeed_tp_patches.stand_ins import absent
@@ -41,8 +43,8 @@ RESOLVER = "megatron.core.transformer.mla_qk_norm_config:QKNormConfigResolver"
 )
 def build_latent_attention(call: Call, module: Attention, config: TransformerConfig) -> None:
     decision = decision_by_head(call, module)
-    if decision and decision.layout.latent:
-        _build_by_head(call, module, decision, decision.layout.latent)
+    if decision and decision.shape.latent:
+        _build_by_head(call, module, decision, decision.shape.latent)
         heads = tuple(map(len, decision.layout.attention.held))
     else:
         call()
@@ -56,26 +58,30 @@ def build_latent_attention(call: Call, module: Attention, config: TransformerCon
         _complete_down_projections(module, config)
 
 
-def _build_by_head(
-    call: Call, module: Attention, decision: Unaligned, latent: LatentLayout
-) -> None:
+def _build_by_head(call: Call, module: Attention, decision: Unaligned, latent: Latent) -> None:
     config, submodules = call.argument("config"), call.argument("submodules")
     if versions.MLA_RESOLVES_ITS_NORMS.hold():  # It may choose other classes than the spec's.
         chosen = pkgutil.resolve_name(RESOLVER)(config, submodules).resolve()
         submodules = replace(submodules, **chosen)
-    # Stock builds the down-projections by their class, which finds their splits in the layout.
+    # Stock insists on a bare class for the down-projections, so `build_layer` gives them specs.
     replicated = pkgutil.resolve_name(f"{MLA}:TELinear")
     for name in ("linear_kv_down_proj", "linear_q_down_proj")[: 2 if latent.query_down else 1]:
         if getattr(submodules, name) is not replicated:
             specs.unaligned_class(submodules, name, decision)
-    linears = {
-        "linear_q_up_proj" if latent.query_down else "linear_q_proj": Partition.of(latent.query),
-        "linear_kv_up_proj": Partition.of(latent.key_value),
-        # Stock builds this one twice, first at another size, and draws weights both times.
-        "linear_proj": None,
+    heads = decision.layout.attention
+
+    def projection(features: int) -> ShardSpec:
+        """Stock builds it twice, first with another head size, and draws weights both times."""
+        return replace(columns(heads.features(features // heads.heads.total)), axis=axes.HEADS)
+
+    query = "linear_q_up_proj" if latent.query_down else "linear_q_proj"
+    linears: dict[str, Any] = {
+        query: rows(heads.features(latent.query_per_head)),
+        "linear_kv_up_proj": rows(heads.features(latent.key_value_per_head)),
+        "linear_proj": projection,
     }
-    build_by_head(call.with_changes(submodules=submodules), module, decision, **linears)
-    if latent.query_down and latent.query.ranks > 1:
+    build_by_head(call.with_changes(submodules=submodules), module, decision, linears)
+    if latent.query_down and decision.layout.ranks > 1:
         for parameter in module.q_layernorm.parameters():
             # Megatron would sum these gradients for the norm's name, though each is complete.
             parameter.average_gradients_across_tp_domain = not config.sequence_parallel
@@ -118,7 +124,7 @@ def choose_norms(call: Call, resolver: Any) -> dict[str, object]:
     reason="It pads the values, and later trims an output that it takes for whole heads.",
 )
 def pad_values(call: Call, parallel_attention: Attention) -> tuple:
-    decision = modules.unaligned_decision(parallel_attention)
+    decision = decision_of(parallel_attention)
     is_split = decision and decision.layout.attention.splits_heads
     return call(packed_seq_params=None) if is_split else call()
 
@@ -138,8 +144,8 @@ def _whole(linear: Any, inputs: object, outputs: tuple[Tensor, None]) -> tuple[T
 
     Megatron's own path for a split one loses the other ranks' gradients of the rotary key.
     """
-    group = linear.shard_group
-    whole = functions.gather(outputs[0], linear.partition.split, group, dim=-1)
+    group = linear.shard_spec.group
+    whole = functions.gather(outputs[0], linear.shard_spec.split, group, dim=-1)
     if linear.sequence_parallel:
         return functions.scatter(whole, sequence.split_to_return(len(whole), group), group), None
     return whole, None

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from megatron.core import ModelParallelConfig
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
 from mindspeed_tp.collectives import functions, sequence
-from mindspeed_tp.collectives.sizes import cuts_of
-from mindspeed_tp.layers import holdings
+from mindspeed_tp.collectives.history import cuts_of
+from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
 from mindspeed_tp.layers.linear import (
     UnalignedColumnParallelLinear,
     UnalignedRowParallelLinear,
     gemm_is_patched,
 )
+from mindspeed_tp.layers.shard_spec import rows
 from mindspeed_tp.layers.sharded import ShardedLayer, config_with
-from mindspeed_tp.layout import Partition, Split, refusals
+from mindspeed_tp.layers.state import state_of
+from mindspeed_tp.layout import Split, axes, refusals
 from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.reasons import Reason, Reasons
 from mindspeed_tp.ops.gemm import column_gemm
@@ -33,66 +36,81 @@ from mindspeed_tp_patches.upstream_fixes.layers import mark_as_split
 LAYERS = "megatron.core.tensor_parallel.layers"
 DIVIDES = "It needs a size that divides."
 
-# For each stock class: its unaligned subclass, and the argument that holds the size to split.
-_COUNTERPARTS: dict[object, tuple[Any, str]] = {
-    layers.ColumnParallelLinear: (UnalignedColumnParallelLinear, "output_size"),
-    layers.RowParallelLinear: (UnalignedRowParallelLinear, "input_size"),
-    layers.VocabParallelEmbedding: (UnalignedVocabParallelEmbedding, "num_embeddings"),
+_UNALIGNED_CLASSES: dict[object, type] = {
+    layers.ColumnParallelLinear: UnalignedColumnParallelLinear,
+    layers.RowParallelLinear: UnalignedRowParallelLinear,
+    layers.VocabParallelEmbedding: UnalignedVocabParallelEmbedding,
 }
+#: The axes of the linears that Megatron names, by their `tp_comm_buffer_name`.
+_AXES = {"q_down_proj": axes.QUERY_LATENT, "kv_down_proj": axes.KV_LATENT}
 
 
 @patch(f"{LAYERS}:VocabParallelEmbedding.__init__", reason=DIVIDES)
 @patch(f"{LAYERS}:RowParallelLinear.__init__", reason=DIVIDES)
 @patch(f"{LAYERS}:ColumnParallelLinear.__init__", reason=DIVIDES)
+def build_local_layer(call: Call, module: Any) -> None:
+    build_layer(call, module, _UNALIGNED_CLASSES[call.target.owner], _build_stock)
+
+
 def build_layer(
-    call: Call,
-    module: Any,
-    config: ModelParallelConfig,
-    tp_group: ProcessGroup | None,
-    is_expert: bool = False,
-    stride: int = 1,
+    call: Call, module: Any, unaligned: Any, build_stock: Callable[[Call, Any], None]
 ) -> None:
-    """Turns the instance into the unaligned subclass where that is due."""
+    """Runs in place of the constructor of a stock linear or embedding, the local ones and TE's.
+
+    Where it is due, `module` becomes an instance of the class `unaligned`. Otherwise
+    `build_stock` builds it, and its equal shards are registered.
+    """
     allocate, args, options = partial(call.original, module), call.args[1:], dict(call.kwargs)
-    if "requested_partition" in vars(module):
-        partition = vars(module).pop("requested_partition")
-        return module.construct(allocate, *args, partition=partition, **options)
-    group = modules.tp_group(tp_group, is_expert)
+    if construct := state_of(module).construct:
+        state_of(module).construct = None
+        return construct(allocate, *args, **options)
+    group = modules.tp_group(call.argument("tp_group"), call.argument("is_expert", False))
     if isinstance(module, ShardedLayer) or group is None:
         return call()
 
-    stock = call.target.owner
-    unaligned, size_argument = _COUNTERPARTS[stock]
-    size, decision = call.argument(size_argument), decisions.under_construction.get()
-    is_vocabulary = decision is not None and size == decision.shape.vocabulary
-    needed = is_vocabulary or (size // stride) % group.size() != 0
-    if not needed and not ((decision or environment.forced()) and type(module) is stock):
-        record_equal_cut(unaligned, size, group)
-        _build_stock(call, module, config)
-        mark_as_split(module.weight, unaligned.sharded_dims["weight"], stride)
-        return holdings.note_equal(
-            module, unaligned.sharded_dims, group, size // group.size(), stride
-        )
-    if type(module) is not stock:
-        own = Reasons((Reason(f"{size} features"),), group.size())
-        reasons = decision.reasons if decision and is_vocabulary else own
+    size, stride = call.argument(unaligned.split_argument), call.argument("stride", 1)
+    axis = _axis_of(call, size, group) if stride == 1 else None
+    decision, divides = decisions.current_decision(axis), size // stride % group.size() == 0
+    is_subclass = type(module) is not call.target.owner
+    if is_subclass and decision and axis == axes.VOCABULARY:
+        raise refusals.refusal("other_layers", decision.reasons, type(module).__name__)
+    if is_subclass and not divides:
+        reasons = Reasons((Reason(f"{size} features"),), group.size())
         raise refusals.refusal("other_layers", reasons, type(module).__name__)
-    if decision and stride == 1 and (split := decision.layout.of_linear(size, group.size())):
-        options["partition"] = Partition.of(split)
+    if divides and (is_subclass or not (decision or environment.forced())):
+        build_stock(call, module)
+        return _register_stock(module, unaligned, Split.balanced(size, group.size()), group, stride)
+
+    spec = replace(rows(decision.layout[axis]), axis=axis) if decision and axis else None
     module.__class__ = unaligned
-    unaligned.construct(module, allocate, *args, **options)
+    if call.target.owner in unaligned.__mro__:
+        return module.construct(allocate, *args, spec=spec, **options)
+    return module.__init__(*args, shard_spec=spec, **options)  # our own layer in place of TE's
 
 
-def record_equal_cut(kind: type[ShardedLayer], size: int, group: ProcessGroup) -> None:
-    """Records the cut of a layer of stock's, whose unaligned class would be `kind`."""
-    split = Split.balanced(size, group.size())
-    cut = Cut(split, Use.INNER) if decisions.is_in_a_model.get() else kind.direct_cut(split)
-    cuts_of(group).record(cut)
+def _axis_of(call: Call, size: int, group: ProcessGroup) -> str | None:
+    """Returns the axis that Megatron's name for the layer, or its owner's constructor, gives it.
+
+    A layer of another size than that axis is some other layer, such as one of a user's.
+    """
+    _, decision, of_owner = decisions.construction.get()
+    axis = _AXES.get(call.argument("tp_comm_buffer_name", None), of_owner)
+    split = decision.layout.splits.get(axis) if decision and axis else None
+    return axis if split and (split.total, split.ranks) == (size, group.size()) else None
 
 
-def _build_stock(
-    call: Call, module: layers.ColumnParallelLinear, config: ModelParallelConfig
+def _register_stock(
+    module: Any, kind: type[ShardedLayer], split: Split, group: ProcessGroup, stride: int
 ) -> None:
+    """Registers a layer of stock's, whose unaligned class would be `kind`."""
+    is_inner = decisions.construction.get().is_in_a_model
+    cuts_of(group).record(Cut(split, Use.INNER) if is_inner else kind.direct_cut(split))
+    mark_as_split(module.weight, kind.split_dims["weight"], stride)
+    parameters.register_stock(module, kind.split_dims, group, split.largest, stride)
+
+
+def _build_stock(call: Call, module: layers.ColumnParallelLinear) -> None:
+    config = call.argument("config")
     if not config.gradient_accumulation_fusion or layers._grad_accum_fusion_available:
         return call()
     call(config=config_with(config, gradient_accumulation_fusion=False))
@@ -109,15 +127,15 @@ def multiply(
     call: Call, module: layers.ColumnParallelLinear, input: Tensor, weight: Tensor
 ) -> Tensor:
     group, options = module.tp_group, call.kwargs
-    rows = sequence.uneven_split_of_local(input, group) if options["sequence_parallel"] else None
-    if rows is None:
+    tokens = sequence.uneven_split_of_local(input, group) if options["sequence_parallel"] else None
+    if tokens is None:
         return call()
     if gemm_is_patched(call.original):
-        whole = functions.gather(input, rows, group, sum_gradients=True)
+        whole = functions.gather(input, tokens, group, sum_gradients=True)
         return call(input=whole, sequence_parallel=False)
     if options.get("output_dtype") not in (None, input.dtype):
-        raise refusals.refusal("logit_dtype", Reasons.of_sequence(rows.total, rows.ranks))
+        raise refusals.refusal("logit_dtype", Reasons.of_sequence(tokens.total, tokens.ranks))
     if options.get("grad_output_buffer") is not None or options.get("gtp_remat_size", 1) > 1:
-        refusals.check_config(module.config, Reasons.of_sequence(rows.total, rows.ranks))
+        refusals.check_config(module.config, Reasons.of_sequence(tokens.total, tokens.ranks))
     fusion = options["gradient_accumulation_fusion"]
-    return column_gemm(input, weight, options["bias"], group, rows, fusion)
+    return column_gemm(input, weight, options["bias"], group, tokens, fusion)

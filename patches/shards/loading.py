@@ -18,11 +18,11 @@ from torch.distributed.checkpoint import TensorStorageMetadata
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf import norm_keys
-from mindspeed_tp.layers.shard_descriptions import is_placed_by_us
+from mindspeed_tp.layers.checkpoints import pieces_of
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.record import RECORD, RESHARD_OPTIMIZER
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.migration import flat_buffers
+from mindspeed_tp_patches.formats import optimizers
 from mindspeed_tp_patches.policy import all_ranks, modules
 from mindspeed_tp_patches.policy.job import job
 
@@ -48,7 +48,7 @@ def load(
     with suppress(ValueError):  # Damage is reported below, by all ranks together.
         sharded_state_dict = dict_list_map_outplace(partial(_if_stored, stored), sharded_state_dict)
         read = partial(read_object, folder, metadata())
-        flat_buffers.give_verdicts(sharded_state_dict, stored(), read, (folder / RECORD).is_file())
+        optimizers.answer_orders(sharded_state_dict, stored(), read, (folder / RECORD).is_file())
     described = list(nested_values(sharded_state_dict))
     tensors = [each for each in described if isinstance(each, ShardedTensor)]
     if any(norm_keys.has_either_name(getattr(each, "key", "")) for each in described):
@@ -58,7 +58,7 @@ def load(
     # verl has a folder of the pattern's name too, but no tracker.
     is_import = (folder.parent / PATTERN_FOLDER).is_dir() and (folder.parent / TRACKER).is_file()
     ours = (folder / RECORD).is_file() or is_import
-    ours = ours or any(map(is_placed_by_us, described))
+    ours = ours or any(map(pieces_of, described))
     finding = {
         "ours": ours,
         "buffers": _error_of(lambda: _require_same_buffers(tensors, stored, folder)),

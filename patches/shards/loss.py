@@ -11,16 +11,18 @@ from megatron.core.models.common.language_module.language_module import Language
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import forward_context, functions
-from mindspeed_tp.collectives.forward_context import SEEN_IN_THIS_PROCESS
-from mindspeed_tp.collectives.sizes import cuts_of, note_features, sizes_on_device
+from mindspeed_tp.collectives import forward_context, functions, history
+from mindspeed_tp.collectives.history import cuts_of, record_features
+from mindspeed_tp.collectives.sizes import sizes_on_device
 from mindspeed_tp.layers.loss import megatron_cross_entropy, own_classes
+from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout.cuts import Cut
 from mindspeed_tp.ops.cross_entropy import LossOptions, token_losses
 from mindspeed_tp.ops.logits import reset_spare_columns, with_spare_columns
 from mindspeed_tp.ops.user_code import is_users
 from mindspeed_tp_patches.engine import Call, never_compiled, patch
 from mindspeed_tp_patches.policy import modules
+from mindspeed_tp_patches.policy.model_state import model_state
 
 
 @patch(
@@ -35,13 +37,13 @@ def model_loss(
     if (group := modules.tp_group_of(model.pg_collection)) is None:
         return call()
     cuts, width, rank = cuts_of(group), logits.size(-1), group.rank()
-    vocabulary = getattr(model, "vocabulary_cut", None)
+    vocabulary = model_state(model).vocabulary
     is_gathered = group.size() > 1 and vocabulary and cuts.are_gathered(width, rank, vocabulary)
     has_spare_columns = vocabulary and vocabulary.has_spare_columns
     suits_stock = not (is_gathered or has_spare_columns or cuts.may_be_unequal(width))
 
     is_patched = any(map(is_users, (call.original, *_kernels_of(model))))
-    if not is_patched and (modules.unaligned_decision(model) or not suits_stock):
+    if not is_patched and (decision_of(model) or not suits_stock):
         if is_gathered:
             options = LossOptions(None, width)
         else:
@@ -52,7 +54,7 @@ def model_loss(
     if is_gathered:  # The user's code expects a shard.
         vocabulary = Cut.of_vocabulary(width, group.size())
         shard = functions.scatter(logits, vocabulary.split, group, dim=-1)
-        note_features(vocabulary.split, group)
+        record_features(vocabulary.split, group)
         logits = with_spare_columns(shard, vocabulary.widths[rank])
     else:
         logits = reset_spare_columns(logits, cuts.classes_in(width, rank, vocabulary))
@@ -100,7 +102,7 @@ def function_loss(
         return call()
     if label_smoothing:
         return megatron_cross_entropy(logits, target, group, label_smoothing)
-    has_equal_layers_only = cuts_of(group) and group not in SEEN_IN_THIS_PROCESS.uneven_features
+    has_equal_layers_only = cuts_of(group) and not history.in_process(group).has_uneven_features
     if has_equal_layers_only or forward_context.current().logits_are_stocks:
         return call()
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 from torch.distributed import ProcessGroup, get_backend_config
 
-from mindspeed_tp.collectives import forward_context, functions, sequence
-from mindspeed_tp.collectives.forward_context import SEEN_IN_THIS_PROCESS
-from mindspeed_tp.collectives.sizes import cuts_of, exchange_sizes, note_features
+from mindspeed_tp.collectives import forward_context, functions, history, sequence
+from mindspeed_tp.collectives.history import cuts_of, record_features
+from mindspeed_tp.collectives.sizes import exchange_sizes
 from mindspeed_tp.layout import Split
 from mindspeed_tp.ops.logits import with_spare_columns
 from mindspeed_tp_patches.engine import Call, never_compiled, patch, versions
@@ -68,8 +68,8 @@ def gather_any_rows(
         return call()
     if output_split_sizes is not None or forward_context.current().given_length:
         return gather_recorded_rows(call, input_, group, output_split_sizes)
-    record = sequence.recorded_split(group)
-    if record.even if record else group not in SEEN_IN_THIS_PROCESS.uneven_rows:
+    record = sequence.known_split(group)
+    if record.even if record else not history.in_process(group).has_uneven_rows:
         return call()
     return gather_by(uneven(sequence.exchanged_split(input_, group)), call, input_, group)
 
@@ -140,7 +140,7 @@ def gather_output(call: Call, input_: Tensor, group: ProcessGroup | None) -> Ten
     if (group := peers(group)) is None:
         return call()
     cuts_of(group).record_gather(input_.size(-1))
-    if group not in forward_context.current().seen.uneven_features:
+    if not history.in_pass(group).has_uneven_features:
         return call()
     split = exchange_sizes(input_, -1, group)
     return call() if split.even else functions.gather(input_, split, group, dim=-1)
@@ -177,7 +177,7 @@ def _cut_features(
         return call()
     cut = cuts_of(group).of_whole(whole.size(-1), group.size())
     cuts_of(group).record_scatter(cut)
-    if note_features(cut.split, group).even:
+    if record_features(cut.split, group).even:
         return call()
     return with_spare_columns(cut_by(whole, cut.split, group, -1), cut.widths[group.rank()])
 
@@ -188,7 +188,7 @@ def _gather_features(
     if group is None:
         return call()
     cuts_of(group).record_gather(local.size(-1))
-    if group not in SEEN_IN_THIS_PROCESS.uneven_features:
+    if not history.in_process(group).has_uneven_features:
         return call()
     split = exchange_sizes(local, -1, group)
     if split.even:

@@ -19,11 +19,16 @@ from torch import Tensor
 from mindspeed_tp.collectives import sequence
 from mindspeed_tp.layers.like_te.experts import ColumnParallelGroupedLinear
 from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layout import Split
+from mindspeed_tp.layers.state import state_of
+from mindspeed_tp.layout import Split, axes
 from mindspeed_tp_patches.engine import Call, patch, registry
 from mindspeed_tp_patches.policy import all_ranks, decisions, modules, specs
 from mindspeed_tp_patches.shards import mlp
-from mindspeed_tp_patches.shards.expert_counts import own_random_stream, with_own_dispatcher
+from mindspeed_tp_patches.shards.expert_counts import (
+    own_random_stream,
+    uneven_counts,
+    with_own_dispatcher,
+)
 from mindspeed_tp_patches.stand_ins import absent
 from mindspeed_tp_patches.upstream_fixes.experts import mark_experts
 
@@ -38,7 +43,7 @@ def build_moe(
     submodules: Any,
     pg_collection: ProcessGroupCollection | None,
 ) -> None:
-    decision = decisions.decision_of_part(config, modules.tp_group_of(pg_collection))
+    decision = decisions.decision_of_part(config, modules.tp_group_of(pg_collection), axes.EXPERTS)
     if decision is None:
         with decisions.constructing(None):
             return call()
@@ -46,7 +51,7 @@ def build_moe(
         absent.note("experts one by one")  # That class keeps all experts in one parameter.
         linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
         submodules = replace(submodules, experts=ModuleSpec(experts.SequentialMLP, {}, linears))
-    counts = decision.layout.expert_counts
+    counts = uneven_counts(decision)
     with (
         decisions.constructing(decision),
         with_own_dispatcher(module, config, counts, pg_collection) if counts else nullcontext(),
@@ -54,7 +59,7 @@ def build_moe(
         call(submodules=submodules)
     if not isinstance(module.experts, (experts.SequentialMLP, experts.TEGroupedMLP)):
         raise specs.foreign_layer("experts", type(module.experts), decision.reasons)
-    module.tp_decision = module.token_dispatcher.tp_decision = decision
+    state_of(module).decision = state_of(module.token_dispatcher).decision = decision
     return None
 
 
@@ -83,29 +88,30 @@ def build_grouped_experts(
     submodules: Any,
     pg_collection: ProcessGroupCollection,
 ) -> None:
-    decision = decisions.under_construction.get()
+    decision = decisions.current_decision(axes.EXPERT_WIDTH)
     width, ranks = config.moe_ffn_hidden_size, pg_collection.expt_tp.size()
     if decision:
-        split = mlp.split_of_mlp(width, ranks, decision)
-        linears = specs.with_unaligned_linears(
-            submodules, decision, **mlp.partitions(split, config)
-        )
+        split = mlp.split_along(axes.EXPERT_WIDTH, width, ranks, decision)
+        shard_specs = mlp.shard_specs(split, config)
+        linears = specs.with_unaligned_linears(submodules, decision, axes.EXPERT_WIDTH, shard_specs)
     elif submodules.linear_fc1 is ColumnParallelGroupedLinear:  # among stock's layers
         registry.require("MoE")
-        options = mlp.partitions(Split.balanced(width, ranks), config)
-        with_options = {n: ModuleSpec(getattr(submodules, n), options[n]) for n in options}
-        linears = replace(submodules, **with_options)
+        with_specs = {
+            name: ModuleSpec(getattr(submodules, name), {"shard_spec": spec})
+            for name, spec in mlp.shard_specs(Split.balanced(width, ranks), config).items()
+        }
+        linears = replace(submodules, **with_specs)
     else:
         call()
-        mlp.note_gates(module)
+        mlp.register_stock_gates(module)
         return mark_experts(module)
     with own_random_stream(config, pg_collection):
         # It refuses this fusion beside biases, though it adds those itself.
         call(submodules=linears, config=config_with(config, bias_dropout_fusion=False))
         module.config = module.linear_fc1.config = module.linear_fc2.config = config
         for expert in range(module.num_local_experts):  # in the order of sequential experts' draws
-            module.linear_fc1.initialise(expert)
-            module.linear_fc2.initialise(expert)
+            module.linear_fc1.reset_expert(expert)
+            module.linear_fc2.reset_expert(expert)
     return mark_experts(module)
 
 
@@ -131,11 +137,12 @@ def _only_some_ranks_train(module: MegatronModule, hidden_states: Tensor) -> boo
     """
     if not torch.is_grad_enabled() or hidden_states.requires_grad or _is_trained(module.router):
         return False
-    if not hasattr(module, "tp_only_some_ranks_train"):
-        module.tp_only_some_ranks_train = all_ranks.combine(
+    state = state_of(module)
+    if state.only_some_ranks_train is None:
+        state.only_some_ranks_train = all_ranks.combine(
             "experts", _is_trained(module.experts), all_ranks.differ, module.ep_group
         )
-    return module.tp_only_some_ranks_train
+    return bool(state.only_some_ranks_train)
 
 
 def _is_trained(module: torch.nn.Module) -> bool:

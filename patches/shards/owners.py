@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.nn import Module
 
-from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers.state import state_of
 from mindspeed_tp_patches.engine import Call, patch
 
 
@@ -14,4 +14,4 @@ from mindspeed_tp_patches.engine import Call, patch
 )
 def register(call: Call, module: Module) -> None:
     call()
-    holdings.include_in_index(module)
+    state_of(module)

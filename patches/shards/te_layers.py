@@ -10,20 +10,19 @@ from typing import Any, cast
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from mindspeed_tp.collectives import sequence
-from mindspeed_tp.layers import holdings
+from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.like_te.linear import ReplicatedLinear
 from mindspeed_tp.layers.linear import COLUMN_DIMS, ROW_DIMS
 from mindspeed_tp.layers.sharded import ShardedLayer
-from mindspeed_tp.layout import Partition, Split, fp8, refusals
+from mindspeed_tp.layout import Split, fp8, refusals
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.ops.padding import Padding, with_rows
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.policy import decisions, modules, specs
-from mindspeed_tp_patches.shards.linears import record_equal_cut
+from mindspeed_tp_patches.policy import decisions, specs
+from mindspeed_tp_patches.shards.linears import build_layer
 from mindspeed_tp_patches.shards.recomputation import AND_PARAMETERS, recomputable
 
 TE = "megatron.core.extensions.transformer_engine"
@@ -34,30 +33,9 @@ EQUAL_ROWS = "Its collectives need equally many rows on all ranks, and FP8 a mul
 @patch(f"{TE}:TERowParallelLinear.__init__", with_te=True, reason=DIVIDES)
 @patch(f"{TE}:TELayerNormColumnParallelLinear.__init__", with_te=True, reason=DIVIDES)
 @patch(f"{TE}:TEColumnParallelLinear.__init__", with_te=True, reason=DIVIDES)
-def build_linear(
-    call: Call, module: Any, tp_group: ProcessGroup | None, is_expert: bool, stride: int = 1
-) -> None:
-    """Turns the instance into the unaligned class where that is due."""
-    args, options = call.args[1:], dict(call.kwargs)
-    if "requested_partition" in vars(module):
-        partition = vars(module).pop("requested_partition")
-        allocate = partial(call.original, module)
-        return module.construct(allocate, *args, partition=partition, **options)
-    group, decision = modules.tp_group(tp_group, is_expert), decisions.under_construction.get()
-    if isinstance(module, ShardedLayer) or group is None:
-        return call()
-    stock = cast(type, call.target.owner)
-    unaligned: Any = specs.counterpart(stock, decision is None or decision.keeps_te)
-    size = call.argument(unaligned.split_size)
-    if type(module) is not stock or (decision is None and size // stride % group.size() == 0):
-        call()
-        record_equal_cut(unaligned, size, group)
-        return holdings.note_equal(
-            module, unaligned.sharded_dims, group, size // group.size(), stride
-        )
-    if decision and stride == 1 and (split := decision.layout.of_linear(size, group.size())):
-        options["partition"] = Partition.of(split)
-    _become(module, unaligned, args, options)
+def build_linear(call: Call, module: Any) -> None:
+    unaligned = specs.counterpart(cast(type, call.target.owner), not _own_layers_are_forced())
+    build_layer(call, module, unaligned, build_stock=lambda call, _: call())
 
 
 @patch(
@@ -69,7 +47,8 @@ def build_replicated(call: Call, module: Module, parallel_mode: str | None, bias
     if parallel_mode != "duplicated":
         return call()
     if type(module) is call.target.owner and not bias and _own_layers_are_forced():
-        return _become(module, ReplicatedLinear, call.args[1:], call.kwargs)
+        module.__class__ = ReplicatedLinear
+        return ReplicatedLinear.__init__(cast(Any, module), *call.args[1:], **call.kwargs)
     call()
     for parameter in module.parameters():
         vars(parameter)["tensor_model_parallel"] = False
@@ -88,16 +67,11 @@ def build_grouped(call: Call, module: Any, num_gemms: int, parallel_mode: str | 
     dims = {f"{name}{expert}": dim for expert in range(num_gemms) for name, dim in one.items()}
     size = module.out_features if parallel_mode == "column" else module.in_features
     if module._tp_group is not None:
-        holdings.note_equal(module, dims, module._tp_group, size)
-
-
-def _become(module: object, kind: Any, args: tuple, options: dict[str, Any]) -> None:
-    object.__setattr__(module, "__class__", kind)
-    kind.__init__(module, *args, **options)
+        parameters.register_stock(module, dims, module._tp_group, size)
 
 
 def _own_layers_are_forced() -> bool:
-    decision = decisions.under_construction.get()
+    decision = decisions.construction.get().decision
     return decision is not None and not decision.keeps_te
 
 

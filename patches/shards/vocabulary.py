@@ -12,15 +12,18 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
 from mindspeed_tp.collectives import forward_context
-from mindspeed_tp.collectives.sizes import cuts_of
-from mindspeed_tp.layers import holdings
+from mindspeed_tp.collectives.history import cuts_of
+from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers.shard_spec import rows
 from mindspeed_tp.layers.sharded import ShardedLayer
-from mindspeed_tp.layout import Partition, refusals
+from mindspeed_tp.layers.state import state_of
+from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.cuts import Cut, Cuts
 from mindspeed_tp.ops.logits import reset_spare_columns, with_spare_columns
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.migration import weights
+from mindspeed_tp_patches.formats import weights
 from mindspeed_tp_patches.policy import modules
+from mindspeed_tp_patches.policy.model_state import model_state
 
 UTILITY = "megatron.core.tensor_parallel.utils:VocabUtility"
 WithBias = tuple[Tensor, Tensor | None]
@@ -31,13 +34,13 @@ def publish(model: LanguageModule, tokens: int) -> None:
     if (group := modules.tp_group_of(model.pg_collection)) is None:
         return
     cut = Cut.of_vocabulary(tokens, group.size())
-    if not hasattr(model, "vocabulary_cut"):
-        model.vocabulary_cut = cut
+    if (state := model_state(model)).vocabulary is None:
+        state.vocabulary = cut
         cuts_of(group).record(cut)
-        weights.take_former_cut(model)
+        weights.watch_vocabulary(model, cut.split)
     layer = getattr(model, "output_layer", None)
-    if cut.has_spare_columns and layer is not None and not hasattr(layer, "logits_width"):
-        layer.logits_width = cut.widths[0]
+    if cut.has_spare_columns and layer is not None and not state_of(layer).logits_width:
+        state_of(layer).logits_width = cut.widths[0]
         layer.register_forward_hook(_pad, with_kwargs=True)
         layer.register_forward_hook(_reset_after_other_hooks)
         layer.register_forward_pre_hook(_move_reset_to_the_end)
@@ -48,11 +51,11 @@ def _pad(layer: Any, args: tuple, kwargs: dict, outputs: WithBias) -> WithBias:
     gathers = kwargs.get("runtime_gather_output", args[2] if len(args) > 2 else None)
     if layer.gather_output if gathers is None else gathers:
         return outputs
-    return with_spare_columns(outputs[0], layer.logits_width), outputs[1]
+    return with_spare_columns(outputs[0], state_of(layer).logits_width or 0), outputs[1]
 
 
 def _reset_after_other_hooks(layer: Any, args: tuple, outputs: WithBias) -> WithBias:
-    if len(layer._forward_hooks) == 2 or outputs[0].size(-1) != layer.logits_width:
+    if len(layer._forward_hooks) == 2 or outputs[0].size(-1) != state_of(layer).logits_width:
         return outputs
     return reset_spare_columns(outputs[0], layer.output_size_per_partition), outputs[1]
 
@@ -69,22 +72,22 @@ def _move_reset_to_the_end(layer: Any, args: tuple) -> None:
 )
 def finish_own_model(call: Call, model: LanguageModule) -> None:
     """A constructor ends with this call, and so may that of a subclass that replaces the head."""
-    vocabulary = getattr(model, "vocabulary_cut", None)
-    if "tp_decision" in vars(model) and not vocabulary:
+    vocabulary = model_state(model).vocabulary
+    if model_state(model).has_decided and not vocabulary:
         return call()  # GPT, BERT and T5 are built with their cut.
     if not modules.first_in(model, TransformerBlock) and (reasons := modules.reasons_in(model)):
         raise refusals.refusal("other_models", reasons, type(model).__name__)
     embedding = getattr(getattr(model, "embedding", None), "word_embeddings", None)
     output = getattr(model, "output_layer", None)
-    last = holdings.of_weight(output if model.post_process else embedding)
+    last = parameters.weight_spec(output if model.post_process else embedding)
     if last and last.dim == 0:
-        tokens = last.partition.split.total
+        tokens = last.split.total
         if vocabulary and vocabulary.split.total != tokens:
             return call()  # This head has other classes, and keeps the cut that it was built with.
         split = Cut.of_vocabulary(tokens, last.group.size()).split
         for layer in (embedding, output):
-            if isinstance(layer, ShardedLayer) and layer.partition.split.total == tokens:
-                layer.cut_anew(Partition.of(split))
+            if isinstance(layer, ShardedLayer) and layer.shard_spec.split.total == tokens:
+                layer.reshard(rows(split))
         publish(model, tokens)
     return call()
 
@@ -117,8 +120,8 @@ def _first_token(width: int, rank: int, ranks: int) -> int:
 @torch.compiler.assume_constant_result
 def _tokens(size: int, rank: int, ranks: int) -> tuple[int, int]:
     cuts = _cuts_on(ranks) if size % ranks else Cuts()
-    rows = cuts.of_vocabulary(size, ranks).rows(rank)
-    return rows.start, rows.stop
+    tokens = cuts.of_vocabulary(size, ranks).rows(rank)
+    return tokens.start, tokens.stop
 
 
 def _cuts_on(ranks: int) -> Cuts:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import importlib
+import re
 from argparse import Namespace
 from pathlib import Path
 
 from torch.nn import Module
 
 from mindspeed_tp import environment
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers import parameters
 from mindspeed_tp.layout import record
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.policy import modules
+from mindspeed_tp_patches.policy import all_ranks, modules
 from mindspeed_tp_patches.training import model_flags, per_rank_files
 from mindspeed_tp_patches.training.saved_run import SavedRun, latest
 
@@ -44,8 +47,44 @@ def save(
 
 
 def _write_record(folder: Path, chunks: list[Module], flags: Namespace, is_per_rank: bool) -> None:
-    if layout := modules.layout_in(*chunks):
-        record.write(folder, layout, weights=is_per_rank, optimizer=_optimizer_is_per_rank(flags))
+    if decision := modules.decision_in(*chunks):
+        per_rank = {"weights": is_per_rank, "optimizer": _optimizer_is_per_rank(flags)}
+        record.write(folder, decision.layout, _uneven_shards(chunks), **per_rank)
+
+
+def _uneven_shards(chunks: list[Module]) -> record.Shards:
+    """Reads the spec of each parameter on this pipeline stage whose shards are unequal."""
+    return {
+        re.sub(r"^(module\.)+|\.\d+|(?<=weight)\d+$|(?<=bias)\d+$", "", f"{path}.{name}"): [
+            [[rows.start, rows.stop] for rows in ranges] for ranges in spec.ranges
+        ]
+        for chunk in chunks
+        for path, layer in chunk.named_modules()
+        for name, spec in parameters.specs_of(layer).items()
+        if not spec.split.even
+    }
+
+
+def _require_same_layout(
+    saved: SavedRun, chunks: list[Module], ranks: int, optimizer: object
+) -> None:
+    decision, with_optimizer = (
+        modules.decision_in(*chunks),
+        saved.with_optimizer and optimizer is not None,
+    )
+    if decision is None:
+        return record.require_same(saved.folder, None, {}, ranks, with_optimizer)
+    problem = None
+    try:
+        record.require_same(
+            saved.folder, decision.layout, _uneven_shards(chunks), ranks, with_optimizer
+        )
+    except UnsupportedError as error:
+        problem = str(error)
+    # Pipeline stages have different parameters, so only some of them may have found it.
+    if problem := all_ranks.combine("layout", problem, all_ranks.first):
+        raise UnsupportedError(problem)
+    return None
 
 
 @patch(f"{CHECKPOINTING}:load_checkpoint", reason="Refuses per-rank files that do not fit the job.")
@@ -58,8 +97,7 @@ def load(call: Call, ddp_model: list[Module], optimizer: object, strict: bool) -
     if is_per_rank:
         per_rank_files.require_same_files(saved, flags, ddp_model)
     per_rank_files.require_same_optimizer(saved, flags, optimizer)
-    layout, ranks = modules.layout_in(*ddp_model), flags.tensor_model_parallel_size
-    record.require_same(saved.folder, layout, ranks, saved.with_optimizer and optimizer is not None)
+    _require_same_layout(saved, ddp_model, flags.tensor_model_parallel_size, optimizer)
     if is_per_rank:
         has_adapters = call.argument("adapter_key_filter", None) is not None
         may_lack = has_adapters or not (strict and saved.is_resumed)

@@ -14,9 +14,9 @@ from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layout import record, refusals
+from mindspeed_tp.layout import axes, record, refusals
 from mindspeed_tp.layout.decision import Unaligned
-from mindspeed_tp.layout.options import Options, Part
+from mindspeed_tp.layout.options import GATE, Options
 from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions
@@ -27,7 +27,9 @@ from mindspeed_tp_patches.training import model_flags
 from mindspeed_tp_patches.training.saved_run import SavedRun
 
 TRAINING = "megatron.training"
-_UNEVEN_FILES = Reason("per-rank files with uneven shards", "convert those files to torch_dist")
+_UNEVEN_FILES = Reason(
+    "per-rank files with uneven shards", hint="convert those files to torch_dist"
+)
 
 _MINDSPEED_FLAGS = {
     "--unaligned-linear": "Use the unaligned layers even where all sizes divide.",
@@ -83,7 +85,7 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     # Where neither is known, the padding follows from the decision.
     vocabulary = getattr(args, "padded_vocab_size", None) or job.saved_vocabulary
     decision = _decide_for_now(config, vocabulary, job.options)
-    job.unaligned, job.resets_attention_mask = decision is not None, args.reset_attention_mask
+    job.decision, job.resets_attention_mask = decision, args.reset_attention_mask
     job.provisional = Provisional(args, decisions.shape_of(config, ranks))
     _choose_core_attention(args, config)
     # Megatron's local checkpoints take per-rank formats only.
@@ -106,7 +108,7 @@ def _decide_for_now(config: Any, vocabulary: int | None, options: Options) -> Un
     try:
         return decide(config)
     except UnsupportedError:
-        doubtful = Part.GATE | Part.FFN | Part.EXPERTS
+        doubtful = frozenset({GATE, axes.FFN, axes.EXPERTS})
         if decide(config_with(config, sequence_parallel=False), unused=doubtful):
             raise
         return None
@@ -131,7 +133,7 @@ def _choose_core_attention(args: argparse.Namespace, config: object) -> None:
     stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
     needs_documents = args.reset_attention_mask and stages > 2
     is_local = args.transformer_impl == "local" or not has_te()
-    can_serve = is_local and not refusals.refused_field(config)
+    can_serve = is_local and not any(refusals.refused_settings(config))
     job.fuses_attention = can_serve and (args.use_flash_attn or needs_documents)
 
     warning = "mindspeed-tp WARNING: --reset-attention-mask has no effect"

@@ -35,7 +35,7 @@ def pad_vocabulary(call: Call, args: Namespace | None = None) -> int:
     tokens = call.argument(call.target.names[0])
     if job.saved_vocabulary and tokens <= job.saved_vocabulary:
         return job.saved_vocabulary
-    if not (job.unaligned and job.provisional):
+    if not (job.decision and job.provisional):
         return call()
     if args is None:
         ranks, ours = (

@@ -10,7 +10,7 @@ from megatron.core.optimizer.optimizer import ChainedOptimizer, MegatronOptimize
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp_patches.engine import Call, patch, versions
-from mindspeed_tp_patches.migration import flat_buffers, optimizers
+from mindspeed_tp_patches.formats import optimizers
 from mindspeed_tp_patches.upstream_fixes import permalink
 from mindspeed_tp_patches.upstream_fixes.adam_steps import has_parameters
 
@@ -80,8 +80,8 @@ def load_distributed(call: Call, optimizer: DistributedOptimizer, state_dict: di
     if "optimizer" not in state_dict:  # FSDP's
         return call()
     saved = _for_own_adam(optimizer.optimizer, state_dict["optimizer"])
-    state, verdict = state_dict | {"optimizer": saved}, flat_buffers.verdict_in(state_dict)
-    if optimizers.note_order(optimizer, saved["param_groups"], verdict) and "param_state" in state:
+    state = state_dict | {"optimizer": saved}
+    if optimizers.read_order(optimizer, saved["param_groups"], state) and "param_state" in state:
         state["param_state_sharding_type"] = "dp_zero_gather_scatter"  # It was read whole.
     call(state_dict=state)
     optimizers.mark(optimizer)
@@ -106,10 +106,8 @@ def load_plain(call: Call, optimizer: MegatronOptimizer, state_dict: dict) -> No
     if "param_groups" not in saved or optimizer.optimizer is None:
         return call()
     saved = _for_own_adam(optimizer.optimizer, saved)
-    if order := optimizers.note_order(
-        optimizer, saved["param_groups"], saved.get(optimizers.VERDICT)
-    ):
-        saved, main = optimizers.reordered(optimizer, order, saved, main)
+    if order := optimizers.read_order(optimizer, saved["param_groups"], saved):
+        saved, main = order.reordered(optimizer, saved, main)
     if "optimizer" in state_dict:
         saved = state_dict | {"optimizer": saved} | ({} if main is None else {_MAIN: main})
     call(state_dict=saved)

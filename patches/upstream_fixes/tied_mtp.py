@@ -1,4 +1,4 @@
-"""Fixes overlapped gradient reduction with tied embeddings and multi-token prediction (MTP).
+"""Fixes gradient reduction and saving with tied embeddings and multi-token prediction (MTP).
 
 The last pipeline stage computes its logits from its own copy of the embedding. Stock still
 allocates the output layer's weight there, and that weight never gets a gradient.
@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from megatron.core.distributed import DistributedDataParallel
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch.nn import Parameter
 
 from mindspeed_tp_patches.engine import Call, patch
@@ -45,3 +46,26 @@ def _unused_weight(embedding: Parameter, wrapper: DistributedDataParallel) -> Pa
         if is_tied and has_both and model.shared_embedding_or_output_weight() is embedding:
             return model.output_layer.weight
     return None
+
+
+@patch(
+    "megatron.core.models.common.language_module.language_module"
+    ":LanguageModule.tie_embeddings_and_output_weights_state_dict",
+    reason="It asserts that the output layer has no weight, though it has allocated one.",
+    upstream=permalink("core/models/common/language_module/language_module.py", 343),
+)
+def save_unused_weight(
+    call: Call,
+    model: LanguageModule,
+    sharded_state_dict: dict,
+    output_layer_weight_key: str,
+    first_stage_word_emb_key: str,
+) -> None:
+    """The optimizer needs an entry for it, so it becomes one more replica, which is not stored."""
+    has_mtp = getattr(model, "mtp_process", False)
+    unused = sharded_state_dict.pop(output_layer_weight_key, None) if has_mtp else None
+    call()
+    if unused is not None:
+        unused.key, unused.replica_id = first_stage_word_emb_key, (2, *unused.replica_id[1:])
+        unused.allow_shape_mismatch = True
+        sharded_state_dict[output_layer_weight_key] = unused

@@ -69,8 +69,8 @@ class Case:
     #: A user's loss that takes a shard's first token as rank x width: "outside" or in a "subclass".
     own_loss: str | None = None
     te_spec: bool = False
-    #: "gpt", "bert", "t5", whose encoder gets another length, or one of `other_models`.
-    kind: str = "gpt"
+    #: "gpt", "bert", "t5", whose encoder gets another length, one of `other_models`, or a function.
+    kind: object = "gpt"
     #: Tells a mixture of experts that the last tokens of each row are padding.
     padding_mask: bool = False
     config: dict = field(default_factory=dict)

@@ -245,7 +245,8 @@ def allowed_refusals(case, parallel):
         "mtp_with_context": context and "mtp_num_layers" in config,
         "encoder_options": encoder and context,
         "cross_attention": case.kind == "t5" and "window_size" in config,
-        "sinks_in_teams": case.heads < parallel.tp and config.get("softmax_type") == "learnable",
+        "sinks_in_head_groups": case.heads < parallel.tp
+        and config.get("softmax_type") == "learnable",
     }
     words = [REFUSED[key].feature for key in applies if applies[key]]
     if refuses_mask(case):

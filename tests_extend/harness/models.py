@@ -75,9 +75,9 @@ class LatentCoreAttention(DotProductAttention):
 
 
 def make_model(case, config, move=True, stock=False, **options):
-    make = {"gpt": _gpt, "bert": _bert, "t5": _t5}.get(case.kind) or vars(other_models)[case.kind]
+    make = (vars(other_models) | {"gpt": _gpt, "bert": _bert, "t5": _t5}).get(case.kind, case.kind)
     model = make(case, config, stock, {"position_embedding_type": "rope"} | case.model | options)
-    if any(isinstance(m, ShardedLayer) and not m.partition.split.even for m in model.modules()):
+    if any(isinstance(m, ShardedLayer) and not m.shard_spec.split.even for m in model.modules()):
         config_fields.set_on_uneven_shards.update(config.set_by_test)
     return model.cuda() if move else model
 

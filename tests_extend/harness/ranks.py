@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from mindspeed_tp.backends import current_backend
-from mindspeed_tp.collectives import sizes, strategies
+from mindspeed_tp.collectives import history, strategies
 from mindspeed_tp.local_ranks.pool import RankPool
 from tests_extend.harness import config_fields, shared_gpu
 
@@ -42,7 +42,7 @@ def _job(function, args):
     global inside_rank
     inside_rank, environment = True, dict(os.environ)
     strategies.chosen.clear()  # Tests set the variable, and share their groups.
-    sizes.recorded_cuts.clear()
+    history.histories.clear()
     if current_backend().device == "cuda" and dist.get_backend() == "gloo":
         shared_gpu.stage_transfers()
     (fields := config_fields.set_on_uneven_shards).clear()

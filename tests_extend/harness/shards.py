@@ -6,8 +6,9 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 
-from mindspeed_tp.layers.holdings import take_shard
-from mindspeed_tp.layout import Partition, Split
+from mindspeed_tp.layers.parameters import specs_of
+from mindspeed_tp.layers.shard_spec import strided
+from mindspeed_tp.layout import Split
 from tests_extend.harness.user_programs import WRAPPED
 
 _LOCAL_NAMES = {
@@ -19,7 +20,7 @@ _LOCAL_NAMES = {
 
 
 def named_shards(chunks):
-    """Yields `(name in the one-rank model, parameter, split dimension or None, partition)`."""
+    """Yields `(name in the one-rank model, parameter, split dimension or None, ranges by rank)`."""
     for model in map(unwrap_model, chunks):
         for name, parameter in model.named_parameters():
             name = name.replace(WRAPPED, "")
@@ -31,11 +32,13 @@ def named_shards(chunks):
                 yield _global_name(model, name), parameter, None, None
                 continue
             dim, stride = parameter.partition_dim, parameter.partition_stride
-            if ".experts." in name and not hasattr(owner, "partition"):  # TE does not mark these.
-                dim = int("linear_fc2" in name)
-                stride = 2 if owner.config.gated_linear_unit and dim == 0 else 1
-            even = Partition.of(Split((parameter.size(dim) // stride,) * ranks), stride)
-            yield _global_name(model, name), parameter, dim, getattr(owner, "partition", even)
+            spec = specs_of(owner).get(name.rpartition(".")[2])
+            if spec is None or spec.is_stock:  # The oracle goes by stock's own attributes.
+                if ".experts." in name:  # TE does not mark these.
+                    dim = int("linear_fc2" in name)
+                    stride = 2 if owner.config.gated_linear_unit and dim == 0 else 1
+                spec = strided(dim, Split((parameter.size(dim) // stride,) * ranks), stride)
+            yield _global_name(model, name), parameter, dim, spec.ranges
 
 
 def _group_of(name):
@@ -65,11 +68,18 @@ def _global_name(model, name):
 
 
 def whole_shape(parameter, dim, partition):
-    return [partition.split.total if i == dim else n for i, n in enumerate(parameter.shape)]
+    return [_total(partition) if i == dim else n for i, n in enumerate(parameter.shape)]
+
+
+def _total(partition):
+    return sum(len(rows) for ranges in partition for rows in ranges)
 
 
 def own_part(whole, dim, partition, name=""):
-    return whole if dim is None else take_shard(whole, partition, _group_of(name).rank(), dim)
+    if dim is None:
+        return whole
+    ranges = partition[_group_of(name).rank()]
+    return torch.cat([whole.narrow(dim, rows.start, len(rows)) for rows in ranges], dim)
 
 
 def snapshot(chunks, read=lambda parameter: parameter):
@@ -101,7 +111,7 @@ def assemble(snapshots):
         target = whole.setdefault(name, tensor.new_full(shape, torch.nan))
         pieces = [(target, tensor)]
         if dim is not None:
-            ranges = partition.ranges[rank]
+            ranges = partition[rank]
             slots = [target.narrow(dim, rows.start, len(rows)) for rows in ranges]
             pieces = zip(slots, tensor.split([len(rows) for rows in ranges], dim), strict=True)
         for slot, piece in pieces:

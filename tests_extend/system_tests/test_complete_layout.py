@@ -2,7 +2,8 @@
 
 import pytest
 
-from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp.layers.parameters import spec_of
+from mindspeed_tp.layers.state import decision_of
 from tests_extend.harness.cases import MLA, MOE, Case
 from tests_extend.harness.direct import model_and_batch
 from tests_extend.unit_tests.common import DistributedTest
@@ -10,18 +11,15 @@ from tests_extend.unit_tests.common import DistributedTest
 pytestmark = pytest.mark.parity
 
 # By a part of the parameter's name; the first that fits.
-SPLITS = {
+AXES = {
     "word_embeddings": "vocabulary",
     "output_layer": "vocabulary",
-    "linear_qkv": "qkv",
-    "linear_q_down_proj": "latent_query_down",
-    "linear_kv_down_proj": "latent_key_value_down",
-    "linear_q_up_proj": "latent_query",
-    "linear_q_proj": "latent_query",
-    "linear_kv_up_proj": "latent_key_value",
+    "linear_q_down_proj": "query_latent",
+    "linear_kv_down_proj": "kv_latent",
+    "self_attention": "heads",
     "eh_proj": "mtp_projection",
-    "shared_experts": "shared_experts",
-    "local_experts": "experts",
+    "shared_experts": "shared_expert_width",
+    "local_experts": "expert_width",
     "linear_fc": "ffn",
 }
 
@@ -41,15 +39,18 @@ class TestCompleteLayout(DistributedTest):
     )
     def test_each_split_parameter_has_the_rows_of_the_layout(self, config):
         model, _ = model_and_batch(Case(heads=10, groups=2, config=config))
-        splits, used = model.tp_decision.layout.splits(), {"heads"}
-        names = SPLITS | {"linear_proj": "projection" if "qkv" in splits else "latent_projection"}
+        layout, used = decision_of(model).layout, set()
         for path, parameter in model.named_parameters():
-            if not getattr(parameter, "tensor_model_parallel", False):
+            spec = spec_of(parameter)
+            assert bool(spec) == getattr(parameter, "tensor_model_parallel", False), path
+            if spec is None:
                 continue
-            layer = model.get_submodule(path.rpartition(".")[0])
-            assert isinstance(layer, ShardedLayer), path
-            used.add(name := next(names[part] for part in names if part in path))
+            used.add(axis := next(AXES[part] for part in AXES if part in path))
             halves = 2 if "fc1" in path and model.config.gated_linear_unit else 1
-            assert layer.partition.split == splits[name].scaled(halves), path
-            assert sum(map(len, layer.rows)) == parameter.size(parameter.partition_dim)
-        assert used == splits.keys()
+            expected = [layout[axis].scaled(halves)]
+            expected = layout.attention_widths().values() if axis == "heads" else expected
+            assert (spec.axis, spec.dim) == (axis, parameter.partition_dim), path
+            assert spec.split in expected, path
+            assert spec.own_size == parameter.size(spec.dim)
+        assert layout.splits.keys() - used <= {"experts", "ffn"}
+        assert ("ffn" in used) == layout.shape.has_dense_mlp

@@ -6,6 +6,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.models.gpt.gpt_model import GPTModel
 
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.layers.state import decision_of
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness.batches import make_batch
 from tests_extend.harness.cases import EVEN, LLAMA, Case, Parallel
@@ -58,7 +59,7 @@ class TestFallbacks(DistributedTest):
         use_parallel()
         config = make_config(EVEN, 2, sequence=True, log_max_attention_logit=True)
         model = GPTModel(config, get_gpt_decoder_block_spec(config, True), 96, 12).cuda()
-        assert model.tp_decision is None
+        assert decision_of(model) is None
         assert model(**make_batch(EVEN, 0, 0)).isfinite().all()
 
     @pytest.mark.parametrize("normalization", ["LayerNorm", "RMSNorm"])

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mindspeed_tp.checkpoint.torch_dist import read_metadata
-from mindspeed_tp.collectives.forward_context import SEEN_IN_THIS_PROCESS
+from mindspeed_tp.collectives import history
 from mindspeed_tp.layers.sharded import ShardedLayer
 from tests_extend.commons import use_parallel
 from tests_extend.harness.cases import EVEN, MOE, Parallel
@@ -67,8 +67,7 @@ class HostSyncs(TorchFunctionMode):
 
 
 def forget_earlier_tests():
-    for seen in SEEN_IN_THIS_PROCESS:
-        seen.clear()
+    history.histories.clear()
 
 
 def events_of_a_step(case, parallel):

@@ -191,7 +191,7 @@ class TestPasses(DistributedTest):
         model, batch = model_and_batch(case)
         model(**batch).sum().backward()
         set_up = inspect.signature, inspect.Signature.bind, torch.nn.Module.named_modules
-        with calls_of(*set_up, Reason.of_sequence, refusals.refused_field) as counts:
+        with calls_of(*set_up, Reason.of_sequence, refusals.refused_settings) as counts:
             model(**batch).sum().backward()
         # The search for the decoder inside a user's wrapper starts, and ends at once.
         assert counts <= Counter(named_modules=2), counts

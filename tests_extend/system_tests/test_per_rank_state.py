@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_tp import UnsupportedError
-from mindspeed_tp.layers.holdings import of_weight
+from mindspeed_tp.layers.parameters import weight_spec
 from tests_extend.commons import use_parallel
 from tests_extend.harness.cases import MLA, MOE, Case
 from tests_extend.harness.models import make_config, make_model
@@ -58,7 +58,7 @@ class TestTorchsOwnOptimizer(DistributedTest):
                 expected = saved.state[parameter]["exp_avg"]
                 if "down_proj" in name:  # TE's spec has these whole.
                     layer = local.get_submodule(name.rpartition(".")[0])
-                    expected = of_weight(layer).gather(expected)
+                    expected = weight_spec(layer).gather(expected)
                 assert torch.equal(adam.state[model.get_parameter(name)]["exp_avg"], expected), name
             adam.load_state_dict(copy.deepcopy(adam.state_dict()))
 
@@ -91,7 +91,7 @@ def load_former_cut(case, sizes):
     adam.load_state_dict(saved)
     for name, whole in expected.items():
         for own in (parameters[name], adam.state[parameters[name]]["exp_avg_sq"]):
-            assert torch.equal(of_weight(model.output_layer).gather(own), whole), name
+            assert torch.equal(weight_spec(model.output_layer).gather(own), whole), name
     if rank == 0:  # Today's own state needs no other rank.
         model.load_state_dict(model.state_dict())
 

@@ -16,7 +16,7 @@ from megatron.core.resharding import refit
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layout.refusals import REFUSED, refused_field
+from mindspeed_tp.layout.refusals import REFUSED, refused_settings
 from mindspeed_tp_patches.policy.decisions import decision_for
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import make_batch
@@ -59,9 +59,9 @@ def test_stocks_other_checks_still_run():
 
 def test_delayed_scaling_on_experts_that_do_not_divide():
     config = config_with(make_config(Case(config=MOE)), fp8="hybrid", expert_model_parallel_size=3)
-    assert refused_field(config).key == "fp8_uneven_experts"
-    assert refused_field(config_with(config, fp8_recipe="tensorwise")) is None
-    assert refused_field(config_with(config, expert_model_parallel_size=2)) is None
+    assert [each.key for each in refused_settings(config)] == ["fp8_uneven_experts"]
+    assert not any(refused_settings(config_with(config, fp8_recipe="tensorwise")))
+    assert not any(refused_settings(config_with(config, expert_model_parallel_size=2)))
 
 
 class TestRefusals(DistributedTest):

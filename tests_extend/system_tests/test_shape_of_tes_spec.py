@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_tp import UnsupportedError
+from mindspeed_tp import sharding
 from mindspeed_tp.backends.kernels import gemm
 from mindspeed_tp.backends.libraries import has_te
 from tests_extend.commons import assert_close, use_parallel
@@ -57,29 +58,13 @@ class TestNames(DistributedTest):
         with pytest.raises(RuntimeError, match=r"Missing key.*linear_fc1\.layer_norm_bias"):
             model.load_state_dict(saved)
 
-    def test_a_copy_has_paths_to_its_own_parameters(self):
-        model, _ = model_and_batch(Case(te_spec=True, config=MOE))
+    def test_a_copy_knows_its_own_parameters(self):
+        model, batch = model_and_batch(Case(te_spec=True, config=MOE))
         groups = {id(group): group for group in dist.distributed_c10d._world.pg_map}
-        layer = copy.deepcopy(model, groups).decoder.layers[0]
-        assert layer.input_layernorm.weight is layer.self_attention.linear_qkv.layer_norm_weight
-        experts = layer.mlp.experts
-        assert experts.local_experts[2].linear_fc1.weight is experts.linear_fc1.weight2
-
-    def test_the_former_paths_list_freeze_and_replace(self):
-        model, _ = model_and_batch(Case(te_spec=True, layers=1, config=MOE))
-        layer, count = model.decoder.layers[0], len(list(model.parameters()))
-        layer.input_layernorm.requires_grad_(False)
-        layer.mlp.experts.local_experts[2].requires_grad_(False)
-        assert {name for name, each in layer.named_parameters() if not each.requires_grad} == {
-            "self_attention.linear_qkv.layer_norm_weight",
-            "mlp.experts.linear_fc1.weight2",
-            "mlp.experts.linear_fc2.weight2",
-        }
-        listed = dict(layer.mlp.experts.local_experts.named_parameters())
-        assert listed["3.linear_fc2.weight"] is layer.mlp.experts.linear_fc2.weight3
-        layer.input_layernorm.weight = weight = torch.nn.Parameter(torch.ones(37).cuda())
-        assert layer.self_attention.linear_qkv.layer_norm_weight is weight
-        assert sum(len(list(each.parameters(recurse=False))) for each in model.modules()) == count
+        twin = copy.deepcopy(model, groups)
+        assert torch.equal(twin(**batch), model(**batch))
+        for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
+            assert sharding.rows(ours) == sharding.rows(theirs)
 
     def test_an_optimizers_own_state_stays_after_the_local_specs_weights(self):
         trainer = Trainer(EVEN.but(te_spec=True), Parallel(2))

@@ -14,6 +14,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 
 from mindspeed_tp.collectives import sequence_length
 from mindspeed_tp.layers import cross_entropy
+from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp_patches import stock_megatron
 from tests_extend.commons import (
     assert_close,
@@ -175,7 +176,7 @@ class TestOtherWaysIn(DistributedTest):
         use_parallel()
         moe = {"num_moe_experts": 2, "moe_ffn_hidden_size": 32, "add_bias_linear": False}
         case = EVEN.but(ffn=51, config=moe)
-        assert make_model(case, make_config(case, 2)).tp_decision is None
+        assert decision_of(make_model(case, make_config(case, 2))) is None
 
 
 class TestCollectiveCounts(DistributedTest):

@@ -6,7 +6,7 @@ from dataclasses import fields
 import pytest
 from megatron.core.transformer.transformer_config import MLATransformerConfig
 
-from mindspeed_tp.layout.refusals import REFUSED, refused_field
+from mindspeed_tp.layout.refusals import REFUSED, refused_settings
 from tests_extend.harness.config_fields import REFUSED_WITH, TESTED, UNAFFECTED
 
 pytestmark = [pytest.mark.parity, pytest.mark.brief]
@@ -23,4 +23,4 @@ def test_no_default_is_refused():
     config = MLATransformerConfig(
         num_layers=1, hidden_size=8, num_attention_heads=1, num_moe_experts=2
     )
-    assert refused_field(config) is None
+    assert not any(refused_settings(config))

@@ -10,14 +10,14 @@ from mindspeed_tp.layout import ModelShape, options, plan
 from mindspeed_tp.layout.decision import Stock, Unaligned, decide
 from mindspeed_tp.layout.model import Experts
 from mindspeed_tp.layout.options import Options
-from mindspeed_tp.layout.reasons import Setting
+from mindspeed_tp.layout.refusals import Setting
 
 EVEN = ModelShape(hidden=32, heads=8, groups=4, head_size=8, ffn=48, gated=True, vocabulary=96)
-FP8 = Setting("quantisation", "fp8='hybrid'")
+FP8 = (Setting("quantisation", "fp8='hybrid'"),)
 
 
-def reasons(shape=EVEN, ranks=4, **wished):
-    decision = decide(shape, ranks, Options(**wished))
+def reasons(shape=EVEN, ranks=4, **given):
+    decision = decide(shape, ranks, Options(**given))
     return [] if isinstance(decision, Stock) else [each.text for each in decision.reasons.items]
 
 
@@ -86,7 +86,7 @@ def test_a_refusal_gives_the_true_reason(shape, required, ending):
     assert str(raised.value).endswith(ending)
 
 
-def test_the_environment_counts_only_through_the_wishes(monkeypatch):
+def test_the_environment_counts_only_through_the_options(monkeypatch):
     monkeypatch.setenv("MINDSPEED_TP_FORCE", "1")
     assert reasons() == []
     assert Options().with_environment().required == (options.FORCED,)
@@ -109,5 +109,5 @@ def test_the_environment_counts_only_through_the_wishes(monkeypatch):
         ),
     ],
 )
-def test_the_wishes_of_a_command_line(flags, has_te, expected):
+def test_the_options_of_a_command_line(flags, has_te, expected):
     assert Options.of_flags(Namespace(**flags), has_te) == expected

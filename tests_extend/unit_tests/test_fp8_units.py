@@ -31,9 +31,9 @@ def test_widths_of_whole_units_are_cut_in_units_and_evenly(unit, ranks, sizes, g
     for split in layout.layer_widths().values():
         assert all(size > 0 and size % unit == 0 for size in split.sizes)
     for split, total in (
-        (layout.ffn, ffn),
-        (layout.experts, width),
-        (layout.shared_experts, shared),
+        (layout["ffn"], ffn),
+        (layout["expert_width"], width),
+        (layout["shared_expert_width"], shared),
     ):
         assert split.total == total
         assert split.largest <= max(-(-total // unit // ranks) * unit, total / ranks / 0.99)
@@ -43,7 +43,7 @@ def test_widths_of_whole_units_are_cut_in_units_and_evenly(unit, ranks, sizes, g
 def test_real_models_fit_on_up_to_eight_ranks(name):
     shape, _ = MODELS[name]
     for ranks in range(2, min(8, shape.heads) + 1):
-        assert all(size % 16 == 0 for size in plan_in_units(shape, ranks, unit=16).ffn.sizes)
+        assert all(size % 16 == 0 for size in plan_in_units(shape, ranks, unit=16)["ffn"].sizes)
 
 
 def test_narrow_heads_are_dealt_out_in_pairs():
@@ -56,7 +56,7 @@ def test_stock_stays_only_where_its_equal_shards_are_whole_units():
     options = Options(unit=16)
     assert isinstance(decide(ModelShape(64, 8, 4, 16, 128, True), 4, options), Stock)
     decision = decide(ModelShape(64, 8, 4, 16, 160, True), 4, options)
-    assert sorted(decision.layout.ffn.sizes) == [32, 32, 48, 48]
+    assert sorted(decision.layout["ffn"].sizes) == [32, 32, 48, 48]
     assert [each.text for each in decision.reasons.items] == ["equal FP8 shards of 40 in ffn"]
 
 

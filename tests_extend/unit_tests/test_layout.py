@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mindspeed_tp import UnsupportedError
-from mindspeed_tp.layout import HeadLayout, ModelShape, Partition, Split, plan
+from mindspeed_tp.layers import shard_spec
+from mindspeed_tp.layout import HeadLayout, ModelShape, Split, plan
 
 
 @st.composite
@@ -41,7 +42,7 @@ def test_sequence_split_is_as_fast_as_a_balanced_one(length, ranks):
 
 
 def test_gated_columns_stay_paired():
-    assert Partition.of(Split((3, 2)), stride=2).ranges == (
+    assert shard_spec.rows(gate=Split((3, 2)), up=Split((3, 2))).ranges == (
         (range(0, 3), range(5, 8)),
         (range(3, 5), range(8, 10)),
     )
@@ -49,7 +50,7 @@ def test_gated_columns_stay_paired():
 
 def test_nine_heads_in_three_groups_on_two_ranks():
     layout = HeadLayout(Split((5, 4)), groups=3, head_size=1)
-    assert layout.qkv.ranges == ((range(0, 7),), (range(7, 15),))
+    assert layout.qkv_ranges == ((range(0, 7),), (range(7, 15),))
     assert (layout.owned_groups(0), layout.owned_groups(1)) == ([0], [1, 2])
     assert layout.kv_sources == (1, None)
 
@@ -64,8 +65,8 @@ def test_each_rank_has_the_rows_of_its_heads(drawn):
         for block in [("q", group * per_group + i) for i in range(per_group)] + [("kv", group)] * 2
     ]
     rows = [block for block in blocks for _ in range(shape.head_size)]
-    assert layout.qkv.split.total == len(rows)
-    for rank, (held,) in enumerate(layout.qkv.ranges):
+    assert layout.qkv.total == len(rows)
+    for rank, (held,) in enumerate(layout.qkv_ranges):
         mine = set(rows[held.start : held.stop])
         heads = {number for kind, number in mine if kind == "q"}
         assert heads == set(layout.heads.rows(rank)) != set()
@@ -78,11 +79,11 @@ def test_each_rank_has_the_rows_of_its_heads(drawn):
 def test_a_size_that_divides_is_split_as_in_stock(drawn):
     shape, ranks = drawn
     layout = plan(shape, ranks)
-    for size, split in ((shape.ffn, layout.ffn), (shape.vocabulary, layout.vocabulary)):
+    for size, split in ((shape.ffn, layout["ffn"]), (shape.vocabulary, layout["vocabulary"])):
         assert split.total == size
         assert split.even == (size % ranks == 0)
-    assert min(layout.ffn.sizes) > 0
-    assert layout.attention.qkv.split.even or shape.groups % ranks
+    assert min(layout["ffn"].sizes) > 0
+    assert layout.attention.qkv.even or shape.groups % ranks
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_sizes_at_the_limits_are_planned():
     widest = limits.MAX_WIDTH
     layout = plan(ModelShape(widest, limits.MAX_HEADS, 8, 128, widest, True, widest), 700)
     assert set(layout.attention.heads.sizes) == {1, 2}
-    assert layout.ffn.total == layout.vocabulary.total == widest
+    assert layout["ffn"].total == layout["vocabulary"].total == widest
 
 
 @given(st.integers(1, 4), st.integers(1, 4), st.integers(1, 6), st.sampled_from([64, 8192]))
@@ -99,15 +99,17 @@ def test_real_models_are_aligned_and_balanced(name):
     shape, _ = MODELS[name]
     for ranks in range(2, min(shape.heads, 8) + 1):
         layout = plan(shape, ranks)
-        for split in (layout.ffn, layout.vocabulary):
+        for split in (layout["ffn"], layout["vocabulary"]):
             assert split.total / (ranks * split.largest) > 0.99
-        assert layout.vocabulary.even or all(start % 8 == 0 for start in layout.vocabulary.starts)
+        assert layout["vocabulary"].even or all(
+            start % 8 == 0 for start in layout["vocabulary"].starts
+        )
 
 
 def test_remainders_go_to_the_rank_with_less_attention():
     layout = plan(ModelShape(64, 3, 3, 8, 11, False, 11), 2)
     assert layout.attention.heads.sizes == (1, 2)
-    assert layout.ffn.sizes == (6, 5)
+    assert layout["ffn"].sizes == (6, 5)
 
 
 @given(st.integers(1, 300), st.integers(1, 9))
@@ -122,9 +124,12 @@ def test_layouts_of_version_2():
     """Per-rank checkpoints rely on these. A planner that changes them needs a new version."""
     qwen, gpt2 = plan(MODELS["Qwen2.5-7B"][0], 7), plan(MODELS["GPT-2-XL"][0], 3)
     assert qwen.attention.heads.sizes == (4,) * 7
-    assert qwen.ffn.sizes == (2720, 2720, 2720, 2688, 2720, 2688, 2688)
-    assert (gpt2.attention.heads.sizes, gpt2.vocabulary.sizes) == ((8, 8, 9), (16760, 16760, 16737))
-    assert version_1.vocabulary_splits(gpt2.vocabulary, gpt2)[0].sizes == (16768, 16768, 16721)
+    assert qwen["ffn"].sizes == (2720, 2720, 2720, 2688, 2720, 2688, 2688)
+    assert (gpt2.attention.heads.sizes, gpt2["vocabulary"].sizes) == (
+        (8, 8, 9),
+        (16760, 16760, 16737),
+    )
+    assert version_1.vocabulary_splits(gpt2["vocabulary"], gpt2)[0].sizes == (16768, 16768, 16721)
 
 
 @pytest.mark.parametrize(

@@ -115,14 +115,13 @@ def _train(job: Job, stock: bool) -> list[float]:
 
 def _shard_table(layout: ModelLayout, length: int) -> str:
     heads, tokens = layout.attention, Split.of_sequence(length, layout.ranks)
-    assert layout.vocabulary is not None
     rows = [
         (
             rank,
             span(heads.held[rank]),
             span(heads.owned_groups(rank)),
             "-" if source is None else f"{heads.kv_parts[rank][-1].group} from rank {source}",
-            *(span(split.rows(rank)) for split in (layout.ffn, layout.vocabulary, tokens)),
+            *(span(split.rows(rank)) for split in (layout["ffn"], layout["vocabulary"], tokens)),
         )
         for rank, source in enumerate(heads.kv_sources)
     ]

@@ -176,7 +176,7 @@ def _with_groups(model: ModelSizes, expert_tp: int, ep: int) -> ModelSizes:
 
 def _sizes(model: ModelSizes) -> dict[str, Any]:
     shape, sizes = model.shape, asdict(model.shape)
-    del sizes["experts"], sizes["latent"], sizes["mtp"]
+    del sizes["experts"], sizes["latent"], sizes["mtp"], sizes["other_axes"]
     if experts := shape.experts:
         sizes["experts"] = {
             "number": experts.number,

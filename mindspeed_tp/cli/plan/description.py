@@ -10,6 +10,7 @@ from mindspeed_tp.layout import (
     ModelShape,
     Split,
     alternatives,
+    axes,
     load_balancing,
     traffic,
     work,
@@ -35,12 +36,12 @@ def describe(
         done, never, always = (
             work.of_layout(layout, step, p) for p in (balancing_cost, None, load_balancing.FREE)
         )
-        holdings = [_unaligned_holdings(layout, rank) for rank in range(ranks)]
-        expert_columns = layout.experts
+        held = [_unaligned_shards(layout, rank) for rank in range(ranks)]
+        expert_columns = layout.splits.get(axes.EXPERT_WIDTH)
     else:
         entries, sent = Entries.of_stock(shape, ranks), traffic.of_stock(shape, ranks, step)
         done = never = always = work.of_stock(shape, ranks, step)
-        holdings = [_stock_holdings(shape, ranks, rank) for rank in range(ranks)]
+        held = [_stock_shards(shape, ranks, rank) for rank in range(ranks)]
         expert_columns = shape.experts and Split.balanced(shape.experts.width, shape.experts.ranks)
 
     useful, total = work.of_stock(model.shape, ranks, step).total, done.total
@@ -61,8 +62,8 @@ def describe(
         "padded": {"heads": padded.heads, "groups": padded.groups, "device_use": padded_use},
         "largest_dividing": _largest_dividing(model.shape, ranks),
         "ranks": [
-            holdings[place.tp]
-            | _expert_holdings(shape, expert_columns, place)
+            held[place.tp]
+            | _expert_shards(shape, expert_columns, place)
             | _parameters(model, entries, device, place)
             | {
                 "work": {name: shares[device] / total for name, shares in done.blocks.items()},
@@ -98,7 +99,7 @@ def _parameters(model: ModelSizes, entries: Entries, device: int, place: Place) 
     }
 
 
-def _expert_holdings(shape: ModelShape, columns: Split | None, place: Place) -> dict[str, Any]:
+def _expert_shards(shape: ModelShape, columns: Split | None, place: Place) -> dict[str, Any]:
     if not (shape.experts and columns):
         return {}
     return {
@@ -107,19 +108,18 @@ def _expert_holdings(shape: ModelShape, columns: Split | None, place: Place) -> 
     }
 
 
-def _unaligned_holdings(layout: ModelLayout, rank: int) -> dict[str, Any]:
-    assert layout.vocabulary is not None
+def _unaligned_shards(layout: ModelLayout, rank: int) -> dict[str, Any]:
     return {
         "heads": _bounds(layout.attention.held[rank]),
         "ranks_in_head": len(layout.attention.head_group_of(rank)),
         "kv_groups": layout.attention.owned_groups(rank),
         "kv_from_rank": layout.attention.kv_sources[rank],
-        "ffn": _bounds(layout.ffn.rows(rank)),
-        "vocabulary": _bounds(layout.vocabulary.rows(rank)),
+        "ffn": _bounds(layout[axes.FFN].rows(rank)),
+        "vocabulary": _bounds(layout[axes.VOCABULARY].rows(rank)),
     }
 
 
-def _stock_holdings(shape: ModelShape, ranks: int, rank: int) -> dict[str, Any]:
+def _stock_shards(shape: ModelShape, ranks: int, rank: int) -> dict[str, Any]:
     """Where ranks share a KV group, each holds an equal part of the group's QKV rows."""
     assert shape.vocabulary is not None
     heads, ffn, vocabulary = (

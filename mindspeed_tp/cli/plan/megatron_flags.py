@@ -14,7 +14,7 @@ from mindspeed_tp.hf.sizes.model import ModelSizes
 from mindspeed_tp.layout import ModelShape, fp8, limits
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.options import Options
-from mindspeed_tp.layout.reasons import Setting
+from mindspeed_tp.layout.refusals import Setting
 
 _REQUIRED = ("--num-layers", "--hidden-size", "--num-attention-heads")
 _SIZES = (
@@ -224,6 +224,6 @@ def options_of(flags: argparse.Namespace, has_te: bool) -> Options:
         options = replace(options, unit=units.width)
     elif flags.fp8:
         options = replace(
-            options, refused=Setting("fp8_recipe", f"--fp8-recipe {flags.fp8_recipe}")
+            options, refused=(Setting("fp8_recipe", f"--fp8-recipe {flags.fp8_recipe}"),)
         )
     return options.with_environment()

@@ -19,7 +19,7 @@ from mindspeed_tp.ops.gemm import expert_gemm
 class _GroupedLinear(torch.nn.Module):
     """For equal shards, as TE's. The dispatcher does all communication."""
 
-    expert_dims: ClassVar[dict[str, int]]
+    split_dims: ClassVar[dict[str, int]]
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class _GroupedLinear(torch.nn.Module):
         self.config, self.num_gemms, self._pg_collection = config, num_gemms, pg_collection
         self.use_bias, self.skip_bias_add = bias, skip_bias_add
         shape = [output_size, input_size]
-        shape[self.expert_dims["weight"]] //= pg_collection.expt_tp.size()
+        shape[self.split_dims["weight"]] //= pg_collection.expt_tp.size()
         for expert in range(num_gemms):
             self.register_parameter(f"weight{expert}", new_parameter(config, *shape))
             self.register_parameter(
@@ -81,7 +81,7 @@ class _GroupedLinear(torch.nn.Module):
             one = make_sharded_tensors_for_checkpoint(
                 state | {"_extra_state": None},
                 stored_as,
-                self.expert_dims,
+                self.split_dims,
                 offsets,
                 tp_group=groups.expt_tp,
                 dp_cp_group=groups.expt_dp,
@@ -92,8 +92,8 @@ class _GroupedLinear(torch.nn.Module):
 
 
 class ColumnParallelGroupedLinear(ShardedExperts, _GroupedLinear):
-    expert_dims, split_size = COLUMN_DIMS, "output_size"
+    split_dims, split_argument = COLUMN_DIMS, "output_size"
 
 
 class RowParallelGroupedLinear(ShardedExperts, _GroupedLinear):
-    expert_dims, split_size = ROW_DIMS, "input_size"
+    split_dims, split_argument = ROW_DIMS, "input_size"

@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 from torch.nn import Parameter
 
+from mindspeed_tp.layers.initialization import InitMethod, reset_parameters
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
-from mindspeed_tp.layers.sharded import InitMethod
 from mindspeed_tp.ops import norm
 from mindspeed_tp.ops.gemm import column_gemm
 
@@ -86,13 +85,7 @@ class ReplicatedLinear(MegatronModule):
         super().__init__(config)
         self.weight, self.bias = new_parameter(config, output_size, input_size), None
         self.weight.allreduce, self.weight.sequence_parallel = True, config.sequence_parallel
-        if config.perform_initialization and config.use_cpu_initialization:
-            init_method(drawn := torch.empty(self.weight.shape, dtype=torch.float32))
-            self.weight.data.copy_(drawn)
-        elif config.perform_initialization:
-            alike_on_all_ranks = tensor_parallel.random.get_data_parallel_rng_tracker_name()
-            with tensor_parallel.get_cuda_rng_tracker().fork(alike_on_all_ranks):
-                init_method(self.weight)
+        reset_parameters(self, init_method)
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         fusion = self.config.gradient_accumulation_fusion

@@ -21,9 +21,10 @@ from torch import Tensor
 from transformer_engine.pytorch import fp8_autocast
 
 from mindspeed_tp import environment
+from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention, repeat_groups
 from mindspeed_tp.layers.mask_rules import MaskRules
-from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layout import ModelLayout
 from mindspeed_tp.layout.load_balancing import Task
 from mindspeed_tp.layout.queries import Document
@@ -51,26 +52,21 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
     ) -> None:
         heads = layout.attention.held[pg_collection.tp.rank()]
         groups = sum(_copies(layout.attention.group_sizes(heads)))
-        virtual = config_with(
+        nominal = config_with(
             config,
-            num_attention_heads=len(heads) * layout.ranks,
-            num_query_groups=groups * layout.ranks,
+            **nominal_sizes(layout.ranks, num_attention_heads=len(heads), num_query_groups=groups),
             window_size=None,
             # TE goes by its variable, and the result is the same either way.
             apply_query_key_layer_scaling=bool(int(os.getenv("NVTE_APPLY_QK_LAYER_SCALING", "0"))),
         )
-        super().__init__(virtual, pg_collection=pg_collection, **options)
+        super().__init__(nominal, pg_collection=pg_collection, **options)
         self.config = config
         self.by_torch = UnalignedDotProductAttention(
             config, layout, rules, reasons, pg_collection=pg_collection, **options
         )
-        self.layout, self.partition = layout.attention, self.by_torch.partition
-        self.softmax_offset = self.by_torch.softmax_offset
+        self.layout, self.softmax_offset = layout.attention, self.by_torch.softmax_offset
         del self.by_torch.softmax_offset
-
-    def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
-        as_if_even = super().sharded_state_dict(prefix, *args, **kwargs)
-        return self.by_torch.with_true_sinks(as_if_even, prefix)
+        parameters.register(self, parameters.specs_of(self.by_torch))
 
     def forward(
         self,

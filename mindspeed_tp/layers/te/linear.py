@@ -4,49 +4,39 @@ from __future__ import annotations
 
 from megatron.core import ModelParallelConfig
 from megatron.core.extensions import transformer_engine as stock
-from torch.distributed import ProcessGroup
 
 from mindspeed_tp.layers.grouped import ShardedExperts
 from mindspeed_tp.layers.linear import COLUMN_DIMS, ROW_DIMS, ShardedLinear
-from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layout import Partition
+from mindspeed_tp.layers.shard_spec import ShardSpec
 
 
 class _UnalignedTELinear(ShardedLinear):
-    _tp_group: ProcessGroup
-
-    @property
-    def shard_group(self) -> ProcessGroup:
-        """In an expert, TE's `tp_group` is None."""
-        return self._tp_group
-
-    @staticmethod
     def _allocation_config(
-        config: ModelParallelConfig, partition: Partition
+        self, config: ModelParallelConfig, spec: ShardSpec
     ) -> ModelParallelConfig:
-        checked = ShardedLinear._allocation_config(config, partition)
-        return config_with(
-            checked, gradient_accumulation_fusion=config.gradient_accumulation_fusion
-        )
+        """Leaves `gradient_accumulation_fusion` as it is, since TE implements that itself."""
+        changed = super()._allocation_config(config, spec)
+        changed.gradient_accumulation_fusion = config.gradient_accumulation_fusion
+        return changed
 
 
 class UnalignedTEColumnParallelLinear(_UnalignedTELinear, stock.TEColumnParallelLinear):
-    sharded_dims, split_size = COLUMN_DIMS, "output_size"
+    split_dims, split_argument = COLUMN_DIMS, "output_size"
 
 
 class UnalignedTELayerNormColumnParallelLinear(
     _UnalignedTELinear, stock.TELayerNormColumnParallelLinear
 ):
-    sharded_dims, split_size = COLUMN_DIMS, "output_size"
+    split_dims, split_argument = COLUMN_DIMS, "output_size"
 
 
 class UnalignedTERowParallelLinear(_UnalignedTELinear, stock.TERowParallelLinear):
-    sharded_dims, split_size = ROW_DIMS, "input_size"
+    split_dims, split_argument = ROW_DIMS, "input_size"
 
 
 class UnalignedTEColumnParallelGroupedLinear(ShardedExperts, stock.TEColumnParallelGroupedLinear):
-    expert_dims, split_size = COLUMN_DIMS, "output_size"
+    split_dims, split_argument = COLUMN_DIMS, "output_size"
 
 
 class UnalignedTERowParallelGroupedLinear(ShardedExperts, stock.TERowParallelGroupedLinear):
-    expert_dims, split_size = ROW_DIMS, "input_size"
+    split_dims, split_argument = ROW_DIMS, "input_size"

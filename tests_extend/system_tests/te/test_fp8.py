@@ -10,6 +10,7 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.backends import current_backend
+from mindspeed_tp.layers.state import decision_of
 from tests_extend.commons import use_parallel
 from tests_extend.harness import shards
 from tests_extend.harness.batches import make_batch
@@ -219,4 +220,4 @@ class TestRanks(DistributedTest):
         use_parallel()
         config = make_config(FP8.but(heads=8, groups=4, ffn=80), 4)
         model = GPTModel(config, get_gpt_layer_with_transformer_engine_spec(), 96, 8)
-        assert sorted(model.tp_decision.layout.ffn.sizes) == [16, 16, 16, 32]
+        assert sorted(decision_of(model).layout["ffn"].sizes) == [16, 16, 16, 32]

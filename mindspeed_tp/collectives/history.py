@@ -1,0 +1,64 @@
+"""What each process group has carried so far.
+
+Stock's layers exchange no sizes, and a job that stock runs must not pay for that exchange. So it
+is made only on a group that has already carried something uneven.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from torch.distributed import ProcessGroup
+
+from mindspeed_tp.collectives import forward_context
+from mindspeed_tp.layout import Split
+from mindspeed_tp.layout.cuts import Cuts
+
+
+@dataclass
+class History:
+    """What one group has carried, either in the whole process or in one forward pass."""
+
+    has_uneven_rows: bool = False
+    has_uneven_features: bool = False
+    #: The split that a column layer has just learned by an exchange. The next row layer uses it.
+    last_exchanged: Split | None = None
+    #: Only in a pass: each way in which it has split a sequence.
+    sequence_splits: set[Split] = field(default_factory=set)
+    #: Only in the process: how the features of each layer that was built on the group are split.
+    cuts: Cuts = field(default_factory=Cuts)
+
+
+histories: WeakKeyDictionary[ProcessGroup, History] = WeakKeyDictionary()
+
+
+def in_process(group: ProcessGroup) -> History:
+    """A user's own call goes by this one, since its tensor may come from any earlier pass."""
+    return histories.get(group) or histories.setdefault(group, History())
+
+
+def in_pass(group: ProcessGroup) -> History:
+    """Returns the history of the running model's pass, or that of the process outside any model."""
+    of_pass = forward_context.current().histories
+    if of_pass is None:
+        return in_process(group)
+    return of_pass.get(group) or of_pass.setdefault(group, History())
+
+
+def cuts_of(group: ProcessGroup) -> Cuts:
+    return in_process(group).cuts
+
+
+def record_features(split: Split, group: ProcessGroup) -> Split:
+    if not split.even:
+        in_pass(group).has_uneven_features = in_process(group).has_uneven_features = True
+    return split
+
+
+def record_rows(split: Split, group: ProcessGroup) -> Split:
+    if forward_context.current().model is not None:
+        in_pass(group).sequence_splits.add(split)
+    if not split.even:
+        in_pass(group).has_uneven_rows = in_process(group).has_uneven_rows = True
+    return split

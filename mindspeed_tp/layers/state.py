@@ -1,0 +1,73 @@
+"""`LayerState`, the one attribute that the plugin adds to a layer of Megatron's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakSet, ref
+
+from torch.utils.hooks import RemovableHandle
+
+from mindspeed_tp.layers.shard_spec import ShardSpec
+from mindspeed_tp.layout import Split
+from mindspeed_tp.layout.decision import Unaligned
+
+ATTRIBUTE = "tp_state"
+
+#: All objects that have a state, and those of them whose parameters are not in the index yet.
+layers: WeakSet[Any] = WeakSet()
+unindexed_layers: WeakSet[Any] = WeakSet()
+
+
+@dataclass(eq=False)
+class LayerState:
+    """What the plugin knows of one layer. Most fields concern one kind of layer only."""
+
+    layer: ref[Any]
+    #: The spec of each parameter that is split. None if the layer has not declared its parameters.
+    #: They are kept here and not on the parameters, which users save and replace.
+    specs: dict[str, ShardSpec] | None = None
+    #: The decision that it was built under, if that gave it the unaligned layers.
+    decision: Unaligned | None = None
+    #: While a user's patch of its constructor runs: what the adaptor's patch is to call inside.
+    construct: Callable[..., None] | None = None
+    #: An output layer: how wide the logits are, if they have spare columns.
+    logits_width: int | None = None
+    #: Attention in head groups: the split of each linear whose output is gathered, and the hooks.
+    gathered_linears: dict[str, Split] = field(default_factory=dict)
+    gather_hooks: list[RemovableHandle] = field(default_factory=list)
+    #: A transformer block: whether it has unaligned layers. None until the block has its hooks.
+    has_unaligned_layers: bool | None = None
+    belongs_to_model: bool = False
+    #: A mixture of experts: whether only some ranks train their experts. None until it has asked.
+    only_some_ranks_train: bool | None = None
+    #: The allgather dispatcher: how the tokens that it last gathered were split, if unevenly.
+    token_split: Split | None = None
+
+    def __post_init__(self) -> None:
+        layers.add(self.layer())
+        unindexed_layers.add(self.layer())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LayerState:
+        if (copied := memo.get(id(self.layer()))) is None:
+            return self
+        fields: dict[str, Any] = deepcopy(vars(self), memo) | {"layer": ref(copied)}
+        return replace(self, **fields)
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(None), ()  # A process group means nothing to another process.
+
+
+def state_of(layer: object) -> LayerState:
+    """Returns the layer's state, which the first call creates."""
+    if (state := vars(layer).get(ATTRIBUTE)) is None:
+        state = vars(layer)[ATTRIBUTE] = LayerState(ref(layer))
+    return state
+
+
+def decision_of(layer: object) -> Unaligned | None:
+    """Returns the decision of this very model or layer. It is None for stock's layers."""
+    state = vars(layer).get(ATTRIBUTE)
+    return state.decision if state else None

@@ -1,0 +1,85 @@
+"""Builds any layer that was written for equal shards, from the `ShardSpec`s of its parameters.
+
+A new kind of layer needs only an axis and those specs. docs/development.md has an example.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from megatron.core.transformer import TransformerConfig
+from torch.nn import Module
+
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers.shard_spec import ShardSpec
+from mindspeed_tp.layers.sharded import config_with, nominal_sizes
+from mindspeed_tp.layers.state import state_of
+from mindspeed_tp.layout import Split
+from mindspeed_tp_patches.engine import Call
+from mindspeed_tp_patches.policy import decisions, modules, specs
+
+#: From the axis's split and the true config to a spec for each split parameter, by its path in the
+#: layer. A linear's name stands for its weight and its bias.
+ShardSpecs = Callable[[Split, TransformerConfig], dict[str, ShardSpec]]
+
+
+def add_axis(field: str) -> None:
+    """Makes a config's `field` an axis of the same name, for the models that set it."""
+    decisions.OTHER_AXES[field] = lambda config: getattr(config, field, None)
+
+
+def build_along(axis: str, shard_specs: ShardSpecs, call: Call, layer: Module) -> None:
+    """Runs the layer's constructor, which takes `config`, `submodules` and `pg_collection`.
+
+    On the unaligned layers, the constructor is told a nominal size for `axis`. So whatever it works
+    out as that size over the TP size is this rank's true part.
+    """
+    config, submodules = call.argument("config"), call.argument("submodules")
+    group = modules.tp_group_of(call.argument("pg_collection"))
+    if group is None:
+        return call()
+    decision = decisions.decision_of_part(config, group, axis)
+    split = Split.balanced(getattr(config, axis), group.size())
+    split = decision.layout[axis] if decision else split
+    declared = {
+        path: replace(spec, group=group, axis=axis, is_stock=decision is None)
+        for path, spec in shard_specs(split, config).items()
+    }
+    linears = {path: spec for path, spec in declared.items() if hasattr(submodules, path)}
+    if decision is None:
+        call()
+        for path, spec in linears.items():  # Stock's linears do not know of their sections.
+            dims = parameters.specs_of(linear := layer.get_submodule(path))
+            parameters.register(linear, {n: replace(spec, dim=dims[n].dim) for n in dims})
+    else:
+        own = nominal_sizes(group.size(), **{axis: split.sizes[group.rank()]})
+        nominal = config_with(config, **own)
+        unaligned = specs.with_unaligned_linears(submodules, decision, axis, linears)
+        call(config=nominal, submodules=unaligned)
+        for part in layer.modules():
+            if getattr(part, "config", None) is nominal:
+                part.config = config
+        state_of(layer).decision = decision
+    for path in declared.keys() - linears.keys():
+        owner_path, _, name = path.rpartition(".")
+        owner = layer.get_submodule(owner_path)
+        parameters.register(owner, parameters.specs_of(owner) | {name: declared[path]})
+    return _require_specs(layer) if decision else None
+
+
+def _require_specs(layer: Module) -> None:
+    """A split parameter without a spec would be saved at wrong offsets, or pass for a whole one."""
+    for path, parameter in layer.named_parameters():
+        owner_path, _, name = path.rpartition(".")
+        spec = parameters.specs_of(layer.get_submodule(owner_path)).get(name)
+        if spec is None and getattr(parameter, "tensor_model_parallel", False):
+            raise UnsupportedError(
+                f"{type(layer).__name__} marks {path} as split, but gives it no ShardSpec. Add one."
+            )
+        if spec and parameter.size(spec.dim) != spec.own_size:
+            raise UnsupportedError(
+                f"{type(layer).__name__} has built {path} as {tuple(parameter.shape)}, but its "
+                f"ShardSpec gives this rank {spec.own_size} in dimension {spec.dim}. Correct it."
+            )

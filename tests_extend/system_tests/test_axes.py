@@ -1,0 +1,89 @@
+"""An option is refused only for the axes that it needs equal. Those keep stock's layers."""
+
+import pytest
+import torch
+from megatron.core import parallel_state
+
+from mindspeed_tp import UnsupportedError, sharding
+from mindspeed_tp.layers.parameters import spec_of
+from mindspeed_tp.layers.sharded import ShardedLayer
+from tests_extend.commons import use_parallel
+from tests_extend.harness.batches import make_batch
+from tests_extend.harness.cases import BF16, EVEN, FULL_RECOMPUTE, LLAMA, MOE, Case, Parallel
+from tests_extend.harness.direct import model_and_batch
+from tests_extend.harness.models import make_config, make_model
+from tests_extend.harness.training import Trainer, assert_matches_one_rank
+from tests_extend.system_tests.test_checkpoints import SHARDED, stop_and_resume
+from tests_extend.unit_tests.common import DistributedTest
+
+pytestmark = [pytest.mark.parity, pytest.mark.by_version]
+
+ODD_VOCABULARY = EVEN.but(vocabulary=97)
+ODD_HEADS = EVEN.but(heads=9, groups=3)
+SPREAD = FULL_RECOMPUTE | {"distribute_saved_activations": True}
+# No expert is ever full, so that the result does not depend on the tokens of one rank.
+CAPACITY = MOE | {"moe_ffn_hidden_size": 20, "moe_expert_capacity_factor": 8.0}
+
+
+@pytest.mark.parametrize(
+    ("case", "parallel"),
+    [
+        (ODD_VOCABULARY.but(config=SPREAD), Parallel(2)),
+        (ODD_VOCABULARY.but(config={"mlp_chunks_for_prefill": 2}, te_spec=True), Parallel(2)),
+        (ODD_VOCABULARY.but(config=CAPACITY), Parallel(2, sequence=True)),
+        (ODD_HEADS.but(config=CAPACITY), Parallel(2, sequence=True)),
+        (EVEN.but(ffn=49, config={"test_mode": True}), Parallel(2)),
+    ],
+    ids=["vocabulary", "vocabulary, TE's spec", "vocabulary, experts", "heads", "ffn"],
+)
+def test_an_option_runs_beside_an_uneven_axis_that_it_does_not_need(case, parallel):
+    assert assert_matches_one_rank(case, parallel).unaligned
+
+
+def test_such_a_model_resumes_at_another_size(tmp_path):
+    case = ODD_VOCABULARY.but(config=SPREAD | LLAMA, lengths=(12, 12), steps=4, named_weights=True)
+    stop_and_resume(case, Parallel(2, dp=2, ddp=SHARDED), Parallel(4, ddp=SHARDED), tmp_path)
+
+
+def unaligned_layers(case):
+    model = model_and_batch(case)[0]
+    names = (name for name, part in model.named_modules() if isinstance(part, ShardedLayer))
+    return {name.rpartition(".")[2] for name in names}
+
+
+class TestAxes(DistributedTest):
+    world_size = 2
+
+    def test_only_the_axes_that_an_option_needs_keep_stocks_layers(self):
+        ends, attention = {"word_embeddings", "output_layer"}, {"linear_qkv", "linear_proj"}
+        assert unaligned_layers(ODD_VOCABULARY) == ends | attention | {"linear_fc1", "linear_fc2"}
+        assert unaligned_layers(ODD_VOCABULARY.but(config={"mlp_chunks_for_prefill": 2})) == ends
+        assert unaligned_layers(ODD_HEADS.but(config=CAPACITY)) == ends | attention
+
+    def test_a_refusal_names_only_the_sizes_that_the_option_needs(self):
+        use_parallel()
+        case = Case(config=CAPACITY | {"moe_ffn_hidden_size": 19})
+        with pytest.raises(UnsupportedError, match=r"capacity.*\(expert width 19 on 2 ranks\)"):
+            make_model(case, make_config(case, 2))
+
+    def test_an_uneven_sequence_is_still_refused_when_it_comes(self):
+        use_parallel()
+        case = ODD_HEADS.but(config=CAPACITY, lengths=(13,))
+        model = make_model(case, make_config(case, 2, sequence=True))
+        with pytest.raises(UnsupportedError, match=r"capacity.*a sequence of 13"):
+            model(**make_batch(case, 0, 0))
+
+    def test_a_spec_reaches_the_optimizers_float32_copies(self):
+        trainer = Trainer(Case(config=LLAMA | BF16), Parallel(2))
+        for parameter in trainer.chunks[0].parameters():
+            main = parameter.main_param
+            assert (main.dtype, spec_of(main)) == (torch.float32, spec_of(parameter))
+            assert torch.equal(sharding.gather(main), sharding.gather(parameter).float())
+
+    def test_the_distributed_optimizers_slices_have_the_spec_but_are_no_shards(self):
+        trainer = Trainer(Case(config=LLAMA | BF16), Parallel(2, ddp=SHARDED))
+        weight = trainer.chunks[0].module.module.decoder.layers[0].mlp.linear_fc1.weight
+        assert spec_of(weight.main_param).sections == {"gate": 53, "up": 53}
+        assert spec_of(weight).group is parallel_state.get_tensor_model_parallel_group()
+        with pytest.raises(ValueError, match="distributed optimizer's slice"):
+            sharding.gather(weight.main_param)
