@@ -84,7 +84,7 @@ def stock_megatron(*areas: str) -> Iterator[None]:
 def applied_patches() -> list[registry.Patch]:
     managers = {"megatron.core": _shards, "megatron.training": _training}
     wanted = (each for package in managers if managers[package] for each in _patches_of(package))
-    applied = [each for each in wanted if each.releases.hold() and each not in registry.left_out]
+    applied = [each for each in wanted if each.releases.hold() and each not in registry.skipped]
     return applied + frameworks.progress.applied
 
 
@@ -140,9 +140,9 @@ def _patch_core(core: ModuleType) -> None:
             f"mindspeed-tp is tested with megatron-core {', '.join(TESTED_VERSIONS)}, not with "
             f"{megatron_version()}. `mindspeed-tp demo` checks it against a one-rank run."
         )
-    if registry.left_out and not LACKS_TARGETS_FOR_EXPERTS.hold():
+    if registry.skipped and not LACKS_TARGETS_FOR_EXPERTS.hold():
         environment.warn_once_per_job(
             "mindspeed-tp skips some optional patches and checks, because this megatron-core "
-            f"lacks {', '.join(registry.left_out.values())}."
+            f"lacks {', '.join(registry.skipped.values())}."
         )
     frameworks.watch([each for package in frameworks.TESTED for each in _patches_of(package)])

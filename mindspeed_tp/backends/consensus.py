@@ -30,11 +30,11 @@ def require_same(
         differences = (_difference(subject, reports[0], each) for each in reports)
         return next(filter(None, differences), None)
 
-    if result := settle(subject, {"rank": rank, "facts": facts}, judge, store, members, rank):
+    if result := agree(subject, {"rank": rank, "facts": facts}, judge, store, members, rank):
         raise UnsupportedError(result)
 
 
-def settle(
+def agree(
     subject: str,
     finding: Any,
     judge: Callable[[list], Any],

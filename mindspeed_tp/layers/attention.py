@@ -303,12 +303,12 @@ class UnalignedDotProductAttention(UnfusedAttention):
             return False
         softmax = self.scale_mask_softmax
         return (
-            user_code.is_users(DotProductAttention.forward)
-            or user_code.is_users(FusedScaleMaskSoftmax.forward_torch_softmax)
-            or user_code.is_watched(softmax, FusedScaleMaskSoftmax)
-            or user_code.is_users(softmax.mask_func)
+            user_code.is_user_code(DotProductAttention.forward)
+            or user_code.is_user_code(FusedScaleMaskSoftmax.forward_torch_softmax)
+            or user_code.runs_user_code(softmax, FusedScaleMaskSoftmax)
+            or user_code.is_user_code(softmax.mask_func)
             or bool(softmax.window_size or softmax.scale)
-            or user_code.is_watched(self.attention_dropout, torch.nn.Dropout)
+            or user_code.runs_user_code(self.attention_dropout, torch.nn.Dropout)
         )
 
 

@@ -22,7 +22,7 @@ from mindspeed_tp.layers.state import state_of
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.ops.gemm import column_gemm, row_gemm
-from mindspeed_tp.ops.user_code import is_users, is_watched
+from mindspeed_tp.ops.user_code import is_user_code, runs_user_code
 
 
 def gemm_is_patched(forward_impl: Callable[..., Any]) -> bool:
@@ -32,7 +32,7 @@ def gemm_is_patched(forward_impl: Callable[..., Any]) -> bool:
         layers.linear_with_grad_accumulation_and_async_allreduce,
         layers.linear_with_frozen_weight,
     )
-    return any(map(is_users, (forward_impl, *under, node.forward, node.backward)))
+    return any(map(is_user_code, (forward_impl, *under, node.forward, node.backward)))
 
 
 COLUMN_DIMS, ROW_DIMS = {"weight": 0, "bias": 0}, {"weight": 1}
@@ -122,7 +122,7 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
     def _spare_columns(self) -> int:
         """A model's logits get theirs in the product, unless a user's code might change them."""
         spare = (state_of(self).logits_width or 0) - self.output_size_per_partition
-        return spare if spare > 0 and not is_watched(self, UnalignedColumnParallelLinear) else 0
+        return spare if spare > 0 and not runs_user_code(self, UnalignedColumnParallelLinear) else 0
 
     def gather_tensor_parallel_output(
         self, output_parallel: Tensor, barrier_before: bool = False

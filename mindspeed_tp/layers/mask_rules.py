@@ -13,7 +13,15 @@ from torch import Tensor
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.ops.attention.document_mask import DocumentMask
-from mindspeed_tp.ops.attention.masks import CAUSAL, Grid, Mask, Window, from_matrix, once, own_rows
+from mindspeed_tp.ops.attention.masks import (
+    CAUSAL,
+    Grid,
+    Mask,
+    Window,
+    cached_for,
+    from_matrix,
+    own_rows,
+)
 
 _CAUSAL_TYPES = ("causal", "causal_bottom_right", "padding_causal")
 _PADDING_TYPES = ("padding", "padding_causal")
@@ -69,7 +77,7 @@ class MaskRules(ABC):
             # The peers may have only lengths, and then join no survey of the matrix.
             masked, grid = masked.matrix(), grid._replace(peers=None)
         how = self, kind, grid, batch
-        return once([masked], how, lambda: self._with_tensor(masked, kind, grid, batch))
+        return cached_for([masked], how, lambda: self._with_tensor(masked, kind, grid, batch))
 
     def _with_documents(self, masked: DocumentMask, kind: AttnMaskType) -> Mask:
         """What `_with_tensor` would make of its matrix."""
@@ -167,7 +175,7 @@ class TECrossRules(TERules):
     def read(self, masked: Tensor | None, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
         if isinstance(masked, (tuple, list)):
             of_queries, of_keys = masked  # each [batch, 1, 1, tokens]
-            masked = once(masked, "pair", lambda: of_queries.mT | of_keys)
+            masked = cached_for(masked, "pair", lambda: of_queries.mT | of_keys)
         return super().read(masked, kind, grid, batch)
 
     def _ignores_tensor(self, kind: AttnMaskType) -> bool:
@@ -190,7 +198,7 @@ def _describes(masked: DocumentMask, grid: Grid, batch: int) -> bool:
     if not (fits and is_own) or DocumentMask.is_unread(masked):
         return fits and is_own
     # One rank alone may have read it, and all must find the same documents to share.
-    return once([masked.matrix()], "unedited", masked.is_unedited)
+    return cached_for([masked.matrix()], "unedited", masked.is_unedited)
 
 
 def _at_own_keys(hidden: Tensor, grid: Grid) -> Tensor:

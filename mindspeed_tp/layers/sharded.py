@@ -26,7 +26,7 @@ from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.limits import require_one_per_rank
 from mindspeed_tp.layout.reasons import Reasons
-from mindspeed_tp.ops.user_code import is_users
+from mindspeed_tp.ops.user_code import is_user_code
 
 # Both the adaptor and `gpt_from_hf` import it, in order to install the patches.
 _ADAPTOR = "mindspeed_tp_patches"
@@ -107,7 +107,7 @@ class ShardedLayer:
         if shard_spec:
             sizes[self.split_argument] = shard_spec.split.total
         allocate, construct = super().__init__, functools.partial(self.construct, spec=shard_spec)
-        if is_users(allocate) and _ADAPTOR in sys.modules:
+        if is_user_code(allocate) and _ADAPTOR in sys.modules:
             # A user's patch gets the true sizes. The adaptor's patch inside it calls `construct`.
             state_of(self).construct = construct
             allocate(*sizes.values(), **options)
@@ -197,7 +197,7 @@ class ShardedLayer:
 
     def is_patched(self) -> bool:
         """Whether a user has patched a method of Megatron's class that our `forward` skips."""
-        return is_users(super().forward)  # type: ignore[misc]
+        return is_user_code(super().forward)  # type: ignore[misc]
 
     def register_forward_hook(self, hook: Callable[..., object], **options: Any) -> Any:
         """Also records the layer's width: a hook may gather the output, which is not logits."""

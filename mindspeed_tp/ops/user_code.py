@@ -11,7 +11,7 @@ from torch.nn.modules import module as torch_module
 _KNOWN_PACKAGES = ("megatron", "mindspeed_tp", "mindspeed_tp_patches", "torch")
 
 
-def is_users(function: object) -> bool:
+def is_user_code(function: object) -> bool:
     """Whether `function`, or one that it wraps, is from outside Megatron, torch and this plugin."""
     while function is not None:
         if type(function) is MethodType:
@@ -26,16 +26,16 @@ def is_users(function: object) -> bool:
     return False
 
 
-def is_watched(module: Module, built_as: type[Module]) -> bool:
+def runs_user_code(module: Module, built_as: type[Module]) -> bool:
     """Whether calling `module` runs user code: a hook, a subclass or a replaced `forward`."""
     before = *module._forward_pre_hooks.values(), *torch_module._global_forward_pre_hooks.values()
     functions = module.forward, built_as.__call__, *before, *_hooks_after(module)
-    return type(module) is not built_as or any(map(is_users, functions))
+    return type(module) is not built_as or any(map(is_user_code, functions))
 
 
-def output_is_unseen(module: Module, built_as: type[Module]) -> bool:
+def output_is_private(module: Module, built_as: type[Module]) -> bool:
     """Whether no user code and no hook sees the module's output or its gradient."""
-    return not is_watched(module, built_as) and not any(_hooks_after(module))
+    return not runs_user_code(module, built_as) and not any(_hooks_after(module))
 
 
 def _hooks_after(module: Module) -> Iterator[object]:

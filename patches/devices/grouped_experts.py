@@ -45,7 +45,7 @@ def run_together(
     is_usual = not (config.add_bias_linear or config.moe_apply_probs_on_input or config.fp8)
     is_wanted = config.moe_grouped_gemm and len(experts) > 1 and serves("experts", tokens)
     can_group = is_usual and is_wanted and all(map(_is_plain, experts))
-    if not can_group or user_code.is_users(call.original):
+    if not can_group or user_code.is_user_code(call.original):
         return call()
     # Reuse Megatron's MLP for its activation, with linears that each run all experts.
     joint, counts = copy(experts[0]), tokens_per_expert.tolist()
@@ -72,12 +72,12 @@ class _AllExperts(Module):
 
 def _is_plain(expert: Any) -> bool:
     """Whether grouping would skip no user code and no communication inside this expert."""
-    if not user_code.output_is_unseen(expert, MLP) or isinstance(expert.activation_func, Module):
+    if not user_code.output_is_private(expert, MLP) or isinstance(expert.activation_func, Module):
         return False
     for name, (stock, unaligned) in _LINEARS.items():
         linear = getattr(expert, name)
         kind = unaligned if isinstance(linear, unaligned) else stock
-        if not user_code.output_is_unseen(linear, kind) or user_code.is_users(stock.forward):
+        if not user_code.output_is_private(linear, kind) or user_code.is_user_code(stock.forward):
             return False
         if gemm_is_patched(vars(linear).get("_forward_impl") or stock._forward_impl):
             return False

@@ -8,7 +8,7 @@ from torch import Tensor
 from mindspeed_tp.backends.kernels import pointwise
 from mindspeed_tp.backends.kernels.available import chosen, serves
 from mindspeed_tp.backends.kernels.optimizer import FusedAdamW
-from mindspeed_tp.ops.attention.masks import once
+from mindspeed_tp.ops.attention.masks import cached_for
 from mindspeed_tp_patches.engine import Call, patch, versions
 
 
@@ -58,7 +58,7 @@ def rotate(
     def factors() -> list[Tensor]:
         return [(each * mscale).to(t.dtype) for each in (freqs.cos(), freqs.sin())]
 
-    cos, sin = once([freqs], ("rope", mscale, t.dtype), factors)
+    cos, sin = cached_for([freqs], ("rope", mscale, t.dtype), factors)
     rotary, rest = t[..., : freqs.size(-1)], t[..., freqs.size(-1) :]
     if multi_latent_attention or mla_rotary_interleaved:
         rotary = torch.cat([rotary[..., ::2], rotary[..., 1::2]], dim=-1)

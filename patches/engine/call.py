@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from mindspeed_tp.ops.user_code import is_users
+from mindspeed_tp.ops.user_code import is_user_code
 
 
 class Target:
@@ -74,7 +74,7 @@ class Call:
 def _signature(owner: type | ModuleType, name: str) -> inspect.Signature:
     """Returns the signature in Megatron's source: a user's earlier patch may take just `*args`."""
     function = getattr(owner, name)
-    if is_users(inspect.unwrap(function)):
+    if is_user_code(inspect.unwrap(function)):
         for home in getattr(owner, "__mro__", [owner]):
             module = inspect.getmodule(home)
             if module and module.__name__.startswith("megatron."):

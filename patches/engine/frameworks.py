@@ -71,7 +71,7 @@ def catch_up(just_imported: object = None) -> None:
 
 def _apply(patches: list[Patch]) -> None:
     progress.manager.apply(registry.resolve(patches))
-    progress.applied += (each for each in patches if each not in registry.left_out)
+    progress.applied += (each for each in patches if each not in registry.skipped)
     package = patches[0].package
     if package not in progress.packages:
         progress.packages.add(package)
@@ -95,7 +95,7 @@ def require() -> None:
     """Raises if an imported framework could not be patched for uneven shards."""
     progress.has_unaligned_model = True
     catch_up()
-    missing = {each: what for each, what in registry.left_out.items() if each.package in TESTED}
+    missing = {each: what for each, what in registry.skipped.items() if each.package in TESTED}
     for module, (first, *_) in progress.waiting.items():
         if first.package in progress.packages and not _exists(module, first.package):
             missing[first] = module

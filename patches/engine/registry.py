@@ -80,7 +80,7 @@ class Patch:
 
 _declared: list[Patch] = []
 #: The optional patches that were skipped, each with the target or argument that is missing.
-left_out: dict[Patch, str] = {}
+skipped: dict[Patch, str] = {}
 
 
 def patch(*paths: str, reason: str, **scope: Any) -> Callable[[Wrapper], Wrapper]:
@@ -122,7 +122,7 @@ def resolve(patches: Iterable[Patch]) -> list[Redirection]:
         if target and not lacking:
             redirections.append(_redirection(declared, target))
         elif declared.part or declared.kind in ("guards", "frameworks"):
-            left_out[declared] = lacking
+            skipped[declared] = lacking
         else:
             missing.append(lacking)
     if missing:
@@ -139,7 +139,7 @@ def is_patched(function: object) -> bool:
 
 def require(part: str) -> None:
     """Raises if a patch is missing that `part` needs for uneven shards."""
-    if missing := [lacking for each, lacking in left_out.items() if each.part == part]:
+    if missing := [lacking for each, lacking in skipped.items() if each.part == part]:
         raise _lacks(missing, f"cannot split {part} unevenly")
 
 

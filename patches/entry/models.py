@@ -53,7 +53,7 @@ def build_gpt(
     if decision and logit_dtype not in (None, config.params_dtype):
         raise refusals.refusal("logit_dtype", decision.reasons)
     if lacks_te:
-        absent.note("local layers for TE's")
+        absent.record("local layers for TE's")
     gpt_parts.adjust_config(config)
     _construct(gpt_rope.before_building(call, config), model, decision)
     if job.fuses_attention and not decision:

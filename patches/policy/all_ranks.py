@@ -23,7 +23,7 @@ def combine(
         return judge([finding])
     store = dist.distributed_c10d._get_process_group_store(group)
     members = dist.get_process_group_ranks(group)
-    return consensus.settle(subject, finding, judge, store, members, dist.get_rank())
+    return consensus.agree(subject, finding, judge, store, members, dist.get_rank())
 
 
 def first(findings: list) -> Any:

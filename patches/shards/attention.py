@@ -52,7 +52,7 @@ def query_key_value(call: Call, module: SelfAttention, hidden_states: Tensor) ->
     decision = decision_of(module)
     if decision is None:
         return call()
-    if user_code.is_users(call.original):
+    if user_code.is_user_code(call.original):
         raise refusals.refusal("early_patch", decision.reasons)
     heads, group = decision.layout.attention, module.pg_collection.tp
     if isinstance(heads, HeadGroupLayout):
@@ -74,7 +74,7 @@ def _of_whole_heads(
 ) -> tuple[Tensor, ...]:
     exchange = KVExchange(heads, group) if heads.groups_span_ranks else None
     # K and V may leave during the product only if nothing can change them after it.
-    unseen = type(linear) in _OVERLAPPING and user_code.output_is_unseen(linear, type(linear))
+    unseen = type(linear) in _OVERLAPPING and user_code.output_is_private(linear, type(linear))
     overlap = {"kv_exchange": exchange} if unseen and not linear.is_patched() else {}
     fused, _ = linear(hidden_states, **overlap)  # [sequence, batch, this rank's QKV rows]
     query, key, value = unpack_qkv(fused, heads, group.rank(), exchange)

@@ -151,7 +151,7 @@ def _core_attention(
         rules = partial(LocalRules, window_replaces_mask=versions.WINDOW_REPLACES_MASK.hold())
     elif has_te() and asked_for is te.TEDotProductAttention:
         if decision.keeps_te and (option := _beyond_te(config)):
-            absent.note(f"torch's attention, for {option}")
+            absent.record(f"torch's attention, for {option}")
         elif decision.keeps_te:
             from mindspeed_tp.layers.te.attention import UnalignedTEDotProductAttention
 

@@ -53,7 +53,9 @@ def build_latent_attention(call: Call, module: Attention, config: TransformerCon
     overruns = versions.MLA_ROPE_KERNEL_OVERRUNS.hold() and any(n & (n - 1) for n in heads)
     if overruns and config.apply_rope_fusion:
         config.apply_rope_fusion = False
-        absent.note(f"apply_rope_fusion=False, whose kernel is wrong for {max(heads)} latent heads")
+        absent.record(
+            f"apply_rope_fusion=False, whose kernel is wrong for {max(heads)} latent heads"
+        )
     if module.pg_collection.tp is not None and module.pg_collection.tp.size() > 1:
         _complete_down_projections(module, config)
 

@@ -115,7 +115,7 @@ def _build_stock(call: Call, module: layers.ColumnParallelLinear) -> None:
         return call()
     call(config=config_with(config, gradient_accumulation_fusion=False))
     module.config = config
-    absent.note("gradient_accumulation_fusion=False")
+    absent.record("gradient_accumulation_fusion=False")
 
 
 @patch(

@@ -19,7 +19,7 @@ from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout.cuts import Cut
 from mindspeed_tp.ops.cross_entropy import LossOptions, token_losses
 from mindspeed_tp.ops.logits import reset_spare_columns, with_spare_columns
-from mindspeed_tp.ops.user_code import is_users
+from mindspeed_tp.ops.user_code import is_user_code
 from mindspeed_tp_patches.engine import Call, never_compiled, patch
 from mindspeed_tp_patches.policy import modules
 from mindspeed_tp_patches.policy.model_state import model_state
@@ -42,7 +42,7 @@ def model_loss(
     has_spare_columns = vocabulary and vocabulary.has_spare_columns
     suits_stock = not (is_gathered or has_spare_columns or cuts.may_be_unequal(width))
 
-    is_patched = any(map(is_users, (call.original, *_kernels_of(model))))
+    is_patched = any(map(is_user_code, (call.original, *_kernels_of(model))))
     if not is_patched and (decision_of(model) or not suits_stock):
         if is_gathered:
             options = LossOptions(None, width)

@@ -48,7 +48,7 @@ def build_moe(
         with decisions.constructing(None):
             return call()
     if specs.class_in(submodules.experts) is getattr(experts, "GroupedMLP", None):
-        absent.note("experts one by one")  # That class keeps all experts in one parameter.
+        absent.record("experts one by one")  # That class keeps all experts in one parameter.
         linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
         submodules = replace(submodules, experts=ModuleSpec(experts.SequentialMLP, {}, linears))
     counts = uneven_counts(decision)

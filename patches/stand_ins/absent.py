@@ -21,12 +21,12 @@ _OPTIONS = {
 _changes: dict[str, None] = {}
 
 
-def note(change: str) -> None:
+def record(change: str) -> None:
     _changes[change] = None
 
 
 def report() -> None:
-    """Logs the fallbacks recorded by `note` since the last report, unless that repeats a line."""
+    """Logs the fallbacks recorded by `record` since the last report, unless that repeats a line."""
     if _changes:
         _warn(f"mindspeed-tp stands in for Transformer Engine or Apex: {'; '.join(_changes)}.")
     _changes.clear()
@@ -41,4 +41,4 @@ def relax_options(config: object) -> None:
     for name, (module, fused, fallback) in _OPTIONS.items():
         if getattr(config, name, None) == fused and not (module and libraries.has(module)):
             setattr(config, name, fallback)
-            note(f"{name}={fallback}")
+            record(f"{name}={fallback}")

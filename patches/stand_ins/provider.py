@@ -18,7 +18,7 @@ from mindspeed_tp.layers.like_te.experts import (
 from mindspeed_tp.layers.like_te.linear import LayerNormColumnParallelLinear, ReplicatedLinear
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
 from mindspeed_tp_patches.engine import Call, patch, versions
-from mindspeed_tp_patches.stand_ins.absent import note
+from mindspeed_tp_patches.stand_ins.absent import record
 
 _GROUPED = {"linear_fc1": ColumnParallelGroupedLinear, "linear_fc2": RowParallelGroupedLinear}
 
@@ -65,5 +65,5 @@ class SpecProviderLikeTE(LocalSpecProvider):
 def local_experts(call: Call, provider: LocalSpecProvider, moe_use_grouped_gemm: bool) -> object:
     if not moe_use_grouped_gemm or libraries.has("grouped_gemm"):
         return call()
-    note("experts one by one")
+    record("experts one by one")
     return call(moe_use_grouped_gemm=False)

@@ -126,3 +126,13 @@ for source in sys.argv[1:]:
         torch.testing.assert_close(
             *(tensors_in(each / "release") for each in (before, now)), rtol=0, atol=0
         )
+
+
+def test_state_in_todays_format_never_imports_the_migrations(tmp_path):
+    """The jobs have TE's shape and a vocabulary that does not divide, in each per-rank format."""
+    jobs = [f"few-tokens/{each}" for each in ("torch", "torch-sharded", "adamw")]
+    jobs.append("latent-experts/torch")
+    block = "import sys; sys.modules['mindspeed_tp_patches.migration'] = None\n"
+    for action in ("save", "resume"):
+        program = sys.executable, "-P", "-c", block + inspect.getsource(resume_program)
+        run(*program, action, tmp_path, *jobs)

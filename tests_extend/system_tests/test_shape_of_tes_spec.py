@@ -6,8 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mindspeed_tp import UnsupportedError
-from mindspeed_tp import sharding
+from mindspeed_tp import UnsupportedError, sharding
 from mindspeed_tp.backends.kernels import gemm
 from mindspeed_tp.backends.libraries import has_te
 from tests_extend.commons import assert_close, use_parallel

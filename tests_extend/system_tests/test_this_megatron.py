@@ -20,7 +20,7 @@ def test_it_counts_as_tested():
 def test_it_has_a_place_for_every_patch():
     if find_spec("megatron.training"):
         import megatron.training  # noqa: F401
-    lacking = {each.part or each.kind for each in registry.left_out}
+    lacking = {each.part or each.kind for each in registry.skipped}
     # The guards that it has no place for are those of features that it does not have.
     assert lacking == ({"MoE", "guards"} if versions.LACKS_TARGETS_FOR_EXPERTS.hold() else set())
     assert {each.kind for each in applied_patches()} >= {"entry", "guards", "shards"}

@@ -30,7 +30,7 @@ from mindspeed_tp.layout.load_balancing import Task
 from mindspeed_tp.layout.queries import Document
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.ops.attention.documents import one_by_one
-from mindspeed_tp.ops.attention.masks import EVERYTHING, Mask, Window, once
+from mindspeed_tp.ops.attention.masks import EVERYTHING, Mask, Window, cached_for
 from mindspeed_tp.ops.parts import rows_of
 
 
@@ -118,7 +118,9 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         if len(documents) == 1:
             alone = documents[0].moved(-documents[0].keys.start)
             return one_by_one(query, key, value, [alone], lambda q, k, v, _: self._call(q, k, v))
-        gapless, is_padding = once((), documents, lambda: _without_gaps(documents, query.device))
+        gapless, is_padding = cached_for(
+            (), documents, lambda: _without_gaps(documents, query.device)
+        )
         if missing := len(query) - len(key):  # the keys of the last document's padding
             key, value = (F.pad(each, (0, 0, 0, 0, 0, 0, 0, missing)) for each in (key, value))
         output = self._call(query[:, 0], key[:, 0], value[:, 0], gapless)

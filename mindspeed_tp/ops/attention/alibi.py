@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_tp.layout.queries import Document
-from mindspeed_tp.ops.attention.masks import once
+from mindspeed_tp.ops.attention.masks import cached_for
 
 _EXTRA_FEATURES = 8  # Fused kernels want a head size that is a multiple of 8.
 
@@ -29,7 +29,7 @@ def with_position_bias(
     The query's position is left out, since softmax ignores it. Both factors are split into terms
     that even bfloat16 holds exactly, and the kernels sum their products in float32.
     """
-    position = once((), (documents, len(key)), lambda: _positions(documents, key))
+    position = cached_for((), (documents, len(key)), lambda: _positions(documents, key))
     digits = torch.stack([position & 0x7F, position & 0x3F80, position & ~0x3FFF], dim=-1)
     coarse = slope.to(query.dtype)
     terms = torch.stack([coarse, (slope - coarse).to(query.dtype)], dim=-1)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mindspeed_tp.backends.kernels.packed_attention import Ends
 from mindspeed_tp.layout.queries import Document, Spans
-from mindspeed_tp.ops.attention.masks import EVERYTHING, Window, once
+from mindspeed_tp.ops.attention.masks import EVERYTHING, Window, cached_for
 from mindspeed_tp.ops.parts import rows_of
 
 
@@ -74,7 +74,7 @@ def packed_rows(
             row += each.padding
         return (_rows(queries, query), _rows(keys, key)) if queries else None
 
-    return once((), ("packed", documents, window, len(query), len(key)), plan)
+    return cached_for((), ("packed", documents, window, len(query), len(key)), plan)
 
 
 def _rows(runs: list[range], tensor: Tensor) -> Rows:

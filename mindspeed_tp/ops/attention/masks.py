@@ -101,7 +101,7 @@ class Mask:
         return outside | hidden_keys(self.documents, grid.positions(device)[:, 0])
 
 
-def once(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
+def cached_for(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
     """Returns `read()`, cached under `how` for this forward pass until a source is edited."""
     cache = forward_context.current().masks
     # A host tensor costs no sync, and NumPy may have edited it. An inference tensor has no version.
@@ -117,7 +117,7 @@ def once(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
 
 def on_host(bounds: Tensor) -> Tensor:
     """Copies a tensor to the host, at most once per forward pass."""
-    return once([bounds], "on the host", bounds.cpu)
+    return cached_for([bounds], "on the host", bounds.cpu)
 
 
 def own_rows(masked: Tensor, grid: Grid) -> Tensor:
@@ -168,7 +168,7 @@ def band_mask(queries: int, keys: int, first: int, last: int, like: Tensor) -> M
         everything = like.new_ones(1, 1, queries, keys, dtype=torch.bool)
         return Mask(allowed=everything.triu_(first).tril_(last))
 
-    return once((), (queries, keys, first, last), band)
+    return cached_for((), (queries, keys, first, last), band)
 
 
 class Packing(Protocol):
@@ -183,7 +183,7 @@ def read_documents(packing: Packing, tokens: int) -> list[tuple[int, int]]:
     """Returns the token count and the trailing padding of each document that has any rows."""
     ends, padded = packing.cu_seqlens_q, packing.cu_seqlens_q_padded
     padded = ends if padded is None else padded
-    return once((ends, padded), tokens, lambda: _documents(ends, padded, tokens))
+    return cached_for((ends, padded), tokens, lambda: _documents(ends, padded, tokens))
 
 
 def _documents(true_ends: Tensor, padded_ends: Tensor, tokens: int) -> list[tuple[int, int]]:
