@@ -1,4 +1,4 @@
-"""Between Hugging Face models and Megatron's checkpoints or live models. Needs the extra `hf`."""
+"""Converts Hugging Face models to and from Megatron checkpoints or models. Needs the extra `hf`."""
 
 from mindspeed_tp.checkpoint.convert import export_hf, import_hf
 from mindspeed_tp.checkpoint.live import gpt_from_hf, load_hf, save_hf

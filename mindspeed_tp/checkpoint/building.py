@@ -1,4 +1,4 @@
-"""Megatron's `GPTModel` for an architecture."""
+"""Builds Megatron's `GPTModel` for a Hugging Face architecture."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _config(architecture: Architecture, options: Settings, of_user: Settings) ->
         "perform_initialization": False,
     }
     if architecture.sizes.shape.latent:
-        # Without its flag there is no such rank, but the config has a default.
+        # Set both even if unset, since the config class has other defaults than the flags.
         options |= {name: architecture[name] for name in ("rotary_base", "q_lora_rank")}
     sizes = _group_sizes(architecture)
     for name, size in sizes.items():
@@ -60,7 +60,7 @@ def _config(architecture: Architecture, options: Settings, of_user: Settings) ->
     kind = ConfigWithYarn if architecture["position_embedding_type"] == "yarn" else ConfigWithExtras
     if architecture.sizes.shape.latent:
         kind = LatentConfigWithExtras
-    # Even where the model has no extras, that must be said: else the job's flags would count.
+    # Pass the extras even if there are none, or those of the job's flags would apply.
     return kind(**options | of_user | sizes, mindspeed_tp_extras=architecture.extras)
 
 

@@ -1,4 +1,4 @@
-"""Conversions between folders, in one process with no accelerator."""
+"""Converts between Hugging Face folders and checkpoints, in one process with no accelerator."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from torch import Tensor
 from mindspeed_tp import environment
 from mindspeed_tp.checkpoint import release, torch_dist, training_flags
 from mindspeed_tp.checkpoint.folders import new_folder
-from mindspeed_tp.checkpoint.pattern_folder import PATTERN_FOLDER
+from mindspeed_tp.checkpoint.template_folder import TEMPLATE_FOLDER
 from mindspeed_tp.hf import hf_files
 from mindspeed_tp.hf.mapping import Entry
-from mindspeed_tp.hf.model import Pattern, Source, progress_in_bytes
+from mindspeed_tp.hf.model import Source, Template, progress_in_bytes
 
 FLAGS_FILE = "megatron_flags.txt"
 
@@ -34,9 +34,9 @@ def import_hf(source: str | Path, out: str | Path, *, overwrite: bool = False) -
             return tensor
 
         release.write(folder, model.entries, dtypes, read)
-        model.write_pattern(folder / PATTERN_FOLDER)
+        model.write_template(folder / TEMPLATE_FOLDER)
         (folder / FLAGS_FILE).write_text(" ".join(flags) + "\n")
-    model.say_what_is_left_out()
+    model.warn_of_left_out_parts()
     return flags
 
 
@@ -54,24 +54,24 @@ def export_hf(
         torch_dist.iteration_folder(Path(checkpoint)),
     )
     if like is None:
-        like = iteration.resolve().parent / PATTERN_FOLDER
+        like = iteration.resolve().parent / TEMPLATE_FOLDER
         if not like.is_dir():
             raise ValueError(
                 f"{checkpoint} did not begin with import-hf, so it has no config or tokenizer. "
-                "Name a Hugging Face model of the same shape, or a folder with them, by --like."
+                "Pass --like with a Hugging Face model of the same shape, or a folder with them."
             )
-    pattern, reader = Pattern(like), torch_dist.Reader(iteration)
+    template, reader = Template(like), torch_dist.Reader(iteration)
     args = reader.training_arguments()
     if args is not None:
-        training_flags.check(args, pattern.mapping.architecture, str(iteration))
+        training_flags.check(args, template.mapping.architecture, str(iteration))
     multiple = getattr(args, "make_vocab_size_divisible_by", 128)
-    pattern.mapping.check_fits(reader.shapes, str(iteration), multiple)
-    inputs = [Path(checkpoint, torch_dist.TRACKER), *reader.inputs, *pattern.inputs]
+    template.mapping.check_fits(reader.shapes, str(iteration), multiple)
+    inputs = [Path(checkpoint, torch_dist.TRACKER), *reader.inputs, *template.inputs]
     with new_folder(out, overwrite, inputs) as folder:
-        pattern.write(reader.read, reader.dtypes, folder, limit)
+        template.write(reader.read, reader.dtypes, folder, limit)
     if others := reader.other_tensors:
         environment.logger.warning(
             f"{out} has the language model alone. It lacks {len(others)} of the checkpoint's "
-            f"tensors, which are no part of GPTModel: {', '.join(others[:4])}"
+            f"tensors, which are not part of GPTModel: {', '.join(others[:4])}"
             f"{', ...' if others[4:] else '.'}"
         )

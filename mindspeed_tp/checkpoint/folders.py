@@ -1,4 +1,4 @@
-"""Output folders that appear only when complete, and never at the cost of an input."""
+"""Writes output folders that appear only when complete, and never overwrite an input."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def new_folder(target: str | Path, overwrite: bool, inputs: Iterable[Path] = ())
 
 
 def _contents(target: Path) -> list[Path]:
-    """Without unfinished outputs, and without the folder that a freshly formatted disk has."""
+    """Lists what is in `target`, except for unfinished outputs and `lost+found`."""
     if not target.exists():
         return []
     return [
@@ -74,7 +74,7 @@ def _require_unused(target: Path, inputs: list[Path]) -> None:
 
 
 def _folders_on_the_way(path: Path) -> Iterator[Path]:
-    """Every folder that opening `path` passes through, following each link."""
+    """Yields every folder that opening `path` passes through, following each link."""
     for step in (path, *path.parents):
         if step.is_symlink():
             yield from _folders_on_the_way(step.parent / step.readlink())
@@ -108,7 +108,7 @@ def _flush(folder: Path) -> None:
 
 
 def _replace_contents(target: Path, partial: Path) -> None:
-    """All old files leave before the first new one comes, so the two are never mixed."""
+    """Moves all old files out before moving the new ones in, so that they are never mixed."""
     old_paths, old = _contents(target), _make_scratch_folder(target, "old")
     moves = [(path, old / path.name) for path in old_paths]
     moves += [(path, target / path.name) for path in partial.iterdir()]

@@ -1,4 +1,4 @@
-"""Hugging Face weights into and out of a sharded model. All ranks make these calls together."""
+"""Loads and saves Hugging Face weights in a sharded model. All ranks make these calls together."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from mindspeed_tp.checkpoint import training_flags
 from mindspeed_tp.checkpoint.folders import new_folder
 from mindspeed_tp.hf import hf_files, hub
 from mindspeed_tp.hf.mapping import Entry, Mapping
-from mindspeed_tp.hf.model import Pattern, Source
+from mindspeed_tp.hf.model import Source, Template
 from mindspeed_tp.hf.tensors import stacked_axes
 
 
 def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:
-    """This rank's part of the model as a Megatron `GPTModel`, on the device and with its weights.
+    """Returns this rank's part of the model as a Megatron `GPTModel`, loaded and on the device.
 
-    It takes all parallel sizes from Megatron's process groups, and loads the adaptor if that is
-    still to do. `config_options` go to `TransformerConfig`. For an interleaved pipeline it returns
+    It takes all parallel sizes from Megatron's process groups, and installs the patches if
+    needed. `config_options` go to `TransformerConfig`. For an interleaved pipeline it returns
     the list of this rank's chunks.
     """
     from mindspeed_tp_patches import install
@@ -49,7 +49,7 @@ def load_hf(model: Module | Sequence[Module], source: str | Path) -> None:
                 values = whole[region]
                 piece[: len(values)] = values
                 piece[len(values) :] = 0  # the vocabulary's padding
-    weights.say_what_is_left_out()
+    weights.warn_of_left_out_parts()
 
 
 def save_hf(
@@ -64,33 +64,33 @@ def save_hf(
     from megatron.core.models.gpt import GPTModel
 
     for chunk in _chunks(model):
-        # After a step, these hold the other data-parallel ranks' updates only from the next pass.
+        # With this option, other ranks' updates would arrive only in the next forward pass.
         if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
             chunk.start_param_sync(force_sync=True)
     shards, limit = _Shards(model), hf_files.parse_size(max_shard_size)
 
     def write(read: Callable[[Entry], Tensor]) -> None:
-        pattern = Pattern(like)
-        pattern.mapping.check_fits(shards.shapes, "The model")
+        template = Template(like)
+        template.mapping.check_fits(shards.shapes, "The model")
         for part in _chunks(model)[0].modules():
             if isinstance(part, GPTModel):
-                training_flags.check_built(part, pattern.mapping.architecture)
-        with new_folder(out, overwrite, pattern.inputs) as folder:
-            pattern.write(read, shards.dtypes, folder, limit)
+                training_flags.check_built(part, template.mapping.architecture)
+        with new_folder(out, overwrite, template.inputs) as folder:
+            template.write(read, shards.dtypes, folder, limit)
 
     def request(entry: Entry) -> Tensor:
-        return shards.gather(*_from_first_rank((entry.key, entry.place, entry.shape)))
+        return shards.gather(*_broadcast((entry.key, entry.place, entry.shape)))
 
-    # Rank 0 asks for one tensor at a time. Its last word is None, or the error that all raise.
+    # Rank 0 asks for one tensor at a time. It ends with None, or with an error for all to raise.
     if dist.get_rank() == 0:
         try:
             write(request)
         except Exception as error:
-            _from_first_rank(f"{type(error).__name__}: {error}")
+            _broadcast(f"{type(error).__name__}: {error}")
             raise
-        _from_first_rank(None)
+        _broadcast(None)
         return
-    while isinstance(message := _from_first_rank(), tuple):
+    while isinstance(message := _broadcast(), tuple):
         shards.gather(*message)
     if message:
         raise RuntimeError(f"Rank 0 could not save the model. {message}")
@@ -100,14 +100,14 @@ def _chunks(model: Module | Sequence[Module]) -> list[Any]:
     return list(model) if isinstance(model, (list, tuple)) else [model]
 
 
-def _from_first_rank(message: Any = None) -> Any:
+def _broadcast(message: Any = None) -> Any:
     box = [message]
     dist.broadcast_object_list(box, src=0)
     return box[0]
 
 
 class _Shards:
-    """A model's parameters as its checkpoint description places them, even or uneven."""
+    """This rank's shards and their places in the whole tensors, from `sharded_state_dict`."""
 
     def __init__(self, model: Module | Sequence[Module]) -> None:
         from megatron.core.dist_checkpointing import dict_utils, mapping
@@ -135,10 +135,11 @@ class _Shards:
         self.dtypes = {key: dtype for each in of_all_ranks for key, (_, dtype) in each.items()}
 
     def pieces(self, entry: Entry) -> list[tuple[Tensor, tuple[slice, ...], bool]]:
+        """Returns each local shard, its slices of the entry, and whether it is the main replica."""
         return self._pieces[entry.key, entry.place]
 
     def gather(self, key: str, place: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
-        """The whole tensor on rank 0, cut to `shape`."""
+        """Returns the whole tensor on rank 0, trimmed to `shape`. All ranks must call it."""
         whole = torch.zeros(shape, dtype=self.dtypes[key], device=torch.cuda.current_device())
         for piece, region, main in self._pieces[key, place]:
             if main:

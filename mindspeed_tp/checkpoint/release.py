@@ -28,7 +28,7 @@ def write(
     dtypes: dict[str, torch.dtype],
     read: Callable[[Entry], Tensor],
 ) -> None:
-    """`--load root` then starts training from them, at iteration 0."""
+    """Writes the weights so that `--load root` starts training from them, at iteration 0."""
     by_index, items = {}, []
     for entry in entries:
         chunk = chunk_of(entry)
@@ -61,7 +61,7 @@ def write(
 
 
 def _extra_states(entry: Entry) -> Iterator[str]:
-    """Stock's loader wants one for each module of TE's, though it is empty."""
+    """Yields the keys of the empty `_extra_state`s that stock's loader needs for TE's modules."""
     if not (entry.key.startswith("decoder.") and entry.key.endswith(".weight")):
         return
     module = entry.key.removesuffix(".weight")
@@ -83,7 +83,7 @@ class _OneAtATime(dcp.DefaultSavePlanner):
         return dcp.SavePlan(self._items, planner_data={})
 
     def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[Any, dcp.Metadata]:
-        """Without torch's search for overlaps, which compares each expert with each other."""
+        """Skips torch's search for overlapping chunks, which is quadratic in the experts."""
         plans, metadata = create_default_global_save_plan(all_plans)
         return plans, replace(metadata, planner_data={})
 
@@ -92,7 +92,7 @@ class _OneAtATime(dcp.DefaultSavePlanner):
 
 
 class _InSmallFiles(dcp.FileSystemWriter):
-    """torch keeps a file's tensors until it is finished, so none is larger than the largest."""
+    """Limits each file to the size of the largest tensor, since torch holds a file in memory."""
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[Any]:
         sizes = [_bytes_of(item) for item in plan.items]

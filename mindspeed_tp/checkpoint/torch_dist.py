@@ -28,7 +28,7 @@ _TRAINING_STATE = re.compile(r"(^|\.)optimizer\.|^(rng_state|rerun_state_machine
 
 
 def iteration_folder(checkpoint: Path) -> Path:
-    """For a folder that `--load` takes, or one iteration's folder inside it."""
+    """Returns the latest iteration in a folder that `--load` takes, or the iteration given."""
     if not checkpoint.is_dir():
         raise ValueError(f"There is no folder {checkpoint}.")
     if (checkpoint / TRACKER).is_file():
@@ -43,7 +43,7 @@ def iteration_folder(checkpoint: Path) -> Path:
 
 
 def read_metadata(folder: Path) -> dcp.Metadata:
-    """Also checks that every file is there in full."""
+    """Reads `.metadata`, and checks that no file is missing or truncated."""
     try:
         metadata = dcp.FileSystemReader(folder).read_metadata()
     except Exception as error:  # Unpickling a damaged file can raise anything.
@@ -64,7 +64,7 @@ def read_metadata(folder: Path) -> dcp.Metadata:
 
 
 def read_object(folder: Path, metadata: dcp.Metadata, key: str) -> Any:
-    """What Megatron stored as a `ShardedObject`."""
+    """Reads what Megatron stored as a `ShardedObject`."""
     saved = _read_item(folder, metadata, MetadataIndex(key))
     return torch.load(saved, "cpu", weights_only=False)[0]
 
@@ -95,6 +95,8 @@ def _read_verified(path: Path, offset: int = 0, length: int = -1) -> io.BytesIO:
 
 
 class Reader:
+    """Reads the model's tensors from the folder of one iteration."""
+
     def __init__(self, folder: Path) -> None:
         metadata = read_metadata(folder)
         self._folder, self._metadata = folder, metadata
@@ -114,7 +116,7 @@ class Reader:
         self.inputs = [folder / name for name in (".metadata", "common.pt", *shards)]
         self.shapes = {key: tuple(stored.size) for key, stored in self._tensors.items()}
         self.dtypes = {key: stored.properties.dtype for key, stored in self._tensors.items()}
-        # For each expert, torch would search the chunks of all.
+        # Index the chunks, or torch would search all of them for each expert.
         self._chunks_by_place = defaultdict(list)
         for key, stored in self._tensors.items():
             for chunk in stored.chunks:
@@ -123,7 +125,7 @@ class Reader:
                     self._chunks_by_place[key, place].append(chunk)
 
     def training_arguments(self) -> Any:
-        """The flags of the run that saved it, if that was `megatron.training`."""
+        """Returns the `args` of the `megatron.training` run that saved it, or None."""
         try:
             return self._common_state().get("args")
         except Exception as error:  # Unpickling can raise anything.
@@ -153,18 +155,19 @@ class Reader:
                 _read_item(self._folder, self._metadata, index)
                 self._verified.add(index)  # A shard may hold many layers or experts.
             tensor = torch.empty(chunk.sizes, dtype=self.dtypes[entry.key])
-            self._storage.read_data(dcp.LoadPlan(items), _Into(tensor)).wait()
+            self._storage.read_data(dcp.LoadPlan(items), _LoadInto(tensor)).wait()
         except Exception as error:
             raise ValueError(f"{entry.key} cannot be read from the checkpoint: {error}") from error
         return tensor.view(entry.shape)
 
 
 def chunk_of(entry: Entry) -> dcp.ChunkStorageMetadata:
+    """Returns the entry's offsets and sizes within its stacked tensor."""
     offsets = Size(entry.place + (0,) * len(entry.shape))
     return dcp.ChunkStorageMetadata(offsets, Size((1,) * len(entry.place) + entry.shape))
 
 
-class _Into(dcp.DefaultLoadPlanner):
+class _LoadInto(dcp.DefaultLoadPlanner):
     def __init__(self, tensor: Tensor) -> None:
         super().__init__()
         self._tensor = tensor

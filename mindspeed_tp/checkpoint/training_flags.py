@@ -1,7 +1,7 @@
 """Checks that the flags of a `megatron.training` run describe the model that an export claims.
 
-Only flags that can change what a model computes are here, or among its options. A test classes all
-the others.
+A flag that can change what a model computes is listed either here or in `hf/options.py`.
+test_export_flags.py lists all other flags as harmless.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from mindspeed_tp.extras import Extras
 from mindspeed_tp.hf.architecture import Architecture
 from mindspeed_tp.hf.options import ONLY_IF_GIVEN, OPTIONS, Role, as_text, flag_of, names_in_args
 
-#: What no supported family has, by its name in `args`, with the value that leaves it off.
-#: None leaves each of them off too.
+#: The features that no supported family has: the name in `args`, and the value that means "off".
+#: None means "off" too.
 REFUSED: dict[str, object] = {
     # Activations
     "squared_relu": False,
@@ -51,13 +51,14 @@ REFUSED_WITH_EXPERTS: dict[str, object] = {
     "moe_mlp_glu_interleave_size": None,
     "moe_shared_expert_glu_interleave_size": None,
 }
-#: Other ways to balance the load choose other experts, also in inference.
+#: Load balancing by anything but a loss changes the chosen experts, also in inference.
 BALANCING = "moe_router_load_balancing_type"
 _BY_A_LOSS = {"aux_loss", "seq_aux_loss", "global_aux_loss", "none"}
 
 
 def check(args: Any, model: Architecture, holder: str) -> None:
-    if used := _what_no_family_has(args, model):
+    """Raises unless a run's `args` compute `model`. `holder` names the checkpoint in the error."""
+    if used := _unsupported_flags(args, model):
         raise UnsupportedError(
             f"{holder} was trained with {', '.join(used)}, which export-hf cannot carry over: "
             "transformers would compute another model. Train without that, or keep the model in "
@@ -75,7 +76,7 @@ def check(args: Any, model: Architecture, holder: str) -> None:
 
 
 def check_built(gpt: Any, model: Architecture) -> None:
-    """Does the same for a `GPTModel`, by the options that it and its config have kept."""
+    """Raises unless the options of the `GPTModel` and its config compute `model`."""
     rope = getattr(gpt, "rotary_pos_emb", None)
     kept = vars(gpt.config) | {
         "position_embedding_type": gpt.position_embedding_type,
@@ -103,23 +104,25 @@ def _values_in(args: Any, name: str) -> list[Any]:
 
 def _difference(found: list[Any], model: Architecture, name: str) -> str | None:
     option, wanted = OPTIONS[name], model[name]
-    if option.role is not Role.MATHS or not model.heeds(name):
+    if option.role is not Role.MATHS or not model.is_affected_by(name):
         return None
     for value in found or [None] * (name in ONLY_IF_GIVEN):
         value = option.default if value is None else value
-        if option.meaning(value, model.sizes.layers) != option.meaning(wanted, model.sizes.layers):
+        if option.canonical(value, model.sizes.layers) != option.canonical(
+            wanted, model.sizes.layers
+        ):
             return f"--{flag_of(name)} ({as_text(value)}), not {as_text(wanted)}"
     return None
 
 
 def _extras_of(args: Any) -> Extras:
-    """With the one that newer releases of Megatron have themselves."""
+    """Reads the extras, including the soft cap that newer Megatron versions have a flag for."""
     extras = Extras.from_flags(args)
     cap = extras.attn_logit_softcapping or getattr(args, "attn_logit_softcapping", None)
     return replace(extras, attn_logit_softcapping=cap)
 
 
-def _what_no_family_has(args: Any, model: Architecture) -> list[str]:
+def _unsupported_flags(args: Any, model: Architecture) -> list[str]:
     refused = REFUSED | REFUSED_WITH_EXPERTS if model.sizes.shape.experts else REFUSED
     used = [name for name, off in refused.items() if getattr(args, name, None) not in (None, off)]
     kinds = getattr(args, BALANCING, None) or []

@@ -25,11 +25,13 @@ def register(commands: argparse._SubParsersAction) -> None:
     exporter.add_argument(
         "checkpoint", metavar="CHECKPOINT", help="what --save wrote, or one iteration inside it"
     )
-    exporter.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="(%(default)s)")
+    exporter.add_argument(
+        "--max-shard-size", default="5GB", metavar="SIZE", help="the largest file (%(default)s)"
+    )
     exporter.add_argument(
         "--like",
         metavar="NAME_OR_DIR",
-        help="the model or config file to take, with its tokenizer (the one that was imported)",
+        help="the model to copy the config and tokenizer from (default: the one that was imported)",
     )
     exporter.set_defaults(handler=run_export)
 

@@ -1,1 +1,1 @@
-"""Hugging Face configs and files. Importing this package itself imports neither torch nor them."""
+"""Reads and writes Hugging Face models. Importing the package itself does not import torch."""

@@ -7,9 +7,9 @@ from typing import Any
 
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.hf.options import OPTIONS, as_words
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 
-#: By the names in `OPTIONS`, and those of `Extras`' fields. None leaves an option to its default.
+#: Values by their name in `OPTIONS` or in `Extras`. None leaves an option at its default.
 Settings = dict[str, Any]
 
 
@@ -20,7 +20,7 @@ class Architecture:
 
     @classmethod
     def of(cls, sizes: ModelSizes, settings: Settings) -> Architecture:
-        """`settings` has all that `sizes` does not say."""
+        """Combines the options that follow from `sizes` with the family's other `settings`."""
         both = _of_sizes(sizes) | settings
         return cls(sizes, {name: value for name, value in both.items() if value is not None})
 
@@ -31,8 +31,8 @@ class Architecture:
     def extras(self) -> Extras:
         return Extras(**{name: each for name, each in self.settings.items() if name not in OPTIONS})
 
-    def heeds(self, name: str) -> bool:
-        """Whether the option has any effect on this model."""
+    def is_affected_by(self, name: str) -> bool:
+        """Returns whether the option has any effect on this model."""
         latent, experts = self.sizes.shape.latent, self.sizes.shape.experts
         parts = {
             "": True,
@@ -48,12 +48,12 @@ class Architecture:
         return bool(parts[OPTIONS[name].needs])
 
     def options(self) -> Settings:
-        """Those of Megatron that the config sets."""
-        names = (name for name in OPTIONS if name in self.settings and self.heeds(name))
+        """Returns the Megatron options that the config sets."""
+        names = (name for name in OPTIONS if name in self.settings and self.is_affected_by(name))
         return {name: self.settings[name] for name in names}
 
     def flags(self) -> list[str]:
-        """For Megatron's `pretrain_gpt.py`."""
+        """Returns the model's flags for Megatron's `pretrain_gpt.py`."""
         words = [word for each in self.options().items() for word in as_words(*each)]
         return words + self.extras.as_flags()
 

@@ -13,14 +13,14 @@ _PATTERNS = """generation_config.json
     spiece.model sentencepiece*.model spm*.model *.spm
     tekken*.json tiktoken.model *.tiktoken
     byte_maps.json emoji.json normalizer.json word_pronunciation.json word_shape.json"""
-#: Glob patterns. They name data only: none of them matches code or a pickle.
+#: Glob patterns for data files. None of them matches code or a pickle.
 PATTERNS = _PATTERNS.split()
 
 
 def find(folder: Path) -> list[Path]:
     for link in folder.iterdir():
         if not link.exists() and any(link.match(pattern) for pattern in PATTERNS):
-            raise ValueError(f"{link} is a link to nothing. Download or copy the model again.")
+            raise ValueError(f"{link} is a broken link. Download or copy the model again.")
     return sorted({file for pattern in PATTERNS for file in folder.glob(pattern) if file.is_file()})
 
 

@@ -1,4 +1,4 @@
-"""Reads values out of a Hugging Face config, and refuses what is not plainly one."""
+"""Reads and validates the values of a Hugging Face config."""
 
 from __future__ import annotations
 
@@ -12,25 +12,38 @@ from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import limits
 
 
+class MissingKeyError(ValueError):
+    """A config has none of the `keys` under which it could state a value."""
+
+    def __init__(self, file: Path, keys: tuple[str, ...]) -> None:
+        super().__init__(f"{file} lacks {' or '.join(keys)}. Add it, or give Megatron's flags.")
+        self.keys = keys
+
+
 @dataclass(frozen=True)
 class Config:
+    """The content of a config.json, with accessors that name the key in their errors."""
+
     file: Path
     values: dict[str, Any]
-    #: The file's own content, where `values` is what transformers made of it.
+    #: The file's own content, if `values` has been through transformers.
     written: dict[str, Any] | None = None
-    #: The keys whose null transformers would trip over. Any other null counts as absent.
+    #: The keys that are null though transformers needs a value. Any other null counts as absent.
     bad_nulls: frozenset[str] = frozenset()
-    seen: set[str] = field(default_factory=set)
+    #: The keys that were read or ignored on purpose. A conversion refuses the others.
+    read_keys: set[str] = field(default_factory=set)
 
     def __getitem__(self, key: str) -> Any:
-        self.seen.add(key)
+        self.read_keys.add(key)
         return self.values.get(key)
 
     def gives(self, *keys: str) -> bool:
+        """Returns whether any of `keys` has a value."""
         return any(self[key] is not None or key in self.bad_nulls for key in keys)
 
     def ignore(self, keys: str) -> None:
-        self.seen.update(keys.split())
+        """Marks `keys`, which are separated by spaces, as having no effect on the model."""
+        self.read_keys.update(keys.split())
 
     def with_defaults(self, defaults: dict[str, Any]) -> Config:
         return replace(self, values=defaults | self.values)
@@ -39,22 +52,21 @@ class Config:
         return Config(self.file, self.written or self.values)
 
     def size(self, *keys: str, default: int | None = None, limit: int = limits.MAX_WIDTH) -> int:
-        """`keys` are names for one size. `default` serves where all are null or absent."""
+        """Returns the size under the synonyms `keys`, or `default` if all are null or absent."""
         sizes = {key: self._whole_number(key, limit) for key in keys if self.gives(key)}
         if len(set(sizes.values())) > 1:
             both = " and ".join(f"{key}={size}" for key, size in sizes.items())
             raise ValueError(f"{self.file} gives one size twice, as {both}. Keep one.")
         if size := next(iter(sizes.values()), default):
             return size
-        raise ValueError(
-            f"{self.file} lacks {' or '.join(keys)}. Add it, or give Megatron's flags."
-        )
+        self.require_key(*keys)
+        raise ValueError(f"{self.file} lacks {' or '.join(keys)}, which is null. Set it.")
 
     def size_or_null(self, key: str) -> int | None:
         return None if self[key] is None else self.size(key)
 
     def count(self, key: str) -> int:
-        """A size that may be 0."""
+        """Returns a size that may be 0."""
         return 0 if self[key] == 0 else self.size(key)
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -75,7 +87,7 @@ class Config:
         return set(numbers)
 
     def for_each_layer(self, key: str, layers: int, off: object, on: object) -> list[int]:
-        """0 for each layer where the list has `off`, and 1 where it has `on`."""
+        """Reads a list with an entry for each layer. Returns 0 for `off` and 1 for `on`."""
         kinds = self[key][:layers] if isinstance(self[key], list) else []
         if len(kinds) < layers or any(kind not in (off, on) for kind in kinds):
             raise self._bad_value(key, f"{off!r} or {on!r} for each of the {layers} layers")
@@ -95,7 +107,13 @@ class Config:
             raise self._bad_value(key, "true or false")
         return bool(value)
 
+    def require_key(self, *keys: str) -> None:
+        """Raises `MissingKeyError` unless one of `keys` is there. Its value may be null."""
+        if not any(key in self.values for key in keys):
+            raise MissingKeyError(self.file, keys)
+
     def require(self, key: str, *allowed: object) -> None:
+        """Refuses the model unless `key` has one of the values `allowed`."""
         if self[key] not in allowed:
             raise self.unsupported(key, " or ".join(map(repr, allowed)))
 
@@ -104,9 +122,10 @@ class Config:
             f"{self.file} has {key}={self[key]!r:.200}, but only {supported} is supported."
         )
 
-    def refusal(self, cause: str) -> UnsupportedError:
+    def refusal(self, feature: str) -> UnsupportedError:
+        """Returns the error for a model with a `feature` that `plan` cannot count."""
         return UnsupportedError(
-            f"{self.file} describes a model with {cause}, which plan cannot count. It covers "
+            f"{self.file} describes a model with {feature}, which plan cannot count. It covers "
             "dense models whose layers are all alike, and the best-known mixtures of experts. "
             "For other experts or latent attention, give Megatron's flags."
         )

@@ -14,7 +14,7 @@ _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "KI": 2**10, "MI": 2**20, "
 
 
 def locate(source: str | Path, weights: bool = True) -> Path:
-    """The folder of a local model, or of one on the hub, which is downloaded."""
+    """Returns the model's folder. A model on the hub is downloaded first."""
     folder = hub.config_file(str(source)).parent
     if hub.is_hub_name(str(source)):
         download = hub.optional_import("huggingface_hub", "hf").snapshot_download
@@ -50,7 +50,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def new_weight_files(folder: Path, headers: dict[str, Header], max_shard_size: int) -> Writer:
-    """A tensor larger than a shard gets one to itself."""
+    """Creates files of up to `max_shard_size` bytes. A larger tensor gets its own file."""
     shards: list[dict[str, Header]] = [{}]
     filled = 0
     for name, header in headers.items():

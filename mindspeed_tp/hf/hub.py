@@ -9,22 +9,23 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-#: Of objects and lists in a JSON file. Published configs reach about 5.
+#: The deepest nesting of objects and lists in a JSON file. Published configs reach about 5.
 MAX_NESTING = 100
 
 
-def optional_import(module: str, extra: str) -> ModuleType:
+def optional_import(module: str, extra: str, purpose: str = "This") -> ModuleType:
+    """Imports `module`, or says that `purpose` needs it and that the extra `extra` has it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         package = module.partition(".")[0]
         raise ValueError(
-            f"This needs {package}. Install it, or mindspeed-tp's extra `{extra}`."
+            f"{purpose} needs {package}. Install it, or mindspeed-tp's extra `{extra}`."
         ) from error
 
 
 def is_hub_name(source: str) -> bool:
-    """Whether `source` can only mean a model on the hub."""
+    """Returns whether `source` can only mean a model on the hub."""
     return (
         not Path(source).exists()
         and not source.lower().endswith(".json")
@@ -33,14 +34,14 @@ def is_hub_name(source: str) -> bool:
 
 
 def config_file(source: str) -> Path:
-    """For a model's name on the hub, its folder, or its config file."""
+    """Returns the local config.json of a hub name, a model's folder or a config file."""
     if is_hub_name(source):
         download = optional_import("huggingface_hub", "hf").hf_hub_download
         try:
             return Path(download(source, "config.json"))
         except Exception as error:  # The hub's errors have no common base.
             raise ValueError(
-                f"{source} is no local path, and Hugging Face gave no config.json for it: "
+                f"{source} is not a local path, and Hugging Face gave no config.json for it: "
                 f"{str(error).splitlines()[0]}"
             ) from error
     file = Path(source, "config.json") if Path(source).is_dir() else Path(source)

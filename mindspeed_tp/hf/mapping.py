@@ -30,7 +30,7 @@ _MAX_EXPERTS = 500_000  # In all layers together.
 
 
 class Naming(NamedTuple):
-    """The choices that a model's files make among its family's names."""
+    """Which of its family's naming conventions a model's files follow."""
 
     #: Whether the names start with `Family.base`.
     base: bool = True
@@ -42,15 +42,18 @@ class Naming(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """One of Megatron's tensors, of one layer and one expert."""
+    """One layer's (or one expert's) part of a Megatron tensor, with its Hugging Face tensors."""
 
+    #: The key in a checkpoint.
     key: str
-    #: How many of them the key stacks along each axis, and where this one is.
+    #: The numbers of layers and of experts that the key stacks along its leading axes.
     stack: tuple[int, ...]
+    #: This entry's index along those axes.
     place: tuple[int, ...]
     shape: tuple[int, ...]
+    #: The Hugging Face tensors that it is made from.
     names: tuple[str, ...]
-    #: Its index in those tensors, where they hold all experts.
+    #: The expert's index in those tensors, if they hold all experts of the layer.
     row: int | None
     transform: Transform = field(compare=False)
     model: ModelShape = field(compare=False)
@@ -74,9 +77,11 @@ def _split_shapes(transform: Transform, shape: tuple[int, ...], model: ModelShap
 
 @dataclass(frozen=True)
 class Mapping:
+    """How the model of one config.json corresponds to Megatron's options and tensors."""
+
     family: Family
     architecture: Architecture
-    #: It describes what is converted, and no more.
+    #: The config.json of the converted model, without the parts that are left out.
     config: dict[str, Any] = field(compare=False)
 
     @classmethod
@@ -93,7 +98,7 @@ class Mapping:
         return cls(family, architecture, trimmed)
 
     def entries(self, naming: Naming, stored: Collection[str] | None = None) -> list[Entry]:
-        """In the model's order. They take the keys in `stored`, or else those of TE's spec."""
+        """Lists all entries in the model's order, under the keys in `stored` or else TE's."""
         model = self.architecture
         kinds = model.sizes.layer_kinds or (0,) * model.sizes.layers
         stacks = len(set(kinds)) == 1
@@ -128,8 +133,10 @@ class Mapping:
                 yield Entry(key, (*stack, count), (*place, expert), shape, own, row, *rest)
 
     def check_fits(self, shapes: Shapes, holder: str, multiple: int = 128) -> None:
-        """`shapes` has Megatron's whole tensors by key. Only the vocabulary may differ, by
-        the padding that Megatron adds with `multiple` for some TP size.
+        """Raises unless `shapes`, Megatron's unsplit shapes by key, are those of this config.
+
+        The vocabulary may be padded as Megatron pads it with `multiple` at some TP size.
+        `holder` names the checkpoint or model in the error.
         """
         expected = {each.key: each.stack + each.shape for each in self.entries(Naming(), shapes)}
         paddings = {
@@ -158,14 +165,14 @@ def _family_of(config: dict[str, Any]) -> Family:
         known = ", ".join(each.model_class for each in FAMILIES.values())
         raise UnsupportedError(
             f"The architecture {', '.join(names) or kind} (model_type {kind!r}) is not "
-            f"supported. These are: {known}."
+            f"supported. The supported ones are: {known}."
         )
     return family
 
 
 def _require_within_limits(model: Architecture) -> None:
     experts = model.sizes.expert_layers * (model["num_moe_experts"] or 0)
-    require_at_most(_MAX_EXPERTS, experts, "By config.json, the number of experts in all layers")
+    require_at_most(_MAX_EXPERTS, experts, "config.json's number of experts in all layers")
     shapes = tensors.outside_the_layers(model) | tensors.in_a_layer(model, False)
     for key, shape in (shapes | tensors.in_a_layer(model, experts > 0)).items():
-        require_at_most(_MAX_ELEMENTS, math.prod(shape), f"By config.json, the size of {key}")
+        require_at_most(_MAX_ELEMENTS, math.prod(shape), f"In config.json, the size of {key}")

@@ -1,4 +1,4 @@
-"""A Hugging Face model as the source of Megatron's tensors, and as the pattern for an export."""
+"""A Hugging Face model as the source of an import, and as the template for an export."""
 
 from __future__ import annotations
 
@@ -83,16 +83,16 @@ class Source:
                 f"{LM_HEAD} differs from the embedding: set tie_word_embeddings to false."
             )
 
-    def say_what_is_left_out(self) -> None:
+    def warn_of_left_out_parts(self) -> None:
         if self._left_out:
             environment.warn_once_per_job(
-                f"mindspeed-tp takes the model in {self.folder} without "
+                f"mindspeed-tp loads the model in {self.folder} without "
                 f"{' and '.join(self._left_out)}. An export will lack that too, and its config "
                 "will say so."
             )
 
     def dtypes(self) -> dict[str, torch.dtype]:
-        """By key. The tensors under one share a dtype, which holds each of them exactly."""
+        """Returns, for each Megatron key, a dtype that holds all of its tensors exactly."""
         by_key: dict[str, set[torch.dtype]] = defaultdict(set)
         for entry in self.entries:
             by_key[entry.key] |= {DTYPES[self._weights[n].header.dtype] for n in entry.names}
@@ -101,8 +101,8 @@ class Source:
     def read(self, entry: Entry) -> Tensor:
         return entry.join(lambda name, row: self._weights[name].read(row))
 
-    def write_pattern(self, folder: Path) -> None:
-        """All that an export needs to give this model back, but for its weights."""
+    def write_template(self, folder: Path) -> None:
+        """Writes what an export needs beside the weights: config, tokenizer and tensor names."""
         folder.mkdir()
         companions.copy(self.folder, folder)
         _write_config(self.mapping.config, folder)
@@ -111,15 +111,15 @@ class Source:
             "base": self.naming.base,
             "tied_copy": self.naming.tied_copy,
         }
-        if self.naming.fused_experts:  # Only then: a run's copy of this file must stay equal to it.
+        if self.naming.fused_experts:  # Left out if false, so that the file equals older copies.
             naming["fused_experts"] = True
         (folder / NAMING).write_text(json.dumps(naming))
         if self._buffers:
             _copy(self._buffers, Writer({folder / _BUFFERS: _headers(self._buffers)}))
 
 
-class Pattern:
-    """The config, tokenizer and tensor names that an export takes."""
+class Template:
+    """The config, tokenizer and tensor names that an export copies."""
 
     def __init__(self, like: str | Path) -> None:
         config_file = hub.config_file(str(like))
@@ -143,9 +143,10 @@ class Pattern:
         folder: Path,
         max_shard_size: int,
     ) -> None:
-        """`read` gives Megatron's whole tensor, without the vocabulary's padding.
+        """Writes the Hugging Face model into `folder`.
 
-        `dtypes` has each of Megatron's keys.
+        `read` returns an entry's unsplit tensor, of shape `entry.shape`, so without vocabulary
+        padding. `dtypes` has the dtype of each Megatron key. `max_shard_size` is in bytes.
         """
         entries = self.mapping.entries(self._naming, stored=dtypes)
         if self._naming.tied_copy:
@@ -182,5 +183,5 @@ def _copy(tensors: dict[str, Stored], writer: Writer) -> None:
 
 
 def _write_config(config: dict[str, Any], folder: Path) -> None:
-    """Written anew, since transformers cannot read a file with a BOM."""
+    """Writes config.json. A plain copy could keep a BOM, which transformers cannot read."""
     (folder / "config.json").write_text(json.dumps(config, indent=2))

@@ -1,4 +1,4 @@
-"""A norm has one checkpoint key where TE fuses it into the next linear, and another where not."""
+"""The two checkpoint keys of a norm: as its own module, or fused into the next linear by TE."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ LATENT_NORMS = (
 
 
 def has_either_name(key: str) -> bool:
-    """Whether `key` belongs to a model whose local and TE specs name their norms differently."""
+    """Returns whether `key` is of a model whose norms the local and TE specs name differently."""
     return ".mlp.router." in key or ".linear_kv_up_proj." in key
 
 
 def as_stored(key: str, stored: Container[str]) -> str:
+    """Returns the spelling of `key` that is in `stored`, or `key` itself if there is none."""
     pairs = (MLP_NORM, *LATENT_NORMS)
     others = (key.replace(*names) for one, other in pairs for names in ((one, other), (other, one)))
     return next((each for each in (key, *others) if each in stored), key)

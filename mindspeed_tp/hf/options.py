@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 
 class Role(Enum):
-    #: The tensors' shapes give it away.
+    #: It changes the tensors' shapes, so a wrong value shows when they are loaded.
     SHAPE = auto()
     #: It changes what the same tensors compute.
     MATHS = auto()
@@ -22,19 +22,19 @@ class Role(Enum):
 
 class Option(NamedTuple):
     role: Role
-    #: What holds without the flag.
+    #: The value without the flag.
     default: Any = None
-    #: Where it is not the name. A switch's flag turns the default around.
+    #: The flag, if it differs from the option's name. A boolean's flag inverts the default.
     flag: str = ""
-    #: Where it is not the name: that in `args`, or several if releases differ.
+    #: The name in `args`, if it differs. There are several if Megatron's versions differ.
     in_args: str = ""
     #: The part of a model without which it has no effect.
     needs: str = ""
-    #: For a pattern of layers: the kind of each nth layer, where a number n stands for it.
+    #: For a 0 or 1 per layer that can also be given as a number n: the value of every nth layer.
     each_nth: int | None = None
 
-    def meaning(self, value: Any, layers: int) -> Any:
-        """Alike for two values that give the same model."""
+    def canonical(self, value: Any, layers: int) -> Any:
+        """Returns a form of `value` that is equal for all values that give the same model."""
         if self.each_nth is None or not isinstance(value, int):
             return list(value) if isinstance(value, (list, tuple)) else value
         nth = (value > 0 and (layer + 1) % value == 0 for layer in range(layers))
@@ -148,7 +148,7 @@ ONLY_IF_GIVEN = ("softmax_scale", "beta_fast", "beta_slow", "original_max_positi
 
 
 def flag_of(name: str) -> str:
-    """Without its dashes."""
+    """Returns the option's flag, without the leading dashes."""
     return (OPTIONS[name].flag or name.replace("_", "-")).split()[-1]
 
 
@@ -170,10 +170,10 @@ def as_text(value: Any) -> str:
 
 
 def pattern(name: str, kinds: list[int]) -> int | list[int] | None:
-    """The shortest value that means `kinds`. None if the default does."""
+    """Returns the shortest value of the option that means `kinds`, or None for the default."""
     option = OPTIONS[name]
     period = kinds.index(option.each_nth) + 1 if option.each_nth in kinds else 0
-    if option.meaning(period, len(kinds)) != kinds:
+    if option.canonical(period, len(kinds)) != kinds:
         return kinds
     # Megatron takes a period of layers without RoPE only if it divides them.
     return kinds if period and name == "no_rope_freq" and len(kinds) % period else period or None

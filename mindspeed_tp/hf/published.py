@@ -1,4 +1,4 @@
-"""What published models have beside the language model that is converted."""
+"""Removes the parts of a published model that are not converted, such as a vision tower."""
 
 from __future__ import annotations
 
@@ -7,34 +7,36 @@ from collections.abc import Collection
 from typing import Any
 
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.hf.sizes import ALIASES
 
-# Their own code builds what transformers' does.
+# Remote code that is known to build the same model as transformers does.
 _KNOWN_CODE = {
     "deepseek_v3": "modeling_deepseek.DeepseekV3ForCausalLM",
     "phi3": "modeling_phi3.Phi3ForCausalLM",
 }
 _WITH_MTP = ("deepseek_v3", "glm4_moe")
-_OF_THE_WHOLE = "auto_map dtype torch_dtype eos_token_id quantization_config tie_word_embeddings"
+# The fields of a multimodal config that also apply to its language model.
+_OUTER_FIELDS = "auto_map dtype torch_dtype eos_token_id quantization_config tie_word_embeddings"
 
 _TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _MTP = re.compile(r"((?:model\.)?layers\.(\d+)\.)eh_proj\.weight")
 
 
 def trimmed_config(written: dict[str, Any]) -> dict[str, Any]:
-    """With no word of what an export lacks: vision, multi-token prediction and remote code."""
+    """Returns the config without its vision tower, multi-token prediction and remote code."""
     config = dict(written)
     if _has_vision(written):
         config = written["text_config"] | {
-            name: written[name] for name in _OF_THE_WHOLE.split() if name in written
+            name: written[name] for name in _OUTER_FIELDS.split() if name in written
         }
         config |= {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
         config["final_logit_softcapping"] = None  # Only the text model's own class applies it.
     if quantisation := config.get("quantization_config"):
         method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
         raise quantised(f"config.json has a quantization_config{f', for {method}' * bool(method)}")
-    if config.get("model_type") == "kimi_k2":  # Only its remote code knows that name.
-        config["model_type"] = "deepseek_v3"
     kind = str(config.get("model_type"))
+    if kind in ALIASES:
+        kind = config["model_type"] = ALIASES[kind]
     if config.get("auto_map") == {} or _remote_class(config) == _KNOWN_CODE.get(kind):
         del config["auto_map"]
     if kind in _WITH_MTP:
@@ -53,7 +55,7 @@ def quantised(evidence: str) -> UnsupportedError:
 def kept_tensors(
     names: Collection[str], written: dict[str, Any], layers: int
 ) -> tuple[dict[str, str], list[str]]:
-    """The stored name of each tensor of the language model, and in words what is left out."""
+    """Maps each language model tensor to its stored name, and describes the parts left out."""
     kept, left_out = {name: name for name in names}, []
     if _has_vision(written):
         kept = {_as_text_model(name): name for name in names if not _TOWER.match(name)}
@@ -66,7 +68,7 @@ def kept_tensors(
 
 
 def _remote_class(config: dict[str, Any]) -> str:
-    """The name of another repository may stand before `--`."""
+    """Returns the causal LM class in `auto_map`, without any `repository--` before it."""
     code = config.get("auto_map")
     return str(isinstance(code, dict) and code.get("AutoModelForCausalLM")).rpartition("--")[2]
 
@@ -78,5 +80,5 @@ def _has_vision(written: dict[str, Any]) -> bool:
 
 
 def _as_text_model(name: str) -> str:
-    """Published files have the first form, and transformers 5's own modules the second."""
+    """Removes `language_model.`, which published files put first and transformers 5 second."""
     return name.removeprefix("language_model.").replace("model.language_model.", "model.")

@@ -20,7 +20,7 @@ _LENGTH_BYTES = 8
 
 
 class Header(NamedTuple):
-    """What a file says of one tensor."""
+    """A tensor's entry in the header of a safetensors file."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -35,14 +35,14 @@ class Header(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A tensor in a file. The library would keep all that it has read of the file mapped."""
+    """A tensor in a file. It is read directly, since safetensors keeps what it reads mapped."""
 
     header: Header
     file: Path
     offset: int
 
     def read(self, row: int | None = None) -> Tensor:
-        """All of it, or one row. Of a type that is no plain float, only the bytes."""
+        """Reads the tensor, or `tensor[row]`. A dtype outside `DTYPES` comes back as bytes."""
         dtype, shape, nbytes = self.header
         if row is not None:
             shape, nbytes = shape[1:], nbytes // shape[0]
@@ -54,7 +54,7 @@ class Stored(NamedTuple):
 def tensors_in(files: Iterable[Path]) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for file in files:
-        _require_sound(file)
+        _require_intact(file)
         with file.open("rb") as stream:
             length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
             table = json.loads(stream.read(length))
@@ -68,18 +68,18 @@ def tensors_in(files: Iterable[Path]) -> dict[str, Stored]:
     return tensors
 
 
-def _require_sound(file: Path) -> None:
+def _require_intact(file: Path) -> None:
     safetensors = hub.optional_import("safetensors", "hf")
     if not file.is_file():
         raise ValueError(f"{file} is missing. Download or copy the model again.")
     try:
         safetensors.safe_open(file, "np")
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{file} is truncated or damaged ({error}). Get it again.") from error
+        raise ValueError(f"{file} is truncated or damaged ({error}). Copy it again.") from error
 
 
 class Writer:
-    """Fills safetensors files in any order. The library would hold all of a file's tensors."""
+    """Writes tensors one at a time, in any order. safetensors needs a whole file in memory."""
 
     def __init__(self, files: dict[Path, dict[str, Header]]) -> None:
         self._places: dict[str, tuple[Path, int]] = {}
@@ -91,7 +91,7 @@ class Writer:
             return headers[name].nbytes // max(math.prod(headers[name].shape), 1)
 
         table, starts, end = {}, {}, 0
-        for name in sorted(headers, key=element_size, reverse=True):  # That aligns each.
+        for name in sorted(headers, key=element_size, reverse=True):  # Keeps each tensor aligned.
             dtype, shape, nbytes = headers[name]
             table[name] = {"dtype": dtype, "shape": shape, "data_offsets": (end, end + nbytes)}
             starts[name], end = end, end + nbytes

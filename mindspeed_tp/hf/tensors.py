@@ -24,11 +24,12 @@ def names_its_layer(key: str) -> bool:
 
 
 def stacked_axes(key: str) -> int:
+    """Counts the leading axes of a checkpoint's tensor that run over layers or experts."""
     return (key.startswith(LAYERS) and not names_its_layer(key)) + (f".{EXPERTS}" in key)
 
 
 def as_te_stores(name: str, model: Architecture, has_experts: bool) -> str:
-    """For a tensor of a layer. TE's spec has a norm inside the next linear, if there is one."""
+    """Returns a layer tensor's name under TE's spec, which fuses norms into the next linear."""
     fused = norm_keys.LATENT_NORMS if model.sizes.shape.latent else (norm_keys.ATTENTION_NORM,)
     for names in fused if has_experts else (*fused, norm_keys.MLP_NORM):
         name = name.replace(*names)
@@ -49,7 +50,7 @@ def outside_the_layers(model: Architecture) -> Shapes:
 
 
 def in_a_layer(model: Architecture, has_experts: bool) -> Shapes:
-    """With the local spec's names for the norms. Under `EXPERTS`, a shape is one expert's."""
+    """Returns a layer's shapes by the local spec's names. An expert's shape is given once."""
     shape, norms = model.sizes.shape, ["input_layernorm.", "pre_mlp_layernorm."]
     if model.extras.output_norms:
         norms += ["post_self_attn_layernorm.", "post_mlp_layernorm."]

@@ -13,12 +13,14 @@ from mindspeed_tp.layout import ModelShape
 
 @dataclass(frozen=True)
 class Transform:
+    """`join` makes one Megatron tensor from Hugging Face tensors, and `split` reverses that."""
+
     join: Callable[[Sequence[Tensor], ModelShape], Tensor]
     split: Callable[[Tensor, ModelShape], Sequence[Tensor]]
 
 
 def _interleave(qkv: Sequence[Tensor], shape: ModelShape) -> Tensor:
-    """Megatron's rows run group by group: `q q q k v | q q q k v | ...`."""
+    """Orders the rows group by group, as Megatron does: `q q q k v | q q q k v | ...`."""
     return torch.cat([part.unflatten(0, (shape.groups, -1)) for part in qkv], dim=1).flatten(0, 1)
 
 

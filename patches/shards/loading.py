@@ -37,7 +37,7 @@ def load(
     folder = Path(str(checkpoint_dir))
     if not (folder / ".metadata").is_file():
         return call()
-    from mindspeed_tp.checkpoint.convert import PATTERN_FOLDER
+    from mindspeed_tp.checkpoint.convert import TEMPLATE_FOLDER
     from mindspeed_tp.checkpoint.torch_dist import TRACKER, read_metadata, read_object
 
     metadata = cache(partial(read_metadata, folder))
@@ -56,7 +56,7 @@ def load(
             for each in tensors:
                 each.key = norm_keys.as_stored(each.key, stored())
     # verl has a folder of the pattern's name too, but no tracker.
-    is_import = (folder.parent / PATTERN_FOLDER).is_dir() and (folder.parent / TRACKER).is_file()
+    is_import = (folder.parent / TEMPLATE_FOLDER).is_dir() and (folder.parent / TRACKER).is_file()
     ours = (folder / RECORD).is_file() or is_import
     ours = ours or any(map(pieces_of, described))
     finding = {

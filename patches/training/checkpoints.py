@@ -151,19 +151,19 @@ def _optimizer_is_per_rank(flags: Namespace) -> bool:
     reason="Refuses a --save folder that has another model's config and tokenizer.",
 )
 def train(call: Call) -> object:
-    from mindspeed_tp.checkpoint import pattern_folder
+    from mindspeed_tp.checkpoint import template_folder
 
     flags = _flags()
     if flags.save:
-        pattern_folder.require_one_model(_loaded_folder(flags), Path(flags.save))
+        template_folder.require_one_model(_loaded_folder(flags), Path(flags.save))
     return call()
 
 
 def _pass_on_pattern(flags: Namespace, root: Path) -> None:
-    from mindspeed_tp.checkpoint import pattern_folder
+    from mindspeed_tp.checkpoint import template_folder
 
     if loaded := _loaded_folder(flags):
-        pattern_folder.pass_on(loaded, root)
+        template_folder.pass_on(loaded, root)
 
 
 def _loaded_folder(flags: Namespace) -> Path | None:

@@ -65,7 +65,7 @@ def source(line: Line, found: Translation) -> Source | None:
         return None
     architecture = model.mapping.architecture
     expected = Line(architecture.flags())
-    switches = [flag_of(name) for name in _SWITCHES if architecture.heeds(name)]
+    switches = [flag_of(name) for name in _SWITCHES if architecture.is_affected_by(name)]
     if differences := _differences(line, expected, switches + _OUR_SWITCHES):
         hint = f"The model in {folder} needs {', '.join(differences)}"
         found.refuse(hint, f"--{FLAG}")

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.checkpoint import export_hf, import_hf
-from mindspeed_tp.checkpoint.pattern_folder import require_one_model
+from mindspeed_tp.checkpoint.template_folder import require_one_model
 from mindspeed_tp.checkpoint.torch_dist import read_metadata
 from tests_extend.harness import releases, resume_program
 from tests_extend.harness.hf_models import assert_same_bits, save_tiny

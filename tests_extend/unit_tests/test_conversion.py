@@ -197,7 +197,7 @@ def test_an_export_drops_no_tensor_of_the_model(source, tmp_path, fails, caplog)
     assert "GPTModel" not in caplog.text
     export_hf(tmp_path / "a/with head", tmp_path / "c")
     assert tensors_in(tmp_path / "c").keys() == tensors_in(source).keys()
-    assert "no part of GPTModel: value_head.weight." in caplog.text
+    assert "not part of GPTModel: value_head.weight." in caplog.text
 
     state["decoder.adapter.weight"] = torch.ones(1, 36)
     dcp.save(state, checkpoint_id=tmp_path / "a/adapted", no_dist=True)
@@ -254,4 +254,4 @@ def test_a_named_config_and_further_chat_templates_are_kept(source, tmp_path):
 
 def test_a_tokenizer_that_is_a_dead_link(source, tmp_path, fails):
     (source / "tokenizer.json").symlink_to("gone")
-    fails("tokenizer.json is a link to nothing", "import-hf", source, tmp_path / "out")
+    fails("tokenizer.json is a broken link", "import-hf", source, tmp_path / "out")

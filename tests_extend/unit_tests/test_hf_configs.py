@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ import transformers
 
 from mindspeed_tp.checkpoint import import_hf
 from mindspeed_tp.cli.plan.hf_config import from_config
+from mindspeed_tp.hf import sizes
 from mindspeed_tp.hf.families import FAMILIES
 from mindspeed_tp.hf.mapping import Mapping, Naming
 from tests_extend.harness.hf_models import MODELS, edit, logits_of, save_tiny
@@ -40,8 +42,8 @@ IGNORED = {
 
 
 def config_of(name):
-    kind, sizes = MODELS[name]
-    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(sizes))
+    kind, options = MODELS[name]
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(options))
     return json.loads(config.to_json_string(use_diff=False))
 
 
@@ -175,3 +177,14 @@ def test_a_default_config_has_the_tensors_of_transformers_and_the_sizes_of_plan(
         del expected["lm_head.weight"]
     entries = mapping.entries(Naming(fused_experts=True))
     assert {name: shape for e in entries for name, shape in e.hf_shapes().items()} == expected
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_plan_reads_a_saved_config_without_transformers(model_type, tmp_path, monkeypatch):
+    """Also without the keys that published configs leave out."""
+    saved = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
+    config = {key: saved[key] for key in saved.keys() - set(sizes.KEYS[model_type].optional)}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expected = Mapping.of(config).architecture.sizes
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert replace(from_config(str(tmp_path), False), assumed=()) == expected

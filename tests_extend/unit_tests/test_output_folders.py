@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mindspeed_tp.checkpoint import export_hf, import_hf, pattern_folder
+from mindspeed_tp.checkpoint import export_hf, import_hf, template_folder
 from mindspeed_tp.checkpoint.folders import new_folder
 from tests_extend.harness.hf_models import assert_same_bits, edit, save_tiny
 from tests_extend.harness.programs import CLI, python, run
@@ -148,20 +148,20 @@ def test_a_save_folder_takes_runs_of_one_import_only():
     Path("source/tokenizer.json").write_text("second")
     import_hf("source", "other")
     for loaded in (save, Path("same")):
-        pattern_folder.require_one_model(loaded, save)
+        template_folder.require_one_model(loaded, save)
     for loaded in (Path("other"), None):
         with pytest.raises(ValueError, match="another config or tokenizer"):
-            pattern_folder.require_one_model(loaded, save)
+            template_folder.require_one_model(loaded, save)
 
     shutil.rmtree("run/huggingface")  # Now it is like a run from scratch.
     with pytest.raises(ValueError, match="another config or tokenizer"):
-        pattern_folder.require_one_model(Path("other"), save)
+        template_folder.require_one_model(Path("other"), save)
 
 
 def test_a_config_that_is_spaced_otherwise_is_the_same_import():
     import_hf("source", "same")
     shutil.copy("source/config.json", "run/huggingface")
-    pattern_folder.require_one_model(Path("same"), Path("run"))
+    template_folder.require_one_model(Path("same"), Path("run"))
     edit(Path("run/huggingface/config.json"), rms_norm_eps=0.5)
     with pytest.raises(ValueError, match="another config or tokenizer"):
-        pattern_folder.require_one_model(Path("same"), Path("run"))
+        template_folder.require_one_model(Path("same"), Path("run"))

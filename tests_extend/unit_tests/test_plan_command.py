@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -151,14 +152,17 @@ def test_layers_with_experts(report, pattern, layers):
         ({"hidden_size": float("nan")}, [], "NaN"),
         ({"hidden_size": 7}, [], "28 heads, but a hidden size of only 7"),
         ({"tie_word_embeddings": "false"}, [], "true or false"),
-        ({"model_type": "gemma", "tie_word_embeddings": None}, [], "true or false"),
-        ({"model_type": "gptj", "n_embd": 64}, [], "n_embd=64 and hidden_size=3584"),
+        ({"model_type": "smollm3", "tie_word_embeddings": None}, [], "true or false"),
+        ({"model_type": "gpt2", "n_embd": 64}, [], "n_embd=64 and hidden_size=3584"),
         ({"per_layer_config": {"1": {"head_dim": 8}}}, [], "per_layer_config"),
         ({"model_type": "mpt", "expansion_ratio": 2}, [], "expansion_ratio"),
+        ({"model_type": "mpt", "attn_config": {"attn_type": "multiquery"}}, [], "attn_type"),
+        ({"model_type": "lfm2", "full_attn_idxs": [0]}, [], "conv.weight (model_type lfm2)"),
+        ({"model_type": "olmo", "num_hidden_layers": 10**7}, [], "limit of 10,000"),
         ({"model_type": "new", "moe_k": 6}, [], "experts (moe_k)"),
         ({"model_type": "new", "layer_types": ["conv"]}, [], "conv among its layer_types"),
         ({"model_type": "new", "attn_output_gate": True}, [], "gated attention"),
-        ({"model_type": "vl", "text_config": {"model_type": "lfm2"}}, [], "model_type lfm2"),
+        ({"model_type": "vl", "text_config": {"model_type": "rwkv"}}, [], "model_type rwkv"),
         ({"num_attention_heads": 10**6}, [], "1,000,000, above mindspeed-tp's limit of 1,024"),
         ({"num_hidden_layers": 10**7}, [], "10,000,000, above mindspeed-tp's limit of 10,000"),
         ({"vocab_size": 10**400}, [], "limit of 4,294,967,296"),
@@ -234,12 +238,12 @@ def test_forcing_applies_to_a_config_too(saved, report, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--num-experts 2 --moe-router-topk 4", "visit 4 of 2 experts"),
-        ("--num-experts 8 --moe-latent-size 4", "--moe-latent-size brings"),
+        ("--num-experts 2 --moe-router-topk 4", "routed to 4 of 2 experts"),
+        ("--num-experts 8 --moe-latent-size 4", "--moe-latent-size adds"),
         ("--num-experts 8 --moe-layer-freq [1]*3", "for each of the 2 layers"),
         ("--num-experts 8 --moe-layer-freq exit(7)", "is 'exit(7)'"),
-        ("--mtp-num-layers=1", "--mtp-num-layers brings"),
-        ("--spec my.mamba_layer_specs mamba_stack_spec", "--spec brings recurrent layers"),
+        ("--mtp-num-layers=1", "--mtp-num-layers adds"),
+        ("--spec my.mamba_layer_specs mamba_stack_spec", "--spec adds recurrent layers"),
         ("--hybrid-override-pattern M*M-", "layers that differ"),
         ("--experimental-attention-variant gated_delta_net", "another kind of attention"),
         ("--no-pad-vocab-size", "--padded-vocab-size"),
@@ -289,6 +293,19 @@ def test_it_needs_no_torch_and_draws(saved, tmp_path):
     """)
     assert "50% (TP 4)" in output
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (QWEN | {"model_type": "qwen3"}, "leaves out head_dim, and finding its default needs"),
+        (QWEN | {"model_type": "olmo"}, "Planning model_type olmo needs"),
+    ],
+)
+def test_without_transformers_it_says_what_needs_it(saved, capsys, monkeypatch, config, message):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main(["plan", saved(config)]) == 2
+    assert f"{message} transformers. Install it" in capsys.readouterr().err
 
 
 def test_a_ranks_vocabulary_begins_at_rank_x_width(saved, report):

@@ -20,9 +20,11 @@ COUNTED = """
     mllama modernbert-decoder mpt nanochat nemotron olmo olmo2 olmo3 opt persimmon phi phi3 qwen2
     qwen3 roberta roberta-prelayernorm seed_oss smollm3 stablelm starcoder2 vaultgemma xlm-roberta
     xlm-roberta-xl
+    apertus1p5_text bert-generation ctrl gpt_neo gpt_neox_japanese lfm2 roformer xglm
 """
 WITH_EXPERTS = "deepseek_v2 deepseek_v3 glm4_moe gpt_oss mixtral olmoe qwen2_moe qwen3_moe"
-COUNTED_TYPES = COUNTED.split() + WITH_EXPERTS.split()
+WITHOUT_KV_CACHE = "openai-gpt"
+COUNTED_TYPES = f"{COUNTED} {WITH_EXPERTS} {WITHOUT_KV_CACHE}".split()
 OTHER_TYPES = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in COUNTED_TYPES]
 
 # The default configs of these leave something open that their models need.
@@ -36,7 +38,7 @@ COMPLETIONS = {
 }
 # Under every name that a family may have for them. No part is under 2% of such a model.
 SMALL_SIZES = {
-    "hidden_size n_embd d_model word_embed_proj_dim": 192,
+    "hidden_size n_embd d_model word_embed_proj_dim embedding_size": 192,
     "num_hidden_layers n_layer n_layers": 2,
     "num_attention_heads n_head n_heads": 6,
     "num_key_value_heads num_kv_heads": 2,
@@ -112,8 +114,9 @@ def test_default_config_is_counted(planned, model_type):
 @pytest.mark.parametrize("model_type", OTHER_TYPES)
 def test_every_other_family_is_refused_by_its_type(planned, model_type):
     """Even without its telling keys, which `transformers` would fill in."""
-    message = planned(small_config("llama") | {"model_type": model_type})
-    assert f"(model_type {model_type}), which plan cannot count" in message
+    message = planned({"model_type": model_type})
+    assert f"(model_type {model_type})" in message
+    assert "which plan cannot count" in message or "transformers rejects" in message
 
 
 @pytest.mark.parametrize("model_type", COUNTED.split())
@@ -175,7 +178,8 @@ def test_each_key_changed_null_or_left_out(planned, model_type):
         for value, count in counts.items():
             report = planned(changed(config, key, value))
             if isinstance(report, str):
-                assert key in report or "KV groups" in report or "head_dim" in report
+                rejected = count is None and "transformers rejects" in report
+                assert rejected or key in report or "KV groups" in report or "head_dim" in report
             elif count:
                 assert counts_of(report) == pytest.approx([count] * 2, rel=0.02), (key, value)
                 compared += 1
@@ -210,7 +214,7 @@ def test_text_only_counts_the_language_model(planned):
     report = planned(config, "--text-only")
     count = true_count(config["text_config"])
     assert report["model"]["parameters"] == pytest.approx(count, rel=0.02)
-    assert report["assumed"] == ["Only the language model is wanted, without vision_config."]
+    assert report["assumed"] == ["Only the language model is planned, without vision_config."]
 
 
 def published_gemma3(**sizes):
@@ -255,3 +259,15 @@ def test_granite_without_experts_and_mamba_layers(planned):
     assert counts_of(planned(config)) == pytest.approx([true_count(config)] * 2, rel=0.02)
     assert "recurrent layers" in planned(config | {"layer_types": ["attention", "mamba"]})
     assert "experts" in planned(config | {"num_local_experts": 4})
+
+
+def test_granite_as_transformers_saves_it(planned):
+    """Its file spells an infinite float as an object."""
+    config = small_config("granitemoehybrid") | {"mamba_n_heads": 4, "mamba_d_head": "auto"}
+    config |= {"num_local_experts": 0, "layer_types": ["attention"] * 2}
+    assert planned(config)["model"]["ffn"] == config["shared_intermediate_size"]
+
+
+def test_norms_with_a_row_for_each_head_are_not_matrices(planned):
+    config = small_config("cohere")
+    assert planned(config | {"use_qk_norm": True}) == planned(config)

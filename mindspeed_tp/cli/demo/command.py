@@ -10,7 +10,7 @@ from contextlib import closing
 from mindspeed_tp.cli.demo.job import Job
 from mindspeed_tp.cli.text import positive, span, table
 from mindspeed_tp.errors import PatchError, UnsupportedError
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.layout import ModelLayout, ModelShape, Split, limits
 from mindspeed_tp.layout.decision import Unaligned, decide
 from mindspeed_tp.layout.options import Options

@@ -16,7 +16,7 @@ from mindspeed_tp.cli.plan.description import describe
 from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf import hub
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.layout import cost, limits, load_balancing
 from mindspeed_tp.layout.options import Options
 from mindspeed_tp.layout.planner import LAYOUT_VERSION

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.layout import (
     ModelLayout,
     ModelShape,

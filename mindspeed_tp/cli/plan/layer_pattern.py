@@ -6,7 +6,7 @@ import ast
 
 
 def layer_kinds(text: str, layers: int) -> list[int]:
-    """For every so many layers, as in `2`, or for a pattern, as in `[0]*3+[1]*58`."""
+    """Returns 1 for each layer with experts, from a period (`2`) or a list (`[0]*3+[1]*58`)."""
     try:
         match ast.parse(text.strip(), mode="eval").body:
             case ast.Constant(int(every)) if every > 0:

@@ -1,4 +1,4 @@
-"""What Megatron's flags say: the model's sizes, and what else decides its layers."""
+"""Reads Megatron's flags for `plan`: the model's sizes, and the options that decide its layers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from mindspeed_tp.cli.plan.layer_pattern import layer_kinds
 from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.layout import ModelShape, fp8, limits
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.options import Options
@@ -67,9 +67,9 @@ _NAMES = {
 }
 
 _UNPADDED = "a vocabulary that only --padded-vocab-size can state"
-# Each flag that plan refuses, under what it brings.
+# The flags that plan refuses, under the feature that they add.
 _REFUSED = {
-    "experts in a space of their own": "--moe-latent-size",
+    "experts that work in a latent space": "--moe-latent-size",
     "multi-token prediction": "--mtp-num-layers",
     "another kind of attention": "--experimental-attention-variant --linear-attention-type",
     "layers that differ": """--is-hybrid-model --hybrid-layer-pattern --hybrid-override-pattern
@@ -80,13 +80,13 @@ _REFUSED = {
     "a model that is described elsewhere": "--yaml-cfg",
     _UNPADDED: "--no-pad-vocab-size --disable-pad-vocab-size",
 }
-# These change the count only if the other flags do not tell the whole truth.
+# These may override the sizes in the other flags, so plan prints an assumption for each.
 _ASSUMED = {
     "--spec": "The layers of --spec are ordinary attention and a dense MLP, of the flags' sizes.",
     "--use-checkpoint-args": "The checkpoint of --use-checkpoint-args agrees with these flags.",
     "--vocab-extra-ids": "The vocabulary's size includes the tokens of --vocab-extra-ids.",
 }
-_CAUSES = {flag: cause for cause, flags in _REFUSED.items() for flag in flags.split()}
+_FEATURES = {flag: feature for feature, flags in _REFUSED.items() for flag in flags.split()}
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -103,9 +103,11 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     for flag, choices in _NAMES.items():
         group.add_argument(flag, choices=choices, metavar="NAME")
     # These two go with a MODEL as well.
-    parser.add_argument("--fp8-format", dest="fp8", metavar="NAME", help="cut in FP8's units")
+    parser.add_argument(
+        "--fp8-format", dest="fp8", metavar="NAME", help="split in the units that FP8 needs"
+    )
     parser.add_argument("--fp8-recipe", metavar="NAME", help="delayed or tensorwise")
-    for flag in (*_CAUSES, *_ASSUMED):
+    for flag in (*_FEATURES, *_ASSUMED):
         group.add_argument(flag, nargs="*", help=argparse.SUPPRESS)
 
 
@@ -114,7 +116,7 @@ def _count(text: str) -> int:
 
 
 def given(flags: argparse.Namespace) -> list[str]:
-    known = (*_SIZES, *_OF_EXPERTS_AND_LATENTS, *_SWITCHES, *_NAMES, *_CAUSES, *_ASSUMED)
+    known = (*_SIZES, *_OF_EXPERTS_AND_LATENTS, *_SWITCHES, *_NAMES, *_FEATURES, *_ASSUMED)
     return [flag for flag in known if _value(flags, flag) not in (None, False)]
 
 
@@ -123,7 +125,7 @@ def _value(flags: argparse.Namespace, flag: str) -> Any:
 
 
 def model_of(flags: argparse.Namespace) -> ModelSizes:
-    """With Megatron's defaults, and its vocabulary padding at TP=1."""
+    """Returns the model's sizes, with Megatron's defaults and its vocabulary padding at TP=1."""
     _refuse_uncounted(flags)
     missing = [flag for flag in _REQUIRED if not _value(flags, flag)]
     if not flags.vocab_size and not flags.padded_vocab_size:
@@ -155,7 +157,7 @@ def model_of(flags: argparse.Namespace) -> ModelSizes:
     )
     assumed = [sentence for flag, sentence in _ASSUMED.items() if _is_on(flags, flag)]
     if (stages := flags.pipeline_model_parallel_size or 1) > 1:
-        assumed.append(f"A rank's figures are wanted for all {stages} pipeline stages together.")
+        assumed.append(f"A rank's figures are the sum over all {stages} pipeline stages.")
     model = ModelSizes(
         shape,
         flags.num_layers,
@@ -206,13 +208,13 @@ def _is_on(flags: argparse.Namespace, flag: str) -> bool:
 
 
 def _refuse_uncounted(flags: argparse.Namespace) -> None:
-    causes = dict(_CAUSES)
+    features = dict(_FEATURES)
     if re.search("mamba|hybrid", " ".join(flags.spec or ())):
-        causes["--spec"] = "recurrent layers"
-    for flag, cause in causes.items():
-        if _is_on(flags, flag) and not (cause == _UNPADDED and flags.padded_vocab_size):
+        features["--spec"] = "recurrent layers"
+    for flag, feature in features.items():
+        if _is_on(flags, flag) and not (feature == _UNPADDED and flags.padded_vocab_size):
             raise UnsupportedError(
-                f"{flag} brings {cause}, which plan cannot count. "
+                f"{flag} adds {feature}, which plan cannot count. "
                 "Leave it out to plan the GPT model of the other flags."
             )
 

@@ -1,4 +1,4 @@
-"""A pasted command line: `plan` skips the flags that it has no use for, but never silently."""
+"""Cleans up a command line that was pasted into `plan`, and reports the words that it skips."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _flag_within(text: str, known: Collection[str]) -> str | None:
 
 
 def _plain(character: str) -> str:
-    """Word processors change dashes, and web pages add invisible characters."""
+    """Undoes a word processor's dashes, and drops a web page's invisible characters."""
     if character == "\N{MINUS SIGN}":
         return "-"
     return {"Pd": "-", "Cf": ""}.get(unicodedata.category(character), character)

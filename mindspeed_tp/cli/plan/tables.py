@@ -21,7 +21,7 @@ def as_text(report: dict[str, Any]) -> str:
     )
     if any(entry["layers"] == "unaligned" for entry in report["plans"]):
         parts.append(
-            f"Ranks share attention's work where that pays on {report['device']}.\n"
+            f"Attention load balancing is used where it is faster on {report['device']}.\n"
             f"{SHARE}=0 or 1 turns that off or on everywhere."
         )
     if report["left_out"]:
@@ -105,7 +105,12 @@ def _device_use_table(plans: list[dict[str, Any]]) -> str:
         )
         for entry in plans
     ]
-    header = "mindspeed-tp", "sharing off / on", "padded (heads/groups)", "largest TP that divides"
+    header = (
+        "mindspeed-tp",
+        "balancing off / on",
+        "padded (heads/groups)",
+        "largest TP that divides",
+    )
     return table(("TP", *header), rows)
 
 
@@ -115,5 +120,5 @@ def _smaller(job: dict[str, Any]) -> str:
 
 
 def _millions(count: int) -> str:
-    """With at least three digits, so that rounding is not a large part of a small model."""
+    """Formats a count in millions, with at least three significant digits."""
     return f"{count / 1e6:,.1f} M" if count >= 1e7 else f"{count / 1e6:.3g} M"

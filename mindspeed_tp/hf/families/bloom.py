@@ -6,11 +6,9 @@ from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families import gpt2
 from mindspeed_tp.hf.families.family import Family
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.hf.tensors import ATTENTION, MLP
-from mindspeed_tp.hf.transforms import (
-    SAME,
-)
+from mindspeed_tp.hf.transforms import SAME
 
 _MODULES = {
     "embedding.word_embeddings.": ("word_embeddings", SAME),

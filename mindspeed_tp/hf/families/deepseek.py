@@ -6,13 +6,11 @@ from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families import experts, llama, rope
 from mindspeed_tp.hf.families.family import Family
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.hf.tensors import ATTENTION
-from mindspeed_tp.hf.transforms import (
-    SAME,
-)
+from mindspeed_tp.hf.transforms import SAME
 
-_LATENT_EPSILON = 1e-6  # transformers has it for the latents' norms, whatever the config says.
+_LATENT_EPSILON = 1e-6  # transformers hard-codes this for the latents' norms.
 
 _MODULES = {
     **experts.MODULES,
@@ -34,7 +32,7 @@ def _read(config: Config, sizes: ModelSizes) -> Settings:
     config.require("num_key_value_heads", sizes.shape.heads)
     config.require("head_dim", config["qk_rope_head_dim"], None)
     config.ignore("qk_head_dim")
-    # Only the models' own code reads these two.
+    # Only the models' remote code reads these two.
     config.as_written().require("scoring_func", "sigmoid", None)
     config.as_written().require("topk_method", "noaux_tc", None)
     settings = llama.layers(config) | rope.read_for_latents(rope.parameters(config))
@@ -49,6 +47,6 @@ DEEPSEEK_V3 = Family(
     "DeepseekV3ForCausalLM",
     _read,
     _MODULES,
-    experts.one_by_one(),
+    experts.per_expert(),
     notes="Its layer for multi-token prediction is left out. `kimi_k2` is exported as this type",
 )

@@ -7,12 +7,9 @@ from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families import llama
 from mindspeed_tp.hf.families.family import EXPERT, Sources
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.hf.tensors import EXPERTS, ROUTER, SHARED
-from mindspeed_tp.hf.transforms import (
-    GATE_AND_UP,
-    SAME,
-)
+from mindspeed_tp.hf.transforms import GATE_AND_UP, SAME
 
 MODULES = llama.MODULES | {
     ROUTER: ("mlp.gate", SAME),
@@ -22,7 +19,7 @@ MODULES = llama.MODULES | {
 }
 
 
-def one_by_one(
+def per_expert(
     block: str = "mlp", gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
 ) -> Sources:
     expert = f"{block}.experts.{EXPERT}"
@@ -44,9 +41,9 @@ def shared(module: str) -> Sources:
 
 
 def softmax_router(config: Config, sizes: ModelSizes, normalises: bool) -> Settings:
-    """To normalise the chosen probabilities is to take the softmax after choosing."""
+    """Reads a softmax router. One that normalises its top k takes the softmax after the top k."""
     if normalises and sizes.top_k == 1:
-        raise config.unsupported("num_experts_per_tok", "2 or more, with normalised weights,")
+        raise config.unsupported("num_experts_per_tok", "2 or more (with normalised weights)")
     return {"moe_router_pre_softmax": not normalises}
 
 
@@ -66,8 +63,8 @@ def sigmoid_router(config: Config, sizes: ModelSizes) -> Settings:
     if chosen == groups:
         return settings
     if chosen > groups or sizes.shape.experts.number % groups:
-        raise config.unsupported("n_group", "a divisor of the experts, from topk_group up,")
-    # transformers rates a group by its 2 best experts, and Megatron by so many.
+        raise config.unsupported("n_group", "a divisor of the experts that is at least topk_group")
+    # transformers rates a group by its 2 best experts, and Megatron by top_k // topk_group.
     if sizes.top_k // chosen != 2:
         raise UnsupportedError(
             f"{config.file} has topk_group={chosen} and num_experts_per_tok={sizes.top_k}. "

@@ -1,4 +1,4 @@
-"""What is known of a family of models."""
+"""The description of a model family: how to read its config, and what its tensors are called."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.hf.transforms import Transform
 
-#: For one of Megatron's modules, the modules that it is made from, and how. For a tensor's whole
-#: name, the tensors.
+#: Maps a Megatron module (its name ends in ".") or tensor to the Hugging Face modules or tensors
+#: that it is made from, separated by spaces, and to the transform that joins them.
 Sources = dict[str, tuple[str, Transform]]
-#: In a name, it stands for the expert's number.
+#: Stands for the expert's number in a name.
 EXPERT = "#"
 
 
@@ -21,21 +21,22 @@ EXPERT = "#"
 class Family:
     title: str
     model_class: str
-    #: Reads all but the sizes.
+    #: Reads everything but the sizes from the config.
     read: Callable[[Config, ModelSizes], Settings]
     modules: Sources
-    #: What differs in files that have a tensor for each expert.
-    one_by_one: Sources = field(default_factory=dict)
-    #: What the names start with, but for `lm_head`. Some published files leave it out.
+    #: Overrides `modules` for files that have separate tensors for each expert.
+    per_expert: Sources = field(default_factory=dict)
+    #: The prefix of all names except `lm_head`. Some published files leave it out.
     base: str = "model."
     layer: str = "layers"
-    #: For the table in the docs.
+    #: Shown in the docs' table of families.
     notes: str = ""
 
     def sources(
         self, name: str, prefix: str, fused_experts: bool
     ) -> tuple[tuple[str, ...], Transform]:
-        table = self.modules if fused_experts else self.modules | self.one_by_one
+        """Returns the Hugging Face names for Megatron's tensor `name`, and their transform."""
+        table = self.modules if fused_experts else self.modules | self.per_expert
         if name in table:
             tensors, transform = table[name]
             return tuple(prefix + each for each in tensors.split()), transform

@@ -6,11 +6,9 @@ from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families import experts, llama
 from mindspeed_tp.hf.families.family import Family
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.hf.tensors import MLP
-from mindspeed_tp.hf.transforms import (
-    SAME,
-)
+from mindspeed_tp.hf.transforms import SAME
 
 _MODULES = llama.MODULES | {
     f"{MLP}linear_fc1.": ("mlp.gate_up_proj", SAME),
@@ -43,6 +41,6 @@ GLM4_MOE = Family(
     "Glm4MoeForCausalLM",
     _glm4_moe,
     experts.MODULES | experts.shared("mlp.shared_experts"),
-    experts.one_by_one(),
+    experts.per_expert(),
     notes="Its layer for multi-token prediction is left out",
 )

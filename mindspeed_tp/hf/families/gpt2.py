@@ -5,13 +5,9 @@ from __future__ import annotations
 from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families.family import Family
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.hf.tensors import ATTENTION, MLP
-from mindspeed_tp.hf.transforms import (
-    SAME,
-    TRANSPOSED,
-    TRANSPOSED_QKV,
-)
+from mindspeed_tp.hf.transforms import SAME, TRANSPOSED, TRANSPOSED_QKV
 
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 
@@ -42,7 +38,7 @@ def _read(config: Config, sizes: ModelSizes) -> Settings:
     config.require("add_cross_attention", None, False)
     config.require("embd_pdrop", config["resid_pdrop"])  # Megatron has one option for both.
     config.ignore("reorder_and_upcast_attn attention_dropout")  # These only pick a kernel.
-    # For the heads of other tasks.
+    # Only the heads for other tasks read these.
     config.ignore("hidden_dropout summary_activation summary_first_dropout summary_last_dropout")
     config.ignore("summary_proj_to_labels summary_type summary_use_proj")
     return shaped(config, sizes) | {

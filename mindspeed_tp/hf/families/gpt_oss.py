@@ -6,13 +6,9 @@ from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families import experts, llama, rope, windows
 from mindspeed_tp.hf.families.family import Family
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.hf.tensors import ATTENTION, EXPERTS, ROUTER
-from mindspeed_tp.hf.transforms import (
-    ALTERNATING_GATE_AND_UP,
-    SAME,
-    TRANSPOSED,
-)
+from mindspeed_tp.hf.transforms import ALTERNATING_GATE_AND_UP, SAME, TRANSPOSED
 
 _MODULES = llama.MODULES | {
     f"{ATTENTION}core_attention.softmax_offset": ("self_attn.sinks", SAME),
@@ -26,7 +22,7 @@ _MODULES = llama.MODULES | {
 
 def _read(config: Config, sizes: ModelSizes) -> Settings:
     config.require("attention_bias", True)
-    config.require("swiglu_alpha", 1.702, None)  # That of Megatron's quick GELU.
+    config.require("swiglu_alpha", 1.702, None)  # Megatron's quick GELU has this constant.
     return {
         **llama.layers(config),
         **rope.read(rope.parameters(config)),

@@ -6,13 +6,9 @@ from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families import rope
 from mindspeed_tp.hf.families.family import Family
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.hf.tensors import ATTENTION, MLP
-from mindspeed_tp.hf.transforms import (
-    GATE_AND_UP,
-    Q_K_AND_V,
-    SAME,
-)
+from mindspeed_tp.hf.transforms import GATE_AND_UP, Q_K_AND_V, SAME
 
 MODULES = {
     "embedding.word_embeddings.": ("embed_tokens", SAME),
@@ -29,7 +25,7 @@ MODULES = {
 
 
 def layers(config: Config) -> Settings:
-    """All but the activation and the positions."""
+    """Reads a Llama-like layer's options, except for the activation and RoPE."""
     return {
         "add_bias_linear": False,
         "normalization": "RMSNorm",
@@ -41,6 +37,7 @@ def layers(config: Config) -> Settings:
 
 
 def shaped(config: Config, **rope_options: bool) -> Settings:
+    """Reads the options that all Llama-like families with SwiGLU have."""
     config.require("hidden_act", "silu")
     return layers(config) | rope.read(rope.parameters(config), **rope_options)
 

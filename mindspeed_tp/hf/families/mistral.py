@@ -6,7 +6,7 @@ from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families import experts, llama, windows
 from mindspeed_tp.hf.families.family import Family
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 
 
 def _mistral(config: Config, sizes: ModelSizes) -> Settings:
@@ -14,7 +14,7 @@ def _mistral(config: Config, sizes: ModelSizes) -> Settings:
 
 
 def _mixtral(config: Config, sizes: ModelSizes) -> Settings:
-    config.require("router_jitter_noise", 0)  # Megatron's reaches only the router.
+    config.require("router_jitter_noise", 0)  # Megatron's jitter does not reach the experts.
     return _mistral(config, sizes) | experts.softmax_router(config, sizes, normalises=True)
 
 
@@ -24,6 +24,6 @@ MIXTRAL = Family(
     "MixtralForCausalLM",
     _mixtral,
     experts.MODULES,
-    experts.one_by_one("block_sparse_moe", gate="w1", up="w3", down="w2"),
+    experts.per_expert("block_sparse_moe", gate="w1", up="w3", down="w2"),
     notes="Without `router_jitter_noise`",
 )

@@ -6,12 +6,9 @@ from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families import llama, windows
 from mindspeed_tp.hf.families.family import Family
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.hf.tensors import ATTENTION, MLP
-from mindspeed_tp.hf.transforms import (
-    JOINED_QKV,
-    SAME,
-)
+from mindspeed_tp.hf.transforms import JOINED_QKV, SAME
 
 _MODULES = llama.MODULES | {
     f"{ATTENTION}linear_qkv.": ("self_attn.qkv_proj", JOINED_QKV),

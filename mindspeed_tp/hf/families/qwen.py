@@ -6,7 +6,7 @@ from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families import llama, windows
 from mindspeed_tp.hf.families.family import Family
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 
 
 def _qwen2(config: Config, sizes: ModelSizes) -> Settings:

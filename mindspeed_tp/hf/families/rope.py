@@ -7,13 +7,13 @@ import math
 from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 
-_MAX_BASE = 2**53  # Its flag takes whole numbers, and a float holds these exactly.
+_MAX_BASE = 2**53  # --rotary-base takes integers, and a float is exact up to here.
 _LLAMA3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _LLAMA3_IN_MEGATRON = (8, 1, 4, 8192)
 
 
 def parameters(config: Config) -> Config:
-    """transformers 5 keeps them all in rope_parameters; 4 has them in three fields."""
+    """Collects RoPE's parameters: one field in transformers 5, and three in transformers 4."""
     names = ("rope_theta", "partial_rotary_factor")
     older = {name: config[name] for name in names if config.gives(name)}
     scaling, newer = config["rope_scaling"], config["rope_parameters"]
@@ -27,7 +27,7 @@ def kind_of(rope: Config, *supported: str) -> str:
 
 
 def read(rope: Config, partial: bool = False, interleaved: bool = False) -> Settings:
-    """`partial` says whether the family can leave a part of each head unrotated."""
+    """Reads RoPE's options. `partial` says whether the family can rotate only part of a head."""
     kind, percent = kind_of(rope, "default", "linear", "llama3", "yarn"), 1.0
     if partial or kind != "default":  # Elsewhere transformers ignores it.
         percent = rope.number("partial_rotary_factor", 1.0)
@@ -40,7 +40,7 @@ def read(rope: Config, partial: bool = False, interleaved: bool = False) -> Sett
         "rotary_interleaved": interleaved,
     }
     if kind == "linear":
-        settings["seq_len_interpolation_factor"] = rope.size("factor")  # Its flag takes no other.
+        settings["seq_len_interpolation_factor"] = rope.size("factor")  # Its flag is an integer.
     if kind == "llama3":
         numbers = tuple(map(rope.number, _LLAMA3))
         is_built_in = numbers == _LLAMA3_IN_MEGATRON
@@ -67,7 +67,7 @@ def read_for_latents(rope: Config) -> Settings:
 
 
 def _yarn(rope: Config) -> Settings:
-    """Megatron scales by `m(mscale) / m(mscale_all_dim)`, where `m(x) = 1 + x * slope`."""
+    """Reads YaRN. Megatron scales by `m(mscale) / m(mscale_all_dim)`, `m(x) = 1 + x * slope`."""
 
     def number(key: str, default: float) -> float:  # transformers takes 0 for absent.
         return rope.number(key) if rope[key] else default

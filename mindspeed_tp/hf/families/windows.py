@@ -5,17 +5,18 @@ from __future__ import annotations
 from mindspeed_tp.hf import options
 from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
-from mindspeed_tp.hf.sizes.model import ModelSizes
+from mindspeed_tp.hf.sizes import ModelSizes
 
 
 def on_all_layers(config: Config) -> Settings:
     size = config.size_or_null("sliding_window")
-    return {"window_size": size and (size - 1, 0)}  # It counts the query's own key.
+    return {"window_size": size and (size - 1, 0)}  # transformers counts the query too.
 
 
 def by_layer_type(config: Config, sizes: ModelSizes) -> Settings:
-    config.ignore("use_sliding_window max_window_layers sliding_window")  # They lead to the types.
-    kinds = layers_with_one(config, sizes)
+    # transformers has already turned these into layer_types.
+    config.ignore("use_sliding_window max_window_layers sliding_window")
+    kinds = sliding_layers(config, sizes)
     if not any(kinds):
         return {}
     return {
@@ -24,5 +25,5 @@ def by_layer_type(config: Config, sizes: ModelSizes) -> Settings:
     }
 
 
-def layers_with_one(config: Config, sizes: ModelSizes) -> list[int]:
+def sliding_layers(config: Config, sizes: ModelSizes) -> list[int]:
     return config.for_each_layer("layer_types", sizes.layers, "full_attention", "sliding_attention")

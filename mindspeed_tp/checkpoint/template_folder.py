@@ -1,4 +1,4 @@
-"""The folder beside a checkpoint's iterations with the config and tokenizer that it began as."""
+"""The `huggingface` folder of a checkpoint, with the imported model's config and tokenizer."""
 
 from __future__ import annotations
 
@@ -10,15 +10,18 @@ from mindspeed_tp.checkpoint.torch_dist import TRACKER
 from mindspeed_tp.hf import hub
 from mindspeed_tp.hf.model import NAMING
 
-PATTERN_FOLDER = "huggingface"
+TEMPLATE_FOLDER = "huggingface"
 
 
 def require_one_model(loaded: Path | None, save: Path) -> None:
-    """All iterations in `save` share one pattern. `loaded` is None for a run from scratch."""
-    kept = save / PATTERN_FOLDER
-    if loaded and (loaded / PATTERN_FOLDER).is_dir():
+    """Refuses a `save` folder that holds a run with another config or tokenizer.
+
+    `loaded` is the checkpoint that this run starts from, or None for a run from scratch.
+    """
+    kept = save / TEMPLATE_FOLDER
+    if loaded and (loaded / TEMPLATE_FOLDER).is_dir():
         if kept.is_dir():
-            conflict = _files_in(kept) != _files_in(loaded / PATTERN_FOLDER)
+            conflict = _files_in(kept) != _files_in(loaded / TEMPLATE_FOLDER)
         else:
             conflict = (save / TRACKER).exists()
     else:  # Only an import writes that file, so a folder that the user put there may stay.
@@ -27,18 +30,19 @@ def require_one_model(loaded: Path | None, save: Path) -> None:
         start = f"from {loaded}" if loaded else "from scratch"
         raise ValueError(
             f"This run starts {start}, but --save {save} holds a run with another config or "
-            f"tokenizer. export-hf would take {kept} for both. Choose another folder for --save."
+            f"tokenizer. export-hf would use {kept} for both. Choose another folder for --save."
         )
 
 
 def pass_on(loaded: Path, save: Path) -> None:
-    if (loaded / PATTERN_FOLDER).is_dir() and not (save / PATTERN_FOLDER).exists():
-        with new_folder(save / PATTERN_FOLDER, overwrite=False) as folder:
-            shutil.copytree(loaded / PATTERN_FOLDER, folder, dirs_exist_ok=True)
+    """Copies the `huggingface` folder from `loaded` to `save`, unless `save` has one."""
+    if (loaded / TEMPLATE_FOLDER).is_dir() and not (save / TEMPLATE_FOLDER).exists():
+        with new_folder(save / TEMPLATE_FOLDER, overwrite=False) as folder:
+            shutil.copytree(loaded / TEMPLATE_FOLDER, folder, dirs_exist_ok=True)
 
 
 def _files_in(folder: Path) -> dict[Path, object]:
-    """The config counts by its content, since releases write it with different spacing."""
+    """Returns each file's content. config.json is parsed, since its spacing may differ."""
     config = folder / "config.json"
     return {
         file.relative_to(folder): hub.read_json(file) if file == config else file.read_bytes()

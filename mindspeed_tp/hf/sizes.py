@@ -1,0 +1,230 @@
+"""Reads a model's sizes from its Hugging Face config, for both `plan` and the conversions.
+
+This module imports neither torch nor transformers. If the config leaves out a size that only
+transformers knows, `read` raises `MissingKeyError`, and `completion.py` can fill it in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from mindspeed_tp.hf.config import Config
+from mindspeed_tp.layout import ModelShape, cost, limits
+from mindspeed_tp.layout.cost import Entries
+from mindspeed_tp.layout.model import Experts, Latent
+
+TIED = "tie_word_embeddings"
+_GROUPS, _HEAD_SIZE, _TOP_K = "num_key_value_heads", "head_dim", "num_experts_per_tok"
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    """The sizes of a whole model, from a Hugging Face config or from Megatron's flags."""
+
+    shape: ModelShape
+    layers: int
+    #: Whether the output layer uses the embedding's weight.
+    tied: bool
+    #: The number of parameters in matrices that are never split, such as position embeddings.
+    replicated: int = 0
+    #: A sentence for each thing that the input left open and that was assumed.
+    assumed: tuple[str, ...] = ()
+    #: For each layer, 1 if it has experts and 0 if not. Empty for a dense model.
+    layer_kinds: tuple[int, ...] = ()
+    #: The number of experts that each token is routed to.
+    top_k: int = 0
+
+    @property
+    def expert_layers(self) -> int:
+        return sum(self.layer_kinds)
+
+    def with_experts(
+        self, number: int, width: int, shared_width: int | None, kinds: Iterable[int], top_k: int
+    ) -> ModelSizes:
+        """Returns a copy with `number` experts in each layer whose entry in `kinds` is true."""
+        kinds = tuple(map(int, kinds))
+        if not any(kinds):
+            return self
+        if top_k > number:
+            raise ValueError(
+                f"Each token would be routed to {top_k} of {number} experts. Lower "
+                "--moe-router-topk, or num_experts_per_tok in config.json."
+            )
+        experts = Experts(width, 1, shared_width or None, all(kinds), number)
+        shape = replace(self.shape, experts=experts)
+        routers = self.replicated + sum(kinds) * cost.router(shape)
+        return replace(self, shape=shape, replicated=routers, layer_kinds=kinds, top_k=top_k)
+
+    def with_latent_attention(
+        self, query_rank: int | None, kv_rank: int, plain: int, rotary: int, value: int
+    ) -> ModelSizes:
+        """Returns a copy with multi-latent attention.
+
+        A head's key has `plain` features without RoPE and `rotary` features with it. Its value
+        has `value` features. `query_rank` is None if queries have no down-projection.
+        """
+        latent = Latent(query_rank, kv_rank + rotary, plain + rotary, plain + value, value)
+        shape = replace(self.shape, groups=self.shape.heads, output_gate=False, latent=latent)
+        down = self.replicated + self.layers * cost.down_projections(shape)
+        return replace(self, shape=shape, replicated=down)
+
+    def assuming(self, *sentences: str) -> ModelSizes:
+        return replace(self, assumed=(*self.assumed, *sentences))
+
+    def dense_parameters(self, entries: Entries, rank: int) -> int:
+        """Counts the parameters in one TP rank's shards, without those of routed experts."""
+        return (
+            self.layers * entries.attention.sizes[rank]
+            + (self.layers - self.expert_layers) * entries.mlp.sizes[rank]
+            + self.expert_layers * entries.shared_experts.sizes[rank]
+            + (1 if self.tied else 2) * entries.vocabulary.sizes[rank]
+        )
+
+    def split_parameters(self) -> int:
+        """Counts the parameters of all matrices that are split, over all ranks."""
+        entries, experts = Entries.of_stock(self.shape, 1), self.shape.experts
+        in_experts = self.expert_layers * experts.number * entries.expert.total if experts else 0
+        return self.dense_parameters(entries, 0) + in_experts
+
+
+@dataclass(frozen=True)
+class SizeKeys:
+    """The config keys under which a family states each size. Several keys are synonyms.
+
+    A size is derived if it has no key, is null, or is `optional` and absent: each head has its
+    own K/V, the heads fill the hidden size, and an ungated FFN is four times the hidden size.
+    """
+
+    hidden: tuple[str, ...] = ("hidden_size",)
+    layers: tuple[str, ...] = ("num_hidden_layers",)
+    heads: tuple[str, ...] = ("num_attention_heads",)
+    groups: tuple[str, ...] = (_GROUPS,)
+    head_size: tuple[str, ...] = (_HEAD_SIZE,)
+    ffn: tuple[str, ...] = ("intermediate_size",)
+    vocabulary: tuple[str, ...] = ("vocab_size",)
+    #: The number of rows of a learned position embedding.
+    positions: tuple[str, ...] = ()
+    gated: bool = True
+    #: The keys that published configs leave out, and that need no look-up in transformers.
+    #: An absent `TIED` means tied here, since transformers 4 saved that key only if it was false.
+    optional: tuple[str, ...] = ()
+    #: Adds the experts and latent attention, if the family has them.
+    read_experts: Callable[[Config, ModelSizes], ModelSizes] | None = None
+
+
+def read(config: Config, keys: SizeKeys) -> ModelSizes:
+    """Returns the sizes that `config` states under `keys`."""
+
+    def size(names: tuple[str, ...], derived: int | None) -> int:
+        if names and names[0] not in keys.optional:
+            config.require_key(*names)
+        return config.size(*names, default=derived)
+
+    hidden = config.size(*keys.hidden)
+    heads = config.size(*keys.heads, limit=limits.MAX_HEADS)
+    if hidden < heads and not config.gives(*keys.head_size):
+        raise ValueError(f"{config.file} has {heads} heads, but a hidden size of only {hidden}.")
+    shape = ModelShape(
+        hidden=hidden,
+        heads=heads,
+        groups=size(keys.groups, derived=heads),
+        head_size=size(keys.head_size, derived=hidden // heads),
+        ffn=size(keys.ffn, derived=None if keys.gated else 4 * hidden),
+        gated=keys.gated,
+        vocabulary=config.size(*keys.vocabulary),
+    )
+    if TIED not in keys.optional:
+        config.require_key(TIED)
+    model = ModelSizes(
+        shape,
+        layers=config.size(*keys.layers, limit=limits.MAX_LAYERS),
+        tied=config.switch(TIED, default=TIED in keys.optional),
+        replicated=config.size(*keys.positions) * hidden if keys.positions else 0,
+    )
+    return keys.read_experts(config, model) if keys.read_experts else model
+
+
+def _experts_in_every_layer(config: Config, model: ModelSizes) -> ModelSizes:
+    number = config.size("num_local_experts", "num_experts")
+    return model.with_experts(
+        number, model.shape.ffn, None, [1] * model.layers, config.size(_TOP_K)
+    )
+
+
+def _qwen_experts(config: Config, model: ModelSizes, has_shared: bool = False) -> ModelSizes:
+    dense, every = config.layers("mlp_only_layers"), config.size("decoder_sparse_step")
+    return model.with_experts(
+        number=config.size("num_experts", "num_local_experts"),
+        width=config.size("moe_intermediate_size"),
+        shared_width=config.count("shared_expert_intermediate_size") if has_shared else None,
+        kinds=((n + 1) % every == 0 and n not in dense for n in range(model.layers)),
+        top_k=config.size(_TOP_K),
+    )
+
+
+def _experts_after_dense_layers(config: Config, model: ModelSizes) -> ModelSizes:
+    # The model's remote code obeys this key, and transformers does not.
+    config.as_written().require("moe_layer_freq", 1, None)
+    config.require_key(_TOP_K)
+    if config["num_nextn_predict_layers"]:
+        model = model.assuming("The layers of num_nextn_predict_layers are not trained.")
+    if not config.gives(_TOP_K):
+        model = model.assuming(f"Each token is routed to 2 experts, since {_TOP_K} is not set.")
+    width, dense = config.size("moe_intermediate_size"), config.count("first_k_dense_replace")
+    return model.with_experts(
+        number=config.size("n_routed_experts", "num_local_experts", "num_experts"),
+        width=width,
+        shared_width=width * config.count("n_shared_experts"),
+        kinds=(n >= dense for n in range(model.layers)),
+        top_k=config.size(_TOP_K, default=2),
+    )
+
+
+def _latent_attention_and_experts(config: Config, model: ModelSizes) -> ModelSizes:
+    config.require_key("q_lora_rank")
+    model = model.with_latent_attention(
+        query_rank=config.size_or_null("q_lora_rank"),
+        kv_rank=config.size("kv_lora_rank"),
+        plain=config.size("qk_nope_head_dim"),
+        rotary=config.size("qk_rope_head_dim"),
+        value=config.size("v_head_dim"),
+    )
+    return _experts_after_dense_layers(config, model)
+
+
+_MISTRAL = SizeKeys(optional=(_HEAD_SIZE,))
+_GPT2 = SizeKeys(
+    hidden=("n_embd", "hidden_size"),
+    layers=("n_layer", "num_hidden_layers"),
+    heads=("n_head", "num_attention_heads"),
+    groups=(),
+    head_size=(),
+    ffn=("n_inner",),
+    positions=("n_positions", "max_position_embeddings"),
+    gated=False,
+    optional=("n_inner", TIED),
+)
+
+#: By `model_type`: the families that are converted, and two more whose experts read the same way.
+KEYS = {
+    "llama": SizeKeys(optional=(_HEAD_SIZE, _GROUPS)),
+    "smollm3": SizeKeys(optional=(_HEAD_SIZE, TIED)),
+    **dict.fromkeys(["mistral", "phi3", "qwen2"], _MISTRAL),
+    **dict.fromkeys(["glm", "glm4", "qwen3"], SizeKeys()),
+    **dict.fromkeys(["gemma", "gemma2", "gemma3_text"], SizeKeys(optional=(TIED,))),
+    "gpt2": _GPT2,
+    "bloom": replace(_GPT2, hidden=("hidden_size", "n_embed"), ffn=(), positions=()),
+    "gpt_oss": SizeKeys(read_experts=_experts_in_every_layer),
+    **dict.fromkeys(["mixtral", "olmoe"], replace(_MISTRAL, read_experts=_experts_in_every_layer)),
+    "qwen2_moe": replace(_MISTRAL, read_experts=partial(_qwen_experts, has_shared=True)),
+    "qwen3_moe": replace(_MISTRAL, read_experts=_qwen_experts),
+    "glm4_moe": replace(_MISTRAL, read_experts=_experts_after_dense_layers),
+    **dict.fromkeys(
+        ["deepseek_v2", "deepseek_v3"],
+        SizeKeys(groups=(), head_size=(), read_experts=_latent_attention_and_experts),
+    ),
+}
+#: The model types that transformers knows under another name.
+ALIASES = {"kimi_k2": "deepseek_v3"}
