@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mindspeed_tp import environment
 from mindspeed_tp.collectives import sequence_length
 from mindspeed_tp.layout import ModelShape, Split, alternatives, load_balancing, plan, traffic, work
-from mindspeed_tp.layout.cost import Entries
+from mindspeed_tp.layout.cost import WeightCounts
 from mindspeed_tp.layout.step import BF16_BYTES, Step
 
 LENGTHS = (2048, 32768)
@@ -124,7 +124,7 @@ def _beside_predictions(shape: ModelShape, step: Step, traces: Sequence[Trace]) 
         plan(shape, ranks),
         load_balancing.cost_on("cpu", environment.load_balancing()),
     )
-    entries = Entries.of_layout(layout)
+    entries = WeightCounts.of_layout(layout)
     matrices = {"attention": entries.attention, "mlp": entries.mlp, "output": entries.vocabulary}
     flops_per_work = 6 * step.length  # Backward is twice forward, and a multiply-add is two FLOPs.
     predicted = {

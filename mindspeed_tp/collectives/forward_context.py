@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from mindspeed_tp.layout import Split
-from mindspeed_tp.layout.cuts import Cut
+from mindspeed_tp.layout.split_registry import FeatureSplit
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -43,7 +43,7 @@ class ForwardContext(NamedTuple):
     #: In the router: the factors of its z-loss, in the log and in the gradient.
     z_loss_factors: tuple[Tensor | float, Tensor | float] | None = None
     #: In a model's loss: that model's vocabulary.
-    vocabulary: Cut | None = None
+    vocabulary: FeatureSplit | None = None
     #: In a loss: the logits and the targets need nothing more to suit stock's code.
     logits_are_stocks: bool = False
     #: The module whose hook entered this context, and the context that it found.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.first_order import first_order
+from mindspeed_tp.collectives.double_backward import no_double_backward
 from mindspeed_tp.collectives.strategies import strategy_for
 from mindspeed_tp.collectives.transfers import all_to_all
 from mindspeed_tp.layout import Split
@@ -103,7 +103,7 @@ class _Pair(torch.autograd.Function):
         return step(tensor, split, group, dim)
 
     @staticmethod
-    @first_order
+    @no_double_backward
     def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.adjoint(gradient, *ctx.arguments), None, None, None, None, None
 
@@ -117,7 +117,7 @@ class _Exchange(torch.autograd.Function):
         return all_to_all(rows, to, source, group).wait()
 
     @staticmethod
-    @first_order
+    @no_double_backward
     def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return all_to_all(gradient, *ctx.way_back).wait(), None, None, None
 
@@ -130,7 +130,7 @@ class _AllReduce(torch.autograd.Function):
         return term
 
     @staticmethod
-    @first_order
+    @no_double_backward
     def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
@@ -142,7 +142,7 @@ class _SumGradients(torch.autograd.Function):
         return whole.view_as(whole)
 
     @staticmethod
-    @first_order
+    @no_double_backward
     def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor, None]:
         total = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=ctx.group)

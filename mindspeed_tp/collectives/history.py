@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import forward_context
 from mindspeed_tp.layout import Split
-from mindspeed_tp.layout.cuts import Cuts
+from mindspeed_tp.layout.split_registry import SplitRegistry
 
 
 @dataclass
@@ -27,7 +27,7 @@ class History:
     #: Only in a pass: each way in which it has split a sequence.
     sequence_splits: set[Split] = field(default_factory=set)
     #: Only in the process: how the features of each layer that was built on the group are split.
-    cuts: Cuts = field(default_factory=Cuts)
+    registry: SplitRegistry = field(default_factory=SplitRegistry)
 
 
 histories: WeakKeyDictionary[ProcessGroup, History] = WeakKeyDictionary()
@@ -46,8 +46,8 @@ def in_pass(group: ProcessGroup) -> History:
     return of_pass.get(group) or of_pass.setdefault(group, History())
 
 
-def cuts_of(group: ProcessGroup) -> Cuts:
-    return in_process(group).cuts
+def registry_of(group: ProcessGroup) -> SplitRegistry:
+    return in_process(group).registry
 
 
 def record_features(split: Split, group: ProcessGroup) -> Split:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.first_order import first_order
+from mindspeed_tp.collectives.double_backward import no_double_backward
 from mindspeed_tp.collectives.transfers import Pending, all_to_all
 from mindspeed_tp.layout import HeadLayout
 
@@ -97,7 +97,7 @@ class _UnpackQKV(torch.autograd.Function):
         return query, key, value
 
     @staticmethod
-    @first_order
+    @no_double_backward
     def backward(
         ctx: Any, _: object, query: Tensor, key: Tensor, value: Tensor
     ) -> tuple[Tensor | None, ...]:

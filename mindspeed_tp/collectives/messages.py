@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.first_order import first_order
+from mindspeed_tp.collectives.double_backward import no_double_backward
 from mindspeed_tp.collectives.transfers import Pending, all_to_all
 
 
-class Slot(NamedTuple):
+class MessagePart(NamedTuple):
     """One tensor of a message: the other rank, and its shape."""
 
     peer: int
@@ -28,13 +28,13 @@ class Messages:
     takes tensors that it only `follows` in the graph, and returns an empty one for the next.
     """
 
-    def __init__(self, group: ProcessGroup, expected: Sequence[Slot]) -> None:
-        self.group, self.incoming, self.outgoing = group, expected, list[Slot]()
+    def __init__(self, group: ProcessGroup, expected: Sequence[MessagePart]) -> None:
+        self.group, self.incoming, self.outgoing = group, expected, list[MessagePart]()
         self._in_flight: Pending | None = None
 
     def send(self, tensors: Sequence[tuple[int, Tensor]], *follows: Tensor) -> Tensor:
         """Each tensor to its rank. They travel in the type of the first of `follows`."""
-        self.outgoing = [Slot(peer, tensor.shape) for peer, tensor in tensors]
+        self.outgoing = [MessagePart(peer, tensor.shape) for peer, tensor in tensors]
         return _Send.apply(self, *(tensor for _, tensor in tensors), *follows)
 
     def receive(self, sent: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -42,7 +42,11 @@ class Messages:
         return link, tensors
 
     def start(
-        self, like: Tensor, tensors: Sequence[Tensor], to: Sequence[Slot], source: Sequence[Slot]
+        self,
+        like: Tensor,
+        tensors: Sequence[Tensor],
+        to: Sequence[MessagePart],
+        source: Sequence[MessagePart],
     ) -> None:
         sizes = self._sizes(to)
         buffer = like.new_empty(sum(sizes))
@@ -50,19 +54,19 @@ class Messages:
             place.copy_(tensor)
         self._in_flight = all_to_all(buffer, sizes, self._sizes(source), self.group)
 
-    def finish(self, source: Sequence[Slot]) -> list[Tensor]:
+    def finish(self, source: Sequence[MessagePart]) -> list[Tensor]:
         pending, self._in_flight = self._in_flight, None
         assert pending is not None
         return _places(pending.wait(), source)
 
-    def _sizes(self, slots: Sequence[Slot]) -> list[int]:
+    def _sizes(self, slots: Sequence[MessagePart]) -> list[int]:
         sizes = [0] * self.group.size()
         for peer, shape in slots:
             sizes[peer] += prod(shape)
         return sizes
 
 
-def _places(buffer: Tensor, slots: Sequence[Slot]) -> list[Tensor]:
+def _places(buffer: Tensor, slots: Sequence[MessagePart]) -> list[Tensor]:
     """Views in the order of `slots`. In the buffer they lie rank by rank."""
     order = sorted(range(len(slots)), key=lambda index: slots[index].peer)
     pieces = buffer.split([prod(slots[index].shape) for index in order]) if slots else ()
@@ -79,7 +83,7 @@ class _Send(torch.autograd.Function):
         return follows[0].new_empty(0)
 
     @staticmethod
-    @first_order
+    @no_double_backward
     def backward(ctx: Any, _: object, link: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.messages.finish(ctx.messages.outgoing), *[None] * ctx.follows
 
@@ -91,7 +95,7 @@ class _Receive(torch.autograd.Function):
         return sent.new_empty(0), *messages.finish(messages.incoming)
 
     @staticmethod
-    @first_order
+    @no_double_backward
     def backward(ctx: Any, _: object, link: Tensor, *gradients: Tensor) -> tuple[None, Tensor]:
         messages = ctx.messages
         messages.start(link, gradients, messages.incoming, messages.outgoing)

@@ -12,7 +12,7 @@ from functools import partial
 
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.layout import ModelShape, cost, limits
-from mindspeed_tp.layout.cost import Entries
+from mindspeed_tp.layout.cost import WeightCounts
 from mindspeed_tp.layout.model import Experts, Latent
 
 TIED = "tie_word_embeddings"
@@ -73,7 +73,7 @@ class ModelSizes:
     def assuming(self, *sentences: str) -> ModelSizes:
         return replace(self, assumed=(*self.assumed, *sentences))
 
-    def dense_parameters(self, entries: Entries, rank: int) -> int:
+    def dense_parameters(self, entries: WeightCounts, rank: int) -> int:
         """Counts the parameters in one TP rank's shards, without those of routed experts."""
         return (
             self.layers * entries.attention.sizes[rank]
@@ -84,7 +84,7 @@ class ModelSizes:
 
     def split_parameters(self) -> int:
         """Counts the parameters of all matrices that are split, over all ranks."""
-        entries, experts = Entries.of_stock(self.shape, 1), self.shape.experts
+        entries, experts = WeightCounts.of_stock(self.shape, 1), self.shape.experts
         in_experts = self.expert_layers * experts.number * entries.expert.total if experts else 0
         return self.dense_parameters(entries, 0) + in_experts
 

@@ -64,7 +64,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         soft_cap: float | None = None,
         **options: Any,
     ) -> None:
-        heads = layout.attention.held[pg_collection.tp.rank()]
+        heads = layout.attention.heads_by_rank[pg_collection.tp.rank()]
         # To stock's code, every rank has this one's heads, each with a K and V of its own.
         nominal = config_with(
             config,

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import functions, sequence
-from mindspeed_tp.collectives.history import cuts_of, record_features
+from mindspeed_tp.collectives.history import record_features, registry_of
 from mindspeed_tp.collectives.kv_exchange import KVExchange
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers.initialization import InitMethod
@@ -131,7 +131,7 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
             return output_parallel
         self._require_consecutive("gather_output")
         width = state_of(self).logits_width or output_parallel.size(-1)
-        cuts_of(self.tp_group).record_gather(width)
+        registry_of(self.tp_group).record_gather(width)
         return functions.gather(output_parallel, self.shard_spec.split, self.tp_group, dim=-1)
 
     def _checked_weight(self, supplied: Tensor | None) -> Tensor:

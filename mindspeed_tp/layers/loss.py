@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import forward_context
-from mindspeed_tp.collectives.history import cuts_of
+from mindspeed_tp.collectives.history import registry_of
 from mindspeed_tp.layers.sharded import tp_group_or_default
 from mindspeed_tp.ops.cross_entropy import LossOptions, token_losses
 from mindspeed_tp.ops.indices import require_in_vocabulary
@@ -68,4 +68,4 @@ def megatron_cross_entropy(
 def own_classes(logits: Tensor, group: ProcessGroup) -> int:
     """How many columns of this rank's `[..., width]` logits are classes, and not spare."""
     vocabulary = forward_context.current().vocabulary
-    return cuts_of(group).classes_in(logits.size(-1), group.rank(), vocabulary)
+    return registry_of(group).classes_in(logits.size(-1), group.rank(), vocabulary)

@@ -15,7 +15,7 @@ from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
-from mindspeed_tp.collectives.history import cuts_of, record_features
+from mindspeed_tp.collectives.history import record_features, registry_of
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.checkpoints import placed_by
@@ -23,9 +23,9 @@ from mindspeed_tp.layers.initialization import InitMethod, reset_parameters
 from mindspeed_tp.layers.shard_spec import ShardSpec, strided
 from mindspeed_tp.layers.state import state_of
 from mindspeed_tp.layout import Split, refusals
-from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.limits import require_one_per_rank
 from mindspeed_tp.layout.reasons import Reasons
+from mindspeed_tp.layout.split_registry import FeatureKind, FeatureSplit
 from mindspeed_tp.ops.user_code import is_user_code
 
 # Both the adaptor and `gpt_from_hf` import it, in order to install the patches.
@@ -169,7 +169,7 @@ class ShardedLayer:
                 raise ValueError(f"{size} features do not form stride={stride} equal blocks.")
             require_one_per_rank(size // stride, "features", ranks)
             spec = strided(0, Split.balanced(size // stride, ranks), stride)
-            cuts_of(group).record(self.direct_cut(spec.split))
+            registry_of(group).record(self.standalone_split(spec.split))
         if (spec.split.total, spec.split.ranks) != (size, ranks):
             raise ValueError(f"Shards {spec.split.sizes} are not {size} features on {ranks} ranks.")
         return replace(spec, group=group, is_stock=False)
@@ -191,9 +191,11 @@ class ShardedLayer:
         return cast(ShardSpec, parameters.weight_spec(self))
 
     @classmethod
-    def direct_cut(cls, split: Split) -> Cut:
+    def standalone_split(cls, split: Split) -> FeatureSplit:
         """Returns what to record for a layer of this class that is built outside any model."""
-        return Cut(split, Use.INNER if cls.split_dims["weight"] else Use.DIRECT)
+        return FeatureSplit(
+            split, FeatureKind.INNER if cls.split_dims["weight"] else FeatureKind.DIRECT
+        )
 
     def is_patched(self) -> bool:
         """Whether a user has patched a method of Megatron's class that our `forward` skips."""
@@ -203,14 +205,14 @@ class ShardedLayer:
         """Also records the layer's width: a hook may gather the output, which is not logits."""
         spec = self.shard_spec
         if spec.dim == 0 and spec.split.even and not state_of(self).logits_width:
-            cuts_of(spec.group).record(Cut(spec.split, Use.INNER))
+            registry_of(spec.group).record(FeatureSplit(spec.split, FeatureKind.INNER))
         return super().register_forward_hook(hook, **options)  # type: ignore[misc]
 
     @torch.no_grad()
     def reshard(self, spec: ShardSpec) -> None:
         """Moves the rows of a newly built layer to follow `spec`. All its ranks call it."""
         old_specs = parameters.specs_of(self)
-        cuts_of(self.shard_spec.group).withdraw(self.direct_cut(self.shard_spec.split))
+        registry_of(self.shard_spec.group).withdraw(self.standalone_split(self.shard_spec.split))
         self._set_spec(replace(spec, group=self.shard_spec.group))
         for name, new in parameters.specs_of(self).items():
             old = old_specs[name]

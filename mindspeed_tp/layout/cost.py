@@ -57,7 +57,7 @@ def router(shape: ModelShape) -> int:
     return shape.hidden * shape.experts.number if shape.experts else 0
 
 
-class Entries(NamedTuple):
+class WeightCounts(NamedTuple):
     """How the entries of a layer's matrices are split. Each costs a token one multiply-add."""
 
     attention: Split
@@ -68,7 +68,7 @@ class Entries(NamedTuple):
     vocabulary: Split
 
     @classmethod
-    def of_layout(cls, layout: ModelLayout) -> Entries:
+    def of_layout(cls, layout: ModelLayout) -> WeightCounts:
         nothing, column = Split((0,) * layout.ranks), ffn_column_cost(layout.shape)
         return cls(
             attention=Split(projections(layout)),
@@ -79,7 +79,7 @@ class Entries(NamedTuple):
         )
 
     @classmethod
-    def of_stock(cls, shape: ModelShape, ranks: int) -> Entries:
+    def of_stock(cls, shape: ModelShape, ranks: int) -> WeightCounts:
         """For a shape that divides."""
         features = [shape.heads * width for width in shape.widths_per_head]
         if not shape.latent:

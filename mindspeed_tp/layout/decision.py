@@ -92,7 +92,7 @@ def _sizes_that_stock_cannot_split(shape: ModelShape, ranks: int, options: Optio
     reasons = shape.uneven_sizes(ranks)
     if shape.groups % ranks and not options.stock_shares_groups:
         reasons.append(Reason(f"{shape.groups} KV groups", axes.HEADS))
-    is_gate_cut = options.stock_cuts_gates or GATE in options.unused
+    is_gate_cut = options.stock_splits_gates or GATE in options.unused
     if shape.output_gate and shape.groups % ranks and not is_gate_cut:
         reasons.append(Reason(f"gated KV groups {shape.groups}", axes.HEADS))
     if (experts := shape.experts) and not experts.counts.even:

@@ -37,12 +37,12 @@ class HeadGroupLayout(HeadLayout):
         return Split.balanced(self.heads.ranks, self.heads.total)
 
     @cached_property
-    def held(self) -> tuple[range, ...]:
+    def heads_by_rank(self) -> tuple[range, ...]:
         by_head = enumerate(self.head_groups.sizes)
         return tuple(range(head, head + 1) for head, size in by_head for _ in range(size))
 
     def head_group_of(self, rank: int) -> range:
-        return self.head_groups.rows(self.held[rank].start)
+        return self.head_groups.rows(self.heads_by_rank[rank].start)
 
     def features(self, per_head: int) -> Split:
         members = self.head_groups.largest
@@ -66,7 +66,7 @@ class HeadGroupLayout(HeadLayout):
     def needed_rows(self, rank: int) -> list[range]:
         """In the fused QKV: its head's query, key and value, and the gates of its own columns."""
         size, per_group = self.head_size, self.heads_per_group
-        group, place = divmod(self.held[rank].start, per_group)
+        group, place = divmod(self.heads_by_rank[rank].start, per_group)
         first = group * (per_group * self.blocks_per_head + 2)
         key = first + per_group * self.blocks_per_head
         rows = [range(block * size, (block + 1) * size) for block in (first + place, key, key + 1)]
@@ -78,7 +78,7 @@ class HeadGroupLayout(HeadLayout):
 
     def owned_groups(self, rank: int) -> list[int]:
         """That of its head, whose rows may lie on any ranks."""
-        return list(self.groups_of(self.held[rank]))
+        return list(self.groups_of(self.heads_by_rank[rank]))
 
     @cached_property
     def kv_sources(self) -> tuple[int | None, ...]:

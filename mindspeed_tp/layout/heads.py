@@ -50,7 +50,7 @@ class HeadLayout:
         return not self.heads.even
 
     @cached_property
-    def held(self) -> tuple[range, ...]:
+    def heads_by_rank(self) -> tuple[range, ...]:
         """For each rank, the heads whose queries, keys and values it gets."""
         return tuple(self.heads.rows(rank) for rank in range(self.heads.ranks))
 
@@ -62,10 +62,10 @@ class HeadLayout:
         """For a linear layer that has so many features for each head."""
         return self.heads.scaled(per_head)
 
-    def held_features(self, rank: int, total: int) -> range:
+    def head_features(self, rank: int, total: int) -> range:
         """Among `total` features that lie head by head, those of the heads that `rank` holds."""
         size = total // self.heads.total
-        return range(self.held[rank].start * size, self.held[rank].stop * size)
+        return range(self.heads_by_rank[rank].start * size, self.heads_by_rank[rank].stop * size)
 
     def groups_of(self, heads: range) -> range:
         return range(heads[0] // self.heads_per_group, heads[-1] // self.heads_per_group + 1)
@@ -77,7 +77,7 @@ class HeadLayout:
     @cached_property
     def kv_parts(self) -> tuple[tuple[KVGroupPart, ...], ...]:
         """For each rank, the groups that it has query heads of."""
-        return tuple(map(self._kv_parts, self.held))
+        return tuple(map(self._kv_parts, self.heads_by_rank))
 
     def _kv_parts(self, heads: range) -> tuple[KVGroupPart, ...]:
         size = self.heads_per_group

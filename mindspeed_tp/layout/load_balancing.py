@@ -95,7 +95,9 @@ def loads(call: Call, tasks: tuple[Task, ...] | None) -> list[int]:
     """Each rank's multiply-adds, with the linears'."""
     queries, pairs = call.queries, Counter[int]()
     if tasks is None:
-        pairs.update({r: len(heads) * queries.pairs for r, heads in enumerate(call.layout.held)})
+        pairs.update(
+            {r: len(heads) * queries.pairs for r, heads in enumerate(call.layout.heads_by_rank)}
+        )
     for task in tasks or ():
         per_head = queries.pairs_before(task.rows.stop) - queries.pairs_before(task.rows.start)
         pairs[task.worker] += len(task.heads) * per_head
@@ -177,7 +179,7 @@ def _lowest(suffices: Callable[[int], bool], enough: int) -> int:
 def _own_stretch(call: Call, rank: int) -> range:
     """Ranks that hold the same head start with equal parts of it."""
     heads, head_group, pairs = (
-        call.layout.held[rank],
+        call.layout.heads_by_rank[rank],
         call.layout.head_group_of(rank),
         call.queries.pairs,
     )

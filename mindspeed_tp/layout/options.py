@@ -41,7 +41,7 @@ class Options:
     unit: int = 1
     #: Whether stock lets ranks share a KV group, and whether it cuts the output gate then.
     stock_shares_groups: bool = True
-    stock_cuts_gates: bool = True
+    stock_splits_gates: bool = True
 
     @classmethod
     def of_flags(cls, flags: Namespace, has_te: bool) -> Options:

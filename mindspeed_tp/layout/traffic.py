@@ -86,7 +86,7 @@ def _for_heads(layout: ModelLayout) -> list[int]:
 
 
 def _of_whole_heads(heads: HeadLayout, split: Split) -> list[int]:
-    return _assembled(split, lambda rank: [heads.held_features(rank, split.total)])
+    return _assembled(split, lambda rank: [heads.head_features(rank, split.total)])
 
 
 def _assembled(split: Split, needed_by: Callable[[int], Sequence[range]]) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mindspeed_tp.layout import cost, load_balancing
-from mindspeed_tp.layout.cost import Entries
+from mindspeed_tp.layout.cost import WeightCounts
 from mindspeed_tp.layout.model import ModelLayout, ModelShape
 from mindspeed_tp.layout.step import Step, places
 
@@ -40,19 +40,19 @@ def of_layout(layout: ModelLayout, step: Step, balancing_cost: load_balancing.Co
     call = step.attention(layout)
     loads = load_balancing.loads(call, load_balancing.tasks_for(call, balancing_cost))
     attention = [load / (step.length * step.batch) for load in loads]
-    return _with_other_blocks(attention, Entries.of_layout(layout), layout.shape, step)
+    return _with_other_blocks(attention, WeightCounts.of_layout(layout), layout.shape, step)
 
 
 def of_stock(shape: ModelShape, ranks: int, step: Step) -> Work:
     """In equal shards. Its total is the useful work, whether the shape divides or not."""
-    entries = Entries.of_stock(shape, ranks)
+    entries = WeightCounts.of_stock(shape, ranks)
     core = shape.heads * sum(shape.key_and_value_size) * (step.length + 1) / 2
     attention = [(entries.attention.total + core) / ranks] * ranks
     return _with_other_blocks(attention, entries, shape, step)
 
 
 def _with_other_blocks(
-    attention: Sequence[float], entries: Entries, shape: ModelShape, step: Step
+    attention: Sequence[float], entries: WeightCounts, shape: ModelShape, step: Step
 ) -> Work:
     ranks = len(attention)
     devices = places(shape, ranks)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.backends import backend_of
-from mindspeed_tp.collectives.first_order import first_order
+from mindspeed_tp.collectives.double_backward import no_double_backward
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class _TokenLosses(torch.autograd.Function):
         loss = log_sum - sums[0]
         smoothing = total_weight * log_sum - sums[2] if options.smoothed else torch.zeros_like(peak)
         # Save a detached alias, so that `_can_overwrite` can count the caller's references.
-        # Save `loss` too: through it, a second derivative reaches `first_order`'s error.
+        # Save `loss` too: through it, a second derivative reaches `no_double_backward`'s error.
         ctx.save_for_backward(
             logits.detach(), peak, sums[1], column, here, class_weight, total_weight, loss
         )
@@ -118,7 +118,7 @@ class _TokenLosses(torch.autograd.Function):
         return loss, smoothing, classes
 
     @staticmethod
-    @first_order
+    @no_double_backward
     def backward(
         ctx: Any, saved: tuple, loss_grad: Tensor, smoothing_grad: Tensor, _: Tensor
     ) -> tuple[Tensor, None, None]:

@@ -13,7 +13,7 @@ from mindspeed_tp.backends.kernels.gemm import (
     grouped_gemm,
     grouped_weight_gradients,
 )
-from mindspeed_tp.collectives.first_order import first_order
+from mindspeed_tp.collectives.double_backward import no_double_backward
 from mindspeed_tp.collectives.kv_exchange import KVExchange
 from mindspeed_tp.layout import Split
 from mindspeed_tp.ops.logits import spare_logit
@@ -99,7 +99,7 @@ class _ColumnGemm(torch.autograd.Function):
         return output
 
     @staticmethod
-    @first_order
+    @no_double_backward
     def backward(ctx: Any, tensors: tuple, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved, weight = tensors
         input_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad[:3]
@@ -133,7 +133,7 @@ class _RowGemm(torch.autograd.Function):
         return multiply_and_sum(input, weight.t(), group, rows).wait()
 
     @staticmethod
-    @first_order
+    @no_double_backward
     def backward(ctx: Any, tensors: tuple, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = tensors
         input_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
@@ -158,7 +158,7 @@ class _ExpertGemm(torch.autograd.Function):
         return grouped_gemm(input, [weight.t() for weight in weights], counts)
 
     @staticmethod
-    @first_order
+    @no_double_backward
     def backward(ctx: Any, tensors: tuple, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, *weights = tensors
         gradient, input_grad = gradient.contiguous(), None

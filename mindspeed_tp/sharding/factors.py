@@ -56,7 +56,7 @@ def split_like(
         layer = _single_like(base, is_column, sizes, options | {"tp_group": spec.group}, shared)
     if (width := state_of(base).logits_width) and not base.gather_output:
         layer.register_forward_hook(partial(_with_spare_zeros, width))
-    reduce_as(base, layer)
+    reduce_gradients_like(base, layer)
     return layer
 
 
@@ -103,7 +103,7 @@ def _single_like(
     return layer
 
 
-def reduce_as(base: Module, factor: Module) -> None:
+def reduce_gradients_like(base: Module, factor: Module) -> None:
     """Its gradients are summed over the same data-parallel ranks as those of `base`."""
     over_all = getattr(next(base.parameters(), None), "allreduce", True)
     for parameter in factor.parameters():
@@ -111,7 +111,7 @@ def reduce_as(base: Module, factor: Module) -> None:
 
 
 @torch.no_grad()
-def take_first_ranks(parameter: Tensor, whole: Tensor, group: ProcessGroup) -> None:
+def copy_from_first_rank(parameter: Tensor, whole: Tensor, group: ProcessGroup) -> None:
     """Each rank has drawn `whole` from its own stream. The first one's is that of a single rank."""
     whole = whole.cuda()
     dist.broadcast(whole, group_src=0, group=group)
@@ -151,7 +151,7 @@ class WholeFactor(MegatronModule):
         )
         self.is_expert = _is_expert(base)
         parameters.register(self, {})
-        reduce_as(base, self)
+        reduce_gradients_like(base, self)
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         weight = self.weight

@@ -134,7 +134,7 @@ def _draw(adapter: Any, factor: Any, method: str, shape: tuple[int, int]) -> Non
         stream = [tensor_parallel.get_expert_parallel_rng_tracker_name()] * adapter.is_expert
         with tensor_parallel.get_cuda_rng_tracker().fork(*stream):
             draw(whole := factor.weight.new_empty(shape))
-    factors.take_first_ranks(factor.weight, whole, adapter.tp_group)
+    factors.copy_from_first_rank(factor.weight, whole, adapter.tp_group)
 
 
 @patch(

@@ -188,7 +188,7 @@ def build_factors(call: Call, lora: Any, adapter_name: str) -> None:
     if (spec := parameters.weight_spec(lora.base_layer)) and not spec.is_stock:
         _line_up(lora, adapter_name)
         for both in (lora.lora_A, lora.lora_B):
-            factors.reduce_as(lora.base_layer, both[adapter_name])
+            factors.reduce_gradients_like(lora.base_layer, both[adapter_name])
         if spec.dim:
             dropouts = lora.lora_dropout
             dropouts[adapter_name] = factors.dropout_on_shards(
@@ -222,7 +222,7 @@ def draw_factors(call: Call, lora: Any, adapter_name: str, init_lora_weights: ob
         call()
     finally:
         weight.data = own
-    return factors.take_first_ranks(weight, whole, spec.group)
+    return factors.copy_from_first_rank(weight, whole, spec.group)
 
 
 #: While an adapter is loaded: the TP size whose equal shards lie end to end in the checkpoint, and

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch.nn import Module
 
 from mindspeed_tp.layers.state import ATTRIBUTE, LayerState, state_of
-from mindspeed_tp.layout.cuts import Cut
+from mindspeed_tp.layout.split_registry import FeatureSplit
 
 
 @dataclass
@@ -29,7 +29,7 @@ class ModelState(LayerState):
     has_decided: bool = False
     #: Whether it has the hooks that enter and leave its forward context.
     has_hooks: bool = False
-    vocabulary: Cut | None = None
+    vocabulary: FeatureSplit | None = None
     #: The size that a framework's patch wants its constructor to give the vocabulary.
     requested_vocabulary: int | None = None
     #: None unless the model has the parameters of TE's spec.

@@ -18,14 +18,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.backends.libraries import has_te
-from mindspeed_tp.collectives.history import cuts_of
+from mindspeed_tp.collectives.history import registry_of
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
 from mindspeed_tp.layers.mask_rules import LocalRules, TECrossRules, TERules
 from mindspeed_tp.layers.sharded import SpecOrMaker
 from mindspeed_tp.layers.state import decision_of, state_of
 from mindspeed_tp.layout import HeadLayout, Split, axes, refusals
-from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.decision import Unaligned
+from mindspeed_tp.layout.split_registry import FeatureKind, FeatureSplit
 from mindspeed_tp.ops.attention.assembly import assembled
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.policy import decisions, modules, own_attention, specs
@@ -107,8 +107,8 @@ def build_by_head(
         module.core_attention.use_alibi()
     state, projection = state_of(module), module.linear_proj.shard_spec
     state.decision, rank = decision, projection.group.rank()
-    cuts_of(projection.group).record(Cut(projection.split, Use.INNER))
-    module.num_attention_heads_per_partition = len(heads.held[rank])
+    registry_of(projection.group).record(FeatureSplit(projection.split, FeatureKind.INNER))
+    module.num_attention_heads_per_partition = len(heads.heads_by_rank[rank])
     module.num_query_groups_per_partition = len(heads.kv_parts[rank])
     inner = linears.keys() - {"linear_qkv", "linear_proj"}
     if heads.splits_heads and inner:  # Stock's code reads their outputs as whole heads.
@@ -136,7 +136,7 @@ def _whole_head(
     outputs: tuple[Tensor, None],
 ) -> tuple[Tensor, None]:
     def needed_by(rank: int) -> list[range]:
-        return [heads.held_features(rank, split.total)]
+        return [heads.head_features(rank, split.total)]
 
     return assembled(outputs[0], split, needed_by, group)[0], outputs[1]
 

@@ -45,7 +45,7 @@ def build_latent_attention(call: Call, module: Attention, config: TransformerCon
     decision = decision_by_head(call, module)
     if decision and decision.shape.latent:
         _build_by_head(call, module, decision, decision.shape.latent)
-        heads = tuple(map(len, decision.layout.attention.held))
+        heads = tuple(map(len, decision.layout.attention.heads_by_rank))
     else:
         call()
         heads = (module.num_attention_heads_per_partition,)

@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
 from mindspeed_tp.collectives import functions, sequence
-from mindspeed_tp.collectives.history import cuts_of
+from mindspeed_tp.collectives.history import registry_of
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
 from mindspeed_tp.layers.linear import (
@@ -25,8 +25,8 @@ from mindspeed_tp.layers.shard_spec import rows
 from mindspeed_tp.layers.sharded import ShardedLayer, config_with
 from mindspeed_tp.layers.state import state_of
 from mindspeed_tp.layout import Split, axes, refusals
-from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.reasons import Reason, Reasons
+from mindspeed_tp.layout.split_registry import FeatureKind, FeatureSplit
 from mindspeed_tp.ops.gemm import column_gemm
 from mindspeed_tp_patches.engine import Call, never_compiled, patch
 from mindspeed_tp_patches.policy import decisions, modules
@@ -104,7 +104,9 @@ def _register_stock(
 ) -> None:
     """Registers a layer of stock's, whose unaligned class would be `kind`."""
     is_inner = decisions.construction.get().is_in_a_model
-    cuts_of(group).record(Cut(split, Use.INNER) if is_inner else kind.direct_cut(split))
+    registry_of(group).record(
+        FeatureSplit(split, FeatureKind.INNER) if is_inner else kind.standalone_split(split)
+    )
     mark_as_split(module.weight, kind.split_dims["weight"], stride)
     parameters.register_stock(module, kind.split_dims, group, split.largest, stride)
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import forward_context, functions, history
-from mindspeed_tp.collectives.history import cuts_of, record_features
+from mindspeed_tp.collectives.history import record_features, registry_of
 from mindspeed_tp.collectives.sizes import sizes_on_device
 from mindspeed_tp.layers.loss import megatron_cross_entropy, own_classes
 from mindspeed_tp.layers.state import decision_of
-from mindspeed_tp.layout.cuts import Cut
+from mindspeed_tp.layout.split_registry import FeatureSplit
 from mindspeed_tp.ops.cross_entropy import LossOptions, token_losses
 from mindspeed_tp.ops.logits import reset_spare_columns, with_spare_columns
 from mindspeed_tp.ops.user_code import is_user_code
@@ -36,7 +36,7 @@ def model_loss(
 ) -> object:
     if (group := modules.tp_group_of(model.pg_collection)) is None:
         return call()
-    cuts, width, rank = cuts_of(group), logits.size(-1), group.rank()
+    cuts, width, rank = registry_of(group), logits.size(-1), group.rank()
     vocabulary = model_state(model).vocabulary
     is_gathered = group.size() > 1 and vocabulary and cuts.are_gathered(width, rank, vocabulary)
     has_spare_columns = vocabulary and vocabulary.has_spare_columns
@@ -52,7 +52,7 @@ def model_loss(
         return (loss, None) if return_argmax else loss
 
     if is_gathered:  # The user's code expects a shard.
-        vocabulary = Cut.of_vocabulary(width, group.size())
+        vocabulary = FeatureSplit.of_vocabulary(width, group.size())
         shard = functions.scatter(logits, vocabulary.split, group, dim=-1)
         record_features(vocabulary.split, group)
         logits = with_spare_columns(shard, vocabulary.widths[rank])
@@ -102,7 +102,7 @@ def function_loss(
         return call()
     if label_smoothing:
         return megatron_cross_entropy(logits, target, group, label_smoothing)
-    has_equal_layers_only = cuts_of(group) and not history.in_process(group).has_uneven_features
+    has_equal_layers_only = registry_of(group) and not history.in_process(group).has_uneven_features
     if has_equal_layers_only or forward_context.current().logits_are_stocks:
         return call()
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, get_backend_config
 
 from mindspeed_tp.collectives import forward_context, functions, history, sequence
-from mindspeed_tp.collectives.history import cuts_of, record_features
+from mindspeed_tp.collectives.history import record_features, registry_of
 from mindspeed_tp.collectives.sizes import exchange_sizes
 from mindspeed_tp.layout import Split
 from mindspeed_tp.ops.logits import with_spare_columns
@@ -139,7 +139,7 @@ def all_gather_features(call: Call, input_: Tensor, group: ProcessGroup | None) 
 def gather_output(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
     if (group := peers(group)) is None:
         return call()
-    cuts_of(group).record_gather(input_.size(-1))
+    registry_of(group).record_gather(input_.size(-1))
     if not history.in_pass(group).has_uneven_features:
         return call()
     split = exchange_sizes(input_, -1, group)
@@ -175,8 +175,8 @@ def _cut_features(
     """As the layers of that size are cut. With a vocabulary's size, they are taken for logits."""
     if group is None:
         return call()
-    cut = cuts_of(group).of_whole(whole.size(-1), group.size())
-    cuts_of(group).record_scatter(cut)
+    cut = registry_of(group).of_whole(whole.size(-1), group.size())
+    registry_of(group).record_scatter(cut)
     if record_features(cut.split, group).even:
         return call()
     return with_spare_columns(cut_by(whole, cut.split, group, -1), cut.widths[group.rank()])
@@ -187,12 +187,12 @@ def _gather_features(
 ) -> Tensor:
     if group is None:
         return call()
-    cuts_of(group).record_gather(local.size(-1))
+    registry_of(group).record_gather(local.size(-1))
     if not history.in_process(group).has_uneven_features:
         return call()
     split = exchange_sizes(local, -1, group)
     if split.even:
-        true_shards = cuts_of(group).without_spare_columns(split.largest)
+        true_shards = registry_of(group).without_spare_columns(split.largest)
         if true_shards is None:
             return call()
         split, local = true_shards, local[..., : true_shards.sizes[group.rank()]]

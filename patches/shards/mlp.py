@@ -7,16 +7,16 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.history import cuts_of
+from mindspeed_tp.collectives.history import registry_of
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.shard_spec import ShardSpec, columns, rows
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layers.state import state_of
 from mindspeed_tp.layout import Split, axes
-from mindspeed_tp.layout.cuts import Cut, Use
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.planner import split_width
+from mindspeed_tp.layout.split_registry import FeatureKind, FeatureSplit
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, modules, specs
 
@@ -50,7 +50,7 @@ def build_mlp(
     linears = shard_specs(split, config)
     call(submodules=specs.with_unaligned_linears(submodules, decision, axis, linears))
     state_of(module).decision = decision
-    cuts_of(group).record(Cut(split, Use.INNER))
+    registry_of(group).record(FeatureSplit(split, FeatureKind.INNER))
 
 
 def shard_specs(width: Split, config: TransformerConfig) -> dict[str, ShardSpec]:

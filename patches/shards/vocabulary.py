@@ -12,13 +12,13 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
 from mindspeed_tp.collectives import forward_context
-from mindspeed_tp.collectives.history import cuts_of
+from mindspeed_tp.collectives.history import registry_of
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.shard_spec import rows
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layers.state import state_of
 from mindspeed_tp.layout import refusals
-from mindspeed_tp.layout.cuts import Cut, Cuts
+from mindspeed_tp.layout.split_registry import FeatureSplit, SplitRegistry
 from mindspeed_tp.ops.logits import reset_spare_columns, with_spare_columns
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.formats import weights
@@ -33,10 +33,10 @@ def publish(model: LanguageModule, tokens: int) -> None:
     """Records a new model's vocabulary for its group, and gives its logits their spare columns."""
     if (group := modules.tp_group_of(model.pg_collection)) is None:
         return
-    cut = Cut.of_vocabulary(tokens, group.size())
+    cut = FeatureSplit.of_vocabulary(tokens, group.size())
     if (state := model_state(model)).vocabulary is None:
         state.vocabulary = cut
-        cuts_of(group).record(cut)
+        registry_of(group).record(cut)
         weights.watch_vocabulary(model, cut.split)
     layer = getattr(model, "output_layer", None)
     if cut.has_spare_columns and layer is not None and not state_of(layer).logits_width:
@@ -84,7 +84,7 @@ def finish_own_model(call: Call, model: LanguageModule) -> None:
         tokens = last.split.total
         if vocabulary and vocabulary.split.total != tokens:
             return call()  # This head has other classes, and keeps the cut that it was built with.
-        split = Cut.of_vocabulary(tokens, last.group.size()).split
+        split = FeatureSplit.of_vocabulary(tokens, last.group.size()).split
         for layer in (embedding, output):
             if isinstance(layer, ShardedLayer) and layer.shard_spec.split.total == tokens:
                 layer.reshard(rows(split))
@@ -119,12 +119,12 @@ def _first_token(width: int, rank: int, ranks: int) -> int:
 
 @torch.compiler.assume_constant_result
 def _tokens(size: int, rank: int, ranks: int) -> tuple[int, int]:
-    cuts = _cuts_on(ranks) if size % ranks else Cuts()
+    cuts = _cuts_on(ranks) if size % ranks else SplitRegistry()
     tokens = cuts.of_vocabulary(size, ranks).rows(rank)
     return tokens.start, tokens.stop
 
 
-def _cuts_on(ranks: int) -> Cuts:
+def _cuts_on(ranks: int) -> SplitRegistry:
     """These calls name no group, so they mean Megatron's own."""
     group = get_tensor_model_parallel_group(check_initialized=False)
-    return cuts_of(group) if group is not None and group.size() == ranks else Cuts()
+    return registry_of(group) if group is not None and group.size() == ranks else SplitRegistry()

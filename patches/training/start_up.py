@@ -62,7 +62,7 @@ def _describe(decision: Unaligned) -> str:
     owned = tuple(len(attention.owned_groups(rank)) for rank in range(layout.ranks))
     heads = f"heads {attention.heads.sizes}, K/V {owned}"
     if attention.splits_heads:
-        heads = f"a part of head {tuple(each.start for each in attention.held)}"
+        heads = f"a part of head {tuple(each.start for each in attention.heads_by_rank)}"
     parts = [heads] if decision.covers(axes.HEADS) else []
     for name, axis in (("FFN", axes.FFN), ("vocabulary", axes.VOCABULARY)):
         if axis in layout.splits and decision.covers(axis):

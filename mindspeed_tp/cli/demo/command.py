@@ -118,7 +118,7 @@ def _shard_table(layout: ModelLayout, length: int) -> str:
     rows = [
         (
             rank,
-            span(heads.held[rank]),
+            span(heads.heads_by_rank[rank]),
             span(heads.owned_groups(rank)),
             "-" if source is None else f"{heads.kv_parts[rank][-1].group} from rank {source}",
             *(span(split.rows(rank)) for split in (layout["ffn"], layout["vocabulary"], tokens)),

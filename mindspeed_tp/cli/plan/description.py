@@ -15,7 +15,7 @@ from mindspeed_tp.layout import (
     traffic,
     work,
 )
-from mindspeed_tp.layout.cost import BYTES_PER_PARAMETER, Entries
+from mindspeed_tp.layout.cost import BYTES_PER_PARAMETER, WeightCounts
 from mindspeed_tp.layout.decision import Unaligned, decide, stock_shape
 from mindspeed_tp.layout.options import Options
 from mindspeed_tp.layout.step import Place, Step, places
@@ -32,14 +32,17 @@ def describe(
     shape, reasons = decision.shape, []
     if isinstance(decision, Unaligned):
         layout, reasons = decision.layout, [reason.text for reason in decision.reasons.items]
-        entries, sent = Entries.of_layout(layout), traffic.of_layout(layout, step, balancing_cost)
+        entries, sent = (
+            WeightCounts.of_layout(layout),
+            traffic.of_layout(layout, step, balancing_cost),
+        )
         done, never, always = (
             work.of_layout(layout, step, p) for p in (balancing_cost, None, load_balancing.FREE)
         )
         held = [_unaligned_shards(layout, rank) for rank in range(ranks)]
         expert_columns = layout.splits.get(axes.EXPERT_WIDTH)
     else:
-        entries, sent = Entries.of_stock(shape, ranks), traffic.of_stock(shape, ranks, step)
+        entries, sent = WeightCounts.of_stock(shape, ranks), traffic.of_stock(shape, ranks, step)
         done = never = always = work.of_stock(shape, ranks, step)
         held = [_stock_shards(shape, ranks, rank) for rank in range(ranks)]
         expert_columns = shape.experts and Split.balanced(shape.experts.width, shape.experts.ranks)
@@ -82,7 +85,9 @@ def _largest_dividing(shape: ModelShape, ranks: int) -> dict[str, float]:
     return {"tp": tp, "ep": ep, "device_use": min(tp / ranks, ep / shape.experts.parallel)}
 
 
-def _parameters(model: ModelSizes, entries: Entries, device: int, place: Place) -> dict[str, int]:
+def _parameters(
+    model: ModelSizes, entries: WeightCounts, device: int, place: Place
+) -> dict[str, int]:
     """Copies count once, on the first device, as in Megatron's norms and checkpoints."""
     # Each kind, with the number of devices after which its copies begin.
     kinds = [
@@ -110,7 +115,7 @@ def _expert_shards(shape: ModelShape, columns: Split | None, place: Place) -> di
 
 def _unaligned_shards(layout: ModelLayout, rank: int) -> dict[str, Any]:
     return {
-        "heads": _bounds(layout.attention.held[rank]),
+        "heads": _bounds(layout.attention.heads_by_rank[rank]),
         "ranks_in_head": len(layout.attention.head_group_of(rank)),
         "kv_groups": layout.attention.owned_groups(rank),
         "kv_from_rank": layout.attention.kv_sources[rank],

@@ -50,7 +50,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         pg_collection: ProcessGroupCollection,
         **options: Any,
     ) -> None:
-        heads = layout.attention.held[pg_collection.tp.rank()]
+        heads = layout.attention.heads_by_rank[pg_collection.tp.rank()]
         groups = sum(_copies(layout.attention.group_sizes(heads)))
         nominal = config_with(
             config,

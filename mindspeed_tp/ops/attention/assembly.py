@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.messages import Messages, Slot
+from mindspeed_tp.collectives.messages import MessagePart, Messages
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.queries import overlap, shifted
 from mindspeed_tp.ops.parts import parts_of
@@ -25,7 +25,11 @@ def assembled(
     ]
     regions = [(*[None] * len(leading), shifted(part, -held.start)) for _, part in sent]
     incoming = [
-        [Slot(p, (*leading, len(part))) for p in peers if (part := overlap(run, split.rows(p)))]
+        [
+            MessagePart(p, (*leading, len(part)))
+            for p in peers
+            if (part := overlap(run, split.rows(p)))
+        ]
         for run in needed_by(rank)
     ]
     messages = Messages(group, [slot for of_run in incoming for slot in of_run])

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.messages import Messages, Slot
+from mindspeed_tp.collectives.messages import MessagePart, Messages
 from mindspeed_tp.layout.load_balancing import Call, Delivery, Task, deliveries
 from mindspeed_tp.layout.queries import shifted
 from mindspeed_tp.ops.parts import Region, joined, parts_of
@@ -45,7 +45,11 @@ def attend_together(
         outputs.update(zip(own_routes, parts_of(attend(task, *tensors), regions), strict=True))
 
     count = len(held)
-    slots = [Slot(task.holder, shape) for task in received for shape in _shapes(call, task)[:count]]
+    slots = [
+        MessagePart(task.holder, shape)
+        for task in received
+        for shape in _shapes(call, task)[:count]
+    ]
     sending = Messages(group, slots)
     sent = [(t.worker, tensor) for t in of_own_heads if t.worker != rank for tensor in inputs[t]]
     link = sending.send(sent, *held)
@@ -59,7 +63,9 @@ def attend_together(
 
     awaited = [route for route in routes if route.receiver == rank != route.task.worker]
     shapes = [(len(route.task.rows), call.batch, len(route.features)) for route in awaited]
-    returning = Messages(group, list(map(Slot, (each.task.worker for each in awaited), shapes)))
+    returning = Messages(
+        group, list(map(MessagePart, (each.task.worker for each in awaited), shapes))
+    )
     leaving = [route for route in routes if route.task.worker == rank != route.receiver]
     link = returning.send([(route.receiver, outputs.pop(route)) for route in leaving], link)
     for task in late:
@@ -85,7 +91,7 @@ def _early_and_late(own: list[Task], call: Call, rank: int) -> tuple[list[Task],
 def _inputs(
     call: Call, rank: int, tasks: list[Task], held: Sequence[Tensor]
 ) -> dict[Task, tuple[Tensor, ...]]:
-    own_heads = call.layout.held[rank]
+    own_heads = call.layout.heads_by_rank[rank]
     first_group = call.layout.groups_of(own_heads).start
     heads = [shifted(task.heads, -own_heads.start) for task in tasks]
     of_queries = [(task.rows, None, run) for task, run in zip(tasks, heads, strict=True)]

@@ -11,7 +11,7 @@ from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.split import Split, logits_width
 
 
-class Use(Enum):
+class FeatureKind(Enum):
     #: A model's vocabulary. Its logits are equally wide on all ranks.
     VOCABULARY = auto()
     #: A column layer or an embedding that was built directly. It may be a head of the user's.
@@ -22,19 +22,19 @@ class Use(Enum):
     SCATTERED = auto()
 
 
-class Cut(NamedTuple):
+class FeatureSplit(NamedTuple):
     split: Split
-    use: Use
+    kind: FeatureKind
 
     @classmethod
-    def of_vocabulary(cls, tokens: int, ranks: int) -> Cut:
-        return cls(Split.of_vocabulary(tokens, ranks), Use.VOCABULARY)
+    def of_vocabulary(cls, tokens: int, ranks: int) -> FeatureSplit:
+        return cls(Split.of_vocabulary(tokens, ranks), FeatureKind.VOCABULARY)
 
     @property
     def widths(self) -> tuple[int, ...]:
         """The width of each rank's activations, with any spare columns."""
         split = self.split
-        if self.use is Use.VOCABULARY:
+        if self.kind is FeatureKind.VOCABULARY:
             return (logits_width(split.total, split.ranks),) * split.ranks
         return split.sizes
 
@@ -43,49 +43,55 @@ class Cut(NamedTuple):
         return self.widths != self.split.sizes
 
 
-class Cuts:
+class SplitRegistry:
     """Each cut is recorded when its layer is built, and never expires.
 
     All ranks of the group build the same layers, so they all get the same answers.
     """
 
     def __init__(self) -> None:
-        self._layers: Counter[Cut] = Counter()
+        self._layers: Counter[FeatureSplit] = Counter()
         #: Whether the group has gathered some model's logits.
         self._has_gathered_logits = False
 
     def __bool__(self) -> bool:
         return bool(self._layers)
 
-    def record(self, cut: Cut) -> None:
+    def record(self, cut: FeatureSplit) -> None:
         self._layers[cut] += 1
 
-    def withdraw(self, cut: Cut) -> None:
+    def withdraw(self, cut: FeatureSplit) -> None:
         """Takes back one record, for a layer that is being cut anew."""
         self._layers -= Counter([cut])
 
     def record_gather(self, width: int) -> None:
         if not self._has_gathered_logits:
-            self._has_gathered_logits = any(width in c.widths for c in self._of(Use.VOCABULARY))
+            self._has_gathered_logits = any(
+                width in c.widths for c in self._of(FeatureKind.VOCABULARY)
+            )
 
-    def record_scatter(self, cut: Cut) -> None:
+    def record_scatter(self, cut: FeatureSplit) -> None:
         """Its shards must not be taken for logits later, and so lose their last columns."""
-        vocabularies = self._of(Use.VOCABULARY)
+        vocabularies = self._of(FeatureKind.VOCABULARY)
         if cut.split.even and any(_disagree(each, cut) for each in vocabularies):
-            self._layers[Cut(cut.split, Use.SCATTERED)] = 1
+            self._layers[FeatureSplit(cut.split, FeatureKind.SCATTERED)] = 1
 
-    def of_whole(self, total: int, ranks: int) -> Cut:
+    def of_whole(self, total: int, ranks: int) -> FeatureSplit:
         """How to cut `total` features so that they line up with the layers of that size."""
         found = {(cut.split, cut.widths): cut for cut in self._layers if cut.split.total == total}
         if len(found) > 1:
             hint = "Slice the tensor yourself, by mindspeed_tp.sharding.rows of the layer's weight"
             raise _ambiguous(f"a tensor of {total} features", found.values(), hint)
-        return next(iter(found.values()), Cut(Split.balanced(total, ranks), Use.DIRECT))
+        return next(
+            iter(found.values()), FeatureSplit(Split.balanced(total, ranks), FeatureKind.DIRECT)
+        )
 
     def of_vocabulary(self, tokens: int, ranks: int) -> Split:
         """A model's cut, unless only layers that were built directly have that size."""
         found = {
-            c.split: c for c in self._of(Use.VOCABULARY, Use.DIRECT) if c.split.total == tokens
+            c.split: c
+            for c in self._of(FeatureKind.VOCABULARY, FeatureKind.DIRECT)
+            if c.split.total == tokens
         }
         if len(found) > 1:
             hint = "Take the range from the embedding's vocab_start_index and vocab_end_index"
@@ -95,8 +101,8 @@ class Cuts:
     def first_token(self, width: int, rank: int) -> int:
         """Where the logits, or the rows of a weight, begin that are `width` wide on `rank`."""
         found = {}
-        for cut in self._of(Use.VOCABULARY, Use.DIRECT):
-            if cut.use is Use.VOCABULARY and width == cut.widths[rank]:
+        for cut in self._of(FeatureKind.VOCABULARY, FeatureKind.DIRECT):
+            if cut.kind is FeatureKind.VOCABULARY and width == cut.widths[rank]:
                 found[rank * width] = cut
             elif width == cut.split.sizes[rank]:
                 found[cut.split.starts[rank]] = cut
@@ -116,10 +122,14 @@ class Cuts:
             raise _ambiguous(f"a shard of {width} features", found.values(), hint)
         return next((split for split in found if not split.even), None)
 
-    def classes_in(self, width: int, rank: int, vocabulary: Cut | None = None) -> int:
+    def classes_in(self, width: int, rank: int, vocabulary: FeatureSplit | None = None) -> int:
         """How many columns of a rank's logits are not spare. `vocabulary` is their model's."""
-        vocabularies = [vocabulary] if vocabulary else self._of(Use.VOCABULARY)
-        heads = self._of(Use.DIRECT) if vocabulary else self._of(Use.DIRECT, Use.SCATTERED)
+        vocabularies = [vocabulary] if vocabulary else self._of(FeatureKind.VOCABULARY)
+        heads = (
+            self._of(FeatureKind.DIRECT)
+            if vocabulary
+            else self._of(FeatureKind.DIRECT, FeatureKind.SCATTERED)
+        )
         classes = width
         for padded in (cut for cut in vocabularies if cut.has_spare_columns):
             for other in (*vocabularies, *heads):
@@ -137,15 +147,17 @@ class Cuts:
 
     def may_be_unequal(self, width: int) -> bool:
         """Whether a head of the user's gives some rank `width` logits, and another rank not."""
-        return any(width in cut.widths and not cut.split.even for cut in self._of(Use.DIRECT))
+        return any(
+            width in cut.widths and not cut.split.even for cut in self._of(FeatureKind.DIRECT)
+        )
 
-    def are_gathered(self, width: int, rank: int, vocabulary: Cut) -> bool:
+    def are_gathered(self, width: int, rank: int, vocabulary: FeatureSplit) -> bool:
         """Whether a model's loss has been given whole logits, perhaps trimmed, and not a shard."""
         tokens, shard = vocabulary.split.total, vocabulary.widths[rank]
-        heads = [cut.widths[rank] for cut in self._of(Use.DIRECT)]
+        heads = [cut.widths[rank] for cut in self._of(FeatureKind.DIRECT)]
         if width != tokens and width in (shard, vocabulary.split.sizes[rank], *heads):
             return False
-        known = self._of(Use.VOCABULARY, Use.DIRECT)
+        known = self._of(FeatureKind.VOCABULARY, FeatureKind.DIRECT)
         fits_a_shard = any(width in cut.widths for cut in known)
         # Trimming takes off padding, which leaves a width nearer to the vocabulary than to a shard.
         is_trimmed = (shard + tokens) / 2 < width < tokens
@@ -160,17 +172,17 @@ class Cuts:
             )
         return False
 
-    def _of(self, *uses: Use) -> list[Cut]:
-        return [cut for cut in self._layers if cut.use in uses]
+    def _of(self, *kinds: FeatureKind) -> list[FeatureSplit]:
+        return [cut for cut in self._layers if cut.kind in kinds]
 
 
-def _disagree(first: Cut, second: Cut) -> bool:
+def _disagree(first: FeatureSplit, second: FeatureSplit) -> bool:
     """Whether some rank gets the same width from both, but not the same number of classes."""
     ranks = zip(first.widths, second.widths, first.split.sizes, second.split.sizes, strict=True)
     return any(width == other and size != other_size for width, other, size, other_size in ranks)
 
 
-def _ambiguous(what: str, cuts: Iterable[Cut], hint: str) -> UnsupportedError:
+def _ambiguous(what: str, cuts: Iterable[FeatureSplit], hint: str) -> UnsupportedError:
     listed = " and ".join(str(cut.split.sizes) for cut in cuts)
     return UnsupportedError(
         f"Cannot tell which layer {what} belongs to: this tensor-parallel group has layers or "

@@ -12,7 +12,7 @@ from torch import Tensor
 from mindspeed_tp.errors import UnsupportedError
 
 
-def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+def no_double_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
     """For an autograd function's `backward`, which gets the saved tensors after `ctx`.
 
     torch's `once_differentiable` follows only the incoming gradients, so a gradient penalty
