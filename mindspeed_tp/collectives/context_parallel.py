@@ -1,6 +1,6 @@
 """Context parallelism, in Megatron's load-balanced token order.
 
-A sequence is cut into two chunks per rank. Rank `r` has chunk `r` and the `r`-th from the end, so
+A sequence is split into two chunks per rank. Rank `r` has chunk `r` and the `r`-th from the end, so
 that all ranks have the same causal work.
 """
 
@@ -15,19 +15,20 @@ from mindspeed_tp.layout import Split
 
 
 def gather_by_rank(key: Tensor, value: Tensor, group: ProcessGroup) -> Tensor:
-    """All ranks' K and V side by side, as `[rank, tokens, ...]`. Gradients return to the owners."""
+    """All-gathers `[tokens, ..., size]` keys and values into `[ranks, tokens, ..., 2 x size]`."""
     local, split = torch.cat([key, value], dim=-1), Split((len(key),) * group.size())
     whole = functions.gather(local, split, group, sum_gradients=True)
     return whole.unflatten(0, (group.size(), len(key)))
 
 
 def in_token_order(by_rank: Tensor) -> Tensor:
+    """Reorders `[ranks, tokens, ...]` into the sequence's own order, `[ranks x tokens, ...]`."""
     early, late = by_rank.unflatten(1, (2, by_rank.size(1) // 2)).unbind(1)
     return torch.cat([early, late.flip(0)]).flatten(0, 1)
 
 
 def own_positions(length: int, group: ProcessGroup) -> tuple[range, ...]:
-    """Where this rank's tokens lie in a sequence of `length`."""
+    """Returns the positions of this rank's two chunks in a sequence of `length` tokens."""
     chunks = 2 * group.size()
     if length % chunks:
         raise ValueError(

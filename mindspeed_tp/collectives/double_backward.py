@@ -13,22 +13,22 @@ from mindspeed_tp.errors import UnsupportedError
 
 
 def no_double_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """For an autograd function's `backward`, which gets the saved tensors after `ctx`.
+    """Decorates `backward(ctx, saved_tensors, *gradients)`, so that differentiating it raises.
 
-    torch's `once_differentiable` follows only the incoming gradients, so a gradient penalty
-    would silently lose what depends on the saved tensors.
+    torch's `once_differentiable` follows only the incoming gradients, so a gradient penalty would
+    silently lose what depends on the saved tensors.
     """
 
     def guarded(ctx: Any, *gradients: Tensor) -> Any:
         saved = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return backward(ctx, saved, *gradients)
-        return _Final.apply(partial(backward, ctx, saved, *gradients), *saved, *gradients)
+        return _Raising.apply(partial(backward, ctx, saved, *gradients), *saved, *gradients)
 
     return guarded
 
 
-class _Final(torch.autograd.Function):
+class _Raising(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, compute: Callable[[], Any], *depends_on: Tensor | None) -> Any:
         return compute()

@@ -1,4 +1,4 @@
-"""The forward context: what an outer call of a forward pass has to tell the calls inside it."""
+"""The forward context: what the outer calls of a forward pass tell the layers inside them."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ P = ParamSpec("P")
 
 
 class Encoder(NamedTuple):
-    """The encoder of a model that has two sequences, and the split of its own."""
+    """The encoder of a model such as T5, and the split of the encoder's sequence."""
 
     block: Module
     sequence: Split
 
 
 class ForwardContext(NamedTuple):
-    """The defaults hold for layers that are called directly, outside any model."""
+    """The state of the running forward pass. The defaults apply to layers outside any model."""
 
     model: Module | None = None
     #: The `History` of each group in this model's pass.
     histories: dict[ProcessGroup, Any] | None = None
-    #: What was read from each mask on a device, so that it costs one host sync and not one a layer.
+    #: Caches what was read from each mask, so that it costs one host sync per pass, not per layer.
     masks: dict[Hashable, tuple[object, Any]] | None = None
     #: The length that a user has given to `sequence_length`, or else the split that is recorded.
     #: Only `collectives/sequence.py` sets these two.
@@ -44,58 +44,58 @@ class ForwardContext(NamedTuple):
     z_loss_factors: tuple[Tensor | float, Tensor | float] | None = None
     #: In a model's loss: that model's vocabulary.
     vocabulary: FeatureSplit | None = None
-    #: In a loss: the logits and the targets need nothing more to suit stock's code.
+    #: In a loss: whether the logits and the targets are already as stock's code expects them.
     logits_are_stocks: bool = False
-    #: The module whose hook entered this context, and the context that it found.
+    #: The module whose hook entered this context, and the context to restore after it.
     entered_by: tuple[Module, ForwardContext] | None = None
 
 
 _OUTSIDE = ForwardContext()
-_state = ContextVar("forward context", default=_OUTSIDE)
+_current = ContextVar("forward context", default=_OUTSIDE)
 
 
 def current() -> ForwardContext:
-    return _state.get()
+    return _current.get()
 
 
 def new_for(model: Module) -> ForwardContext:
-    """Starts a model's pass. It takes nothing over from a pass around it."""
-    around = current()
-    given_length = around.given_length if around.model is None else None
+    """Returns the context for a new pass of `model`. It inherits nothing from an enclosing pass."""
+    outer = current()
+    given_length = outer.given_length if outer.model is None else None
     return ForwardContext(model, histories={}, masks={}, given_length=given_length)
 
 
 @contextmanager
-def within(state: ForwardContext) -> Iterator[None]:
-    token = _state.set(state)
+def within(context: ForwardContext) -> Iterator[None]:
+    token = _current.set(context)
     try:
         yield
     finally:
-        _state.reset(token)
+        _current.reset(token)
 
 
 def changed(**fields: Any) -> AbstractContextManager[None]:
     return within(current()._replace(**fields))
 
 
-def enter(module: Module, state: ForwardContext) -> None:
-    """For a forward pre-hook of `module`, where no `with` can span the call."""
-    _state.set(state._replace(entered_by=(module, current())))
+def enter(module: Module, context: ForwardContext) -> None:
+    """Makes `context` current until `leave`. A forward pre-hook of `module` calls it."""
+    _current.set(context._replace(entered_by=(module, current())))
 
 
 def leave(module: Module, *_: object) -> None:
-    """The forward hook that goes with `enter`. torch calls it even if that was never reached."""
+    """Undoes `enter`, as a forward hook. torch calls it even if `enter` was never reached."""
     entered_by = current().entered_by
     if entered_by and entered_by[0] is module:
-        _state.set(entered_by[1])
+        _current.set(entered_by[1])
 
 
 def bind_to_this_context(function: Callable[P, T]) -> Callable[P, T]:
-    """`function`, seeing the present state whenever it runs: other passes may start meanwhile."""
-    state = current()
+    """Wraps `function` so that it sees the current context even when it runs later."""
+    context = current()
 
     def bound(*args: P.args, **kwargs: P.kwargs) -> T:
-        with within(state):
+        with within(context):
             return function(*args, **kwargs)
 
     return bound

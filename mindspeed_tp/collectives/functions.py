@@ -1,4 +1,8 @@
-"""Differentiable collectives. Each is a forward step paired with its adjoint."""
+"""Differentiable collectives over shards of any size.
+
+Along `dim`, a `whole` tensor has `split.total` entries and a `local` one `split.sizes[rank]`. Other
+dimensions are the same on all ranks.
+"""
 
 from __future__ import annotations
 
@@ -19,38 +23,41 @@ Step = Callable[[Tensor, Split, ProcessGroup, int], Tensor]
 
 
 def scatter(whole: Tensor, split: Split, group: ProcessGroup, dim: int = 0) -> Tensor:
-    """This rank's part of a tensor that all ranks hold alike."""
+    """Returns this rank's part of `whole`, which is the same on all ranks. Backward all-gathers."""
     _check_size(whole, dim, split.total, split)
-    return _Pair.apply(whole, _take, _gather, split, group, dim)
+    return _Collective.apply(whole, _take, _gather, split, group, dim)
 
 
 def gather(
     local: Tensor, split: Split, group: ProcessGroup, dim: int = 0, *, sum_gradients: bool = False
 ) -> Tensor:
-    """The whole tensor. Set `sum_gradients` where ranks go on to do different work with it."""
+    """All-gathers `local` into the whole tensor. Backward takes this rank's part of the gradient.
+
+    With `sum_gradients` it reduce-scatters instead, for ranks that use the result differently.
+    """
     _check_size(local, dim, split.sizes[group.rank()], split)
     adjoint = _reduce_scatter if sum_gradients else _take
-    return _Pair.apply(local, _gather, adjoint, split, group, dim)
+    return _Collective.apply(local, _gather, adjoint, split, group, dim)
 
 
 def reduce_scatter(whole: Tensor, split: Split, group: ProcessGroup, dim: int = 0) -> Tensor:
-    """This rank's part of the sum over ranks."""
+    """Returns this rank's part of the sum of `whole` over the ranks. Backward all-gathers."""
     _check_size(whole, dim, split.total, split)
-    return _Pair.apply(whole, _reduce_scatter, _gather, split, group, dim)
+    return _Collective.apply(whole, _reduce_scatter, _gather, split, group, dim)
 
 
 def exchange(rows: Tensor, to: list[int], source: list[int], group: ProcessGroup) -> Tensor:
-    """Sends `to[r]` rows to rank `r`, and receives `source[r]` from it."""
+    """All-to-all of `[sum(to), ...]` rows: `to[r]` go to rank `r`, `source[r]` come from it."""
     return _Exchange.apply(rows, to, source, group)
 
 
 def all_reduce(term: Tensor, group: ProcessGroup) -> Tensor:
-    """The sum over ranks, in place. All ranks go on to do the same work with it."""
+    """Sums `term` over the ranks, in place. Backward passes the gradient on unchanged."""
     return _AllReduce.apply(term.contiguous(), group)
 
 
 def sum_gradients(whole: Tensor, group: ProcessGroup) -> Tensor:
-    """A tensor that all ranks hold alike, and go on to do different work with."""
+    """Returns `whole` unchanged. Backward sums its gradient over the ranks."""
     return _SumGradients.apply(whole, group)
 
 
@@ -88,7 +95,7 @@ def _rows_back_to(tensor: Tensor, dim: int) -> Tensor:
     return tensor.movedim(0, dim).clone(memory_format=torch.contiguous_format)
 
 
-class _Pair(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -113,13 +120,13 @@ class _Exchange(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, to: list[int], source: list[int], group: ProcessGroup
     ) -> Tensor:
-        ctx.way_back = source, to, group
+        ctx.reverse = source, to, group
         return all_to_all(rows, to, source, group).wait()
 
     @staticmethod
     @no_double_backward
     def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return all_to_all(gradient, *ctx.way_back).wait(), None, None, None
+        return all_to_all(gradient, *ctx.reverse).wait(), None, None, None
 
 
 class _AllReduce(torch.autograd.Function):

@@ -1,7 +1,7 @@
-"""What each process group has carried so far.
+"""Records whether each process group has carried uneven tensors.
 
-Stock's layers exchange no sizes, and a job that stock runs must not pay for that exchange. So it
-is made only on a group that has already carried something uneven.
+Stock's layers exchange no sizes, and a job that stock runs must not pay for that exchange. So sizes
+are exchanged only on a group that has already carried something uneven.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ class History:
     has_uneven_features: bool = False
     #: The split that a column layer has just learned by an exchange. The next row layer uses it.
     last_exchanged: Split | None = None
-    #: Only in a pass: each way in which it has split a sequence.
+    #: Kept only for a pass: every split of a sequence that the pass has used.
     sequence_splits: set[Split] = field(default_factory=set)
-    #: Only in the process: how the features of each layer that was built on the group are split.
+    #: Kept only for the process: the split of each layer that was built on the group.
     registry: SplitRegistry = field(default_factory=SplitRegistry)
 
 
@@ -34,7 +34,7 @@ histories: WeakKeyDictionary[ProcessGroup, History] = WeakKeyDictionary()
 
 
 def in_process(group: ProcessGroup) -> History:
-    """A user's own call goes by this one, since its tensor may come from any earlier pass."""
+    """Returns the group's history over all passes, for tensors that may come from any of them."""
     return histories.get(group) or histories.setdefault(group, History())
 
 

@@ -1,4 +1,4 @@
-"""Brings a rank the K/V that it does not own, and cuts its fused QKV activations apart."""
+"""Unpacks a rank's fused QKV activations, and fetches the K and V that another rank owns."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from mindspeed_tp.layout import HeadLayout
 
 
 class KVExchange:
-    """The exchange of one attention call: one `all_to_all_single` each way.
+    """Sends the K and V of a KV group to the other ranks that have query heads of that group.
 
-    The QKV product can take part, to hide both behind its own work. It then computes `columns`
-    first and calls `send`; in backward it uses them last, after `add_returned_gradient`.
+    It serves one attention call, with one `all_to_all_single` each way. The QKV GEMM can overlap
+    both: it computes `columns` first and calls `send`, and in backward it uses them last, after
+    `add_returned_gradient`.
     """
 
     def __init__(self, layout: HeadLayout, group: ProcessGroup) -> None:
@@ -38,11 +39,11 @@ class KVExchange:
     def send(self, fused: Tensor) -> None:
         outgoing = fused.new_empty((sum(self._readers), *fused.shape[:-1], self._width))
         if self.columns:
-            outgoing.copy_(self._shared(fused))
+            outgoing.copy_(self._kv_columns(fused))
         self._in_flight = all_to_all(outgoing, self._readers, self._source, self._group)
 
     def send_gradient(self, key: Tensor, value: Tensor) -> None:
-        """Takes the gradients of this rank's last group, and sends them if that was borrowed."""
+        """Sends the gradients of this rank's last KV group to its owner, if that is another."""
         outgoing = key.new_empty((sum(self._source), *key.shape[:-1], self._width))
         if len(outgoing):
             torch.cat([key, value], dim=-1, out=outgoing[0])
@@ -55,37 +56,38 @@ class KVExchange:
 
     def add_returned_gradient(self, fused_gradient: Tensor) -> None:
         for returned in self.receive():
-            self._shared(fused_gradient).add_(returned)
+            self._kv_columns(fused_gradient).add_(returned)
 
-    def _shared(self, fused: Tensor) -> Tensor:
+    def _kv_columns(self, fused: Tensor) -> Tensor:
         return fused[..., self.columns.start : self.columns.stop]
 
 
 def unpack_qkv(
     fused: Tensor, layout: HeadLayout, rank: int, exchange: KVExchange | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`[sequence, batch, rows]` to query, key and value, each `[sequence, batch, heads, size]`.
+    """Unpacks `[sequence, batch, features]` into Q, K and V of `[sequence, batch, heads, size]`.
 
-    Key and value have one head for each group that this rank has query heads of. With an output
-    gate, the query still holds the gates: see `separate_gates`.
+    K and V have one head for each KV group that this rank has query heads of. With an output gate,
+    Q still holds the gates: see `separate_gates`.
     """
     return _UnpackQKV.apply(fused, layout, rank, exchange)
 
 
 def separate_gates(query: Tensor, layout: HeadLayout, rank: int) -> tuple[Tensor, Tensor]:
+    """Splits the Q of `unpack_qkv` into queries and gates, each with half of its heads."""
     runs = query.split([part.heads for part in layout.kv_parts[rank] for _ in range(2)], dim=2)
     return torch.cat(runs[::2], dim=2), torch.cat(runs[1::2], dim=2)
 
 
 class _UnpackQKV(torch.autograd.Function):
-    """One node for all three, so that a rank which receives nothing still joins the backward."""
+    """One autograd node for Q, K and V, so that a rank that receives nothing joins the backward."""
 
     @staticmethod
     def forward(
         ctx: Any, fused: Tensor, layout: HeadLayout, rank: int, exchange: KVExchange | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.layout, ctx.rank, ctx.exchange, ctx.shape = layout, rank, exchange, fused.shape
-        ctx.gemm_takes_part = exchange is not None and exchange.started
+        ctx.gemm_overlaps = exchange is not None and exchange.started
         if exchange and not exchange.started:
             exchange.send(fused)
         parts = list(_parts(fused, layout, rank))
@@ -110,13 +112,13 @@ class _UnpackQKV(torch.autograd.Function):
             heads.copy_(queries[index])
             if pair is not None:
                 pair[:, :, 0], pair[:, :, 1] = key[:, :, index], value[:, :, index]
-        if ctx.exchange and not ctx.gemm_takes_part:
+        if ctx.exchange and not ctx.gemm_overlaps:
             ctx.exchange.add_returned_gradient(fused)
         return fused, None, None, None
 
 
 def _parts(fused: Tensor, layout: HeadLayout, rank: int) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """For each of the rank's groups, views of its query heads and, if it is here, its K/V pair."""
+    """Yields views of each KV group's query heads, and of its K and V if this rank owns them."""
     blocks, start = fused.unflatten(-1, (-1, layout.head_size)), 0
     for part in layout.kv_parts[rank]:
         stop = start + part.heads * layout.blocks_per_head

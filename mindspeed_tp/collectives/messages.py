@@ -1,4 +1,4 @@
-"""Any tensors from any rank to any other, in one all-to-all that other work can hide."""
+"""Sends any tensors between any ranks, in one all-to-all that can overlap with compute."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from mindspeed_tp.collectives.transfers import Pending, all_to_all
 
 
 class MessagePart(NamedTuple):
-    """One tensor of a message: the other rank, and its shape."""
+    """Describes one tensor of a message: the rank that it goes to or comes from, and its shape."""
 
     peer: int
     shape: tuple[int, ...]
 
 
 class Messages:
-    """`send`, then other work, then `receive`. Autograd runs that backwards, with the same overlap.
+    """A differentiable all-to-all: call `send`, do other work, then call `receive`.
 
-    A rank that has nothing to send or receive must still join in the backward pass. So each step
-    takes tensors that it only `follows` in the graph, and returns an empty one for the next.
+    A rank with nothing to send or receive must still join the backward pass. So each call returns
+    an empty link tensor, and the next one takes it, which keeps all of them in the autograd graph.
     """
 
     def __init__(self, group: ProcessGroup, expected: Sequence[MessagePart]) -> None:
@@ -33,11 +33,15 @@ class Messages:
         self._in_flight: Pending | None = None
 
     def send(self, tensors: Sequence[tuple[int, Tensor]], *follows: Tensor) -> Tensor:
-        """Each tensor to its rank. They travel in the type of the first of `follows`."""
+        """Starts to send each `(rank, tensor)`, in the dtype of `follows[0]`. Returns the link.
+
+        `follows` are not sent. They only view this call after them in the autograd graph.
+        """
         self.outgoing = [MessagePart(peer, tensor.shape) for peer, tensor in tensors]
         return _Send.apply(self, *(tensor for _, tensor in tensors), *follows)
 
     def receive(self, sent: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Waits for the link from `send`. Returns a new link and the expected tensors."""
         link, *tensors = _Receive.apply(self, sent)
         return link, tensors
 
@@ -50,28 +54,28 @@ class Messages:
     ) -> None:
         sizes = self._sizes(to)
         buffer = like.new_empty(sum(sizes))
-        for place, tensor in zip(_places(buffer, to), tensors, strict=True):
-            place.copy_(tensor)
+        for view, tensor in zip(_views(buffer, to), tensors, strict=True):
+            view.copy_(tensor)
         self._in_flight = all_to_all(buffer, sizes, self._sizes(source), self.group)
 
     def finish(self, source: Sequence[MessagePart]) -> list[Tensor]:
         pending, self._in_flight = self._in_flight, None
         assert pending is not None
-        return _places(pending.wait(), source)
+        return _views(pending.wait(), source)
 
-    def _sizes(self, slots: Sequence[MessagePart]) -> list[int]:
+    def _sizes(self, parts: Sequence[MessagePart]) -> list[int]:
         sizes = [0] * self.group.size()
-        for peer, shape in slots:
+        for peer, shape in parts:
             sizes[peer] += prod(shape)
         return sizes
 
 
-def _places(buffer: Tensor, slots: Sequence[MessagePart]) -> list[Tensor]:
-    """Views in the order of `slots`. In the buffer they lie rank by rank."""
-    order = sorted(range(len(slots)), key=lambda index: slots[index].peer)
-    pieces = buffer.split([prod(slots[index].shape) for index in order]) if slots else ()
+def _views(buffer: Tensor, parts: Sequence[MessagePart]) -> list[Tensor]:
+    """Returns a view of `buffer` for each of `parts`. The buffer itself is ordered by rank."""
+    order = sorted(range(len(parts)), key=lambda index: parts[index].peer)
+    pieces = buffer.split([prod(parts[index].shape) for index in order]) if parts else ()
     by_index = dict(zip(order, pieces, strict=True))
-    return [by_index[index].view(slot.shape) for index, slot in enumerate(slots)]
+    return [by_index[index].view(part.shape) for index, part in enumerate(parts)]
 
 
 class _Send(torch.autograd.Function):

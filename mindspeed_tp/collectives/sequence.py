@@ -66,11 +66,11 @@ def split_of_local(local: Tensor, group: ProcessGroup) -> Split:
     split = known_split(group)
     if split is None:
         return exchanged_split(local, group)
-    # An exchange could hang here: a rank that has just as many rows would not come to it.
+    # Exchanging sizes here could hang: a rank whose row count happens to match would not join.
     if len(local) != split.sizes[group.rank()]:
         raise ValueError(
             f"A sequence of {split.total} tokens is split as {split.sizes}, but rank "
-            f"{group.rank()} has {len(local)} rows. Cut the input with "
+            f"{group.rank()} has {len(local)} rows. Split the input with "
             "scatter_to_sequence_parallel_region, and call the layer within "
             "mindspeed_tp.collectives.sequence_length, with the length of those rows."
         )
@@ -78,7 +78,7 @@ def split_of_local(local: Tensor, group: ProcessGroup) -> Split:
 
 
 def uneven_split_of_local(local: Tensor, group: ProcessGroup) -> Split | None:
-    """Is `split_of_local` for stock's layers. It returns None for rows that are even.
+    """Returns the sequence's split for one of stock's layers, or None if the split is even.
 
     With no known split, it exchanges sizes only if the group has carried uneven rows.
     """
@@ -95,7 +95,7 @@ def uneven_split_of_local(local: Tensor, group: ProcessGroup) -> Split | None:
 
 
 def has_carried_uneven_rows(group: ProcessGroup) -> bool:
-    """Until it has, stock's layers take rows of an unknown origin to be even, as stock does."""
+    """Whether rows of unknown origin may be uneven. If not, they are taken to be even."""
     has_carried = history.in_process(group).has_uneven_rows
     return has_carried and not torch.cuda.is_current_stream_capturing()
 
@@ -107,9 +107,9 @@ def split_of_whole(length: int, group: ProcessGroup) -> Split:
 
 
 def split_to_return(length: int, group: ProcessGroup) -> Split:
-    """Is `split_of_whole` for a row layer: rows that were just gathered go back as they came."""
+    """Returns the split for a row layer's reduce-scatter, which undoes the all-gather before it."""
     past, known = history.in_pass(group), known_split(group)
-    brought, past.last_exchanged = past.last_exchanged, None
-    if brought and brought.total == length and (known is None or known.total != length):
-        return brought
+    exchanged, past.last_exchanged = past.last_exchanged, None
+    if exchanged and exchanged.total == length and (known is None or known.total != length):
+        return exchanged
     return split_of_whole(length, group)

@@ -20,8 +20,8 @@ from mindspeed_tp.layout import Split
 PROCESSES = Path("/proc")
 
 
-class Arena:
-    """Lends buffers to a group's collectives. All ranks make the same calls in the same order.
+class BufferPool:
+    """The shared buffers of one group. All ranks make the same calls in the same order.
 
     A buffer that this rank has read may still be in use on a slower one. It is free once a
     collective that began later has finished, because every rank had read it by then.
@@ -33,11 +33,11 @@ class Arena:
         self._too_large = float("inf")
 
     def has_free(self, size: int) -> bool:
-        """Whether `lend` needs no collective of its own."""
+        """Whether `acquire` needs no collective of its own."""
         return any(len(buffer) >= size for buffer in self._free)
 
-    def lend(self, size: int, group: ProcessGroup) -> tuple[Tensor, Callable[[], None]] | None:
-        """`size` bytes, and what to call once they are read. None if ranks cannot share them."""
+    def acquire(self, size: int, group: ProcessGroup) -> tuple[Tensor, Callable[[], None]] | None:
+        """Returns `size` bytes and a function to release them, or None if they cannot be shared."""
         self._free.sort(key=len)
         index = next((i for i, buffer in enumerate(self._free) if len(buffer) >= size), None)
         if index is not None:
@@ -45,7 +45,7 @@ class Arena:
         elif size >= self._too_large:
             return None
         else:
-            del self._free[-1:]  # outgrown
+            del self._free[-1:]  # The new buffer replaces the largest one.
             mapped = _map_on_all_ranks(size + size // 8, group)
             if mapped is None:
                 self._too_large = size
@@ -60,14 +60,14 @@ class Arena:
         return buffer[:size], release
 
 
-_arenas: WeakKeyDictionary[ProcessGroup, Arena] = WeakKeyDictionary()
+_pools: WeakKeyDictionary[ProcessGroup, BufferPool] = WeakKeyDictionary()
 
 
-def arena_of(group: ProcessGroup) -> Arena:
-    return _arenas.get(group) or _arenas.setdefault(group, Arena())
+def pool_of(group: ProcessGroup) -> BufferPool:
+    return _pools.get(group) or _pools.setdefault(group, BufferPool())
 
 
-def meet(like: Tensor, split: Split, group: ProcessGroup) -> Pending:
+def checked_barrier(like: Tensor, split: Split, group: ProcessGroup) -> Pending:
     """A barrier that raises on all ranks unless they are about to share the same rows.
 
     gloo would notice messages of different sizes, but nothing notices that in shared memory.
@@ -81,7 +81,7 @@ def meet(like: Tensor, split: Split, group: ProcessGroup) -> Pending:
             rows, sizes, _ = theirs.t().tolist()
             raise ValueError(
                 f"The tensor-parallel ranks disagree on what they exchange: by rank, {rows} rows "
-                f"of {sizes} bytes, which this rank cuts as {split.sizes}. Give all ranks of a "
+                f"of {sizes} bytes, which this rank splits as {split.sizes}. Give all ranks of a "
                 "tensor-parallel group the same microbatch."
             )
         return theirs
@@ -90,14 +90,14 @@ def meet(like: Tensor, split: Split, group: ProcessGroup) -> Pending:
 
 
 def _map_on_all_ranks(size: int, group: ProcessGroup) -> Tensor | None:
-    """The first rank makes a file with no name, so nothing is left of it however a rank ends."""
+    """Maps one anonymous file on all ranks, or on none. Even a crash leaves no file behind."""
     with ExitStack() as until_all_have_it:
         token, descriptor = uuid.uuid4().int >> 65, -1
         if group.rank() == 0:
             with suppress(OSError, AttributeError):  # Only Linux has these.
                 created = os.memfd_create(_name(token))
                 until_all_have_it.callback(os.close, created)
-                os.posix_fallocate(created, 0, size)  # A page that is missing later would kill us.
+                os.posix_fallocate(created, 0, size)  # Fail now, and not with SIGBUS later.
                 descriptor = created
         place = torch.tensor([os.getpid(), descriptor, token], device="cpu")
         dist.broadcast(place, dist.get_global_rank(group, 0), group)
@@ -110,7 +110,7 @@ def _name(token: int) -> str:
 
 
 def _map(size: int, process: int, descriptor: int, token: int) -> Tensor | None:
-    """None on another machine, where that process is absent or another one."""
+    """Maps the file that `process` has open. Returns None if that process is on another machine."""
     path = PROCESSES / str(process) / "fd" / str(descriptor)
     try:
         if _name(token) not in os.readlink(path) or not os.access(path, os.R_OK | os.W_OK):

@@ -1,4 +1,4 @@
-"""Gather and reduce-scatter of uneven rows, as each communication library does them best."""
+"""All-gather and reduce-scatter of uneven rows, with a strategy to suit each library."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends import backend_of
-from mindspeed_tp.collectives.shared_memory import arena_of, meet
+from mindspeed_tp.collectives.shared_memory import checked_barrier, pool_of
 from mindspeed_tp.collectives.transfers import Pending, all_to_all, new_rows
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split
@@ -32,51 +32,51 @@ def _keep_rows(tensor: Tensor, rows: int) -> Tensor:
 
 
 class Strategy(ABC):
-    """Collectives along dimension 0. Every rank passes the same `split`."""
+    """Asynchronous collectives along dimension 0. Every rank passes the same `split`."""
 
     @abstractmethod
     def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
-        """All ranks' rows, in rank order."""
+        """All-gathers `[split.sizes[rank], ...]` into `[split.total, ...]`."""
 
     def peek(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
-        """The same, only to be read. After `wait`, they last until another collective starts."""
+        """Like `gather`, but the result is read-only and valid only until the next collective."""
         return self.gather(local, split, group)
 
     def reduce_scatter(self, whole: Tensor, split: Split, group: ProcessGroup) -> Pending:
-        """This rank's rows of the sum over ranks. `whole` may have `buffer_rows` rows."""
+        """Sums `[split.total or buffer_rows, ...]` over the ranks, and keeps this rank's rows."""
         rows = split.sizes[group.rank()]
         terms = all_to_all(whole, list(split.sizes), [rows] * split.ranks, group)
         return Pending(terms.works, lambda: terms.finish().unflatten(0, (split.ranks, rows)).sum(0))
 
     def buffer_rows(self, split: Split) -> int:
-        """How many rows to allocate so that `reduce_scatter` need not copy its input."""
+        """Returns the rows to allocate so that `reduce_scatter` need not copy its input."""
         return split.total
 
 
 class Padded(Strategy):
-    """Equal-size calls on padded shards: they get every fast path of NCCL and HCCL."""
+    """Pads the shards to one size, and so gets every fast path of NCCL and HCCL."""
 
     def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
-        slots = new_rows(local, split.largest * split.ranks)
+        padded = new_rows(local, split.largest * split.ranks)
         if len(local) < split.largest:
             local = torch.cat([local, new_rows(local, split.largest - len(local)).zero_()])
-        work = _all_gather(slots, local.contiguous(), group, async_op=True)
+        work = _all_gather(padded, local.contiguous(), group, async_op=True)
         if self._padding_is_last(split):
-            return Pending([work], lambda: _keep_rows(slots, split.total))
-        return Pending([work], lambda: torch.cat(self._filled(slots, split)))
+            return Pending([work], lambda: _keep_rows(padded, split.total))
+        return Pending([work], lambda: torch.cat(self._without_padding(padded, split)))
 
     def reduce_scatter(self, whole: Tensor, split: Split, group: ProcessGroup) -> Pending:
-        slots = whole
+        padded = whole
         if len(whole) < split.largest * split.ranks:
-            slots = new_rows(whole, split.largest * split.ranks)
+            padded = new_rows(whole, split.largest * split.ranks)
             pieces = whole.split(list(split.sizes))
-            for slot, piece in zip(self._filled(slots, split), pieces, strict=True):
-                slot.copy_(piece)
+            for target, piece in zip(self._without_padding(padded, split), pieces, strict=True):
+                target.copy_(piece)
         for rank, size in enumerate(split.sizes):
             if size < split.largest:  # Never read, but NCCL's check for NaNs would see it.
-                slots[rank * split.largest + size : (rank + 1) * split.largest].zero_()
+                padded[rank * split.largest + size : (rank + 1) * split.largest].zero_()
         local = new_rows(whole, split.largest)
-        work = _reduce_scatter(local, slots.contiguous(), group=group, async_op=True)
+        work = _reduce_scatter(local, padded.contiguous(), group=group, async_op=True)
         return Pending([work], lambda: _keep_rows(local, split.sizes[group.rank()]))
 
     def buffer_rows(self, split: Split) -> int:
@@ -90,12 +90,12 @@ class Padded(Strategy):
         )
 
     @staticmethod
-    def _filled(slots: Tensor, split: Split) -> list[Tensor]:
-        return [slots.narrow(0, r * split.largest, size) for r, size in enumerate(split.sizes)]
+    def _without_padding(padded: Tensor, split: Split) -> list[Tensor]:
+        return [padded.narrow(0, r * split.largest, size) for r, size in enumerate(split.sizes)]
 
 
 class AllToAll(Strategy):
-    """`all_to_all_single` with split sizes: no padding on the wire."""
+    """Uses `all_to_all_single` with split sizes, and so sends no padding."""
 
     def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
         copies = torch.cat([local] * split.ranks)
@@ -130,13 +130,13 @@ class HcclUneven(Padded):
 
     @staticmethod
     def _native(tensor: Tensor, split: Split, group: ProcessGroup) -> ModuleType | None:
-        """None where padding serves: for equal shards, and to keep empty ones off the wire."""
+        """Returns `torch_npu.distributed`, or None to use `Padded` for equal or empty shards."""
         per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or torch.cuda.device_count() or 1
         machines = len({rank // per_machine for rank in dist.get_process_group_ranks(group)})
         if backend_of(tensor).collectives != "hccl" or machines > 1:
             raise UnsupportedError(
                 f"{environment.COLLECTIVES}=hccl_uneven needs NPUs in one machine, but this group "
-                f"is on {tensor.device.type} in {machines}. Unset it."
+                f"is on {tensor.device.type} in {machines} machine(s). Unset it."
             )
         if split.even or 0 in split.sizes:
             return None
@@ -159,7 +159,7 @@ class Broadcast(Strategy):
 
 
 class SharedMemory(Broadcast):
-    """For CPU ranks on one machine: the rows bypass gloo's sockets, which carry only a barrier."""
+    """Passes rows through shared memory between CPU ranks. gloo carries only a barrier."""
 
     def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
         return self._gather(local, split, group, read=torch.clone)
@@ -170,12 +170,14 @@ class SharedMemory(Broadcast):
     def _gather(
         self, local: Tensor, split: Split, group: ProcessGroup, read: Callable[[Tensor], Tensor]
     ) -> Pending:
-        loan = self._borrow(local, split.total, split, group)
-        if loan is None:
+        acquired = self._acquire(local, split.total, split, group)
+        if acquired is None:
             return super().gather(local, split, group)
-        whole, release = loan
+        whole, release = acquired
         whole.split(list(split.sizes))[group.rank()].copy_(local)
-        return self._once_written(lambda: read(whole), release, meet(local, split, group))
+        return self._once_written(
+            lambda: read(whole), release, checked_barrier(local, split, group)
+        )
 
     def reduce_scatter(self, whole: Tensor, split: Split, group: ProcessGroup) -> Pending:
         return self.sum_in_place(lambda out, rows: out.copy_(whole[rows]), whole, split, group)
@@ -187,57 +189,57 @@ class SharedMemory(Broadcast):
         split: Split,
         group: ProcessGroup,
     ) -> Pending:
-        """A reduce-scatter of the terms that `write` puts straight where they are read.
+        """Reduce-scatters without a copy: `write(out, rows)` computes those rows into `out`.
 
-        This rank's own rows come last, while the others travel.
+        This rank's own rows are computed last, while the barrier for the others is in flight.
         """
         peers, rank = split.ranks - 1, group.rank()
-        loan = self._borrow(like, peers * split.total, split, group)
-        if loan is None:
+        acquired = self._acquire(like, peers * split.total, split, group)
+        if acquired is None:
             whole = new_rows(like, split.total)
             write(whole, slice(None))
             return super().reduce_scatter(whole, split, group)
-        buffer, release = loan
+        buffer, release = acquired
         # A row has a term from each rank but its owner, in rank order.
         terms, own = buffer.unflatten(0, (peers, split.total)), split.rows(rank)
         for index, rows in ((rank - 1, slice(0, own.start)), (rank, slice(own.stop, split.total))):
             if rows.start < rows.stop:
                 write(terms[index, rows], rows)
-        meeting, local = meet(like, split, group), new_rows(like, len(own))
+        barrier, local = checked_barrier(like, split, group), new_rows(like, len(own))
         write(local, slice(own.start, own.stop))
 
         def add_up() -> Tensor:
             others = terms[:, own.start : own.stop]
             return local.add_(others[0] if peers == 1 else others.sum(0))
 
-        return self._once_written(add_up, release, meeting)
+        return self._once_written(add_up, release, barrier)
 
     @staticmethod
-    def _borrow(
+    def _acquire(
         like: Tensor, rows: int, split: Split, group: ProcessGroup
     ) -> tuple[Tensor, Callable[[], None]] | None:
         shape = torch.Size((rows, *like.shape[1:]))
         size = shape.numel() * like.element_size()
         if not like.is_cpu:
             return None
-        arena = arena_of(group)
-        if not (size and arena.has_free(size)):
-            # Ranks that disagree would part ways here, so this rank too begins with a meeting.
-            meet(like, split, group).wait()
-        loan = arena.lend(size, group) if size else None
-        return None if loan is None else (loan[0].view(like.dtype).view(shape), loan[1])
+        pool = pool_of(group)
+        if not (size and pool.has_free(size)):
+            # Ranks that disagree on sizes would run different collectives next, so check first.
+            checked_barrier(like, split, group).wait()
+        acquired = pool.acquire(size, group) if size else None
+        return None if acquired is None else (acquired[0].view(like.dtype).view(shape), acquired[1])
 
     @staticmethod
     def _once_written(
-        read: Callable[[], Tensor], release: Callable[[], None], meeting: Pending
+        read: Callable[[], Tensor], release: Callable[[], None], barrier: Pending
     ) -> Pending:
         def finish() -> Tensor:
-            meeting.finish()
+            barrier.finish()
             result = read()
             release()
             return result
 
-        return Pending(meeting.works, finish)
+        return Pending(barrier.works, finish)
 
 
 #: These use only calls that gloo, NCCL and HCCL all have.
@@ -250,7 +252,7 @@ STRATEGIES: dict[str, Strategy] = {
 ALL_STRATEGIES = STRATEGIES | {"hccl_uneven": HcclUneven()}
 
 
-#: For each group and type of device. The variable is read when that pair is first used.
+#: The strategy for each group and device type. The environment is read on its first use.
 chosen: WeakKeyDictionary[ProcessGroup, dict[str, Strategy]] = WeakKeyDictionary()
 
 

@@ -31,7 +31,7 @@ def new_rows(like: Tensor, rows: int) -> Tensor:
 
 
 def all_to_all(outgoing: Tensor, to: list[int], source: list[int], group: ProcessGroup) -> Pending:
-    """Sends `to[r]` rows to rank `r`, and receives `source[r]` from it."""
+    """Starts to send `to[r]` rows to rank `r`, and to receive `source[r]` rows from it."""
     if 0 in (sum(to), sum(source)) and not backend_of(outgoing).sends_empty_tensors:
         return all_to_all_never_empty(outgoing, to, source, group)
     incoming = new_rows(outgoing, sum(source))
@@ -42,7 +42,7 @@ def all_to_all(outgoing: Tensor, to: list[int], source: list[int], group: Proces
 def all_to_all_never_empty(
     outgoing: Tensor, to: list[int], source: list[int], group: ProcessGroup
 ) -> Pending:
-    """Adds one element that this rank sends to itself: an empty tensor has no address for HCCL."""
+    """Runs `all_to_all` with one extra element sent to self, since HCCL rejects empty tensors."""
     rank, row, flat = group.rank(), outgoing.shape[1:], outgoing.flatten()
     sent, received = ([rows * row.numel() for rows in counts] for counts in (to, source))
     before, skip = sum(sent[:rank]), sum(received[:rank])

@@ -1,6 +1,6 @@
 """Tensor-parallel layers whose shards may differ in size."""
 
-# The first import of Megatron sets off a waiting adaptor, which needs all modules but this one.
+# This comes first: importing Megatron may run a deferred adaptor, which imports the other modules.
 from mindspeed_tp.layers.config import ConfigWithExtras as ConfigWithExtras
 from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear

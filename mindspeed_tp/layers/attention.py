@@ -1,4 +1,4 @@
-"""Core attention for any run of query heads, on torch's fused kernels."""
+"""Core attention for any range of query heads, on torch's fused kernels."""
 
 from __future__ import annotations
 
@@ -41,14 +41,15 @@ from mindspeed_tp.ops.parts import zeros_from
 
 #: Megatron's name for the attention sinks, of which each head has one.
 SINKS = "softmax_offset"
-#: From a mask, a task, and its query, key, value and perhaps sinks to `[rows, batch, features]`.
+#: `kernels(mask, task, query, key, value, *sinks)` returns `[rows, batch, heads x size]`.
 Kernels = Callable[..., Tensor]
 
 
 class UnalignedDotProductAttention(UnfusedAttention):
-    """Megatron's `DotProductAttention`, for groups that may differ in query heads.
+    """Computes `softmax(scale x Q K^T + mask) V` for this rank's query heads, however many.
 
-    `rules` makes the meaning of masks from the layer's window. `reasons` is for refusals.
+    It replaces Megatron's `DotProductAttention`. `rules(window)` says how masks are interpreted,
+    and `reasons` says in error messages why the model has the unaligned layers.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         **options: Any,
     ) -> None:
         heads = layout.attention.heads_by_rank[pg_collection.tp.rank()]
-        # To stock's code, every rank has this one's heads, each with a K and V of its own.
+        # Tell stock's constructor that every rank has this many heads, each with its own K and V.
         nominal = config_with(
             config,
             **nominal_sizes(
@@ -80,24 +81,20 @@ class UnalignedDotProductAttention(UnfusedAttention):
         self.config, self.layout, self.rules = config, layout.attention, rules(self.window)
         self.reasons, self.soft_cap = reasons, soft_cap
         self.heads, self.all_heads = heads, layout.shape.heads
+        self.heads_are_even = layout.attention.heads.even
         self.hidden_size_per_partition = len(heads) * (v_channels or self.layout.head_size)
         checked(self.attn_mask_type)
         cp_group = pg_collection.cp
         self.cp_group = cp_group if cp_group is not None and cp_group.size() > 1 else None
         self._alibi_slopes: Tensor | None = None
-        self._projections, self._load_balancing = (
-            cost.projections(layout),
-            environment.load_balancing(),
-        )
+        self._projections = cost.projections(layout)
+        self._load_balancing = environment.load_balancing()
         self.softmax_offset = self._make_sinks()
         by_head = replace(rows(self.layout.heads), group=self.tp_group, axis=axes.HEADS)
         parameters.register(self, {SINKS: by_head})
 
-    def heads_are_even(self) -> bool:
-        return self.layout.heads.even
-
     def _make_sinks(self) -> Tensor | None:
-        """Drawn for all heads, as on one rank."""
+        """Initializes the sinks of all heads, as one rank would, and returns this rank's."""
         config, device = self.config, torch.cuda.current_device()
         if config.softmax_type == "vanilla":
             return None
@@ -138,9 +135,9 @@ class UnalignedDotProductAttention(UnfusedAttention):
         attention_bias: Tensor | None = None,
         packed_seq_params: Packing | None = None,
     ) -> Tensor:
-        """`[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`.
+        """Maps a `[sequence, batch, heads, size]` query to `[sequence, batch, heads x size]`.
 
-        A packed sequence has no batch dimension.
+        `key` and `value` are `[keys, batch, KV groups, size]`. Packed sequences have no batch.
         """
         inputs = query, key, value, attention_mask, attn_mask_type, attention_bias
         return self.attend(self.on_torch, *inputs, packed_seq_params)
@@ -156,6 +153,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         bias: Tensor | None,
         packing: Packing | None,
     ) -> Tensor:
+        """Runs `forward` on the given `kernels`, which are torch's or Transformer Engine's."""
         if bias is not None:
             raise refusals.refusal("attention_bias", self.reasons)
         kind = self.rules.kind(self.own_mask_type(), mask_type, cached=len(key) > len(query))
@@ -198,35 +196,35 @@ class UnalignedDotProductAttention(UnfusedAttention):
         )
 
         if not any(each.spans for each in found):
-            return self._own_columns(_for_padding(*inputs))
+            return self._own_columns(_zero_output(*inputs))
 
         def compute(task: Task, *tensors: Tensor) -> Tensor:
             has_queries = any(each.spans for each in task.documents)
-            return kernels(mask, task, *tensors) if has_queries else _for_padding(*tensors)
+            return kernels(mask, task, *tensors) if has_queries else _zero_output(*tensors)
 
-        is_watched = self._probabilities_are_watched()
-        if tasks := self._tasks(call, query, is_watched):
+        is_hooked = self._has_user_hooks()
+        if tasks := self._tasks(call, query, is_hooked):
             output = attend_together(call, tasks, self.tp_group, inputs, compute)
-        elif is_watched:
-            return self._attend_watched(mask, query, key, value, documents)
+        elif is_hooked:
+            return self._attend_hooked(mask, query, key, value, documents)
         else:
             queries, keys = range(len(inputs[0])), range(len(inputs[1]))
             whole = Task(rank, rank, self.heads, queries, keys, found)
             output = self._own_columns(kernels(mask, whole, *inputs))
         if mask.documents:
             output = side_by_side(output, query.size(1))
-        if not is_watched:
+        if not is_hooked:
             return output
-        # The other ranks may not be watched. This one has done its part for them, backward too.
-        watched = self._attend_watched(mask, query, key, value, documents)
-        return torch.where(watched.new_ones((), dtype=torch.bool), watched, output)
+        # Other ranks may have no hooks and rely on this one's tasks, so keep those in the graph.
+        hooked = self._attend_hooked(mask, query, key, value, documents)
+        return torch.where(hooked.new_ones((), dtype=torch.bool), hooked, output)
 
     def _tasks(
-        self, call: load_balancing.Call, query: Tensor, is_watched: bool
+        self, call: load_balancing.Call, query: Tensor, is_hooked: bool
     ) -> tuple[Task, ...] | None:
-        # If each member of a team computed its head, each would drop other probabilities.
+        # If each rank of a head group computed the whole head, their dropout masks would differ.
         must_balance = self.layout.splits_heads and self._dropout > 0
-        if must_balance and is_watched:
+        if must_balance and is_hooked:
             raise refusals.refusal("dropout_in_head_groups", self.reasons)
         balancing_cost = load_balancing.cost_on(
             backend_of(query).device, must_balance or self._load_balancing
@@ -234,7 +232,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         return load_balancing.tasks_for(call, balancing_cost)
 
     def _own_columns(self, output: Tensor) -> Tensor:
-        """Of all features of the held heads, those that this rank's projection takes."""
+        """Keeps the features of a head group's output that this rank's projection takes."""
         if not self.layout.splits_heads:
             return output
         own = self.layout.features(output.size(-1)).rows(self.tp_group.rank())
@@ -257,10 +255,10 @@ class UnalignedDotProductAttention(UnfusedAttention):
         with self._own_random_stream():
             return fused.attend(mask, query, key, value, task.documents)
 
-    def _attend_watched(
+    def _attend_hooked(
         self, mask: Mask, query: Tensor, key: Tensor, value: Tensor, documents: tuple[Document, ...]
     ) -> Tensor:
-        """All of this rank's heads, through stock's code."""
+        """Computes this rank's heads with stock's unfused code, so that a user's hooks run."""
 
         def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> Tensor:
             return self.attend_unfused(query, key, value, mask, Grid(spans, len(key)))
@@ -293,13 +291,13 @@ class UnalignedDotProductAttention(UnfusedAttention):
         return self.attention_dropout.p if self.attention_dropout.training else 0.0
 
     def _own_random_stream(self) -> AbstractContextManager:
-        """Under sequence parallelism the transformer block has already forked the generator."""
+        """Forks the RNG for dropout, unless the block has done so for sequence parallelism."""
         fork = self._dropout > 0 and not self.config.sequence_parallel
         return tensor_parallel.get_cuda_rng_tracker().fork() if fork else nullcontext()
 
-    def _probabilities_are_watched(self) -> bool:
-        """The fused kernels would skip a user's code on stock's attention or on its parts."""
-        if isinstance(self.rules, TERules):  # TE's attention has none of them.
+    def _has_user_hooks(self) -> bool:
+        """Whether a user has hooked or patched a part of attention that fused kernels skip."""
+        if isinstance(self.rules, TERules):  # TE's attention has no such parts.
             return False
         softmax = self.scale_mask_softmax
         return (
@@ -312,14 +310,14 @@ class UnalignedDotProductAttention(UnfusedAttention):
         )
 
 
-def _for_padding(query: Tensor, key: Tensor, value: Tensor, *sinks: Tensor) -> Tensor:
-    """The output where all rows are padding, which no kernel would tie to the inputs."""
+def _zero_output(query: Tensor, key: Tensor, value: Tensor, *sinks: Tensor) -> Tensor:
+    """Returns zeros for rows that are all padding, tied to the inputs so that backward runs."""
     tokens, batch, heads, _ = query.shape
     return zeros_from((tokens, batch, heads * value.size(-1)), query, key, value, *sinks)
 
 
 def repeat_groups(groups: Tensor, copies: list[int]) -> Tensor:
-    """Of `[..., groups, size]`. The backward pass of an index would not be repeatable."""
+    """Repeats group `i` of `[..., groups, size]` `copies[i]` times, with deterministic backward."""
     if max(copies) == 1:
         return groups
     pairs = zip(groups.split(1, dim=-2), copies, strict=True)

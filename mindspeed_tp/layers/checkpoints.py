@@ -1,4 +1,8 @@
-"""Tells Megatron's distributed checkpoints where an uneven shard lies in the one-rank tensor."""
+"""Tells Megatron's distributed checkpoints where an uneven shard lies in the whole tensor.
+
+To save, Megatron asks each layer for `ShardedTensor`s, whose offsets assume equal shards.
+`placed_by` corrects them from the `ShardSpec`, so the files hold the tensors of the TP=1 model.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ Entry: TypeAlias = ShardedTensor | ShardedTensorFactory
 
 @dataclass(frozen=True)
 class ShardPieces:
-    """The `build_fn` of a `ShardedTensorFactory`: it gives a `ShardedTensor` for each range.
+    """The `build_fn` of a `ShardedTensorFactory`: one `ShardedTensor` for each range of a shard.
 
     Megatron also calls it on the optimizer's states, which have the parameter's shape.
     """
@@ -40,9 +44,7 @@ class ShardPieces:
     ) -> list[Any]:
         spec = self.spec
         if flattened_range is not None:
-            raise ValueError(
-                "Save the optimizer as fully_reshardable: flat ranges need even shards."
-            )
+            raise ValueError(f"{key} has uneven shards. Save the optimizer as fully_reshardable.")
         if not spec.own_size:  # A rank may hold no row of a small vocabulary.
             return [LocalNonpersistentObject(shard)]
         pieces = shard.detach().split([len(rows) for rows in spec.own], spec.dim)
@@ -58,10 +60,10 @@ class ShardPieces:
     def describe(
         self, key: str, piece: Tensor, start: int, size: int, replica_id: ReplicaId
     ) -> ShardedTensor:
-        """Places `piece` at `start` in a tensor whose split dimension has `size`."""
+        """Describes `piece` as starting at `start` in a tensor whose split dimension has `size`."""
         shape, offset = list(piece.shape), [0] * piece.dim()
         shape[self.spec.dim], offset[self.spec.dim] = size, start
-        # Real axes of size one: 0.16 fails on prepended ones where shards form no regular grid.
+        # Add real axes of size one: Megatron 0.16 fails on `prepend_axis_num` with uneven shards.
         data = piece[(None,) * len(self.stack_shape)] if self.stack_shape else piece
         return ShardedTensor(
             key=key,
@@ -83,7 +85,7 @@ class ShardPieces:
 
 
 def placed_by(spec: ShardSpec, entry: Entry) -> Entry:
-    """Returns `entry` at the offsets of `spec`. Stock has placed it as one of equal shards."""
+    """Returns `entry` with the offsets of `spec`, in place of those for equal shards."""
     if pieces := pieces_of(entry):
         return replace(entry, build_fn=replace(pieces, spec=spec))
     stacked = entry.prepend_axis_num

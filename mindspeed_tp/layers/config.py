@@ -20,9 +20,9 @@ class LatentConfigWithExtras(MLATransformerConfig):
 
 @dataclass
 class ConfigWithYarn(ConfigWithExtras):
-    """Has fields for YaRN's numbers, which Megatron reads from plain attributes of its config.
+    """Adds fields for YaRN's settings, which Megatron reads as plain attributes of its config.
 
-    It is a class of its own because attention applies YaRN's scale wherever it finds them.
+    It is a separate class because attention applies YaRN's scale whenever they exist.
     """
 
     yarn_rotary_scaling_factor: float = 1.0

@@ -1,4 +1,4 @@
-"""Sends tokens to experts of which the ranks have unequally many."""
+"""The token dispatcher for expert-parallel ranks that have different numbers of experts."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from mindspeed_tp.layout import Split
 
 
 class UnevenExpertsDispatcher(MoETokenDispatcher):
-    """All sizes follow from one table of counts, which costs the layer's one host sync.
+    """Sends a copy of each token to each of its experts, by all-to-all, and sums their outputs.
 
-    A copy of a token for each of its experts crosses the expert-parallel group. The ranks that
-    split an expert's width then gather their copies. The outputs go back the same way.
+    Ranks that split an expert's width also all-gather their copies. All sizes come from one
+    all-gather of the token counts, which is the layer's only host sync.
     """
 
     def __init__(
@@ -31,7 +31,10 @@ class UnevenExpertsDispatcher(MoETokenDispatcher):
     def dispatch_preprocess(
         self, tokens: Tensor, routing_map: Tensor, probs: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """`[rows, batch, hidden]` and two of `[tokens, experts]` to copies, expert by expert."""
+        """Returns `[copies, hidden]` tokens and `[copies]` probabilities, sorted by expert.
+
+        `tokens` is `[rows, batch, hidden]`. The other two are `[rows x batch, experts]`.
+        """
         self.hidden_shape, is_routed = tokens.shape, routing_map.T.flatten()
         self._read_sizes(routing_map.sum(0))
         # Unlike `nonzero`, this needs no second sync.
@@ -46,7 +49,7 @@ class UnevenExpertsDispatcher(MoETokenDispatcher):
         counts = counts.cpu().view(self.ep_size, self.tp_size, -1)
         from_here = counts[self.ep_group.rank(), self.tp_rank]
         self._sent = [int(each.sum()) for each in from_here.split(self.experts.sizes)]
-        # In the order of arrival: [rank of the width, rank of the experts, own expert]
+        # In the order of arrival: [expert-TP rank, expert-parallel rank, local expert]
         self._arriving = counts[..., self.local_expert_indices].transpose(0, 1)
         self._received = self._arriving[self.tp_rank].sum(1).tolist()
         self._gathered = Split(tuple(self._arriving.sum((1, 2)).tolist()))
@@ -56,7 +59,7 @@ class UnevenExpertsDispatcher(MoETokenDispatcher):
         return functions.exchange(copies, *sizes), functions.exchange(probs, *sizes)
 
     def dispatch_postprocess(self, copies: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The own experts' tokens one expert after another, their counts, and their weights."""
+        """Returns the tokens sorted by local expert, each expert's count, and probabilities."""
         if self.tp_size > 1:
             copies, probs = (
                 functions.gather(each, self._gathered, self.tp_group, sum_gradients=True)

@@ -16,7 +16,11 @@ from mindspeed_tp.ops.indices import require_in_vocabulary
 
 
 class UnalignedVocabParallelEmbedding(ShardedLayer, VocabParallelEmbedding):
-    """Megatron's `VocabParallelEmbedding`, for a vocabulary of any size."""
+    """Megatron's `VocabParallelEmbedding`, for a vocabulary of any size.
+
+    Each rank looks up the ids in its `[own tokens, hidden]` weight and gives zeros for the others.
+    The sum over the ranks is `weight[ids]`.
+    """
 
     size_arguments, split_argument = ("num_embeddings", "embedding_dim"), "num_embeddings"
     split_dims: ClassVar[dict[str, int]] = {"weight": 0}
@@ -31,7 +35,7 @@ class UnalignedVocabParallelEmbedding(ShardedLayer, VocabParallelEmbedding):
     def forward(self, input_: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if len(self.weight):
             return self._look_up(input_, *args, **kwargs)
-        # The ids of other ranks are looked up as row 0 and then zeroed, so there must be one.
+        # Other ranks' ids are looked up as row 0 and then zeroed, so an empty shard needs a row.
         object.__setattr__(self, "weight", F.pad(self.weight, (0, 0, 0, 1)))
         try:
             return self._look_up(input_, *args, **kwargs)
@@ -40,7 +44,10 @@ class UnalignedVocabParallelEmbedding(ShardedLayer, VocabParallelEmbedding):
 
     @unless_patched
     def _look_up(self, input_: Tensor) -> Tensor:
-        """`[batch, sequence]` ids to vectors: sequence first if reduce-scattered, as in stock."""
+        """Maps `[batch, sequence]` ids to `[batch, sequence, hidden]`.
+
+        With `reduce_scatter_embeddings`, the result is `[own tokens, batch, hidden]`.
+        """
         require_in_vocabulary(input_, self.num_embeddings, "Token id")
         ids = input_.transpose(0, 1) if self.reduce_scatter_embeddings else input_
         elsewhere = (ids < self.vocab_start_index) | (ids >= self.vocab_end_index)

@@ -1,4 +1,4 @@
-"""The linears of all of a rank's experts in one layer, with a `weight0`, a `weight1` and so on."""
+"""Grouped linears, which hold all of a rank's experts as `weight0`, `weight1` and so on."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from mindspeed_tp.layers.sharded import ShardedLayer, config_with
 
 
 class ShardedExperts(ShardedLayer):
-    """Mixed into a grouped linear. `split_dims` and `shard_spec` describe one expert.
+    """A mixin that gives a grouped linear uneven shards. `shard_spec` describes one expert.
 
-    Its owner draws the weights with `reset_expert`, in the order of sequential experts.
+    The MLP initializes the weights with `reset_expert`, in the same order as sequential experts.
     """
 
     size_arguments = "num_gemms", "input_size", "output_size"
@@ -34,7 +34,7 @@ class ShardedExperts(ShardedLayer):
     def _allocation_config(
         self, config: ModelParallelConfig, spec: ShardSpec
     ) -> ModelParallelConfig:
-        """Refuses nothing, since grouped experts also serve among stock's layers."""
+        """Skips the refusals, since grouped experts are also used among stock's layers."""
         return config_with(config, perform_initialization=False)
 
     def _set_spec(self, spec: ShardSpec) -> None:

@@ -1,4 +1,4 @@
-"""Draws a layer's weights so that a split model starts as stock's would."""
+"""Initializes a sharded layer's weights from the same random streams as stock."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ InitMethod = Callable[[Tensor], object]
 
 @torch.no_grad()
 def reset_parameters(layer: Any, init_method: InitMethod, expert: int | str = "") -> Tensor | None:
-    """Draws the layer's `weight` and zeroes its `bias`, or those of one expert in a grouped layer.
+    """Initializes `weight` and zeroes `bias`, of the layer or of one expert in a grouped layer.
 
     With `use_cpu_initialization`, each rank draws the whole weight and keeps its shard, so every TP
     size starts from the same model. That whole weight is returned.

@@ -26,13 +26,11 @@ from mindspeed_tp.ops.user_code import is_user_code, runs_user_code
 
 
 def gemm_is_patched(forward_impl: Callable[..., Any]) -> bool:
-    """Whether a user's code is in a linear layer's `_forward_impl`, or in what that calls."""
+    """Whether a user has patched a linear layer's `_forward_impl`, or a function that it calls."""
     node = layers.LinearWithGradAccumulationAndAsyncCommunication
-    under = (
-        layers.linear_with_grad_accumulation_and_async_allreduce,
-        layers.linear_with_frozen_weight,
-    )
-    return any(map(is_user_code, (forward_impl, *under, node.forward, node.backward)))
+    trained = layers.linear_with_grad_accumulation_and_async_allreduce
+    called = trained, layers.linear_with_frozen_weight, node.forward, node.backward
+    return any(map(is_user_code, (forward_impl, *called)))
 
 
 COLUMN_DIMS, ROW_DIMS = {"weight": 0, "bias": 0}, {"weight": 1}
@@ -56,7 +54,7 @@ class _UnalignedLinear(ShardedLinear):
 
     @property
     def _peers(self) -> ProcessGroup | None:
-        """The group to communicate in. An expert's dispatcher does that for it."""
+        """The group to communicate in. None on one rank, and where a dispatcher communicates."""
         alone = self.tp_group.size() == 1 or self.explicit_expert_comm
         return None if alone else self.tp_group
 
@@ -67,12 +65,12 @@ class _UnalignedLinear(ShardedLinear):
     def _require_consecutive(self, option: str) -> None:
         if not self.shard_spec.is_consecutive:
             raise UnsupportedError(
-                f"{option} needs each rank's features in one run, but this layer's are interleaved "
-                "(stride > 1). Build it with stride=1."
+                f"{option} needs each rank's features to be consecutive, but this layer's are "
+                "interleaved (stride > 1). Build it with stride=1."
             )
 
     def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-        """Reached only through Megatron's own `forward`."""
+        """Runs stock's GEMM. It is called only when a user's patch makes stock's `forward` run."""
         options["gradient_accumulation_fusion"] &= layers._grad_accum_fusion_available
         record_features(self.shard_spec.split, self.tp_group)
         multiply = super()._forward_impl  # type: ignore[misc]
@@ -83,7 +81,12 @@ class _UnalignedLinear(ShardedLinear):
 
 
 class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
-    """Megatron's `ColumnParallelLinear`, for output features and sequences of any size."""
+    """Megatron's `ColumnParallelLinear`, for output features and sequences of any size.
+
+    Rank `r` computes `Y_r = X W_r^T + b_r`, where `W_r` is `[own outputs, input_size]`. It maps
+    `[sequence, batch, input_size]` to `[sequence, batch, own outputs]`. Under sequence parallelism
+    the input has only this rank's tokens, and is all-gathered first.
+    """
 
     split_dims, split_argument = COLUMN_DIMS, "output_size"
 
@@ -120,7 +123,7 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         return output, self.bias if self.skip_bias_add else None
 
     def _spare_columns(self) -> int:
-        """A model's logits get theirs in the product, unless a user's code might change them."""
+        """Returns how many columns of padding the GEMM adds to logits: none if a hook sees them."""
         spare = (state_of(self).logits_width or 0) - self.output_size_per_partition
         return spare if spare > 0 and not runs_user_code(self, UnalignedColumnParallelLinear) else 0
 
@@ -144,7 +147,12 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
 
 
 class UnalignedRowParallelLinear(_UnalignedLinear, RowParallelLinear):
-    """Megatron's `RowParallelLinear`, for input features and sequences of any size."""
+    """Megatron's `RowParallelLinear`, for input features and sequences of any size.
+
+    It computes `Y = sum_r(X_r W_r^T) + b`, where `W_r` is `[output_size, own inputs]`. It maps
+    `[sequence, batch, own inputs]` to `[sequence, batch, output_size]`. Under sequence parallelism
+    the sum is a reduce-scatter, and the output has only this rank's tokens.
+    """
 
     split_dims, split_argument = ROW_DIMS, "input_size"
 

@@ -24,8 +24,8 @@ def cross_entropy(
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy` for logits whose last dimension is split over `group`.
 
-    `target` and the class `weight` are whole, and alike on all ranks. Half-precision logits give a
-    float32 loss. It takes two all-reduces forward and none backward, and leaves `logits` intact.
+    `logits` is `[..., own classes]` and stays intact. `target` is `[...]` and `weight` is `[all
+    classes]`, both the same on all ranks. Half-precision logits give a float32 loss.
     """
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"reduction is {reduction!r}; use 'none', 'mean' or 'sum'.")
@@ -52,10 +52,10 @@ def cross_entropy(
 def megatron_cross_entropy(
     logits: Tensor, target: Tensor, group: ProcessGroup, label_smoothing: float
 ) -> Tensor:
-    """The per-token loss of Megatron's `vocab_parallel_cross_entropy` on one rank.
+    """Returns the per-token loss that Megatron's `vocab_parallel_cross_entropy` gives at TP=1.
 
-    As there, smoothing spreads over the other classes only, and a target outside the vocabulary
-    is no error: scripts mask such tokens afterwards.
+    As there, smoothing spreads over the other classes only, and a target outside the vocabulary is
+    no error: scripts mask such tokens afterwards.
     """
     if not 0.0 <= label_smoothing < 1.0:
         raise ValueError(f"label_smoothing is {label_smoothing}; use a value from 0 to below 1.")
@@ -66,6 +66,6 @@ def megatron_cross_entropy(
 
 
 def own_classes(logits: Tensor, group: ProcessGroup) -> int:
-    """How many columns of this rank's `[..., width]` logits are classes, and not spare."""
+    """Returns how many columns of this rank's `[..., width]` logits are classes, not padding."""
     vocabulary = forward_context.current().vocabulary
     return registry_of(group).classes_in(logits.size(-1), group.rank(), vocabulary)

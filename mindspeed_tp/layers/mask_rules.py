@@ -1,4 +1,4 @@
-"""What a mask and its type mean. Megatron's local attention and Transformer Engine (TE) differ."""
+"""Interprets attention masks, as Megatron's local attention or Transformer Engine (TE) does."""
 
 from __future__ import annotations
 
@@ -44,16 +44,16 @@ def checked(kind: object) -> AttnMaskType:
 
 @dataclass(frozen=True)
 class MaskRules(ABC):
-    """For one layer."""
+    """Turns one layer's `attention_mask` and `attn_mask_type` into a `Mask`."""
 
     window: Window | None
 
     @abstractmethod
     def kind(self, built: AttnMaskType, called: AttnMaskType | None, cached: bool) -> AttnMaskType:
-        """The type that holds for a call. `cached` is whether earlier keys come from a KV cache."""
+        """Chooses between the layer's type and the call's. `cached` means a KV cache is in use."""
 
-    @abstractmethod
-    def without_tensor(self, kind: AttnMaskType) -> Mask: ...
+    def without_tensor(self, kind: AttnMaskType) -> Mask:
+        return Mask(window=self.window) if self.window else Mask(causal=is_causal(kind))
 
     @abstractmethod
     def _ignores_tensor(self, kind: AttnMaskType) -> bool: ...
@@ -71,25 +71,25 @@ class MaskRules(ABC):
             return replace(self.without_tensor(kind), implied=True)
         if not isinstance(masked, Tensor):
             raise TypeError(f"attention_mask is a {type(masked).__name__}; give a tensor or None.")
+        if self._ignores_tensor(kind):
+            return self.without_tensor(kind)
         if isinstance(masked, DocumentMask):
             if _describes(masked, grid, batch):
-                return self._with_documents(masked, kind)
-            # The peers may have only lengths, and then join no survey of the matrix.
+                return self._with_documents(masked)
+            # Context-parallel peers may have only lengths, and would not join an all-reduce.
             masked, grid = masked.matrix(), grid._replace(peers=None)
         how = self, kind, grid, batch
         return cached_for([masked], how, lambda: self._with_tensor(masked, kind, grid, batch))
 
-    def _with_documents(self, masked: DocumentMask, kind: AttnMaskType) -> Mask:
-        """What `_with_tensor` would make of its matrix."""
-        if self._ignores_tensor(kind):
-            return self.without_tensor(kind)
+    def _with_documents(self, masked: DocumentMask) -> Mask:
+        """Returns what `_with_tensor` would, from the documents' lengths alone."""
         documents = masked.lengths if max(map(len, masked.lengths)) > 1 else None
         if self.window:
             return Mask(window=(self.window[0], 0), documents=documents)
         return Mask(causal=True, documents=documents)
 
     def in_documents(self, masked: Tensor | None, kind: AttnMaskType) -> Mask:
-        """For a packed sequence. As in TE, its documents' bounds stand in for the mask."""
+        """Returns the mask for a packed sequence. As in TE, `masked` itself is not used."""
         if masked is not None and kind.name in ("padding", "arbitrary"):
             raise UnsupportedError(
                 f"A packed sequence takes no attention_mask, so with the type {kind.name} each "
@@ -100,29 +100,24 @@ class MaskRules(ABC):
 
 @dataclass(frozen=True)
 class LocalRules(MaskRules):
-    """True hides a key, and a given mask or a window replaces the causal one."""
+    """Local attention's rules: True hides a key, and a mask or window replaces the causal mask."""
 
     window_replaces_mask: bool
 
     def kind(self, built: AttnMaskType, called: AttnMaskType | None, cached: bool) -> AttnMaskType:
-        """Stock ignores the call's type. Here it can only add the causal mask."""
+        """Ignores the call's type, as stock does, unless that type is causal."""
         return checked(called if called is not None and is_causal(checked(called)) else built)
-
-    def without_tensor(self, kind: AttnMaskType) -> Mask:
-        return Mask(window=self.window) if self.window else Mask(causal=is_causal(kind))
 
     def _ignores_tensor(self, kind: AttnMaskType) -> bool:
         return bool(self.window) and self.window_replaces_mask
 
     def _with_tensor(self, masked: Tensor, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
-        if self._ignores_tensor(kind):
-            return self.without_tensor(kind)
         return from_matrix(own_rows(masked, grid), self.window, grid)
 
 
 @dataclass(frozen=True)
 class TERules(MaskRules):
-    """A causal type hides the future whatever else is given, and a blind query gives zeros."""
+    """TE's rules: a causal type always hides the future, and a query with no key gives zeros."""
 
     def kind(self, built: AttnMaskType, called: AttnMaskType | None, cached: bool) -> AttnMaskType:
         # With a cache Megatron asks for no mask, which is right only for one query at a time.
@@ -132,14 +127,14 @@ class TERules(MaskRules):
     def without_tensor(self, kind: AttnMaskType) -> Mask:
         if self.window and is_causal(kind):
             return Mask(window=(self.window[0], 0))
-        return Mask(window=self.window) if self.window else Mask(causal=is_causal(kind))
+        return super().without_tensor(kind)
 
     def _ignores_tensor(self, kind: AttnMaskType) -> bool:
         return kind is AttnMaskType.no_mask
 
     def _with_tensor(self, masked: Tensor, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
         plain = self.without_tensor(kind)
-        if self._ignores_tensor(kind) or masked.numel() == 1:
+        if masked.numel() == 1:
             return plain
         square = masked.shape in ((grid.keys, grid.keys), (grid.queries, grid.keys))
         if masked.dtype != torch.bool or (masked.dim() <= 2 and not square):
@@ -149,7 +144,7 @@ class TERules(MaskRules):
 
         hidden = own_rows(masked, grid)
         own_key = _at_own_keys(hidden, grid)
-        facts = _survey(hidden, own_key, is_causal(kind), grid)
+        facts = _inspect(hidden, own_key, is_causal(kind), grid)
         if not facts.hides_more:
             return plain
         if kind is not AttnMaskType.arbitrary:
@@ -162,7 +157,7 @@ class TERules(MaskRules):
         if masked.dim() == 2 and len(masked) == batch:
             raise _unclear(masked, kind, "may be [batch, keys] or [queries, keys]")
         if kind.name in _PADDING_TYPES and hidden.size(2) == 1:
-            hidden = hidden | own_key  # Padding asks nothing either.
+            hidden = hidden | own_key  # Padding tokens attend to nothing.
         if is_causal(kind):
             hidden = hidden | grid.outside(CAUSAL, hidden.device)
         return from_matrix(hidden, plain.window, grid, blind_give_zeros=True)
@@ -170,7 +165,7 @@ class TERules(MaskRules):
 
 @dataclass(frozen=True)
 class TECrossRules(TERules):
-    """Queries have no key of their own. A pair of masks has the padding of the two sequences."""
+    """TE's rules for cross attention, where a pair of masks gives the two sequences' padding."""
 
     def read(self, masked: Tensor | None, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
         if isinstance(masked, (tuple, list)):
@@ -182,8 +177,6 @@ class TECrossRules(TERules):
         return kind.name not in _TYPES_THAT_NEED_THEIR_MASK
 
     def _with_tensor(self, masked: Tensor, kind: AttnMaskType, grid: Grid, batch: int) -> Mask:
-        if self._ignores_tensor(kind):
-            return self.without_tensor(kind)
         hidden = own_rows(masked, grid)
         if is_causal(kind):
             hidden = hidden | grid.outside(CAUSAL, hidden.device)
@@ -191,32 +184,32 @@ class TECrossRules(TERules):
 
 
 def _describes(masked: DocumentMask, grid: Grid, batch: int) -> bool:
-    """Whether its lengths are those of just these samples and keys."""
+    """Whether the mask's document lengths fit this batch, and its matrix has not been edited."""
     ranks = grid.peers.size() if grid.peers else 1
     fits = masked.dim() == 4 and (len(masked), masked.size(3)) == (batch, grid.keys)
     is_own = masked.spans in (grid.spans, (range(grid.keys),)) and grid.queries * ranks == grid.keys
     if not (fits and is_own) or DocumentMask.is_unread(masked):
         return fits and is_own
-    # One rank alone may have read it, and all must find the same documents to share.
+    # Only one rank may have read the matrix, but load balancing needs all to see the same lengths.
     return cached_for([masked.matrix()], "unedited", masked.is_unedited)
 
 
 def _at_own_keys(hidden: Tensor, grid: Grid) -> Tensor:
-    """`[batch, heads, queries, 1]`: whether each query's own key is hidden from it."""
+    """Returns `[batch, heads, queries, 1]`: whether each query's own key is hidden from it."""
     whole = hidden.expand(-1, -1, grid.queries, grid.keys)
     return whole.gather(3, grid.positions(hidden.device).expand(*whole.shape[:3], 1))
 
 
 class _Facts(NamedTuple):
-    #: Than the type does by itself.
+    #: Whether the mask hides more than its type does by itself.
     hides_more: bool
-    #: Two signs that True means "keep". The first is for each sample.
+    #: Two signs of an inverted mask, in which True means "keep". The first is per sample.
     all_hide_themselves: list[bool]
     shows_only_future: bool
 
 
-def _survey(hidden: Tensor, own_key: Tensor, causal: bool, grid: Grid) -> _Facts:
-    if hidden.size(2) == 1:  # It speaks of all tokens, and needs no matrix.
+def _inspect(hidden: Tensor, own_key: Tensor, causal: bool, grid: Grid) -> _Facts:
+    if hidden.size(2) == 1:  # One row applies to all queries.
         hides_any, *hide_all = torch.cat([hidden.any()[None], hidden.flatten(1).all(1)]).tolist()
         return _Facts(hides_any, hide_all, shows_only_future=False)
     future = grid.outside(CAUSAL, hidden.device)

@@ -57,7 +57,7 @@ def spec_of(tensor: Tensor) -> ShardSpec | None:
 
 
 def unless_stock(spec: ShardSpec | None) -> ShardSpec | None:
-    """Returns `spec`, or None if code that expects stock's equal shards is right for it."""
+    """Returns `spec`, or None if stock's code can handle it: stock's own shards, or one rank."""
     return spec if spec and not spec.is_stock and spec.group.size() > 1 else None
 
 
@@ -105,7 +105,7 @@ def _look_up(tensor: Tensor) -> tuple[Module, str] | None:
 
 
 def _keys(tensor: Tensor) -> list[object]:
-    """Returns what a tensor is known by: its identity, that of its float32 copy, and its memory."""
+    """Returns a tensor's keys in the index: its id, the id of its float32 copy, and its memory."""
     keys: list[object] = [id(tensor)]
     if (main := getattr(tensor, "main_param", None)) is not None:
         keys.append(id(main))

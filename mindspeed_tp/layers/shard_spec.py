@@ -16,11 +16,11 @@ from mindspeed_tp.layout import Split
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """Says which part of the one-rank tensor each rank holds. Make one with `rows` or `columns`."""
+    """Says which part of the whole tensor each rank holds. Make one with `rows` or `columns`."""
 
     #: The dimension that is split.
     dim: int
-    #: For each rank, the ranges along `dim` that its shard strings together.
+    #: For each rank, the ranges along `dim` that are concatenated to form its shard.
     ranges: tuple[tuple[range, ...], ...]
     #: The name and the size of each section along `dim`, if there are several.
     sections: dict[str, int] = field(default_factory=dict)
@@ -28,7 +28,7 @@ class ShardSpec:
     #: The layer fills in both when it is built.
     group: Any = None
     axis: str | None = None
-    #: Whether stock's code made these shards, so that code for stock is right for them.
+    #: Whether stock's code made these shards, so that they need no special handling.
     is_stock: bool = False
 
     def __deepcopy__(self, memo: dict) -> ShardSpec:
@@ -99,7 +99,7 @@ def columns(split: Split | None = None, /, **sections: Split) -> ShardSpec:
 
 
 def strided(dim: int, split: Split, stride: int) -> ShardSpec:
-    """Returns what Megatron's `stride` means: so many sections, each of them cut by `split`."""
+    """Returns the spec for Megatron's `stride`: that many sections, each split by `split`."""
     return _along(dim, None, {str(section): split for section in range(stride)})
 
 

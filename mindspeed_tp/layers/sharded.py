@@ -28,7 +28,7 @@ from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.layout.split_registry import FeatureKind, FeatureSplit
 from mindspeed_tp.ops.user_code import is_user_code
 
-# Both the adaptor and `gpt_from_hf` import it, in order to install the patches.
+# The patches are installed once this module is imported, by the adaptor or by `gpt_from_hf`.
 _ADAPTOR = "mindspeed_tp_patches"
 
 #: A spec, or a function that makes one from the size that Megatron asks for.
@@ -49,7 +49,7 @@ def tp_group_or_default(group: ProcessGroup | None, is_expert: bool = False) -> 
 
 
 def config_with(config: Config, **changes: object) -> Config:
-    """A private copy of a Megatron config, changed without validation."""
+    """Returns a shallow copy of a Megatron config with `changes`, which are not validated."""
     changed = copy.copy(config)
     vars(changed).update(changes)
     return changed
@@ -64,7 +64,7 @@ def nominal_sizes(ranks: int, **own_sizes: int) -> dict[str, int]:
 
 
 def unless_patched(forward: Forward) -> Forward:
-    """Runs the `forward` of Megatron's class in its place, once a user has patched that.
+    """Decorates our `forward`, so that Megatron's runs in its place if a user has patched that.
 
     With the adaptor, Megatron's code is right on an uneven shard too. It only overlaps less.
     """
@@ -80,15 +80,15 @@ def unless_patched(forward: Forward) -> Forward:
             )
         return super(ShardedLayer, layer).forward(*args, **kwargs)  # type: ignore[misc]
 
-    # A compiled graph cannot hold the collectives in flight, nor the length on record.
+    # torch.compile can trace neither the collectives in flight nor the forward context.
     return cast(Forward, torch.compiler.disable(choose))
 
 
 class ShardedLayer:
-    """Mixed into a layer of Megatron's, to give it a shard of any size.
+    """A mixin that gives a layer of Megatron's a shard of any size.
 
-    It takes Megatron's arguments, and a `shard_spec` for its weight, which then sets the size that
-    is split. Without one it splits single features, and the first ranks take one more.
+    It takes Megatron's arguments, and a `shard_spec` for the weight, which overrides the size that
+    is split. Without one the features are split as evenly as possible, the first ranks taking more.
     """
 
     #: The constructor's positional arguments, and the one of them that is split.
@@ -123,15 +123,15 @@ class ShardedLayer:
         spec: ShardSpec | None = None,
         **options: Any,
     ) -> None:
-        """Runs `allocate`, which is Megatron's constructor, and then draws the weights.
+        """Runs `allocate`, which is Megatron's constructor, and then initializes the weights.
 
-        That constructor gets a nominal size, and a config with initialisation turned off.
+        That constructor gets this rank's size times the number of ranks, with initialization off.
         """
         sizes, group = self._pop_sizes(args, options), self._choose_group(options)
-        spec = self._checked(spec, sizes[self.split_argument], options.get("stride", 1), group)
+        spec = self._valid_spec(spec, sizes[self.split_argument], options.get("stride", 1), group)
         nominal = sizes | nominal_sizes(group.size(), **{self.split_argument: spec.own_size})
-        without_draws = self._allocation_config(config, spec)
-        allocate(*nominal.values(), config=without_draws, init_method=init_method, **options)
+        uninitialized = self._allocation_config(config, spec)
+        allocate(*nominal.values(), config=uninitialized, init_method=init_method, **options)
         self.config = config
         self._set_spec(spec)
         for name in sizes.keys() & vars(self):  # The constructor has stored the nominal size.
@@ -154,12 +154,12 @@ class ShardedLayer:
         return {n: given[n] if n in given else options.pop(n) for n in self.size_arguments}
 
     def _choose_group(self, options: dict[str, Any]) -> ProcessGroup:
-        """Returns the ranks that split the layer, and names them in the constructor's options."""
+        """Returns the group that splits the layer, and stores it in the constructor's options."""
         is_expert = options.get("is_expert", False)
         options["tp_group"] = tp_group_or_default(options.get("tp_group"), is_expert)
         return options["tp_group"]
 
-    def _checked(
+    def _valid_spec(
         self, spec: ShardSpec | None, size: int, stride: int, group: ProcessGroup
     ) -> ShardSpec:
         """Returns `spec` for `group`, or the default spec if none is given."""
@@ -192,7 +192,7 @@ class ShardedLayer:
 
     @classmethod
     def standalone_split(cls, split: Split) -> FeatureSplit:
-        """Returns what to record for a layer of this class that is built outside any model."""
+        """Returns the registry's entry for a layer of this class that is built outside a model."""
         return FeatureSplit(
             split, FeatureKind.INNER if cls.split_dims["weight"] else FeatureKind.DIRECT
         )
@@ -202,7 +202,7 @@ class ShardedLayer:
         return is_user_code(super().forward)  # type: ignore[misc]
 
     def register_forward_hook(self, hook: Callable[..., object], **options: Any) -> Any:
-        """Also records the layer's width: a hook may gather the output, which is not logits."""
+        """Also registers the layer's width, so that a hook's gather is not taken for logits."""
         spec = self.shard_spec
         if spec.dim == 0 and spec.split.even and not state_of(self).logits_width:
             registry_of(spec.group).record(FeatureSplit(spec.split, FeatureKind.INNER))
@@ -220,7 +220,7 @@ class ShardedLayer:
                 parameter.data = new.shard(old.gather(parameter))
 
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Places the shards by their specs, so that the layer also saves without the adaptor."""
+        """Corrects each shard's offsets, so that the layer also saves without the adaptor."""
         entries = super().sharded_state_dict(prefix, *args, **kwargs)  # type: ignore[misc]
         for name, spec in parameters.specs_of(self).items():
             if prefix + name in entries:

@@ -29,11 +29,11 @@ class LayerState:
     #: The spec of each parameter that is split. None if the layer has not declared its parameters.
     #: They are kept here and not on the parameters, which users save and replace.
     specs: dict[str, ShardSpec] | None = None
-    #: The decision that it was built under, if that gave it the unaligned layers.
+    #: The decision that gave the layer uneven shards. None for stock's layers.
     decision: Unaligned | None = None
-    #: While a user's patch of its constructor runs: what the adaptor's patch is to call inside.
+    #: Set while a user's patch of the constructor runs. The adaptor's patch inside it calls this.
     construct: Callable[..., None] | None = None
-    #: An output layer: how wide the logits are, if they have spare columns.
+    #: An output layer: the width of its logits, if they are padded with spare columns.
     logits_width: int | None = None
     #: Attention in head groups: the split of each linear whose output is gathered, and the hooks.
     gathered_linears: dict[str, Split] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class LayerState:
     #: A transformer block: whether it has unaligned layers. None until the block has its hooks.
     has_unaligned_layers: bool | None = None
     belongs_to_model: bool = False
-    #: A mixture of experts: whether only some ranks train their experts. None until it has asked.
+    #: A mixture of experts: whether only some ranks train their experts. None until checked.
     only_some_ranks_train: bool | None = None
     #: The allgather dispatcher: how the tokens that it last gathered were split, if unevenly.
     token_split: Split | None = None
@@ -68,6 +68,6 @@ def state_of(layer: object) -> LayerState:
 
 
 def decision_of(layer: object) -> Unaligned | None:
-    """Returns the decision of this very model or layer. It is None for stock's layers."""
+    """Returns the decision that is stored on this model or layer, or None for stock's layers."""
     state = vars(layer).get(ATTRIBUTE)
     return state.decision if state else None

@@ -1,4 +1,4 @@
-"""Stock's local attention, which forms the probabilities, under masks that are read here."""
+"""Stock's local attention, which stores the probabilities, with masks from `mask_rules`."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from mindspeed_tp.ops.attention.masks import Grid, Mask, Packing, Window
 
 
 class UnfusedAttention(DotProductAttention):
-    """Takes the window away from stock's softmax, which then hides just what it is told to."""
+    """Stock's attention, changed so that its softmax applies only the mask that it is given."""
 
     #: This rank's heads, and the number on all ranks.
     heads: range
     all_heads: int
+    heads_are_even = True
 
     def __init__(self, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
@@ -35,14 +36,14 @@ class UnfusedAttention(DotProductAttention):
         self.all_heads = config.num_attention_heads
 
     def own_mask_type(self) -> AttnMaskType:
-        """Stock keeps it twice, and a user may have changed either."""
+        """Returns the mask type. A user may have changed it on this module or on its softmax."""
         of_softmax = getattr(self.scale_mask_softmax, "attn_mask_type", self._built_as)
         return self.attn_mask_type if of_softmax is self._built_as else of_softmax
 
     def attend_unfused(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, grid: Grid
     ) -> Tensor:
-        """`[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
+        """Maps `[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
         mask = self.of_heads(mask, self.heads)
         stocks_type = getattr(self.scale_mask_softmax, "attn_mask_type", self._built_as)
         alike = stocks_type is AttnMaskType.causal if mask.causal else not is_causal(stocks_type)
@@ -53,20 +54,17 @@ class UnfusedAttention(DotProductAttention):
         return mask.without_blind(output)
 
     def of_heads(self, mask: Mask, heads: range) -> Mask:
-        """As in stock, equal shards may each bring a mask for their own heads."""
+        """Returns the mask for `heads`. As in stock, equal shards may pass only their own."""
         count = 1 if mask.allowed is None else mask.allowed.size(1)
         if count == self.all_heads:
             return mask.of_heads(heads)
-        if count == 1 or (self.heads_are_even() and count == len(heads)):
+        if count == 1 or (self.heads_are_even and count == len(heads)):
             return mask
         raise ValueError(f"attention_mask has {count} heads; give it 1, or all {self.all_heads}.")
 
-    def heads_are_even(self) -> bool:
-        return True
-
 
 class LocalAttentionForTE(UnfusedAttention):
-    """What a spec has in place of TE's attention: stock's local one, with TE's meaning of masks."""
+    """Stands in for TE's attention: stock's local attention, with TE's meaning of masks."""
 
     def forward(
         self,
@@ -78,7 +76,7 @@ class LocalAttentionForTE(UnfusedAttention):
         attention_bias: Tensor | None = None,
         packed_seq_params: Packing | None = None,
     ) -> Tensor:
-        if attention_bias is not None or packed_seq_params is not None:  # Stock says what it lacks.
+        if attention_bias is not None or packed_seq_params is not None:  # Stock raises for these.
             return super().forward(
                 query, key, value, attention_mask, attn_mask_type, attention_bias, packed_seq_params
             )

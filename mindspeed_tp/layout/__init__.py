@@ -1,4 +1,4 @@
-"""Which rank holds and computes what. This package works on integers, and never imports torch."""
+"""Decides which rank holds and computes what. It works on integers, and never imports torch."""
 
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.model import ModelLayout, ModelShape

@@ -1,4 +1,4 @@
-"""What stock Megatron users do with a shape that does not divide."""
+"""Stock's two ways to run a shape that does not divide: padding, or fewer ranks."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import lcm
 
 from mindspeed_tp.layout import work
-from mindspeed_tp.layout.model import Experts, ModelShape
+from mindspeed_tp.layout.model import ModelShape
 from mindspeed_tp.layout.step import Step
 
 
@@ -15,9 +15,9 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def padded(shape: ModelShape, ranks: int) -> ModelShape:
-    """The cheapest shape that divides and holds `shape`: more groups, or more heads in each.
+    """Pads `shape` to the cheapest one that divides, with more KV groups or more heads in each.
 
-    It leaves the number of experts, since no token would visit the added ones.
+    The number of experts stays, since no token would be routed to added ones.
     """
     per_group = shape.heads // shape.groups
     vocabulary = shape.vocabulary and round_up(shape.vocabulary, ranks)
@@ -39,14 +39,10 @@ def padded(shape: ModelShape, ranks: int) -> ModelShape:
 
 
 def largest_dividing(shape: ModelShape, ranks: int) -> int:
-    """The largest TP size up to `ranks` that stock takes. It pads the vocabulary by itself."""
+    """Returns the largest TP size up to `ranks` that stock runs, with a padded vocabulary."""
 
     def divides(size: int) -> bool:
         experts = shape.experts and shape.experts._replace(ranks=min(size, shape.experts.ranks))
         return not replace(shape, vocabulary=None, experts=experts).uneven_sizes(size)
 
     return next(filter(divides, range(ranks, 0, -1)))
-
-
-def largest_dividing_ep(experts: Experts) -> int:
-    return next(size for size in range(experts.parallel, 0, -1) if experts.number % size == 0)

@@ -1,6 +1,6 @@
 """The names of the axes along which a model is split.
 
-An axis is one size of the model that ranks share out. All parameters that run along it take their
+An axis is one size of the model that is split over ranks. All parameters along it take their
 shards from the same `Split`. A new kind of layer may add an axis under a name of its own.
 """
 

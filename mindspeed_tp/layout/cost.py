@@ -16,9 +16,9 @@ BYTES_PER_PARAMETER = 18
 
 
 def head_cost(shape: ModelShape) -> int:
-    """A query head's two projections, and its two causal products over half the sequence.
+    """Returns the cost of a query head: its two projections, and its two causal attention GEMMs.
 
-    Layouts of version 1 are planned without its output gate.
+    An output gate is not counted, since that would change the layouts of existing checkpoints.
     """
     return shape.head_size * (2 * shape.hidden + REFERENCE_LENGTH)
 
@@ -32,7 +32,7 @@ def ffn_column_cost(shape: ModelShape) -> int:
 
 
 def attention_inputs(shape: ModelShape) -> tuple[int, ...]:
-    """For each of attention's linears that are split by head, the width that is not split."""
+    """Returns the width that is not split, for each attention linear that is split by head."""
     if latent := shape.latent:
         key_value = latent.key_value_down - latent.rotary_key
         return latent.query_down or shape.hidden, key_value, shape.hidden
@@ -40,25 +40,25 @@ def attention_inputs(shape: ModelShape) -> tuple[int, ...]:
 
 
 def projections(layout: ModelLayout) -> tuple[int, ...]:
-    """Each rank's cost in those linears."""
+    """Returns each rank's cost in the linears before and after core attention."""
     splits = layout.attention_widths().values()
     linears = list(zip(attention_inputs(layout.shape), splits, strict=True))
     return tuple(sum(n * split.sizes[rank] for n, split in linears) for rank in range(layout.ranks))
 
 
 def down_projections(shape: ModelShape) -> int:
-    """In TE's spec, every rank has these whole and applies them to its own tokens."""
+    """Returns the cost of latent attention's down-projections, which each rank has whole."""
     latent = shape.latent
     return shape.hidden * ((latent.query_down or 0) + latent.key_value_down) if latent else 0
 
 
 def router(shape: ModelShape) -> int:
-    """It is used like the down-projections."""
+    """Returns the cost of the MoE router, which each rank has whole."""
     return shape.hidden * shape.experts.number if shape.experts else 0
 
 
 class WeightCounts(NamedTuple):
-    """How the entries of a layer's matrices are split. Each costs a token one multiply-add."""
+    """The number of weights per rank in each block. Each weight costs a token one multiply-add."""
 
     attention: Split
     mlp: Split
@@ -80,7 +80,7 @@ class WeightCounts(NamedTuple):
 
     @classmethod
     def of_stock(cls, shape: ModelShape, ranks: int) -> WeightCounts:
-        """For a shape that divides."""
+        """Returns the counts for stock's equal shards."""
         features = [shape.heads * width for width in shape.widths_per_head]
         if not shape.latent:
             features.insert(0, shape.qkv_rows)

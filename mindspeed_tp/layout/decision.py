@@ -92,8 +92,8 @@ def _sizes_that_stock_cannot_split(shape: ModelShape, ranks: int, options: Optio
     reasons = shape.uneven_sizes(ranks)
     if shape.groups % ranks and not options.stock_shares_groups:
         reasons.append(Reason(f"{shape.groups} KV groups", axes.HEADS))
-    is_gate_cut = options.stock_splits_gates or GATE in options.unused
-    if shape.output_gate and shape.groups % ranks and not is_gate_cut:
+    is_gate_split = options.stock_splits_gates or GATE in options.unused
+    if shape.output_gate and shape.groups % ranks and not is_gate_split:
         reasons.append(Reason(f"gated KV groups {shape.groups}", axes.HEADS))
     if (experts := shape.experts) and not experts.counts.even:
         text = f"{experts.number} experts at expert-parallel size {experts.parallel}"
@@ -119,7 +119,7 @@ def _fp8_widths(layout: ModelLayout) -> Iterator[tuple[str, str, Split]]:
 
 
 def plan_in_units(shape: ModelShape, ranks: int, unit: int = 1) -> ModelLayout:
-    """Raises if some width cannot be a multiple of `unit`."""
+    """Plans a layout for FP8, and raises if some width cannot be a multiple of `unit`."""
     layout = plan(shape, ranks, unit)
     if misfit := _misfit(layout, unit):
         raise _fp8_refusal(shape, ranks, unit, misfit)
@@ -127,6 +127,7 @@ def plan_in_units(shape: ModelShape, ranks: int, unit: int = 1) -> ModelLayout:
 
 
 def stock_shape(shape: ModelShape, ranks: int, options: Options) -> ModelShape:
+    """Returns `shape` with the vocabulary padded as stock would pad it."""
     if options.vocabulary_multiple is None or shape.vocabulary is None:
         return shape
     return replace(
@@ -135,7 +136,7 @@ def stock_shape(shape: ModelShape, ranks: int, options: Options) -> ModelShape:
 
 
 def _misfit(layout: ModelLayout, unit: int) -> str | None:
-    """The first width that is no multiple of `unit`, in words."""
+    """Describes the first width that is no multiple of `unit`, for an error message."""
     whole = {"the hidden size": layout.shape.hidden}
     if latent := layout.shape.latent:
         whole["the compressed query"] = latent.query_down or 0

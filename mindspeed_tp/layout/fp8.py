@@ -1,4 +1,4 @@
-"""What FP8's matrix products ask of a shard's width and of a rank's tokens."""
+"""The alignment that FP8's GEMMs need of a shard's width and of a rank's number of tokens."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ class Units(NamedTuple):
 
     width: int
     own_tokens: int
-    #: The gathered tokens are a width of the product for the weight's gradient.
+    #: The gathered tokens are the inner dimension of the GEMM for the weight's gradient.
     all_tokens: int
 
 
 PER_TENSOR = Units(width=16, own_tokens=8, all_tokens=16)
-#: By Megatron's names. The other recipes are refused with uneven shards.
+#: The supported values of Megatron's `fp8_recipe`. The others are refused with uneven shards.
 RECIPES = {"delayed": PER_TENSOR, "tensorwise": PER_TENSOR}
 
 
 def units_of(settings: object) -> Units | None:
-    """For a config, or for flags. None without FP8, or with a recipe that is refused."""
+    """Returns the units for a config or flags. None without FP8, or with an unsupported recipe."""
     return RECIPES.get(recipe_of(settings)) if getattr(settings, "fp8", None) else None
 
 
@@ -30,7 +30,7 @@ def recipe_of(settings: object) -> str:
 
 
 def padded_rows(rows: int, tokens_per_row: int, ranks: int, units: Units) -> int:
-    """The fewest rows, from `rows` on, that each of `ranks` may bring to a product."""
+    """Pads a rank's `rows` until its own tokens and the gathered ones are multiples of `units`."""
     while (
         rows * tokens_per_row % units.own_tokens or rows * tokens_per_row * ranks % units.all_tokens
     ):

@@ -10,15 +10,15 @@ from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.split import Split
 
-_KERNEL_UNIT = 8  # An accelerator's fast products need widths that are multiples of it.
+_KERNEL_UNIT = 8  # An accelerator's fast GEMMs need widths that are multiples of it.
 
 
 @dataclass(frozen=True)
 class HeadGroupLayout(HeadLayout):
-    """Each head has a team of neighbouring ranks, and `heads` counts it for the first of them.
+    """Splits each head over a head group of neighbouring ranks. `heads` counts it on the first.
 
-    All members get the head's activations, and each has some of its columns in the projection.
-    The fused QKV rows are cut without regard to heads.
+    All ranks of a head group get the head's Q, K and V, and each has some of its columns in the
+    output projection. The fused QKV rows are split without regard to heads.
     """
 
     splits_heads: ClassVar[bool] = True
@@ -64,7 +64,7 @@ class HeadGroupLayout(HeadLayout):
         return tuple((self.qkv_rows.rows(rank),) for rank in range(self.heads.ranks))
 
     def needed_rows(self, rank: int) -> list[range]:
-        """In the fused QKV: its head's query, key and value, and the gates of its own columns."""
+        """Returns the fused QKV rows that `rank` needs: its head's Q, K and V, and its gates."""
         size, per_group = self.head_size, self.heads_per_group
         group, place = divmod(self.heads_by_rank[rank].start, per_group)
         first = group * (per_group * self.blocks_per_head + 2)
@@ -77,10 +77,10 @@ class HeadGroupLayout(HeadLayout):
         return rows
 
     def owned_groups(self, rank: int) -> list[int]:
-        """That of its head, whose rows may lie on any ranks."""
+        """Returns the KV group of the rank's head, although its rows may lie on any ranks."""
         return list(self.groups_of(self.heads_by_rank[rank]))
 
     @cached_property
     def kv_sources(self) -> tuple[int | None, ...]:
-        """No single rank is one."""
+        """None for every rank, since K and V are assembled from `needed_rows` instead."""
         return (None,) * self.heads.ranks

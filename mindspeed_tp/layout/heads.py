@@ -20,7 +20,7 @@ class KVGroupPart:
 
 @dataclass(frozen=True)
 class HeadLayout:
-    """Each rank has a run of query heads. A group's K and V lie with its last query head.
+    """Gives each rank a range of query heads. A KV group's K and V lie with its last query head.
 
     Megatron's fused QKV rows run `q q q k v | q q q k v | ...`, so every shard is one row range,
     every row has one owner, and a rank lacks the K/V of at most one group: its last.
@@ -34,7 +34,7 @@ class HeadLayout:
 
     @property
     def blocks_per_head(self) -> int:
-        """In the fused QKV rows, a block being `head_size` rows."""
+        """How many blocks of `head_size` rows a query head has in the fused QKV weight."""
         return 2 if self.output_gate else 1
 
     @property
@@ -46,7 +46,7 @@ class HeadLayout:
 
     @property
     def may_balance(self) -> bool:
-        """Whether ranks may compute for each other. Equal shards are left alone."""
+        """Whether attention load balancing may apply. It never does with equal shards."""
         return not self.heads.even
 
     @cached_property
@@ -55,15 +55,15 @@ class HeadLayout:
         return tuple(self.heads.rows(rank) for rank in range(self.heads.ranks))
 
     def head_group_of(self, rank: int) -> range:
-        """The ranks that hold the same heads."""
+        """Returns the ranks that hold the same heads as `rank`."""
         return range(rank, rank + 1)
 
     def features(self, per_head: int) -> Split:
-        """For a linear layer that has so many features for each head."""
+        """Returns the split of a linear layer that has `per_head` features for each head."""
         return self.heads.scaled(per_head)
 
     def head_features(self, rank: int, total: int) -> range:
-        """Among `total` features that lie head by head, those of the heads that `rank` holds."""
+        """Returns the features of the heads of `rank`, where all heads together have `total`."""
         size = total // self.heads.total
         return range(self.heads_by_rank[rank].start * size, self.heads_by_rank[rank].stop * size)
 
@@ -71,7 +71,7 @@ class HeadLayout:
         return range(heads[0] // self.heads_per_group, heads[-1] // self.heads_per_group + 1)
 
     def group_sizes(self, heads: range) -> list[int]:
-        """How many of `heads` are in each of their groups."""
+        """Returns how many of `heads` lie in each of the KV groups that they touch."""
         return [part.heads for part in self._kv_parts(heads)]
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The sizes that are taken. The largest lie far above real models, and keep every answer quick."""
+"""Checks a model's sizes. The upper limits lie far above real models, and keep planning fast."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MAX_WIDTH = 2**32
 
 
 def require_at_most(limit: int, size: int, name: str) -> None:
-    """`name` is what the user calls the size, such as a flag or a config's key."""
+    """Raises if `size` is above `limit`. `name` is the flag or config key that has set it."""
     if size > limit:
         raise UnsupportedError(
             f"{name} is {size:,}, above mindspeed-tp's limit of {limit:,}. "
@@ -35,7 +35,7 @@ def require_one_per_rank(count: int, what: str, ranks: int) -> None:
 def check_experts(experts: int, ranks: int) -> None:
     if experts < ranks:
         raise UnsupportedError(
-            f"Cannot deal {experts} experts out to {ranks} expert-parallel ranks: each rank needs "
+            f"Cannot split {experts} experts over {ranks} expert-parallel ranks: each rank needs "
             f"at least one. Use an expert-parallel size of at most {experts}, and give the other "
             "devices to the experts' tensor parallelism."
         )

@@ -1,7 +1,8 @@
-"""Who computes which part of attention. Every rank works out the same answer by itself.
+"""Attention load balancing: ranks with fewer heads compute a part of the others' attention.
 
-The heads' work is laid end to end on a line, in pairs of a query and a key. Each rank starts with
-the stretch of its own heads, and a busy rank lends the beginning of its stretch to light ones.
+Work is counted in pairs of a query and a key, and all heads' pairs are numbered end to end. Each
+rank starts with the interval of its own heads, and a busy rank hands the beginning of it to less
+busy ones. Every rank works out the same tasks, without communication.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from mindspeed_tp.layout.queries import Document, Queries
 
 
 class Cost(NamedTuple):
-    """What sharing costs, in the multiply-adds that a rank could have done meanwhile."""
+    """What load balancing costs, in the multiply-adds that a rank could have done meanwhile."""
 
     per_byte: int
     #: For the exchanges' latency, and the further kernel launches.
@@ -24,7 +25,7 @@ class Cost(NamedTuple):
 
 
 FREE = Cost(0, 0)
-#: By device. docs/sharing.md derives them.
+#: By device. The manual's page on attention load balancing derives them.
 COSTS = {
     "cpu": Cost(15, 50 * 10**6),
     "cuda": Cost(700, 30 * 10**9),
@@ -33,14 +34,14 @@ COSTS = {
 
 
 def cost_on(device: str, is_on: bool | None) -> Cost | None:
-    """`is_on` is the user's wish, if there is one. None means never."""
+    """Returns the cost to assume, or None never to balance. `is_on` is the user's override."""
     if is_on is None:
         return COSTS[device]
     return FREE if is_on else None
 
 
 class Call(NamedTuple):
-    """One call of a layer's attention."""
+    """The sizes of one call of core attention."""
 
     layout: HeadLayout
     #: Each rank's multiply-adds for a token in the linears around it.
@@ -56,11 +57,7 @@ class Call(NamedTuple):
         """The multiply-adds of the score and of the weighted value."""
         return self.batch * (self.key_size + self.value_size)
 
-    @property
-    def all_pairs(self) -> int:
-        return self.layout.heads.total * self.queries.pairs
-
-    def around(self) -> list[int]:
+    def projection_loads(self) -> list[int]:
         return [each * self.queries.rows * self.batch for each in self.projections]
 
 
@@ -78,21 +75,22 @@ class Task(NamedTuple):
 
 @lru_cache(maxsize=256)
 def tasks_for(call: Call, balancing_cost: Cost | None) -> tuple[Task, ...] | None:
-    """All of the call's work. None where each rank does better to compute the heads it holds."""
+    """Divides all of the call's work into tasks. Returns None if balancing would not pay."""
     if balancing_cost is None or not call.layout.may_balance or not call.queries.pairs:
         return None
-    alone = loads(call, None)
-    mean = (sum(call.around()) + call.all_pairs * call.per_pair) / len(alone)
-    if max(alone) - mean < balancing_cost.per_call:
+    unbalanced = loads(call, None)
+    all_pairs = call.layout.heads.total * call.queries.pairs
+    mean = (sum(call.projection_loads()) + all_pairs * call.per_pair) / len(unbalanced)
+    if max(unbalanced) - mean < balancing_cost.per_call:
         return None
-    tasks = tuple(task for stretch in _stretches(call) for task in _tasks_in(call, *stretch))
-    gain = max(alone) - max(loads(call, tasks))
+    tasks = tuple(task for interval in _intervals(call) for task in _tasks_in(call, *interval))
+    gain = max(unbalanced) - max(loads(call, tasks))
     cost = balancing_cost.per_call + balancing_cost.per_byte * max(bytes_moved(call, tasks))
     return tasks if gain > cost or (balancing_cost == FREE and call.layout.splits_heads) else None
 
 
 def loads(call: Call, tasks: tuple[Task, ...] | None) -> list[int]:
-    """Each rank's multiply-adds, with the linears'."""
+    """Returns each rank's multiply-adds, including the linears around attention."""
     queries, pairs = call.queries, Counter[int]()
     if tasks is None:
         pairs.update(
@@ -101,7 +99,7 @@ def loads(call: Call, tasks: tuple[Task, ...] | None) -> list[int]:
     for task in tasks or ():
         per_head = queries.pairs_before(task.rows.stop) - queries.pairs_before(task.rows.start)
         pairs[task.worker] += len(task.heads) * per_head
-    return [around + pairs[rank] * call.per_pair for rank, around in enumerate(call.around())]
+    return [load + pairs[r] * call.per_pair for r, load in enumerate(call.projection_loads())]
 
 
 class Delivery(NamedTuple):
@@ -125,7 +123,7 @@ def deliveries(call: Call, tasks: tuple[Task, ...]) -> tuple[Delivery, ...]:
 
 
 def bytes_moved(call: Call, tasks: tuple[Task, ...] | None) -> list[int]:
-    """What each rank sends and receives in the forward pass. Backward returns as much."""
+    """Returns the bytes that each rank sends and receives forward. Backward moves as many."""
     messages = [
         (each.task.worker, each.receiver, len(each.task.rows) * len(each.features))
         for each in deliveries(call, tasks or ())
@@ -142,33 +140,33 @@ def bytes_moved(call: Call, tasks: tuple[Task, ...] | None) -> list[int]:
     return moved
 
 
-def _stretches(call: Call) -> Iterator[tuple[int, int, int, int]]:
-    """A holder, a worker, and where on the line their stretch starts and stops."""
-    own = [_own_stretch(call, rank) for rank in range(len(call.projections))]
-    around = [each // call.per_pair for each in call.around()]
-    busy = [each + stretch.stop - stretch.start for each, stretch in zip(around, own, strict=True)]
+def _intervals(call: Call) -> Iterator[tuple[int, int, int, int]]:
+    """Yields `(holder, worker, start, stop)`: who has and who computes each interval of pairs."""
+    own = [_own_interval(call, rank) for rank in range(len(call.projections))]
+    linears = [each // call.per_pair for each in call.projection_loads()]
+    busy = [each + part.stop - part.start for each, part in zip(linears, own, strict=True)]
 
-    def room_below(level: int) -> list[int]:
-        # Borrowed work starts after the lender's QKV product, and must end before its projection.
-        return [max(min(level - each, level - max(around)), 0) for each in busy]
+    def capacity_below(level: int) -> list[int]:
+        # A moved task starts after its holder's QKV GEMM, and must end before its projection.
+        return [max(min(level - each, level - max(linears)), 0) for each in busy]
 
     def is_reachable(level: int) -> bool:
-        return sum(max(each - level, 0) for each in busy) <= sum(room_below(level))
+        return sum(max(each - level, 0) for each in busy) <= sum(capacity_below(level))
 
-    level = _lowest(is_reachable, max(busy))
-    room = room_below(level)
-    for holder, stretch in enumerate(own):
-        start, kept_from = stretch.start, stretch.start + max(busy[holder] - level, 0)
+    level = lowest(is_reachable, max(busy))
+    capacity = capacity_below(level)
+    for holder, interval in enumerate(own):
+        start, kept_from = interval.start, interval.start + max(busy[holder] - level, 0)
         for worker in range(len(own)):
-            if amount := min(room[worker], kept_from - start):
+            if amount := min(capacity[worker], kept_from - start):
                 holds_it = worker in call.layout.head_group_of(holder)
                 yield worker if holds_it else holder, worker, start, start + amount
-                start, room[worker] = start + amount, room[worker] - amount
-        yield holder, holder, start, stretch.stop
+                start, capacity[worker] = start + amount, capacity[worker] - amount
+        yield holder, holder, start, interval.stop
 
 
-def _lowest(suffices: Callable[[int], bool], enough: int) -> int:
-    """Finds the lowest number that suffices. `bisect` and `len` overflow above 2**63 pairs."""
+def lowest(suffices: Callable[[int], bool], enough: int) -> int:
+    """Finds the lowest number that suffices. `bisect` would overflow above 2**63."""
     low = 0
     while low < enough:
         middle = (low + enough) // 2
@@ -176,22 +174,16 @@ def _lowest(suffices: Callable[[int], bool], enough: int) -> int:
     return low
 
 
-def _own_stretch(call: Call, rank: int) -> range:
-    """Ranks that hold the same head start with equal parts of it."""
-    heads, head_group, pairs = (
-        call.layout.heads_by_rank[rank],
-        call.layout.head_group_of(rank),
-        call.queries.pairs,
-    )
-    ends = (
-        len(heads) * pairs * n // len(head_group)
-        for n in (head_group.index(rank), head_group.index(rank) + 1)
-    )
-    return range(*(heads.start * pairs + end for end in ends))
+def _own_interval(call: Call, rank: int) -> range:
+    """Returns the pairs that `rank` starts with. A head group divides its head's equally."""
+    heads, head_group = call.layout.heads_by_rank[rank], call.layout.head_group_of(rank)
+    first, count = heads.start * call.queries.pairs, len(heads) * call.queries.pairs
+    index, size = head_group.index(rank), len(head_group)
+    return range(first + count * index // size, first + count * (index + 1) // size)
 
 
 def _tasks_in(call: Call, holder: int, worker: int, start: int, stop: int) -> Iterator[Task]:
-    """At most the end of one head, some whole heads, and the beginning of another."""
+    """Yields an interval's tasks: the end of one head, whole heads, and the start of another."""
     queries = call.queries
     (first, before_start), (last, before_stop) = (divmod(at, queries.pairs) for at in (start, stop))
     first_row, last_row = queries.rows_within(before_start), queries.rows_within(before_stop)

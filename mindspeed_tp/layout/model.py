@@ -25,7 +25,7 @@ class Experts(NamedTuple):
 
     @property
     def counts(self) -> Split:
-        """Over the expert-parallel group."""
+        """How many experts each rank of the expert-parallel group has."""
         return Split.balanced(self.number, self.parallel)
 
 
@@ -91,7 +91,7 @@ class ModelShape:
         if ranks % self.groups:
             sizes.append((axes.HEADS, "{} KV groups", self.groups, ranks))
         elif self.heads % ranks == 0:
-            # Stock lets ranks share a group if they can cut its QKV rows evenly.
+            # Stock lets ranks share a group if they can split its QKV rows evenly.
             sizes.append((axes.HEADS, "{} QKV rows", self.qkv_rows, ranks))
         if self.has_dense_mlp:
             sizes.append((axes.FFN, "FFN width {}", self.ffn, ranks))

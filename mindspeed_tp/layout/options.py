@@ -27,7 +27,7 @@ GATE = "gate"
 class Options:
     #: Why the model needs the unaligned layers even if its sizes divide.
     required: tuple[Reason, ...] = ()
-    #: Why it would rather have them, if they can serve.
+    #: Why it should get them, unless a setting in `refused` needs stock's layers.
     preferred: tuple[Reason, ...] = ()
     #: The settings that are on, and that only stock's layers implement.
     refused: tuple[Setting, ...] = ()
@@ -39,13 +39,13 @@ class Options:
     vocabulary_multiple: int | None = None
     #: What FP8 needs each width to be a multiple of.
     unit: int = 1
-    #: Whether stock lets ranks share a KV group, and whether it cuts the output gate then.
+    #: Whether stock lets ranks share a KV group, and whether it then splits the output gate.
     stock_shares_groups: bool = True
     stock_splits_gates: bool = True
 
     @classmethod
     def of_flags(cls, flags: Namespace, has_te: bool) -> Options:
-        """From `megatron.training`'s flags, or from those of them that `plan` reads."""
+        """Reads the options from `megatron.training`'s flags, or from those that `plan` takes."""
         given = {name: value for name, value in vars(flags).items() if value}
         cp_size = given.get("context_parallel_size", 1)
         asks_for_te = given.get("transformer_impl", "transformer_engine") == "transformer_engine"
@@ -56,12 +56,11 @@ class Options:
             CONTEXT_PARALLELISM: cp_size > 1,
         }
         other_model = given.keys() & {"use_torch_fsdp2", "use_megatron_fsdp", "use_legacy_models"}
-        can_serve = not other_model and given.get("optimizer", "adam") in ("adam", "sgd")
+        is_supported = not other_model and given.get("optimizer", "adam") in ("adam", "sgd")
+        may_prefer = is_supported and not (asks_for_te and has_te)
         return cls(
             required=those_that_hold(required),
-            preferred=those_that_hold(preferred)
-            if can_serve and not (asks_for_te and has_te)
-            else (),
+            preferred=those_that_hold(preferred) if may_prefer else (),
             sequence=sequence_of(flags),
         )
 
@@ -71,7 +70,7 @@ class Options:
 
 
 def sequence_of(flags: Namespace) -> int | None:
-    """The decoder's tokens that sequence parallelism splits."""
+    """Returns the length of the decoder's sequence, if sequence parallelism splits it."""
     if not getattr(flags, "sequence_parallel", False):
         return None
     length = getattr(flags, "decoder_seq_length", None) or flags.seq_length

@@ -1,4 +1,4 @@
-"""Chooses the boundaries that make the slowest rank fastest."""
+"""Plans a model's layout: the splits that make the slowest rank fastest."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from mindspeed_tp.layout import axes, cost, limits
 from mindspeed_tp.layout.head_groups import HeadGroupLayout
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.limits import check_heads, require_one_per_rank
+from mindspeed_tp.layout.load_balancing import lowest
 from mindspeed_tp.layout.model import ModelLayout, ModelShape
 from mindspeed_tp.layout.split import Split
 
@@ -22,7 +23,7 @@ _ALIGNMENT_MAY_COST = 0.01
 
 @cache
 def plan(shape: ModelShape, ranks: int, unit: int = 1) -> ModelLayout:
-    """The layout of `shape` on `ranks` ranks. It depends on nothing else.
+    """Returns the layout of `shape` on `ranks` ranks. It depends on its arguments alone.
 
     The shards of the layers' linears are multiples of `unit` wherever that can be done.
     """
@@ -99,7 +100,7 @@ def _other_splits(shape: ModelShape, main: dict[str, Split], unit: int) -> dict[
 
 
 def split_width(width: int, ranks: int, unit: int = 1) -> Split:
-    """For an MLP of another width than the model's own, such as an expert."""
+    """Splits an MLP whose width differs from the model's FFN, such as an expert."""
     require_one_per_rank(width, "FFN columns", ranks)
     return split_aligned(width, [0] * ranks, unit)
 
@@ -118,11 +119,11 @@ def _require_within_limits(shape: ModelShape, ranks: int) -> None:
 
 
 def _split_heads(shape: ModelShape, ranks: int, unit: int) -> Split:
-    """The least cost on the slowest rank.
+    """Splits the query heads so that the slowest rank has the least cost.
 
-    Ties go to the most even costs, then the fewest cut groups, then the smallest first ranks.
+    Ties go to the most even costs, then the fewest split KV groups, then the smallest first ranks.
     """
-    step = unit // gcd(unit, *shape.widths_per_head)  # Heads are dealt out so many at a time.
+    step = unit // gcd(unit, *shape.widths_per_head)  # Ranks get multiples of so many heads.
     if shape.heads % step or shape.heads < step * ranks:
         step = 1
     if shape.groups % ranks == 0 and shape.heads // ranks % step == 0:
@@ -130,63 +131,55 @@ def _split_heads(shape: ModelShape, ranks: int, unit: int) -> Split:
     per_group, head, kv = shape.heads // shape.groups, cost.head_cost(shape), cost.kv_cost(shape)
     # The cost of the first n heads, with the K/V of the groups that end among them.
     prefix = [n * head + n // per_group * kv for n in range(0, shape.heads + 1, step)]
-    limit = _least_limit(prefix, ranks)
+    steps = len(prefix) - 1
+    limit = lowest(lambda most: _greedy_boundaries(prefix, ranks, most)[-1] == steps, prefix[-1])
     # No rank can start later than if those before it take all that the limit allows.
     latest = _greedy_boundaries(prefix, ranks, limit)
 
     # From the last rank back. For each step that a rank may start at, the best split from there
-    # on: its sum of squared costs, the groups that it cuts, and its sizes.
-    best: dict[int, tuple[int, int, tuple[int, ...]]] = {len(prefix) - 1: (0, 0, ())}
+    # on: its sum of squared costs, the KV groups that it splits, and its sizes.
+    best: dict[int, tuple[int, int, tuple[int, ...]]] = {steps: (0, 0, ())}
     for rank in reversed(range(ranks)):
         choices: dict[int, tuple[int, int, int]] = {}
-        for stop, (squares, cuts, _) in best.items():
+        for stop, (squares, broken, _) in best.items():
             earliest = max(rank, bisect_left(prefix, prefix[stop] - limit))
             for start in range(earliest, min(stop - 1, latest[rank]) + 1):
                 load = prefix[stop] - prefix[start]
-                choice = squares + load**2, cuts + (stop * step % per_group > 0), stop
+                choice = squares + load**2, broken + (stop * step % per_group > 0), stop
                 if start not in choices or choice < choices[start]:
                     choices[start] = choice
         best = {
-            start: (squares, cuts, (stop - start, *best[stop][2]))
-            for start, (squares, cuts, stop) in choices.items()
+            start: (squares, broken, (stop - start, *best[stop][2]))
+            for start, (squares, broken, stop) in choices.items()
         }
     return Split(best[0][2]).scaled(step)
 
 
-def _least_limit(prefix: list[int], ranks: int) -> int:
-    """The least cost per rank with which `ranks` ranks can take all heads."""
-    too_low, enough = 0, prefix[-1]
-    while enough - too_low > 1:
-        limit = (too_low + enough) // 2
-        if _greedy_boundaries(prefix, ranks, limit)[-1] == len(prefix) - 1:
-            enough = limit
-        else:
-            too_low = limit
-    return enough
-
-
 def _greedy_boundaries(prefix: list[int], ranks: int, limit: int) -> list[int]:
-    """If each rank in turn takes as many heads as cost at most `limit`."""
+    """Returns the boundaries if each rank in turn takes as many heads as cost at most `limit`."""
     boundaries = [0]
     for _ in range(ranks):
         boundaries.append(bisect_right(prefix, prefix[boundaries[-1]] + limit) - 1)
     return boundaries
 
 
-def split_aligned(total: int, held: list[int], least_unit: int = 1) -> Split:
-    """In the largest units that cost under 1% of balance. The last rank takes the odd end."""
-    ranks = len(held)
+def split_aligned(total: int, loads: list[int], least_unit: int = 1) -> Split:
+    """Splits `total` in the largest aligned units that cost under 1% of balance.
+
+    Spare units go to the ranks with the smallest `loads`, and the remainder to the last rank.
+    """
+    ranks = len(loads)
     if total % least_unit or total < least_unit * ranks:
         least_unit = 1
     if total % (least_unit * ranks) == 0:
         return Split.balanced(total, ranks)
-    lightest_first = sorted(range(ranks), key=held.__getitem__)
+    lightest_first = sorted(range(ranks), key=loads.__getitem__)
     for unit in (*(n for n in _ALIGNMENTS if n % least_unit == 0), least_unit):
-        units, odd_end = divmod(total, unit)
+        units, remainder = divmod(total, unit)
         each, spare = divmod(units, ranks)
         sizes = [each * unit] * ranks
-        sizes[-1] += odd_end
-        takers = [rank for rank in lightest_first if not (odd_end and rank == ranks - 1)]
+        sizes[-1] += remainder
+        takers = [rank for rank in lightest_first if not (remainder and rank == ranks - 1)]
         for rank in takers[:spare]:
             sizes[rank] += unit
         if each and total / (max(sizes) * ranks) > 1 - _ALIGNMENT_MAY_COST:

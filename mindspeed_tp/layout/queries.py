@@ -1,4 +1,4 @@
-"""Which keys the queries of one attention call see, and so how much work each is."""
+"""Works out which keys each query of an attention call sees, and so how much work it is."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Spans = tuple[range, ...]
 
 
 class Document(NamedTuple):
-    """As one rank sees it. With context parallelism, that has only some of its queries."""
+    """One document of a sequence. With context parallelism, a rank has only some of its queries."""
 
     keys: range
     #: Where the queries lie among those keys.
@@ -44,13 +44,13 @@ def overlap(one: range, other: range) -> range:
 
 
 def within(spans: Spans, part: range) -> Spans:
-    """The positions that lie in `part`, counted from its start."""
+    """Returns the positions of `spans` that lie in `part`, counted from its start."""
     overlaps = (overlap(span, part) for span in spans)
     return tuple(shifted(each, -part.start) for each in overlaps if each)
 
 
 def of_batch(lengths: Sequence[Sequence[int]], spans: Spans) -> tuple[Document, ...]:
-    """For samples that were laid end to end. Each has its queries at `spans`."""
+    """Returns the documents of a batch laid end to end. Each sample's queries lie at `spans`."""
     documents = []
     for sample, own_lengths in enumerate(lengths):
         offset = sample * sum(own_lengths)
@@ -62,7 +62,7 @@ def of_batch(lengths: Sequence[Sequence[int]], spans: Spans) -> tuple[Document, 
 
 @dataclass(frozen=True)
 class Queries:
-    """The rows of one head. Work is counted in pairs of a query and a key that it sees."""
+    """The query rows of one head. Work is counted in pairs of a query and a key that it sees."""
 
     documents: tuple[Document, ...]
     reach: Window
@@ -93,11 +93,11 @@ class Queries:
         return self._first_pairs[index] + self._pairs_in(document, spans)
 
     def rows_within(self, pairs: int) -> int:
-        """How many of the first rows make at most so many pairs. Padding goes with its document."""
+        """Returns how many leading rows have at most `pairs` pairs, padding rows included."""
         return pairs and bisect_right(range(self.rows + 1), pairs, key=self.pairs_before) - 1
 
     def part(self, rows: range) -> tuple[range, tuple[Document, ...]]:
-        """The keys that these rows see, and their documents among those keys."""
+        """Returns the keys that `rows` see, and the rows' documents relative to those keys."""
         (before, after), found = self.reach, []
         for document, first in zip(self.documents, self._first_rows, strict=False):
             if not (own := overlap(shifted(rows, -first), range(document.rows))):
@@ -118,14 +118,13 @@ class Queries:
             if before >= 0:  # The query at p misses the first p - before keys.
                 pairs -= _sum_of_positive(shifted(span, -before))
             if after >= 0:  # It misses the last keys - 1 - after - p.
-                pairs -= _sum_of_positive(
-                    range(keys - after - span.stop, keys - after - span.start)
-                )
+                last = keys - after
+                pairs -= _sum_of_positive(range(last - span.stop, last - span.start))
         return pairs
 
 
 def _taken(spans: Spans, rows: range) -> Spans:
-    """The positions of some of the queries, which are counted through all spans."""
+    """Returns the positions of the queries numbered `rows`, counting through all spans."""
     firsts = accumulate(map(len, spans), initial=0)
     parts = (
         overlap(span, shifted(rows, span.start - first))

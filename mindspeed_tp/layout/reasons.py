@@ -11,7 +11,7 @@ _DIVIDE = "choose a tensor-parallel size that divides every size"
 
 
 class Reason(NamedTuple):
-    """One reason. With the default `hint`, it is a size that does not divide."""
+    """One reason for the unaligned layers. By default it is a size that does not divide."""
 
     text: str
     #: The axis whose layers must be unaligned ones. None stands for every axis.
@@ -32,7 +32,7 @@ class Reasons(NamedTuple):
 
     @classmethod
     def of_shards(cls, split: Split) -> Reasons:
-        """Returns what a single layer can tell: its shards' sizes, if they are unequal."""
+        """Returns the reasons of a layer outside a model: its shards' sizes, if unequal."""
         return cls(() if split.even else (Reason(f"shards of {split.sizes}"),), split.ranks)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The layout in a checkpoint's folder. Files that hold one rank's state fit no other layout."""
+"""Writes the layout into a checkpoint's folder, and checks it before per-rank files are loaded."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from mindspeed_tp.layout.planner import LAYOUT_VERSION
 from mindspeed_tp.layout.split import Split
 
 RECORD = "mindspeed_tp_layout.json"
-#: In an optimizer's parameter groups: its state is in the order of the parameters of TE's spec.
+#: A key in an optimizer's parameter groups. It says that the state is in the order of TE's spec.
 ORDER_KEY = "mindspeed_tp_in_tes_order"
-#: There, and in the metadata of a `state_dict()`: the layout's version.
+#: The key of the layout's version, in those groups and in the metadata of a `state_dict()`.
 VERSION_KEY = "mindspeed_tp_layout_version"
 #: What to do about per-rank files that do not fit, and about a per-rank optimizer alone.
 CONVERT_WEIGHTS = (
@@ -82,7 +82,7 @@ def require_same(
     else:  # from 0.1.0
         saved, ours = record["shards"], _uneven(ranks, _main_splits(layout))
     if record["layout_version"] == 1 and "vocabulary" in ours:
-        # The rows of the vocabulary, and of any layer that shares its cut, move as they are loaded.
+        # The rows of the vocabulary, and of any layer with the same split, move as they are loaded.
         for name in [name for name in ours if ours[name] == ours["vocabulary"] and name in saved]:
             if name not in ("qkv", "ffn") and sum(saved[name]) == sum(ours[name]):
                 saved[name] = ours[name]

@@ -51,7 +51,7 @@ class Refused:
     needs: Needs = Needs.ALL
     #: The config fields that turn the feature on, each with the value that leaves it off.
     fields: Mapping[str, object] = field(default_factory=dict)
-    #: A field that is refused only where a test of the config and of its value holds.
+    #: A field's name and a test of `(config, value)`. The field is refused only if that holds.
     condition: tuple[str, Callable[[Any, Any], object]] | None = None
 
 
@@ -358,7 +358,7 @@ REFUSED: dict[str, Refused] = {
 
 
 def refusal(key: str, reasons: Reasons, setting: str | None = None) -> UnsupportedError:
-    """The error for using `REFUSED[key]` on a model that has left stock's path for `reasons`."""
+    """Returns the error for using `REFUSED[key]` on a model that is unaligned for `reasons`."""
     refused = REFUSED[key]
     feature = f"{refused.feature} ({setting})" if setting else refused.feature
     otherwise = f", or {reasons.hint()}" if reasons.items else ""

@@ -1,4 +1,4 @@
-"""One dimension, cut into a piece per rank."""
+"""`Split`, the sizes into which one dimension is divided over the ranks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _LOGITS_ALIGNMENT = 8
 
 
 def logits_width(tokens: int, ranks: int) -> int:
-    """How wide a model's logits are on every rank, with their spare columns.
+    """Returns the width of a model's logits on every rank, with padding ("spare columns").
 
     It depends on nothing else, so that the logits of two models with one vocabulary line up.
     """
@@ -24,7 +24,7 @@ def logits_width(tokens: int, ranks: int) -> int:
 
 @dataclass(frozen=True)
 class Split:
-    """Consecutive runs of a dimension: rank `r` holds `sizes[r]` rows from `starts[r]` on."""
+    """Consecutive ranges of a dimension: rank `r` holds `sizes[r]` rows from `starts[r]` on."""
 
     sizes: tuple[int, ...]
 
@@ -41,9 +41,9 @@ class Split:
         Padding for an equal-size collective then sits at the very end, and needs no compacting.
         Where the last rank would get no row, the split is balanced instead.
         """
-        share = -(-length // ranks)
-        rest = length - share * (ranks - 1)
-        return cls((share,) * (ranks - 1) + (rest,)) if rest > 0 else cls.balanced(length, ranks)
+        each = -(-length // ranks)
+        rest = length - each * (ranks - 1)
+        return cls((each,) * (ranks - 1) + (rest,)) if rest > 0 else cls.balanced(length, ranks)
 
     @classmethod
     def of_vocabulary(cls, tokens: int, ranks: int) -> Split:
@@ -75,7 +75,7 @@ class Split:
         return range(self.starts[rank], self.starts[rank] + self.sizes[rank])
 
     def owners(self, rows: range) -> range:
-        """The ranks from the one with the first of `rows` to the one with the last."""
+        """Returns the ranks from the owner of the first of `rows` to the owner of the last."""
         return range(bisect_right(self.starts, rows[0]) - 1, bisect_right(self.starts, rows[-1]))
 
     def scaled(self, factor: int) -> Split:

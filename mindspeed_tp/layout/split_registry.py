@@ -1,4 +1,7 @@
-"""The cuts of one group's layers, for calls that are given a width and no layer."""
+"""Finds a layer's split from a width, for Megatron's functions that are given only a tensor.
+
+A model's logits are padded to the same width on all ranks. That padding is the "spare columns".
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from mindspeed_tp.layout.split import Split, logits_width
 class FeatureKind(Enum):
     #: A model's vocabulary. Its logits are equally wide on all ranks.
     VOCABULARY = auto()
-    #: A column layer or an embedding that was built directly. It may be a head of the user's.
+    #: A column layer or an embedding that was built directly. It may be a user's output head.
     DIRECT = auto()
     #: Features that are never logits, such as those inside attention or an MLP.
     INNER = auto()
@@ -22,7 +25,12 @@ class FeatureKind(Enum):
     SCATTERED = auto()
 
 
+_MAY_BE_LOGITS = FeatureKind.VOCABULARY, FeatureKind.DIRECT
+
+
 class FeatureSplit(NamedTuple):
+    """The split of one layer's features, and what those features are."""
+
     split: Split
     kind: FeatureKind
 
@@ -44,7 +52,7 @@ class FeatureSplit(NamedTuple):
 
 
 class SplitRegistry:
-    """Each cut is recorded when its layer is built, and never expires.
+    """The splits of all layers that were built on one group. An ambiguous width raises an error.
 
     All ranks of the group build the same layers, so they all get the same answers.
     """
@@ -57,12 +65,12 @@ class SplitRegistry:
     def __bool__(self) -> bool:
         return bool(self._layers)
 
-    def record(self, cut: FeatureSplit) -> None:
-        self._layers[cut] += 1
+    def record(self, entry: FeatureSplit) -> None:
+        self._layers[entry] += 1
 
-    def withdraw(self, cut: FeatureSplit) -> None:
-        """Takes back one record, for a layer that is being cut anew."""
-        self._layers -= Counter([cut])
+    def withdraw(self, entry: FeatureSplit) -> None:
+        """Undoes one `record`, for a layer that is being resharded."""
+        self._layers -= Counter([entry])
 
     def record_gather(self, width: int) -> None:
         if not self._has_gathered_logits:
@@ -70,15 +78,15 @@ class SplitRegistry:
                 width in c.widths for c in self._of(FeatureKind.VOCABULARY)
             )
 
-    def record_scatter(self, cut: FeatureSplit) -> None:
-        """Its shards must not be taken for logits later, and so lose their last columns."""
+    def record_scatter(self, entry: FeatureSplit) -> None:
+        """Records a scattered tensor, so that its shards are not mistaken for padded logits."""
         vocabularies = self._of(FeatureKind.VOCABULARY)
-        if cut.split.even and any(_disagree(each, cut) for each in vocabularies):
-            self._layers[FeatureSplit(cut.split, FeatureKind.SCATTERED)] = 1
+        if entry.split.even and any(_disagree(each, entry) for each in vocabularies):
+            self._layers[FeatureSplit(entry.split, FeatureKind.SCATTERED)] = 1
 
     def of_whole(self, total: int, ranks: int) -> FeatureSplit:
-        """How to cut `total` features so that they line up with the layers of that size."""
-        found = {(cut.split, cut.widths): cut for cut in self._layers if cut.split.total == total}
+        """Returns the split of `total` features that lines up with the layers of that size."""
+        found = {(e.split, e.widths): e for e in self._layers if e.split.total == total}
         if len(found) > 1:
             hint = "Slice the tensor yourself, by mindspeed_tp.sharding.rows of the layer's weight"
             raise _ambiguous(f"a tensor of {total} features", found.values(), hint)
@@ -87,33 +95,29 @@ class SplitRegistry:
         )
 
     def of_vocabulary(self, tokens: int, ranks: int) -> Split:
-        """A model's cut, unless only layers that were built directly have that size."""
-        found = {
-            c.split: c
-            for c in self._of(FeatureKind.VOCABULARY, FeatureKind.DIRECT)
-            if c.split.total == tokens
-        }
+        """Returns the split of the embedding or output layer with `tokens` rows, or the default."""
+        found = {c.split: c for c in self._of(*_MAY_BE_LOGITS) if c.split.total == tokens}
         if len(found) > 1:
             hint = "Take the range from the embedding's vocab_start_index and vocab_end_index"
             raise _ambiguous(f"a vocabulary of {tokens}", found.values(), hint)
         return next(iter(found), Split.of_vocabulary(tokens, ranks))
 
     def first_token(self, width: int, rank: int) -> int:
-        """Where the logits, or the rows of a weight, begin that are `width` wide on `rank`."""
+        """Returns the first token id of logits, or of a weight, that are `width` wide on `rank`."""
         found = {}
-        for cut in self._of(FeatureKind.VOCABULARY, FeatureKind.DIRECT):
-            if cut.kind is FeatureKind.VOCABULARY and width == cut.widths[rank]:
-                found[rank * width] = cut
-            elif width == cut.split.sizes[rank]:
-                found[cut.split.starts[rank]] = cut
+        for entry in self._of(*_MAY_BE_LOGITS):
+            if entry.kind is FeatureKind.VOCABULARY and width == entry.widths[rank]:
+                found[rank * width] = entry
+            elif width == entry.split.sizes[rank]:
+                found[entry.split.starts[rank]] = entry
         if len(found) > 1:
             hint = "For a model's logits, take the first token to be rank x width"
             raise _ambiguous(f"a shard of {width} tokens", found.values(), hint)
         return next(iter(found), rank * width)
 
     def without_spare_columns(self, width: int) -> Split | None:
-        """The true shards, if features that are `width` wide on all ranks have spare columns."""
-        found = {cut.split: cut for cut in self._layers if set(cut.widths) == {width}}
+        """Returns the split without padding, if shards of this `width` on all ranks are padded."""
+        found = {entry.split: entry for entry in self._layers if set(entry.widths) == {width}}
         if len(found) > 1:
             hint = (
                 "Gather logits with runtime_gather_output=True, and other features with "
@@ -123,19 +127,16 @@ class SplitRegistry:
         return next((split for split in found if not split.even), None)
 
     def classes_in(self, width: int, rank: int, vocabulary: FeatureSplit | None = None) -> int:
-        """How many columns of a rank's logits are not spare. `vocabulary` is their model's."""
+        """Returns how many of `width` logits are not padding. `vocabulary` is their model's."""
         vocabularies = [vocabulary] if vocabulary else self._of(FeatureKind.VOCABULARY)
-        heads = (
-            self._of(FeatureKind.DIRECT)
-            if vocabulary
-            else self._of(FeatureKind.DIRECT, FeatureKind.SCATTERED)
-        )
+        scattered = () if vocabulary else (FeatureKind.SCATTERED,)
+        heads = self._of(FeatureKind.DIRECT, *scattered)
         classes = width
-        for padded in (cut for cut in vocabularies if cut.has_spare_columns):
+        for padded in (entry for entry in vocabularies if entry.has_spare_columns):
             for other in (*vocabularies, *heads):
                 # Each rank that may hold a shard of either refuses, so that none waits for another.
-                is_met = width in (*padded.widths, *padded.split.sizes, *other.widths)
-                if is_met and _disagree(padded, other):
+                applies = width in (*padded.widths, *padded.split.sizes, *other.widths)
+                if applies and _disagree(padded, other):
                     hint = (
                         "Change one of those sizes, or give a model's logits to its "
                         "compute_language_model_loss"
@@ -146,22 +147,20 @@ class SplitRegistry:
         return classes
 
     def may_be_unequal(self, width: int) -> bool:
-        """Whether a head of the user's gives some rank `width` logits, and another rank not."""
-        return any(
-            width in cut.widths and not cut.split.even for cut in self._of(FeatureKind.DIRECT)
-        )
+        """Whether a user's output head has unequal shards, of which one is `width` wide."""
+        return any(width in e.widths and not e.split.even for e in self._of(FeatureKind.DIRECT))
 
     def are_gathered(self, width: int, rank: int, vocabulary: FeatureSplit) -> bool:
         """Whether a model's loss has been given whole logits, perhaps trimmed, and not a shard."""
         tokens, shard = vocabulary.split.total, vocabulary.widths[rank]
-        heads = [cut.widths[rank] for cut in self._of(FeatureKind.DIRECT)]
+        heads = [entry.widths[rank] for entry in self._of(FeatureKind.DIRECT)]
         if width != tokens and width in (shard, vocabulary.split.sizes[rank], *heads):
             return False
-        known = self._of(FeatureKind.VOCABULARY, FeatureKind.DIRECT)
-        fits_a_shard = any(width in cut.widths for cut in known)
+        known = self._of(*_MAY_BE_LOGITS)
+        fits_a_shard = any(width in entry.widths for entry in known)
         # Trimming takes off padding, which leaves a width nearer to the vocabulary than to a shard.
         is_trimmed = (shard + tokens) / 2 < width < tokens
-        fits_a_whole = is_trimmed or any(cut.split.total == width for cut in known)
+        fits_a_whole = is_trimmed or any(entry.split.total == width for entry in known)
         if fits_a_shard != fits_a_whole:
             return fits_a_whole
         if self._has_gathered_logits and (fits_a_whole or width < tokens):
@@ -173,7 +172,7 @@ class SplitRegistry:
         return False
 
     def _of(self, *kinds: FeatureKind) -> list[FeatureSplit]:
-        return [cut for cut in self._layers if cut.kind in kinds]
+        return [entry for entry in self._layers if entry.kind in kinds]
 
 
 def _disagree(first: FeatureSplit, second: FeatureSplit) -> bool:
@@ -182,9 +181,9 @@ def _disagree(first: FeatureSplit, second: FeatureSplit) -> bool:
     return any(width == other and size != other_size for width, other, size, other_size in ranks)
 
 
-def _ambiguous(what: str, cuts: Iterable[FeatureSplit], hint: str) -> UnsupportedError:
-    listed = " and ".join(str(cut.split.sizes) for cut in cuts)
+def _ambiguous(what: str, entries: Iterable[FeatureSplit], hint: str) -> UnsupportedError:
+    listed = " and ".join(str(entry.split.sizes) for entry in entries)
     return UnsupportedError(
         f"Cannot tell which layer {what} belongs to: this tensor-parallel group has layers or "
-        f"scattered tensors that are cut as {listed}. {hint}."
+        f"scattered tensors that are split as {listed}. {hint}."
     )

@@ -1,4 +1,4 @@
-"""One microbatch through a model, on the fewest devices that have all of its groups."""
+"""Describes the step that `plan` predicts: one microbatch, on the fewest devices that run it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Step(NamedTuple):
         return self.layers - self.expert_layers
 
     def attention(self, layout: ModelLayout) -> load_balancing.Call:
-        """Causal, with one document in each sample."""
+        """Returns the step's attention call, which is causal with one document per sample."""
         whole = range(self.length)
         queries = Queries((Document(whole, (whole,)),), reach=(-1, 0))
         sizes = self.batch, *layout.shape.key_and_value_size, BF16_BYTES
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 def places(shape: ModelShape, ranks: int) -> list[Place]:
-    """In Megatron's order. Where the experts span more devices, those are data parallel."""
+    """Returns each device's ranks, in Megatron's order. Experts may need more than `ranks`."""
     width, parallel = (shape.experts.ranks, shape.experts.parallel) if shape.experts else (1, 1)
     devices = range(device_count(shape, ranks))
     return [Place(n % ranks, n % width, n // width % parallel) for n in devices]

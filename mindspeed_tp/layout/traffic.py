@@ -15,7 +15,7 @@ from mindspeed_tp.layout.queries import overlap
 from mindspeed_tp.layout.split import Split
 from mindspeed_tp.layout.step import BF16_BYTES, Step, places
 
-# The collectives along the sequence. A column-parallel layer gathers its input a second time.
+# Collectives per linear, forward and backward. A column-parallel one gathers its input twice.
 _COLUMN, _ROW = 3, 2
 
 Traffic = dict[str, list[int]]
@@ -24,16 +24,16 @@ Traffic = dict[str, list[int]]
 def of_layout(
     layout: ModelLayout, step: Step, balancing_cost: load_balancing.Cost | None
 ) -> Traffic:
-    """With no `balancing_cost`, attention's work is not shared."""
+    """Returns the traffic of the unaligned layers. `balancing_cost=None` turns balancing off."""
     call = step.attention(layout)
-    shared = load_balancing.bytes_moved(call, load_balancing.tasks_for(call, balancing_cost))
+    moved = load_balancing.bytes_moved(call, load_balancing.tasks_for(call, balancing_cost))
     per_feature = step.length * step.batch * BF16_BYTES
-    for_heads = [a + per_feature * b for a, b in zip(shared, _for_heads(layout), strict=True)]
+    for_heads = [a + per_feature * b for a, b in zip(moved, _for_heads(layout), strict=True)]
     return _with_collectives(for_heads, layout.shape, step)
 
 
 def of_stock(shape: ModelShape, ranks: int, step: Step) -> Traffic:
-    # Where ranks share a KV group, they gather the whole QKV product, and scatter its gradient.
+    # Where ranks share a KV group, they gather the whole QKV output, and scatter its gradient.
     features = 2 * (ranks - 1) * shape.qkv_rows // ranks if shape.groups < ranks else 0
     per_feature = step.length * step.batch * BF16_BYTES
     return _with_collectives([features * per_feature] * ranks, shape, step)
@@ -64,7 +64,7 @@ def _with_collectives(for_heads: Sequence[int], shape: ModelShape, step: Step) -
 
 
 def _trips(experts: Experts, rank: int) -> float:
-    """The copies of tokens that a device sends, over the number that it routes."""
+    """Returns how many token copies a device sends for each one that it routes."""
     own = experts.counts.sizes[rank] / experts.number
     to_experts, back = 1 - own, (experts.parallel - 1) * own
     gathered_and_scattered = 2 * (experts.ranks - 1) * experts.parallel * own
@@ -72,7 +72,7 @@ def _trips(experts: Experts, rank: int) -> float:
 
 
 def _for_heads(layout: ModelLayout) -> list[int]:
-    """The features that each rank sends, or returns gradients for, to complete the heads."""
+    """Returns the features per token that each rank sends so that all get their Q, K and V."""
     heads = layout.attention
     if not isinstance(heads, HeadGroupLayout):
         sources = heads.kv_sources

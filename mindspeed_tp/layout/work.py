@@ -31,12 +31,12 @@ class Work:
         return sum(map(max, self.blocks.values()))
 
     def device_use(self, useful: float) -> float:
-        """The part of the devices' time that goes into `useful` work."""
+        """Returns the fraction of the devices' time that goes into `useful` work."""
         return useful / (self.critical_path * len(self.per_rank))
 
 
 def of_layout(layout: ModelLayout, step: Step, balancing_cost: load_balancing.Cost | None) -> Work:
-    """With no `balancing_cost`, attention's work is not shared."""
+    """Returns the work of the unaligned layers. `balancing_cost=None` turns balancing off."""
     call = step.attention(layout)
     loads = load_balancing.loads(call, load_balancing.tasks_for(call, balancing_cost))
     attention = [load / (step.length * step.batch) for load in loads]
@@ -44,15 +44,15 @@ def of_layout(layout: ModelLayout, step: Step, balancing_cost: load_balancing.Co
 
 
 def of_stock(shape: ModelShape, ranks: int, step: Step) -> Work:
-    """In equal shards. Its total is the useful work, whether the shape divides or not."""
-    entries = WeightCounts.of_stock(shape, ranks)
+    """Returns the work in equal shards. Its total is the useful work, even if sizes are uneven."""
+    weights = WeightCounts.of_stock(shape, ranks)
     core = shape.heads * sum(shape.key_and_value_size) * (step.length + 1) / 2
-    attention = [(entries.attention.total + core) / ranks] * ranks
-    return _with_other_blocks(attention, entries, shape, step)
+    attention = [(weights.attention.total + core) / ranks] * ranks
+    return _with_other_blocks(attention, weights, shape, step)
 
 
 def _with_other_blocks(
-    attention: Sequence[float], entries: WeightCounts, shape: ModelShape, step: Step
+    attention: Sequence[float], weights: WeightCounts, shape: ModelShape, step: Step
 ) -> Work:
     ranks = len(attention)
     devices = places(shape, ranks)
@@ -60,19 +60,19 @@ def _with_other_blocks(
     blocks = {
         "attention": tuple(step.layers * (attention[each.tp] + down) for each in devices),
         "mlp": tuple(
-            step.dense_layers * entries.mlp.sizes[each.tp]
-            + step.expert_layers * (entries.shared_experts.sizes[each.tp] + router)
+            step.dense_layers * weights.mlp.sizes[each.tp]
+            + step.expert_layers * (weights.shared_experts.sizes[each.tp] + router)
             for each in devices
         ),
     }
     if experts := shape.experts:
         # The experts serve all devices of their groups, and the router favours none of them.
         visits = step.top_k / experts.number * experts.ranks * experts.parallel / ranks
-        counts, widths = experts.counts.sizes, entries.expert.sizes
+        counts, widths = experts.counts.sizes, weights.expert.sizes
         blocks["experts"] = tuple(
             step.expert_layers * visits * counts[each.ep] * widths[each.expert_tp]
             for each in devices
         )
     if shape.vocabulary:
-        blocks["output"] = tuple(entries.vocabulary.sizes[each.tp] for each in devices)
+        blocks["output"] = tuple(weights.vocabulary.sizes[each.tp] for each in devices)
     return Work(blocks)

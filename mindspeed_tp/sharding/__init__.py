@@ -1,4 +1,4 @@
-"""For code that loads, exports or adapts a model's weights, whatever their shards are."""
+"""Public helpers to load, export or adapt a model's weights, however they are split."""
 
 from __future__ import annotations
 
@@ -19,27 +19,27 @@ __all__ = ["dim", "gather", "linear_like", "rows", "shard"]
 
 
 def dim(parameter: Tensor) -> int | None:
-    """The dimension that is split, or None if every rank has the parameter whole."""
+    """Returns the dimension that is split, or None if every rank has the parameter whole."""
     spec = _spec(parameter)
     return spec.dim if spec else None
 
 
 def rows(parameter: Tensor) -> tuple[range, ...]:
-    """The ranges of the whole tensor, along `dim`, that this rank's shard strings together."""
+    """Returns the ranges of the whole tensor, along `dim`, that form this rank's shard."""
     if spec := _spec(parameter):
         return spec.own
     return tuple(map(range, parameter.shape[:1]))
 
 
 def shard(parameter: Tensor, whole: Tensor) -> Tensor:
-    """This rank's part of `whole`, which has the parameter's shape on one rank."""
+    """Returns this rank's part of `whole`, which has the parameter's shape at TP=1."""
     spec = _spec(parameter)
     _require_shape(whole, spec.whole_shape(parameter) if spec else parameter.shape, "whole")
     return spec.shard(whole) if spec else whole
 
 
 def gather(parameter: Tensor, values: Tensor | None = None) -> Tensor:
-    """The one-rank tensor, as a copy. All ranks of the parameter's TP group must call it.
+    """Returns a copy of the whole tensor. All ranks of the parameter's TP group must call it.
 
     `values`, such as the gradient, has the shard's shape and is gathered in its place.
     """
@@ -57,10 +57,10 @@ def linear_like(
     bias: bool = False,
     shared: bool = False,
 ) -> Module:
-    """A linear with the shards and the communication of `base`, but with no norm.
+    """Builds a linear with the shards and the communication of `base`, but with no norm.
 
-    Only a size that `base` does not split may differ. For grouped experts it is grouped too,
-    unless it is to be `shared` by them.
+    Only the size that `base` does not split may differ. If `base` is a grouped linear, so is the
+    result, unless one linear is to be `shared` by all experts.
     """
     weight: Any = getattr(base, "weight0", getattr(base, "weight", None))
     spec = parameters.weight_spec(base)
@@ -73,7 +73,7 @@ def linear_like(
         raise ValueError(f"Sizes must be above 0, but are {input_size} and {output_size}.")
     init_method = init_method or base.config.init_method
     if spec is None:
-        _spec(weight)  # It refuses a split that is not known.
+        _spec(weight)  # This raises if the weight is split in an unknown way.
         config = config_with(base.config, perform_initialization=True)
         options = {"config": config, "init_method": init_method, "bias": bias}
         sizes = [input_size or shape[1], output_size or shape[0]]

@@ -21,7 +21,7 @@ from mindspeed_tp.collectives import functions
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.initialization import InitMethod
 from mindspeed_tp.layers.like_te import experts
-from mindspeed_tp.layers.like_te.linear import new_parameter
+from mindspeed_tp.layers.like_te.linear import EmptyExtraState, new_parameter
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
 from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layers.sharded import config_with
@@ -29,7 +29,7 @@ from mindspeed_tp.layers.state import state_of
 
 
 def leaves_communication_to_caller(base: Any) -> bool:
-    """As an expert does to its dispatcher, and an overlapped shared expert to its layer."""
+    """Whether `base` runs no collectives, as in an expert or an overlapped shared expert."""
     return getattr(base, "explicit_expert_comm", False) or (
         getattr(base, "parallel_mode", "column") is None
     )
@@ -42,10 +42,10 @@ def _is_expert(base: Any) -> bool:
 def split_like(
     base: Any, spec: ShardSpec, features: int, init_method: InitMethod, bias: bool, shared: bool
 ) -> Module:
-    """`features` is the size that is not split."""
+    """Builds a linear that is split as `base` is. `features` is the size that is not split."""
     is_column, total = spec.dim == 0, spec.split.total
     sizes = (features, total) if is_column else (total, features)
-    # An adapter is drawn even where the model's own weights are only loaded.
+    # An adapter is initialized even where the model's own weights are only loaded.
     config = config_with(base.config, perform_initialization=True)
     config.sequence_parallel = getattr(base, "sequence_parallel", False)
     options = {"config": config, "init_method": init_method, "shard_spec": spec}
@@ -63,13 +63,13 @@ def split_like(
 def _with_spare_zeros(
     width: int, layer: Module, inputs: object, outputs: tuple[Tensor, object]
 ) -> tuple[Tensor, object]:
-    """So that the result can be added to equally wide logits."""
+    """Pads a layer's output to `width`, so that it can be added to the padded logits."""
     result, bias = outputs
     return F.pad(result, (0, width - result.size(-1))), bias
 
 
 def _te_classes(base: Module) -> Any:
-    """None unless `base` is TE's."""
+    """Returns the module of our TE linears if `base` is a TE layer, and otherwise None."""
     is_tes = any(each.__module__.startswith("transformer_engine") for each in type(base).__mro__)
     return importlib.import_module("mindspeed_tp.layers.te.linear") if is_tes else None
 
@@ -104,7 +104,7 @@ def _single_like(
 
 
 def reduce_gradients_like(base: Module, factor: Module) -> None:
-    """Its gradients are summed over the same data-parallel ranks as those of `base`."""
+    """Makes `factor` reduce its gradients over the same data-parallel ranks as `base`."""
     over_all = getattr(next(base.parameters(), None), "allreduce", True)
     for parameter in factor.parameters():
         vars(parameter)["allreduce"] = over_all
@@ -112,7 +112,7 @@ def reduce_gradients_like(base: Module, factor: Module) -> None:
 
 @torch.no_grad()
 def copy_from_first_rank(parameter: Tensor, whole: Tensor, group: ProcessGroup) -> None:
-    """Each rank has drawn `whole` from its own stream. The first one's is that of a single rank."""
+    """Sets `parameter` to its shard of rank 0's `whole`, whose random values match TP=1."""
     whole = whole.cuda()
     dist.broadcast(whole, group_src=0, group=group)
     spec = parameters.spec_of(parameter)
@@ -126,9 +126,10 @@ class _ShardDropout(torch.nn.Dropout):
 
 
 def dropout_on_shards(base: Any, dropout: Module) -> Module:
-    """Unequal draws from the usual stream would leave the ranks with other masks for whole tensors.
+    """Returns a dropout for uneven shards, which draws from the tensor-parallel RNG stream.
 
-    Under sequence parallelism Megatron has already given each rank its own stream.
+    Unequal draws would put the ranks' default streams out of step. Under sequence parallelism
+    Megatron has already given each rank its own stream.
     """
     is_uneven = parameters.unless_stock(parameters.weight_spec(base))
     if type(dropout) is torch.nn.Dropout and is_uneven and not base.config.sequence_parallel:
@@ -136,14 +137,14 @@ def dropout_on_shards(base: Any, dropout: Module) -> Module:
     return dropout
 
 
-class WholeFactor(MegatronModule):
-    """The other factor, on the side where `base` is not split. Every rank has it whole."""
+class WholeFactor(EmptyExtraState, MegatronModule):
+    """The LoRA factor on the side where `base` is not split. Every rank has it whole."""
 
     def __init__(self, base: Any, input_size: int, output_size: int, group: ProcessGroup) -> None:
         config: TransformerConfig = base.config
         super().__init__(config)
         self.weight, self.tp_group = new_parameter(config, output_size, input_size), group
-        # Each rank then sees only its own term of a sum. Elsewhere it may see only some tokens.
+        # Without collectives in `base`, each rank has only one term of this weight's gradient.
         self.sees_one_term = leaves_communication_to_caller(base) and group.size() > 1
         has_own_tokens = getattr(base, "sequence_parallel", config.sequence_parallel)
         self.weight.sequence_parallel = has_own_tokens and not (
@@ -172,8 +173,3 @@ class WholeFactor(MegatronModule):
             tp_group=self.tp_group,
             dp_cp_group=replicas,
         )
-
-    def get_extra_state(self) -> None:
-        """Megatron's linears have one, so their checkpoints need the key."""
-
-    def set_extra_state(self, state: object) -> None: ...

@@ -140,7 +140,7 @@ class TestCollectives(DistributedTest):
                 patch.setattr(shared_memory, "PROCESSES", tmp_path)
             local = functions.reduce_scatter(whole, split, group)
             assert torch.equal(functions.gather(local, split, group), 4 * whole)
-        assert not shared_memory.arena_of(group).has_free(1)
+        assert not shared_memory.pool_of(group).has_free(1)
 
     @pytest.mark.parametrize("buffers_exist", [False, True])
     @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_the_other_reasons():
     assert reasons(sequence=13) == ["a sequence of 13"]
     gated = replace(EVEN, groups=2, output_gate=True)
     assert reasons(gated) == []
-    assert reasons(gated, stock_cuts_gates=False) == ["gated KV groups 2"]
+    assert reasons(gated, stock_splits_gates=False) == ["gated KV groups 2"]
 
 
 def test_only_stocks_layers_pad_the_vocabulary():

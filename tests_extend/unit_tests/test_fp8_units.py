@@ -28,7 +28,8 @@ def test_widths_of_whole_units_are_cut_in_units_and_evenly(unit, ranks, sizes, g
         9 * unit, 8 * groups, groups, unit, ffn, True, 1001, experts=experts, mtp=True
     )
     layout = plan_in_units(shape, ranks, unit=unit)
-    for split in layout.layer_widths().values():
+    widths = [layout[a] for a in ("ffn", "expert_width", "shared_expert_width", "mtp_projection")]
+    for split in (*layout.attention_widths().values(), *widths):
         assert all(size > 0 and size % unit == 0 for size in split.sizes)
     for split, total in (
         (layout["ffn"], ffn),

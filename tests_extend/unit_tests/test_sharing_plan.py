@@ -54,7 +54,7 @@ def test_each_query_is_computed_once_with_its_own_keys(line, groups, per_group, 
     expected = seen_keys(line.documents, line.reach)
     computed = np.zeros((groups * per_group, line.rows), dtype=int)
     for task in tasks:
-        assert set(task.heads) <= set(layout.attention.held[task.holder])
+        assert set(task.heads) <= set(layout.attention.heads_by_rank[task.holder])
         assert seen_keys(task.documents, line.reach, task.keys.start) == [
             expected[r] for r in task.rows
         ]

@@ -1,4 +1,4 @@
-"""`mindspeed-tp plan`: who would hold what, and how that compares. It starts no ranks."""
+"""`mindspeed-tp plan`: shows each rank's shards and the predicted device use, without a run."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Any
 from mindspeed_tp import environment
 from mindspeed_tp.cli.plan import hf_config, megatron_flags, pasted, tables
 from mindspeed_tp.cli.plan.description import describe
+from mindspeed_tp.cli.plan.megatron_flags import options_of
 from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf import hub
@@ -57,7 +58,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--device",
         choices=load_balancing.COSTS,
-        help=f"decides where sharing attention's work pays ({environment.DEVICE}, or cuda)",
+        help=f"decides whether attention load balancing pays ({environment.DEVICE}, or cuda)",
     )
     parser.add_argument("--micro-batch-size", type=positive, default=1, metavar="N")
     parser.add_argument(
@@ -99,14 +100,11 @@ def run(flags: argparse.Namespace) -> int:
     if flags.ep > 1 and not model.shape.experts:
         model = model.assuming(f"--ep {flags.ep} has no effect, since the model has no experts.")
     device = flags.device or environment.choice(environment.DEVICE, load_balancing.COSTS) or "cuda"
-    plans, left_out = _plans(
-        model, options, flags, load_balancing.cost_on(device, environment.load_balancing())
-    )
+    balancing_cost = load_balancing.cost_on(device, environment.load_balancing())
+    plans, left_out = _plans(model, options, flags, balancing_cost)
     assumed = list(model.assumed)
-    relies_on_te = _has_megatrons_flags(flags) and options != megatron_flags.options_of(
-        flags, False
-    )
-    if relies_on_te and any(entry["layers"] == "stock" for entry in plans):
+    has_stock = any(entry["layers"] == "stock" for entry in plans)
+    if has_stock and _has_megatrons_flags(flags) and options != options_of(flags, has_te=False):
         assumed.append(_TE_IS_INSTALLED)
     totals = {
         "layers": model.layers,
@@ -141,7 +139,7 @@ def _plans(
     flags: argparse.Namespace,
     balancing_cost: load_balancing.Cost | None,
 ) -> tuple[list[dict[str, Any]], str | None]:
-    """Beyond the number of heads, a range ends where it cannot go on. The text says why."""
+    """Describes each TP size. Above the head count it may stop early, and then also returns why."""
     step = Step(
         model.layers, flags.seq_length, flags.micro_batch_size, model.expert_layers, model.top_k
     )
@@ -201,7 +199,7 @@ def _has_megatrons_flags(flags: argparse.Namespace) -> bool:
 
 
 def _read_input(flags: argparse.Namespace) -> tuple[ModelSizes, Options]:
-    options = megatron_flags.options_of(flags, has_te=True)
+    options = options_of(flags, has_te=True)
     if _has_megatrons_flags(flags):
         pasted.name_skipped([*flags.other_flags, flags.model or ""])
         return megatron_flags.model_of(flags), options
@@ -212,6 +210,5 @@ def _read_input(flags: argparse.Namespace) -> tuple[ModelSizes, Options]:
     if flags.other_flags:
         raise ValueError(f"Unrecognized arguments: {' '.join(flags.other_flags)}")
     # The vocabulary stays as it is, since import-hf fixes it with --padded-vocab-size.
-    return hf_config.from_config(flags.model, flags.text_only), replace(
-        options, vocabulary_multiple=None
-    )
+    options = replace(options, vocabulary_multiple=None)
+    return hf_config.from_config(flags.model, flags.text_only), options

@@ -32,19 +32,17 @@ def describe(
     shape, reasons = decision.shape, []
     if isinstance(decision, Unaligned):
         layout, reasons = decision.layout, [reason.text for reason in decision.reasons.items]
-        entries, sent = (
-            WeightCounts.of_layout(layout),
-            traffic.of_layout(layout, step, balancing_cost),
-        )
+        weights = WeightCounts.of_layout(layout)
+        sent = traffic.of_layout(layout, step, balancing_cost)
         done, never, always = (
             work.of_layout(layout, step, p) for p in (balancing_cost, None, load_balancing.FREE)
         )
-        held = [_unaligned_shards(layout, rank) for rank in range(ranks)]
+        shards = [_unaligned_shards(layout, rank) for rank in range(ranks)]
         expert_columns = layout.splits.get(axes.EXPERT_WIDTH)
     else:
-        entries, sent = WeightCounts.of_stock(shape, ranks), traffic.of_stock(shape, ranks, step)
+        weights, sent = WeightCounts.of_stock(shape, ranks), traffic.of_stock(shape, ranks, step)
         done = never = always = work.of_stock(shape, ranks, step)
-        held = [_stock_shards(shape, ranks, rank) for rank in range(ranks)]
+        shards = [_stock_shards(shape, ranks, rank) for rank in range(ranks)]
         expert_columns = shape.experts and Split.balanced(shape.experts.width, shape.experts.ranks)
 
     useful, total = work.of_stock(model.shape, ranks, step).total, done.total
@@ -65,9 +63,9 @@ def describe(
         "padded": {"heads": padded.heads, "groups": padded.groups, "device_use": padded_use},
         "largest_dividing": _largest_dividing(model.shape, ranks),
         "ranks": [
-            held[place.tp]
+            shards[place.tp]
             | _expert_shards(shape, expert_columns, place)
-            | _parameters(model, entries, device, place)
+            | _parameters(model, weights, device, place)
             | {
                 "work": {name: shares[device] / total for name, shares in done.blocks.items()},
                 "sent_bytes": {name: amounts[device] for name, amounts in sent.items()},
@@ -81,23 +79,23 @@ def _largest_dividing(shape: ModelShape, ranks: int) -> dict[str, float]:
     tp = alternatives.largest_dividing(shape, ranks)
     if shape.experts is None:
         return {"tp": tp, "device_use": tp / ranks}
-    ep = alternatives.largest_dividing_ep(shape.experts)
+    ep = next(n for n in range(shape.experts.parallel, 0, -1) if shape.experts.number % n == 0)
     return {"tp": tp, "ep": ep, "device_use": min(tp / ranks, ep / shape.experts.parallel)}
 
 
 def _parameters(
-    model: ModelSizes, entries: WeightCounts, device: int, place: Place
+    model: ModelSizes, weights: WeightCounts, device: int, place: Place
 ) -> dict[str, int]:
-    """Copies count once, on the first device, as in Megatron's norms and checkpoints."""
+    """Counts a device's parameters and memory. A replicated one counts only on its first device."""
     # Each kind, with the number of devices after which its copies begin.
     kinds = [
         (model.replicated, 1),
-        (model.dense_parameters(entries, place.tp), entries.attention.ranks),
+        (model.dense_parameters(weights, place.tp), weights.attention.ranks),
     ]
     if experts := model.shape.experts:
-        held = model.expert_layers * experts.counts.sizes[place.ep]
+        own_experts = model.expert_layers * experts.counts.sizes[place.ep]
         span = experts.ranks * experts.parallel
-        kinds.append((held * entries.expert.sizes[place.expert_tp], span))
+        kinds.append((own_experts * weights.expert.sizes[place.expert_tp], span))
     return {
         "parameters": sum(count for count, span in kinds if device < span),
         "memory_bytes": sum(count for count, _ in kinds) * BYTES_PER_PARAMETER,

@@ -1,1 +1,1 @@
-"""Our own layers with the parameters and arguments of Transformer Engine's, which they lack."""
+"""Layers with the parameters and arguments of Transformer Engine's (TE), for use without it."""

@@ -11,13 +11,13 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from mindspeed_tp.layers.grouped import ShardedExperts
-from mindspeed_tp.layers.like_te.linear import new_parameter
+from mindspeed_tp.layers.like_te.linear import EmptyExtraState, new_parameter
 from mindspeed_tp.layers.linear import COLUMN_DIMS, ROW_DIMS
 from mindspeed_tp.ops.gemm import expert_gemm
 
 
-class _GroupedLinear(torch.nn.Module):
-    """For equal shards, as TE's. The dispatcher does all communication."""
+class _GroupedLinear(EmptyExtraState, torch.nn.Module):
+    """Stands in for TE's grouped linear, with equal shards. The dispatcher communicates."""
 
     split_dims: ClassVar[dict[str, int]]
 
@@ -50,7 +50,7 @@ class _GroupedLinear(torch.nn.Module):
         return [getattr(self, f"{name}{expert}") for expert in range(self.num_gemms)]
 
     def forward(self, x: Tensor, m_splits: list[int]) -> tuple[Tensor, list[Tensor] | None]:
-        """`[tokens, in]` to `[tokens, out]`. `m_splits` has each expert's number of tokens."""
+        """Maps `[tokens, in]` to `[tokens, out]`. `m_splits` has each expert's token count."""
         fusion = self.config.gradient_accumulation_fusion
         output = expert_gemm(x, self._all("weight"), m_splits, fusion)
         if not self.use_bias:
@@ -60,15 +60,10 @@ class _GroupedLinear(torch.nn.Module):
         runs = zip(output.split(m_splits), self._all("bias"), strict=True)
         return torch.cat([run + bias.to(run.dtype) for run, bias in runs]), None
 
-    def get_extra_state(self) -> None:
-        """TE's layers have one, so its checkpoints need the key."""
-
-    def set_extra_state(self, state: object) -> None: ...
-
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None
     ) -> dict[str, Any]:
-        """The experts of all ranks are one more axis of a tensor, or else have a key each."""
+        """Stacks all experts in one tensor or, with `singleton_local_shards`, gives each a key."""
         groups, described = self._pg_collection, dict[str, Any]()
         for expert in range(self.num_gemms):
             number = groups.ep.rank() * self.num_gemms + expert

@@ -1,4 +1,4 @@
-"""A norm and a column layer in one, and a linear that every rank has whole."""
+"""Stand-ins for TE's `LayerNormColumnParallelLinear` and for its replicated linear."""
 
 from __future__ import annotations
 
@@ -17,15 +17,23 @@ from mindspeed_tp.ops.gemm import column_gemm
 
 
 def new_parameter(config: TransformerConfig, *shape: int) -> Any:
-    """Zeros, where Megatron's layers put theirs."""
+    """Returns a parameter of zeros, with the device and dtype that Megatron would give it."""
     device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
     if config.init_model_with_meta_device:
         device = "meta"
     return Parameter(torch.zeros(shape, dtype=config.params_dtype, device=device))
 
 
+class EmptyExtraState:
+    """A mixin for the `_extra_state` key, which checkpoints of Megatron's linears have."""
+
+    def get_extra_state(self) -> None: ...
+
+    def set_extra_state(self, state: object) -> None: ...
+
+
 class _NormFirst:
-    """Mixed into a column layer."""
+    """A mixin that normalizes the input of a column-parallel linear."""
 
     config: TransformerConfig
     weight: Any
@@ -59,15 +67,15 @@ class _NormFirst:
 
 
 class LayerNormColumnParallelLinear(_NormFirst, ColumnParallelLinear):
-    """For equal shards."""
+    """A norm and stock's column-parallel linear, for equal shards."""
 
 
 class UnalignedLayerNormColumnParallelLinear(_NormFirst, UnalignedColumnParallelLinear):
-    """For shards of any size."""
+    """A norm and a column-parallel linear, for shards of any size."""
 
 
-class ReplicatedLinear(MegatronModule):
-    """`TELinear` in the mode `duplicated`, as latent attention builds it: with no bias."""
+class ReplicatedLinear(EmptyExtraState, MegatronModule):
+    """Stands in for a `TELinear` in the mode `duplicated`: every rank has the whole weight."""
 
     def __init__(
         self,
@@ -90,8 +98,3 @@ class ReplicatedLinear(MegatronModule):
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         fusion = self.config.gradient_accumulation_fusion
         return column_gemm(x, self.weight, None, None, None, fusion), None
-
-    def get_extra_state(self) -> None:
-        """TE's layers have one, so its checkpoints need the key."""
-
-    def set_extra_state(self, state: object) -> None: ...

@@ -1,4 +1,4 @@
-"""TE's core attention, for any run of query heads."""
+"""Transformer Engine's (TE) core attention, for any range of query heads."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ from mindspeed_tp.ops.parts import rows_of
 
 
 class UnalignedTEDotProductAttention(TEDotProductAttention):
-    """TE is never given a mask, since its fused kernels would ignore it.
+    """Runs TE's attention kernels on this rank's query heads, however many.
 
-    What a type and a window cannot say goes to `by_torch`.
+    TE's fused kernels would ignore a mask tensor, so calls that need one go to `by_torch`.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
             config,
             **nominal_sizes(layout.ranks, num_attention_heads=len(heads), num_query_groups=groups),
             window_size=None,
-            # TE goes by its variable, and the result is the same either way.
+            # TE requires this to match its variable. The result is the same either way.
             apply_query_key_layer_scaling=bool(int(os.getenv("NVTE_APPLY_QK_LAYER_SCALING", "0"))),
         )
         super().__init__(nominal, pg_collection=pg_collection, **options)
@@ -78,8 +78,8 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         attention_bias: Tensor | None = None,
         packed_seq_params: PackedSeqParams | None = None,
     ) -> Tensor:
-        """`[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
-        # Not as its parameter, which would list the sinks twice.
+        """Maps `[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
+        # A plain attribute, since a parameter would list the sinks twice.
         object.__setattr__(self.by_torch, "softmax_offset", self.softmax_offset)
         inputs = query, key, value, attention_mask, attn_mask_type, attention_bias
         return self.by_torch.attend(self._on_te, *inputs, packed_seq_params)
@@ -98,7 +98,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
             return self.by_torch.on_torch(mask, task, query, key, value, sinks)
         copies = _copies(self.layout.group_sizes(task.heads))
         key, value = repeat_groups(key, copies), repeat_groups(value, copies)
-        # A document that was cut has more keys than queries, and is a call by itself.
+        # A part of a document has more keys than queries, and needs a call of its own.
         runs = [tuple(run) for _, run in groupby(task.documents, lambda e: _is_whole(e) or e)]
         rows = [sum(each.rows for each in run) for run in runs]
         keys = [_keys_of(run, len(key)) for run in runs]
@@ -111,9 +111,10 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
     def _attend_documents(
         self, documents: tuple[Document, ...], query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
-        """TE's backends differ in what they make of padding, so packed it counts as tokens.
+        """Attends within each document, in one call to TE.
 
-        It follows its document, and a causal mask hides it from that.
+        TE's backends treat padding differently, so it is passed as tokens that the causal mask
+        hides.
         """
         if len(documents) == 1:
             alone = documents[0].moved(-documents[0].keys.start)
@@ -134,7 +135,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         kind = AttnMaskType.no_mask
         if self.window_size[1] == 0:
             kind = AttnMaskType["causal" if len(query) == len(key) else "causal_bottom_right"]
-        query, key, value = map(_by_itself, (query, key, value))
+        query, key, value = map(_standalone, (query, key, value))
         # With FP8 on, TE would add a slot to the buffer that all ranks reduce. A rank whose mask
         # went to `by_torch` would lack that slot.
         with fp8_autocast(enabled=False):
@@ -142,7 +143,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
 
     @contextmanager
     def _for_these_heads(self, window: Window, groups: int, sinks: Tensor | None) -> Iterator[None]:
-        """TE reads all three from the module. A plain attribute hides the sinks' parameter."""
+        """Sets the window, the KV groups and the sinks on the module, where TE reads them."""
         self.window_size, self.num_gqa_groups_per_partition = window, groups
         attributes = self.__dict__
         fixed = {name: attributes[name] for name in attributes.keys() & {"softmax_offset"}}
@@ -155,7 +156,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
 
 
 def _copies(group_sizes: list[int]) -> list[int]:
-    """TE needs equally many query heads for each K/V head, so it gets some of those repeated."""
+    """Returns how often to repeat each KV head: TE needs equally many query heads for each."""
     return [size // gcd(*group_sizes) for size in group_sizes]
 
 
@@ -164,14 +165,14 @@ def _is_whole(document: Document) -> bool:
 
 
 def _keys_of(documents: tuple[Document, ...], keys: int) -> range:
-    """With those of their padding, as far as they are there."""
+    """Returns the range of the documents' keys, including padding but ending at `keys`."""
     return range(
         documents[0].keys.start, min(documents[-1].keys.stop + documents[-1].padding, keys)
     )
 
 
-def _by_itself(x: Tensor) -> Tensor:
-    """TE tells the layout from strides and offsets, which a slice of one token keeps."""
+def _standalone(x: Tensor) -> Tensor:
+    """Resets a slice's strides and storage offset, from which TE guesses the QKV layout."""
     flat = x.reshape(-1)
     return (flat.clone() if flat.storage_offset() else flat).view(x.shape)
 
@@ -189,7 +190,7 @@ def _te_takes(mask: Mask, documents: tuple[Document, ...]) -> bool:
 def _without_gaps(
     documents: tuple[Document, ...], device: torch.device
 ) -> tuple[PackedSeqParams, Tensor]:
-    """The documents with their padding, and `[tokens, 1]`, True for that padding."""
+    """Packs the documents with their padding. Also returns `[tokens, 1]`, True for padding."""
     lengths = [each.rows for each in documents if each.rows]
     ends = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
     packing = PackedSeqParams(

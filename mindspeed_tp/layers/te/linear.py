@@ -1,4 +1,4 @@
-"""TE's linears. Its collectives carry whole hidden vectors, and so never see a shard's width."""
+"""TE's linears with uneven shards. TE's collectives never carry the dimension that is split."""
 
 from __future__ import annotations
 
