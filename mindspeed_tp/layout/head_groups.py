@@ -27,11 +27,6 @@ class HeadGroupLayout(HeadLayout):
     #: What FP8 needs each width to be a multiple of.
     unit: int = field(kw_only=True)
 
-    @staticmethod
-    def first_members(heads: int, ranks: int) -> Split:
-        sizes = Split.balanced(ranks, heads).sizes
-        return Split(tuple(int(member == 0) for size in sizes for member in range(size)))
-
     @cached_property
     def head_groups(self) -> Split:
         return Split.balanced(self.heads.ranks, self.heads.total)

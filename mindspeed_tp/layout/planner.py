@@ -56,9 +56,9 @@ def _attention(shape: ModelShape, ranks: int, unit: int) -> HeadLayout:
     if ranks <= shape.heads:
         return HeadLayout(_split_heads(shape, ranks, unit), *sizes)
     qkv_rows = split_aligned(shape.qkv_rows, [0] * ranks, unit)
-    return HeadGroupLayout(
-        HeadGroupLayout.first_members(shape.heads, ranks), *sizes, qkv_rows=qkv_rows, unit=unit
-    )
+    first_ranks = Split.balanced(ranks, shape.heads).starts  # of each head group
+    heads = Split(tuple(int(rank in first_ranks) for rank in range(ranks)))
+    return HeadGroupLayout(heads, *sizes, qkv_rows=qkv_rows, unit=unit)
 
 
 def _other_splits(shape: ModelShape, main: dict[str, Split], unit: int) -> dict[str, Split]:
