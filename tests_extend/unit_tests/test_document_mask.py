@@ -21,7 +21,7 @@ TEXT = [5, END, END, 3, 4, END, 7]
 
 def sample(tokens, as_lengths=True, reset=True):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job, "unaligned", as_lengths)
+        patch.setattr(job, "fuses_attention", as_lengths)
         return gpt_dataset._get_ltor_masks_and_position_ids(
             torch.tensor(tokens), END, reset, reset, True, True
         )

@@ -20,7 +20,7 @@ def scattered_and_held():
     case = Case(te_spec=True, hidden=32, head_size=16, ffn=80, config={"fp8": "hybrid"})
     mlp = make_model(case, make_config(case, 4)).decoder.layers[0].mlp
     own = tensor_parallel.scatter_to_tensor_model_parallel_region(torch.arange(80).cuda())
-    return own.tolist(), [row for rows in mlp.linear_fc2.rows for row in rows]
+    return own.tolist(), [row for rows in mlp.linear_fc2.shard_spec.own for row in rows]
 
 
 def test_a_width_that_divides_is_scattered_as_fp8_has_cut_it():
