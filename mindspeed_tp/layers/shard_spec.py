@@ -69,6 +69,8 @@ class ShardSpec:
         """
         whole = own.new_empty(self.whole_shape(own))
         for rank, ranges in enumerate(self.ranges):
+            if not any(ranges):  # HCCL takes no empty tensor.
+                continue
             if rank == self.group.rank():
                 shard = own.detach().cuda().contiguous()
             else:
@@ -104,6 +106,8 @@ def strided(dim: int, split: Split, stride: int) -> ShardSpec:
 
 
 def _along(dim: int, only: Split | None, sections: dict[str, Split]) -> ShardSpec:
+    if bool(only) == bool(sections):
+        raise TypeError("Give either one split, or a split for each section by its name.")
     splits = [only] if only else list(sections.values())
     offsets = list(accumulate((each.total for each in splits), initial=0))
     ranges = tuple(
