@@ -1,1 +1,1 @@
-"""Where a model is built and called, and where a schedule starts."""
+"""Patches the entry points: a model's constructor, its forward pass, and pipeline schedules."""

@@ -1,4 +1,8 @@
-"""Megatron's own `forward` methods, whose arguments tell the sequence's length for certain."""
+"""Records in the forward context how the sequence is split over the TP ranks.
+
+Under sequence parallelism a layer cannot work that out: on 2 ranks, the first gets 7 rows of
+both 13 and 14 tokens. The arguments of a model's `forward` have the true length.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ def one_sequence(
     labels: Tensor | None = None,
     lm_labels: Tensor | None = None,
 ) -> object:
-    with _in_pass_of(model):
+    with _context_of(model):
         split, scheduled = None, model_state(model).scheduled_length
         if group := passes.sequence_group(model):
             rows = decoder_input if model.pre_process else _block_of(model).input_tensor
@@ -47,8 +51,8 @@ def one_sequence(
                 split = sequence.split_of_length(input_ids.size(1), group)
             else:
                 targets = lm_labels if labels is None else labels
-                split = _split_of_cut_rows(model, rows, input_ids, targets, group)
-        validation.check_pass(model, split, inference_context or inference_params)
+                split = _split_of_given_rows(model, rows, input_ids, targets, group)
+        validation.validate_forward(model, split, inference_context or inference_params)
         with sequence.recorded(split):
             return call()
 
@@ -63,32 +67,32 @@ def two_sequences(
     inference_context: BaseInferenceContext | None,
     inference_params: BaseInferenceContext | None = None,
 ) -> object:
-    with _in_pass_of(model):
+    with _context_of(model):
         context, decoded, encoder = inference_context or inference_params, None, None
         if group := passes.sequence_group(model):
             if encoder_hidden_states is None:
                 encoded = sequence.split_of_length(encoder_input_ids.size(1), group)
             else:
                 encoded = sequence.split_of_local(encoder_hidden_states, group)
-            validation.check_pass(model, encoded, context)
+            validation.validate_forward(model, encoded, context)
             encoder = Encoder(_block_of(model), encoded)
             if decoder_input_ids is not None:
                 decoded = sequence.split_of_length(decoder_input_ids.size(1), group)
-        validation.check_pass(model, decoded, context)
+        validation.validate_forward(model, decoded, context)
         with sequence.recorded(decoded), forward_context.changed(encoder=encoder):
             return call()
 
 
-def _in_pass_of(model: LanguageModule) -> AbstractContextManager[None]:
-    """A call of `forward` itself skips the hook."""
+def _context_of(model: LanguageModule) -> AbstractContextManager[None]:
+    """Enters the model's forward context, unless its hook has: `model.forward(...)` skips hooks."""
     if forward_context.current().model is model:
         return nullcontext()
     passes.attach_to_model(model)
-    return forward_context.within(passes.new_pass(model))
+    return forward_context.within(passes.new_context(model))
 
 
 def _block_of(model: LanguageModule) -> TransformerBlock:
-    """Its first."""
+    """Returns the block that runs first: the encoder if there is one, or else the decoder."""
     return _unwrapped(getattr(model, "encoder", None) or model.decoder)
 
 
@@ -96,14 +100,17 @@ def _unwrapped(block: Module) -> TransformerBlock:
     return modules.first_in(block, TransformerBlock) or block
 
 
-def _split_of_cut_rows(
+def _split_of_given_rows(
     model: LanguageModule,
     rows: Tensor,
     input_ids: Tensor | None,
     labels: Tensor | None,
     group: ProcessGroup,
 ) -> Split:
-    """A model of stock's layers exchanges sizes only on some sign that the rows are uneven."""
+    """Returns the split of `rows`, this rank's part of a sequence that was split elsewhere.
+
+    A model of stock's layers exchanges sizes only if something suggests that they are uneven.
+    """
     even = Split((len(rows),) * group.size())
     if model.post_process and labels is not None:
         may_differ = labels.size(-1) != even.total
@@ -122,7 +129,7 @@ def _split_of_cut_rows(
 
 
 def _first_rows_differ(model: LanguageModule, rows: Tensor, group: ProcessGroup) -> bool:
-    """The first rows that a caller has cut are compared through the store, with no collective."""
+    """Compares the ranks' row counts through the store, on the model's first call only."""
     if model_state(model).has_compared_rows:
         return False
     model_state(model).has_compared_rows = True
@@ -144,8 +151,8 @@ def rotary_length(
     packed_seq_params: object,
     inference_params: BaseInferenceContext | None = None,
 ) -> int:
-    told = inference_context, inference_params, packed_seq_params
-    if not transformer_config.sequence_parallel or any(each is not None for each in told):
+    length_sources = inference_context, inference_params, packed_seq_params
+    if not transformer_config.sequence_parallel or any(each is not None for each in length_sources):
         return call()
     split = None
     if transformer is not None:

@@ -1,4 +1,4 @@
-"""Under --reset-attention-mask: the documents, for the pipeline stages that are given no batch."""
+"""Sends document boundaries (--reset-attention-mask) to pipeline stages that get no batch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ KEY = "attention_mask"
 
 @contextmanager
 def with_documents(call: Call, models: list[LanguageModule]) -> Iterator[Call]:
-    """Around a schedule. The first rank reads the step's batches ahead, and tells all others."""
+    """Wraps a schedule: rank 0 reads the step's batches ahead, and broadcasts their masks."""
     stages = parallel_state.get_pipeline_model_parallel_world_size() * len(models)
     if stages <= 2:
         yield call

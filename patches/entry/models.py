@@ -1,4 +1,9 @@
-"""Whole models get their decision once, when they are built."""
+"""Patches the constructors of GPT, BERT and T5, to choose their layers once for the whole model.
+
+`_decide` picks stock's layers or the unaligned ones. `_construct` runs Megatron's constructor with
+that decision in `decisions.construction`, where the patches in `shards/` read it. It then adds the
+hooks for the forward pass (`passes.py`) and for loading weights (`formats/weights.py`).
+"""
 
 from __future__ import annotations
 
@@ -48,7 +53,7 @@ def build_gpt(
     preferred = options.those_that_hold({options.TE_SPEC: lacks_te})
     if job.options:
         preferred = job.options.preferred
-    call = _settle_the_job(call, config, transformer_layer_spec, preferred)
+    call = _finalize_job(call, config, transformer_layer_spec, preferred)
     decision = _decide(call, config, transformer_layer_spec, preferred=preferred)
     if decision and logit_dtype not in (None, config.params_dtype):
         raise refusals.refusal("logit_dtype", decision.reasons)
@@ -66,7 +71,7 @@ def build_gpt(
 def build_bert(
     call: Call, model: LanguageModule, config: TransformerConfig, transformer_layer_spec: Spec
 ) -> None:
-    call = _settle_the_job(call, config, transformer_layer_spec)
+    call = _finalize_job(call, config, transformer_layer_spec)
     decision = _decide(call, config, transformer_layer_spec)
     if decision:
         registry.require("BERT")
@@ -98,10 +103,13 @@ def build_t5(
     _construct(call, model, decision)
 
 
-def _settle_the_job(
+def _finalize_job(
     call: Call, config: TransformerConfig, spec: Spec, preferred: tuple[Reason, ...] = ()
 ) -> Call:
-    """Returns the call with stock's padded vocabulary, if the job turns out to be stock's."""
+    """Undoes the flags' provisional decision if this model suits stock's layers after all.
+
+    Returns `call`, with stock's padded vocabulary if the job uses stock's layers.
+    """
     pending = job.provisional
     if pending is None or job.options is None:
         return call
@@ -111,7 +119,7 @@ def _settle_the_job(
         pending.shape = None
         if job.decision and not _decide(on_stock, config, spec, preferred=preferred):
             job.decision = None
-            pending.take_back()
+            pending.restore_stock_flags()
     return call if job.decision else on_stock
 
 
@@ -122,7 +130,7 @@ def _decide(
     required: tuple[Reason, ...] = (),
     preferred: tuple[Reason, ...] = (),
 ) -> Unaligned | None:
-    """None for stock's layers."""
+    """Returns the decision for the model that `call` builds, or None for stock's layers."""
     groups: ProcessGroupCollection | None = call.argument("pg_collection", None)
     if (group := modules.tp_group_of(groups)) is None:
         return None
@@ -144,10 +152,10 @@ def _construct(call: Call, model: LanguageModule, decision: Unaligned | None) ->
     state.decision, state.has_decided = decision, True  # The guards in its constructor read these.
     with decisions.constructing(decision, axes.VOCABULARY):
         call()
-    has_tes_shape = weights.has_tes_shape(model)
-    if decision or has_tes_shape:
-        te_specs.add_extra_states(model, has_tes_shape)
-    weights.watch_names(model, has_tes_shape, is_ours=bool(decision) or not has_te())
+    has_te_shape = weights.has_te_shape(model)
+    if decision or has_te_shape:
+        te_specs.add_extra_states(model, has_te_shape)
+    weights.add_load_hooks(model, has_te_shape, is_ours=bool(decision) or not has_te())
     passes.attach_to_model(model)
-    vocabulary.publish(model, model.vocab_size)
+    vocabulary.register(model, model.vocab_size)
     absent.report()

@@ -1,4 +1,7 @@
-"""Hooks on each model and block enter the pass, so that it holds whatever their `forward` is."""
+"""Hooks that enter the forward context when a model or block is called, and leave it afterwards.
+
+They are hooks, and not patches of `forward`, because frameworks override that method.
+"""
 
 from __future__ import annotations
 
@@ -24,11 +27,11 @@ from mindspeed_tp_patches.policy.model_state import model_state
 from mindspeed_tp_patches.policy.unused import unused_by
 
 BLOCK = "megatron.core.transformer.transformer_block:TransformerBlock"
-INTERRUPTED = "After a KeyboardInterrupt, torch skips the hook that ends the pass."
+INTERRUPTED = "After a KeyboardInterrupt, torch skips the hook that leaves the forward context."
 
 
 def attach_to_model(model: LanguageModule) -> None:
-    """When it is built. One that is older than the adaptor gets them when it is first used."""
+    """Adds the hooks once: when the model is built, or at its first use if built unpatched."""
     if not (state := model_state(model)).has_hooks:
         state.has_hooks = True
         _attach(model, _enter_model)
@@ -38,7 +41,7 @@ def attach_to_model(model: LanguageModule) -> None:
                 state_of(block).belongs_to_model = True
 
 
-@patch(f"{BLOCK}.__init__", reason="Its layers are chosen together, and read sizes and masks once.")
+@patch(f"{BLOCK}.__init__", reason="Its layers need one decision and one forward context.")
 def build_block(
     call: Call,
     block: TransformerBlock,
@@ -66,7 +69,7 @@ def _attach(module: torch.nn.Module, enter: Callable[..., None]) -> None:
     module.register_forward_hook(_leave, always_call=True)
 
 
-def new_pass(model: LanguageModule) -> ForwardContext:
+def new_context(model: LanguageModule) -> ForwardContext:
     if not model_state(model).ranks_agree:
         agreement.check_model(model)
         model_state(model).ranks_agree = True
@@ -78,31 +81,32 @@ def new_pass(model: LanguageModule) -> ForwardContext:
 
 
 def sequence_group(model: LanguageModule) -> ProcessGroup | None:
-    """The ranks that split its sequence, if any do."""
+    """Returns the TP group if sequence parallelism splits the model's sequence, or else None."""
     group = modules.tp_group_of(model.pg_collection) if model.config.sequence_parallel else None
     return group if group is not None and group.size() > 1 else None
 
 
 @never_compiled
 def _enter_model(model: LanguageModule, args: tuple, kwargs: dict[str, Any]) -> None:
-    forward_context.enter(model, new_pass(model))
-    validation.check_pass(model, None, kwargs.get("inference_context"))
+    forward_context.enter(model, new_context(model))
+    validation.validate_forward(model, None, kwargs.get("inference_context"))
     scheduled = model_state(model).scheduled_length
     if scheduled and not model.pre_process and (group := sequence_group(model)):
-        sequence.split_of_length(scheduled, group)  # The stage before has made this cut.
+        sequence.split_of_length(scheduled, group)  # The previous stage used this split.
 
 
 @never_compiled
 def _enter_block(block: TransformerBlock, args: tuple, kwargs: dict[str, Any]) -> None:
-    state = forward_context.current()
+    context = forward_context.current()
     if block.config.sequence_parallel:
         rows = kwargs.get("hidden_states", args[0] if args else None)
         split = split_for(block, rows if block.pre_process else block.input_tensor)
-        if state.model is not None and state_of(block).belongs_to_model and state.sequence is None:
-            validation.check_pass(state.model, split, kwargs.get("inference_context"))
-        if split is not None and (not state.given_length or state.encoder):
-            state = sequence.context_with(split)
-    forward_context.enter(block, state._replace(masks={}) if state.masks is None else state)
+        in_own_pass = context.model is not None and state_of(block).belongs_to_model
+        if in_own_pass and context.sequence is None:
+            validation.validate_forward(context.model, split, kwargs.get("inference_context"))
+        if split is not None and (not context.given_length or context.encoder):
+            context = sequence.context_with(split)
+    forward_context.enter(block, context._replace(masks={}) if context.masks is None else context)
 
 
 _leave = never_compiled(forward_context.leave)
@@ -123,19 +127,19 @@ def leave_when_interrupted(call: Call, module: torch.nn.Module) -> object:
 
 
 def split_for(block: TransformerBlock, rows: object) -> Split | None:
-    """Of the rows that go into `block`. None where stock's layers may take them as even.
+    """Returns the split of the rows that enter `block`, or None if they can be taken as even.
 
-    Megatron's own `forward` has put it on record. Another one may have changed the rows since
-    the embedding cut them, so the ranks exchange their sizes, unless a schedule has told them.
+    The patch of Megatron's `forward` records it (`lengths.py`). An overridden `forward` may change
+    the rows after the embedding, so then the ranks exchange sizes, unless a schedule fixed them.
     """
-    state, group = forward_context.current(), block.pg_collection.tp
-    if state.encoder and state.encoder.block is block:
-        return state.encoder.sequence
+    context, group = forward_context.current(), block.pg_collection.tp
+    if context.encoder and context.encoder.block is block:
+        return context.encoder.sequence
     if group is None or group.size() == 1:
         return None
-    if record := sequence.known_split(group):
-        return record
-    in_own_pass = state.model is not None and state_of(block).belongs_to_model
+    if known := sequence.known_split(group):
+        return known
+    in_own_pass = context.model is not None and state_of(block).belongs_to_model
     splits = history.in_pass(group).sequence_splits
     if in_own_pass and not block.pre_process and len(splits) == 1:
         return next(iter(splits))

@@ -1,4 +1,4 @@
-"""The pipeline schedules, which size a rank's messages as the sequence over the TP size."""
+"""Patches the pipeline schedules, which assume that each rank sends sequence / TP rows."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _run(
         _check(models, split)
         rows = split.sizes[models[0].pg_collection.tp.rank()]
         name = "decoder_seq_length" if decoder_seq_length else "seq_length"
-        changes[name] = rows * split.ranks * config.context_parallel_size  # divides into `rows`
+        changes[name] = rows * split.ranks * config.context_parallel_size  # a nominal length
     for each in models:
         model_state(each).scheduled_length = length
     try:
@@ -73,7 +73,7 @@ def _models_in(wrappers: Iterable[Module]) -> Iterator[LanguageModule]:
 
 
 def _check(models: list[LanguageModule], split: Split) -> None:
-    """Refuses here, where all stages do so together."""
+    """Refuses an unsupported sequence before the schedule starts, so all stages raise together."""
     if 0 in split.sizes and not current_backend().sends_empty_tensors:
         raise UnsupportedError(
             f"On Ascend a pipeline needs a token for each of {split.ranks} tensor-parallel ranks, "
@@ -94,7 +94,7 @@ def _check(models: list[LanguageModule], split: Split) -> None:
 def report_uneven_rows(
     call: Call, communicator: Any, tensor_send_next: Tensor | None
 ) -> tuple[list[int], list[int]]:
-    """The hidden size travels negated once a stage has had uneven rows, which costs no message."""
+    """Tells the next stage of uneven rows by negating the hidden size, with no extra message."""
     changes = {}
     if tensor_send_next is not None and any(h.has_uneven_rows for h in history.histories.values()):
         *leading, hidden = tensor_send_next.shape

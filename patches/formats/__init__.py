@@ -1,4 +1,4 @@
-"""Marks per-rank state with its format when it is saved, and reads those marks when it is loaded.
+"""Marks per-rank state with its format on saving, and reads the marks on loading.
 
-Only state in another format than today's leads on to `migration`.
+State in an older format is handed to `migration`.
 """

@@ -20,16 +20,16 @@ from mindspeed_tp_patches.formats.optimizers import optimizer_state
 )
 def load_whole_buffers(call: Call, optimizer: DistributedOptimizer, state_dict: Any) -> None:
     if (state := optimizer_state(optimizer)) and state.stored_order:
-        from mindspeed_tp_patches import migration
+        from mindspeed_tp_patches.migration.flat_buffers import moved_buffers
 
-        state_dict = migration.moved_buffers(optimizer, state.stored_order, state_dict)
+        state_dict = moved_buffers(optimizer, state.stored_order, state_dict)
     with _without_empty_buckets(optimizer):
         call(state_dict=state_dict)
 
 
 @contextmanager
 def _without_empty_buckets(optimizer: DistributedOptimizer) -> Iterator[None]:
-    """A bucket is empty if it holds only a shard of the vocabulary that has no rows."""
+    """Hides the empty buckets, which hold only a vocabulary shard with no rows."""
     with ExitStack() as stack:
         for buffer, ranges in zip(optimizer.buffers, optimizer.gbuf_ranges, strict=True):
             has_values = [bucket.grad_data.numel() > 0 for bucket in buffer.buckets]

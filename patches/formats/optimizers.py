@@ -24,7 +24,7 @@ from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy.model_state import LoadedWeights, model_states_in
 
 if TYPE_CHECKING:
-    from mindspeed_tp_patches.migration import StoredOrder
+    from mindspeed_tp_patches.migration.optimizers import StoredOrder
 
 #: In a state that was read from a distributed checkpoint: `BY_NAME`, or else whether the state is
 #: in the local spec's order.
@@ -39,31 +39,31 @@ class OptimizerState:
 
     chunks: list[Module]
     parameters: Collection[Parameter]
-    #: The order of the state that was loaded last, unless that is today's. A distributed
+    #: The order of the state that was loaded last, or None if it is current. A distributed
     #: optimizer's buffers are loaded later, by another call.
     stored_order: StoredOrder | None = None
 
     @property
     def loaded_weights(self) -> list[LoadedWeights]:
-        """One for each of its models that has TE's shape."""
+        """Returns the origin of the weights, for each of its models that has TE's spec."""
         return [w for state in model_states_in(*self.chunks) if (w := state.loaded_weights)]
 
     @property
     def has_uneven_vocabulary(self) -> bool:
-        cuts = (state.vocabulary for state in model_states_in(*self.chunks))
-        return any(cut and not cut.split.even for cut in cuts)
+        vocabularies = (state.vocabulary for state in model_states_in(*self.chunks))
+        return any(each and not each.split.even for each in vocabularies)
 
     def order_of(self, groups: list[dict], is_local_order: bool) -> StoredOrder | None:
-        """Returns how the state with these parameter groups was stored, unless that is today's."""
+        """Returns the stored order and split of the state with `groups`, or None if current."""
         lacks_version = self.has_uneven_vocabulary and not has_key(groups, VERSION_KEY)
         if not (is_local_order or lacks_version):
             return None
-        from mindspeed_tp_patches.migration import StoredOrder
+        from mindspeed_tp_patches.migration.optimizers import StoredOrder
 
         order = StoredOrder.of(self.chunks, self.parameters, is_local_order, lacks_version)
         return order if order.is_local_order or order.vocabularies else None
 
-    def require_tes_shape_for(self, groups: list[dict]) -> None:
+    def require_te_shape_for(self, groups: list[dict]) -> None:
         if any(group.get(ORDER_KEY) for group in groups) and not self.loaded_weights:
             raise UnsupportedError(
                 "This optimizer state is per rank, and in the order of TE's spec, but the model "
@@ -97,7 +97,7 @@ def build_optimizer(
 
 
 def mark(optimizer: MegatronOptimizer) -> None:
-    """Puts the keys into the parameter groups. Each load replaces those, and must call it again."""
+    """Writes the format keys into the parameter groups. A load replaces those, so call it again."""
     if (state := optimizer_state(optimizer)) is None:
         return
     for group in optimizer.optimizer.param_groups:
@@ -111,16 +111,16 @@ def mark(optimizer: MegatronOptimizer) -> None:
 def read_order(
     optimizer: MegatronOptimizer, groups: list[dict], loaded: dict
 ) -> StoredOrder | None:
-    """Is called before a load. It returns the state's order and split, unless they are today's.
+    """Returns the order and split of the state about to be loaded, or None if they are current.
 
-    `loaded` is the dict in which a distributed checkpoint has left its answer, if there is one.
+    `loaded` is the dict that has `ANSWER_KEY`, if the state is from a distributed checkpoint.
     """
     if (state := optimizer_state(optimizer)) is None:
         return None
     state.stored_order, answer = None, loaded.get(ANSWER_KEY)
     if answer == BY_NAME or loaded.get("param_state_sharding_type") in _FORMATS_BY_NAME:
         return None
-    state.require_tes_shape_for(groups)
+    state.require_te_shape_for(groups)
     if not isinstance(answer, bool):
         is_from_te = all(each.from_te for each in state.loaded_weights)
         answer = not (has_key(groups, ORDER_KEY) or is_from_te)
@@ -130,25 +130,25 @@ def read_order(
 
 @patch(
     "megatron.core.dist_checkpointing.optimizer:optim_state_to_sharding_state",
-    reason="State that is stored by name needs no new order.",
+    reason="State that is stored by name needs no reordering.",
 )
 def by_name(call: Call, optim_state_dict: dict) -> None:
     call()
     optim_state_dict[ANSWER_KEY] = LocalNonpersistentObject(BY_NAME)
 
 
-def ask_for_order(optimizer: DistributedOptimizer, entries: dict[str, Any]) -> None:
-    """Leaves a question in a sharded state dict, since only the checkpoint can tell its order."""
+def request_order(optimizer: DistributedOptimizer, entries: dict[str, Any]) -> None:
+    """Adds a placeholder to a sharded state dict, which `resolve_orders` fills in on loading."""
     state = optimizer_state(optimizer)
     is_by_name = entries["param_state_sharding_type"] in _FORMATS_BY_NAME
     if state and (state.loaded_weights or state.has_uneven_vocabulary) and not is_by_name:
         entries[ANSWER_KEY] = LocalNonpersistentObject(optimizer)
 
 
-def answer_orders(
+def resolve_orders(
     entries: object, stored: Mapping[str, Any], read: Callable[[str], Any], is_ours: bool
 ) -> None:
-    """Answers each `ask_for_order` in a sharded state dict, in place.
+    """Replaces each placeholder of `request_order` with the checkpoint's order, in place.
 
     Args:
         stored: The checkpoint's metadata, by key.
@@ -157,7 +157,7 @@ def answer_orders(
     """
     if isinstance(entries, (dict, list)):
         for part in entries.values() if isinstance(entries, dict) else entries:
-            answer_orders(part, stored, read, is_ours)
+            resolve_orders(part, stored, read, is_ours)
     if not isinstance(entries, dict) or ANSWER_KEY not in entries:
         return
     optimizer = entries[ANSWER_KEY].unwrap()
@@ -172,13 +172,13 @@ def answer_orders(
     entries[ANSWER_KEY] = LocalNonpersistentObject(is_local_order)
     is_in_buckets = entries["param_state_sharding_type"] == "dp_reshardable"
     if is_in_buckets and state.order_of(groups, is_local_order):
-        from mindspeed_tp_patches import migration
+        from mindspeed_tp_patches.migration.flat_buffers import whole_buckets
 
         prefix = entries["optimizer"].key.removesuffix("optimizer")
-        entries["param_state"] = migration.whole_buckets(optimizer, prefix, stored)
+        entries["param_state"] = whole_buckets(optimizer, prefix, stored)
 
 
 def _is_from_te(stored: Mapping[str, Any], read: Callable[[str], Any]) -> bool:
-    """Whether TE's layers saved the checkpoint. The local ones store None as their extra state."""
+    """Returns whether TE's layers saved it. The local ones store None as their extra state."""
     key = next((key for key in stored if ".linear_proj._extra_state/" in key), None)
     return key is not None and read(key) is not None

@@ -17,12 +17,12 @@ from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.formats.optimizers import ANSWER_KEY, OptimizerState, optimizer_state
 from mindspeed_tp_patches.policy.model_state import existing_state
 
-# Megatron's module leads to it, so that it is patched and restored with Megatron's own classes.
+# It is named through Megatron's module, so that it is patched and restored with Megatron.
 OPTIMIZER = "megatron.core.optimizer.optimizer:torch.optim.Optimizer"
 
 
 def _state_of(optimizer: Optimizer) -> OptimizerState | None:
-    """Returns None for the optimizer inside one of Megatron's, and for another kind of model."""
+    """Finds the models that it trains. Returns None if there are none, or if Megatron wraps it."""
     if optimizer_state(optimizer):
         return None
     parameters = {each for group in optimizer.param_groups for each in group["params"]}
@@ -54,7 +54,7 @@ def load(call: Call, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     )
     if not state or is_by_name or list(map(len, groups)) != [len(each["params"]) for each in saved]:
         return call()
-    state.require_tes_shape_for(saved)
+    state.require_te_shape_for(saved)
     is_local_order = _is_local_order(state, groups, state_dict)
     if order := state.order_of(saved, is_local_order):
         # In place, since TE's Adam reads the dict again after this call.
@@ -78,7 +78,7 @@ def _is_local_order(state: OptimizerState, groups: list[list], saved: dict[str, 
     )
     if fits and had_local_names == {False}:
         return False
-    from mindspeed_tp_patches import migration
+    from mindspeed_tp_patches.migration import optimizers, torch_optimizers
 
-    order = migration.StoredOrder.of(state.chunks, state.parameters, False, True)
-    return migration.is_local_order(order, groups, saved, had_local_names)
+    order = optimizers.StoredOrder.of(state.chunks, state.parameters, False, True)
+    return torch_optimizers.is_local_order(order, groups, saved, had_local_names)

@@ -1,4 +1,4 @@
-"""The hooks of `state_dict` and `load_state_dict` that tell which format the weights are in."""
+"""Hooks of `state_dict` and `load_state_dict` that mark and detect the format of the weights."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from mindspeed_tp.layout.record import VERSION_KEY
 from mindspeed_tp_patches.policy.model_state import LoadedWeights, model_state
 
 
-def has_tes_shape(model: Any) -> bool:
-    """Whether it has fused norms, grouped experts or whole down-projections, as in TE's spec."""
+def has_te_shape(model: Any) -> bool:
+    """Returns whether it has TE's fused norms, grouped experts or whole down-projections."""
     has_peers = model.config.tensor_model_parallel_size > 1
     for name, parameter in model.named_parameters():
         is_whole = not getattr(parameter, "tensor_model_parallel", False)
@@ -27,18 +27,18 @@ def has_tes_shape(model: Any) -> bool:
     return False
 
 
-def watch_names(model: Module, has_tes_shape: bool, is_ours: bool) -> None:
-    """Lets a model in TE's shape load the local spec's. `is_ours` is False for TE's own layers."""
-    if has_tes_shape or is_ours:
-        model.register_load_state_dict_post_hook(_excuse_extra_states)
-    if not has_tes_shape:
+def add_load_hooks(model: Module, has_te_shape: bool, is_ours: bool) -> None:
+    """Lets a model with TE's spec load the local spec's weights. `is_ours`: not TE's own layers."""
+    if has_te_shape or is_ours:
+        model.register_load_state_dict_post_hook(_ignore_extra_states)
+    if not has_te_shape:
         return
     loaded = LoadedWeights(is_ours, from_te=not is_ours, had_local_names=None if is_ours else False)
     model_state(model).loaded_weights = loaded
     for layer in model.modules():
         if isinstance(layer, TransformerLayer):
             layer.register_load_state_dict_pre_hook(partial(_check_names, loaded))
-            layer.register_load_state_dict_post_hook(_excuse_extra_states)
+            layer.register_load_state_dict_post_hook(_ignore_extra_states)
 
 
 def _check_names(
@@ -53,20 +53,20 @@ def _check_names(
         is_known = loaded.from_te or "version" in metadata  # Only a `state_dict()` has metadata.
         loaded.had_local_names = False if is_known else None
     if len(fitting) < len(shapes):
-        from mindspeed_tp_patches import migration
+        from mindspeed_tp_patches.migration import names
 
-        if migration.weights_to_tes_shape(layer, state, prefix):
+        if names.weights_to_te_shape(layer, state, prefix):
             loaded.from_te, loaded.had_local_names = False, True
 
 
-def _excuse_extra_states(module: Module, keys: Any) -> None:
-    """Lets extra states be missing or spare: they hold only FP8's scales, and only TE has them."""
+def _ignore_extra_states(module: Module, keys: Any) -> None:
+    """Ignores missing or unexpected extra states, which hold only TE's FP8 scales."""
     for listed in (keys.missing_keys, keys.unexpected_keys):
         listed[:] = [key for key in listed if "_extra_state" not in key]
 
 
-def watch_vocabulary(model: Module, split: Split) -> None:
-    """Lets a model load the shards of layout version 1, which split the vocabulary otherwise."""
+def add_version_hooks(model: Module, split: Split) -> None:
+    """Marks saved weights with the layout version, and migrates those of version 1 on loading."""
     if not split.even:
         model._register_state_dict_hook(_add_version)
         model.register_load_state_dict_pre_hook(partial(_check_version, split))
@@ -85,11 +85,9 @@ def _check_version(
     others = set(version_1.vocabulary_splits(split, layout)) - {split}
     # A rank whose shard has the same size in both versions cannot tell them apart by itself.
     pairs = (pair for other in others for pair in zip(other.sizes, split.sizes, strict=True))
-    shapes = {prefix + name: parameter.shape for name, parameter in model.named_parameters()}
-    misfits = (
-        key for key in shapes if getattr(state.get(key), "shape", shapes[key]) != shapes[key]
-    )
-    if any(old == new for old, new in pairs) or any(misfits):
-        from mindspeed_tp_patches import migration
+    stored = ((state.get(prefix + name), own.shape) for name, own in model.named_parameters())
+    mismatches = (getattr(saved, "shape", shape) != shape for saved, shape in stored)
+    if any(old == new for old, new in pairs) or any(mismatches):
+        from mindspeed_tp_patches.migration import vocabulary
 
-        migration.weights_to_todays_vocabulary(model, state, prefix)
+        vocabulary.reshard_weights(model, state, prefix)

@@ -1,4 +1,4 @@
-"""Megatron-Bridge: its mappings between Hugging Face's weights and Megatron's."""
+"""Patches Megatron-Bridge's mappings between Hugging Face's weights and Megatron's."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ from mindspeed_tp_patches.policy import modules
 MAPPINGS = "megatron.bridge.models.conversion.param_mapping"
 MAPPING = f"{MAPPINGS}:MegatronParamMapping"
 START = "megatron.bridge.training.initialize"
-CUTS = "It cuts equal shards."
+SPLITS = "It splits weights into equal shards."
 _VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight", "output_layer.bias")
-#: In place of a cut, for a parameter that the mapping takes to be split, and that is not.
+#: Stands for the spec of a replicated parameter that the mapping believes to be split.
 WHOLE = "whole"
 
 
@@ -66,14 +66,14 @@ def kind_of_layer(call: Call, mapping: Any, module: Module) -> str:
 
 
 def _parameter_of(mapping: Any, module: Module) -> Tensor | None:
-    """If it is an uneven shard. All of a rank's experts have the first one's shape."""
+    """Returns the mapping's parameter if it is an uneven shard. The first expert stands for all."""
     name = mapping._normalize_expert_param_name(mapping.megatron_param).rpartition(".")[2]
     uneven = parameters.unless_stock(parameters.specs_of(module).get(name))
     return getattr(module, name) if uneven else None
 
 
 def _from_first_rank(mapping: Any, whole: Tensor | None, parameter: Tensor) -> Tensor:
-    """Only that rank is sure to have it. All learn its shape, and so all raise if that is wrong."""
+    """Broadcasts `whole` from TP rank 0, the only rank that is sure to have it."""
     is_first, shapes = mapping.tp_rank == 0, [None if whole is None else whole.shape]
     dist.broadcast_object_list(shapes, group_src=0, group=mapping.tp_group)
     if shapes[0] is None:
@@ -87,8 +87,8 @@ def _from_first_rank(mapping: Any, whole: Tensor | None, parameter: Tensor) -> T
     return whole
 
 
-@patch(f"{MAPPINGS}:RowParallelMapping.hf_to_megatron", reason=CUTS)
-@patch(f"{MAPPINGS}:ColumnParallelMapping.hf_to_megatron", reason=CUTS)
+@patch(f"{MAPPINGS}:RowParallelMapping.hf_to_megatron", reason=SPLITS)
+@patch(f"{MAPPINGS}:ColumnParallelMapping.hf_to_megatron", reason=SPLITS)
 def load(call: Call, mapping: Any, hf_weights: Tensor | None, megatron_module: Module) -> Tensor:
     parameter = _parameter_of(mapping, megatron_module)
     if parameter is None or (spec := parameters.spec_of(parameter)) is None:
@@ -101,7 +101,7 @@ def load(call: Call, mapping: Any, hf_weights: Tensor | None, megatron_module: M
     return sharding.shard(parameter, whole)
 
 
-@patch(f"{MAPPINGS}:GatedMLPMapping.hf_to_megatron", reason=CUTS)
+@patch(f"{MAPPINGS}:GatedMLPMapping.hf_to_megatron", reason=SPLITS)
 def load_gated(
     call: Call, mapping: Any, hf_weights: dict[str, Tensor], megatron_module: Module
 ) -> Tensor:
@@ -131,19 +131,19 @@ def load_stacked_experts(
     return sharding.shard(parameter, align(whole, (rows, columns), "gate_up")).to(parameter)
 
 
-@patch(f"{MAPPING}.broadcast_from_pp_rank", reason="Other stages get a shard, but not its rows.")
-def share_the_cut(call: Call, mapping: Any, tensor: Tensor | None, cache_key: str | None) -> object:
-    """Every export starts here, and goes on to `gather`."""
+@patch(f"{MAPPING}.broadcast_from_pp_rank", reason="Other stages get a shard, but not its spec.")
+def send_spec(call: Call, mapping: Any, tensor: Tensor | None, cache_key: str | None) -> object:
+    """Stores the tensor's spec on the mapping, for `gather`. Every export calls this first."""
     result = call()
     if result is not None:
-        cut = None if tensor is None else (_cut_of(tensor),)
+        spec = None if tensor is None else (_portable_spec(tensor),)
         if mapping.pp_size > 1:
-            cut = mapping.broadcast_obj_from_pp_rank(cut, cache_key and f"cut of {cache_key}")
-        mapping.tp_cut = cut and cut[0]
+            spec = mapping.broadcast_obj_from_pp_rank(spec, cache_key and f"spec of {cache_key}")
+        mapping.mindspeed_tp_spec = spec and spec[0]
     return result
 
 
-def _cut_of(tensor: Tensor) -> object:
+def _portable_spec(tensor: Tensor) -> object:
     owner = parameters.owner_of(tensor)
     if owner and isinstance(owner[0], WholeFactor):
         return WHOLE
@@ -153,14 +153,14 @@ def _cut_of(tensor: Tensor) -> object:
 
 @patch(f"{MAPPING}.gather_from_tp_ranks", reason="It gathers equal shards.")
 def gather(call: Call, mapping: Any, tensor: Tensor) -> list[Tensor]:
-    """The whole tensor is the only shard in the list, so that joining them changes nothing."""
-    cut = getattr(mapping, "tp_cut", None)
-    if cut is None:
+    """Returns the whole tensor as a list of one shard, which the caller's concatenation keeps."""
+    spec = getattr(mapping, "mindspeed_tp_spec", None)
+    if spec is None:
         _require_equal_shards(mapping, tensor.shape)
         return call()
-    if cut == WHOLE:
+    if spec == WHOLE:
         return [tensor]
-    spec = replace(cut, group=mapping.tp_group)
+    spec = replace(spec, group=mapping.tp_group)
     if tensor.size(spec.dim) != spec.own_size:
         raise _unknown_mapping(mapping)
     return [spec.gather(tensor)]

@@ -22,11 +22,12 @@ from mindspeed_tp import sharding
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.checkpoints import ShardPieces
 from mindspeed_tp.layers.shard_spec import ShardSpec
+from mindspeed_tp.layers.sharded import nominal_sizes
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.sharding import factors
 from mindspeed_tp.sharding.factors import WholeFactor
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, patch, temporary
 
 PEFT = "megatron.bridge.peft"
 ADAPTER = f"{PEFT}.utils:ParallelLinearAdapter"
@@ -39,17 +40,14 @@ _base: ContextVar[Any] = ContextVar("base", default=None)
 
 @patch(f"{PEFT}.lora:LoRA.transform", reason="Its adapters are told sizes, but not their layer.")
 def adapt(call: Call, lora: object, module: Module) -> Module:
-    token = _base.set(module)
-    try:
+    with temporary.value(_base, module):
         return call()
-    finally:
-        _base.reset(token)
 
 
 @patch(f"{PEFT}.adapter_wrapper:AdapterWrapper.__init__", reason=OTHERS)
 def wrap(call: Call, wrapper: Module, to_wrap: Module, adapter: Module) -> None:
     spec = parameters.unless_stock(parameters.weight_spec(to_wrap))
-    if spec and not _is_lined_up(adapter):
+    if spec and not _has_our_factors(adapter):
         raise _refusal(spec, type(wrapper).__name__)
     call()
 
@@ -66,7 +64,7 @@ def _refusal(spec: ShardSpec, name: str) -> Exception:
     return refusals.refusal("other_adapters", Reasons.of_shards(spec.split), name)
 
 
-def _is_lined_up(adapter: Module) -> bool:
+def _has_our_factors(adapter: Module) -> bool:
     return any(isinstance(part, WholeFactor) for part in adapter.children())
 
 
@@ -82,11 +80,11 @@ def build_adapter(
     row_init_method: str,
 ) -> None:
     base = _base.get()
-    spec, group = parameters.weight_spec(base), _group_to_line_up_on(base, dim)
+    spec, group = parameters.weight_spec(base), _group_for_our_factors(base, dim)
     if group is None:
         return call()
-    stand_ins = dict.fromkeys(("in_features", "out_features", "dim"), group.size())
-    call(**stand_ins, column_init_method="zero", row_init_method="zero")
+    nominal = nominal_sizes(group.size(), in_features=1, out_features=1, dim=1)
+    call(**nominal, column_init_method="zero", row_init_method="zero")
 
     adapter.dim, adapter.alpha = dim, dim if alpha is None else alpha
     like_base = partial(sharding.linear_like, base, init_method=lambda _: None, shared=True)
@@ -103,7 +101,7 @@ def build_adapter(
     _draw(adapter, adapter.linear_in, column_init_method, (dim, in_features))
     _draw(adapter, adapter.linear_out, row_init_method, (out_features, dim))
 
-    # The split factor communicates as its base does, on rows that are only as wide as the rank.
+    # The split factor communicates as its base does, on rows that are only `dim` wide.
     adapter.disable_sequence_parallel_comm = True
     adapter.sequence_parallel_input_regather = adapter.use_a2a = False
     if getattr(base, "return_layernorm_output_gathered", False):
@@ -114,19 +112,19 @@ def build_adapter(
     return None
 
 
-def _group_to_line_up_on(base: Any, dim: int) -> ProcessGroup | None:
-    """None where Megatron-Bridge's own factors are right."""
+def _group_for_our_factors(base: Any, dim: int) -> ProcessGroup | None:
+    """Returns the group for our own factors, or None if Megatron-Bridge's are correct."""
     if isinstance(base, Router):  # Its factors would gather the features of different tokens.
-        group, needs_care = base.tp_group, base.config.sequence_parallel
+        group, needs_ours = base.tp_group, base.config.sequence_parallel
     elif spec := parameters.weight_spec(base):
-        group, needs_care = spec.group, not spec.is_stock
+        group, needs_ours = spec.group, not spec.is_stock
     else:
         return None
-    return group if group.size() > 1 and (needs_care or dim % group.size()) else None
+    return group if group.size() > 1 and (needs_ours or dim % group.size()) else None
 
 
 def _draw(adapter: Any, factor: Any, method: str, shape: tuple[int, int]) -> None:
-    """As on one rank."""
+    """Initialises the whole factor as at TP=1, and keeps this rank's shard."""
     draw = adapter._get_init_fn(method, fan_in=shape[1], fan_out=shape[0])
     if adapter.config.use_cpu_initialization:
         draw(whole := torch.empty(shape, dtype=torch.float32))
@@ -149,20 +147,17 @@ def count_once(call: Call, weight: Tensor, ep_group: ProcessGroup | None) -> Non
 
 
 @patch(f"{ADAPTER}._apply_expert_axis_factory", reason="It places an expert's shard as equal.")
-def keep_for_later(call: Call, adapter: Any, sharded_tensor: ShardedTensor) -> object:
-    return (
-        sharded_tensor
-        if parameters.unless_stock(parameters.spec_of(sharded_tensor.data))
-        else call()
-    )
+def skip_uneven_shard(call: Call, adapter: Any, sharded_tensor: ShardedTensor) -> object:
+    is_uneven = parameters.unless_stock(parameters.spec_of(sharded_tensor.data))
+    return sharded_tensor if is_uneven else call()  # `describe_adapter` places an uneven one.
 
 
 @patch(f"{ADAPTER}.sharded_state_dict", reason="It stores a shared adapter once for each expert.")
 def describe_adapter(call: Call, adapter: Any, prefix: str, sharded_offsets: tuple) -> dict:
-    described = call()
+    entries = call()
     by_expert = not adapter.use_legacy_shared_expert_adapter_checkpoint
-    if not (by_expert and _is_lined_up(adapter) and adapter._uses_grouped_expert_sharding()):
-        return described
+    if not (by_expert and _has_our_factors(adapter) and adapter._uses_grouped_expert_sharding()):
+        return entries
     _, first, experts = adapter._expert_axis_info(sharded_offsets)
     layers = tuple(count for _, _, count in sharded_offsets)
     layer = tuple(index for _, index, _ in sharded_offsets)
@@ -174,9 +169,9 @@ def describe_adapter(call: Call, adapter: Any, prefix: str, sharded_offsets: tup
                 for expert in range(first, first + adapter.local_experts_per_rank())
             ]
             build, merge = partial(_for_each, places), partial(_mean_of, places)
-            replica = described[key].replica_id
-            described[key] = ShardedTensorFactory(key, factor.weight, build, merge, replica)
-    return described
+            replica = entries[key].replica_id
+            entries[key] = ShardedTensorFactory(key, factor.weight, build, merge, replica)
+    return entries
 
 
 def _for_each(places: list[ShardPieces], *arguments: Any) -> list[ShardedTensor]:
@@ -189,13 +184,13 @@ def _mean_of(places: list[ShardPieces], pieces: list[Tensor]) -> Tensor:
     return torch.stack(copies).mean(dim=0)
 
 
-@patch(f"{EXPORTER}.materialize_adapter_weights", reason="Notes the order of the gathered rows.")
+@patch(f"{EXPORTER}.materialize_adapter_weights", reason="Records the order of the gathered rows.")
 def gather_adapter(call: Call, bridge: Any, adapter_tasks: list[Any]) -> object:
     gathered = call()
     for task in adapter_tasks:
         mapping = task.linear_out_task.mapping
         if task.global_base_prefix.endswith("linear_fc1") and not mapping.is_expert:
-            bridge.has_gate_before_up = getattr(mapping, "tp_cut", None) is not None
+            bridge.mindspeed_tp_gate_first = getattr(mapping, "mindspeed_tp_spec", None) is not None
     return gathered
 
 
@@ -204,4 +199,5 @@ def gather_adapter(call: Call, bridge: Any, adapter_tasks: list[Any]) -> object:
     reason="It takes the gathered rows to be each rank's gate and up in turn.",
 )
 def gate_and_up(call: Call, bridge: object, linear_out_weight: Tensor) -> tuple[Tensor, ...]:
-    return linear_out_weight.chunk(2) if getattr(bridge, "has_gate_before_up", False) else call()
+    is_gate_first = getattr(bridge, "mindspeed_tp_gate_first", False)
+    return linear_out_weight.chunk(2) if is_gate_first else call()

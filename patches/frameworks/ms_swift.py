@@ -1,4 +1,4 @@
-"""ms-swift, whose models, weights and LoRA are in its package mcore-bridge."""
+"""Patches ms-swift, and mcore-bridge, the package that has its models, weights and LoRA."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.split import logits_width
 from mindspeed_tp.ops.logits import reset_spare_columns
 from mindspeed_tp.sharding import factors
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, patch, temporary
 from mindspeed_tp_patches.frameworks import routers
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.policy.model_state import model_state
@@ -69,7 +69,7 @@ def build_model(
 
 
 def _logits_of_true_tokens(model: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Takes all probability from the columns that pad the vocabulary, also after a soft cap.
+    """Masks the logits of the vocabulary's padding, also after a soft cap.
 
     On stock's layers the weights keep their rows of padding, and so checkpoints stay as they are.
     """
@@ -130,13 +130,13 @@ def _listed(tensors: Tensor | list[Tensor] | None) -> list[Any]:
 
 
 def _on_one_rank(call: Call) -> Call:
-    """The same call, of a bridge that neither cuts nor gathers."""
+    """Returns the same call on a copy of the bridge with TP=1, which neither splits nor gathers."""
     bridge = copy.copy(call.args[0])
     bridge.tp_size = bridge.etp_size = 1
     return Call(call.target, (bridge, *call.args[1:]), call.kwargs)
 
 
-@patch(f"{BRIDGE}._set_weight", reason="It cuts equal shards.")
+@patch(f"{BRIDGE}._set_weight", reason="It splits weights into equal shards.")
 def load_weight(
     call: Call,
     bridge: object,
@@ -146,8 +146,8 @@ def load_weight(
     hf_scale_inv: Tensor | None,
 ) -> None:
     """A list has a parameter for each of the rank's experts, and `hf_weight` has them all."""
-    parameters = _listed(mg_param)
-    spec = _uneven(parameters[0])
+    weights = _listed(mg_param)
+    spec = _uneven(weights[0])
     if spec is None:
         return call()
     if hf_scale_inv is not None:
@@ -155,8 +155,8 @@ def load_weight(
             f"{mg_key} is stored in blocks of FP8, which uneven shards would cut through. Convert "
             "the model to bf16 first."
         )
-    wholes = hf_weight.reshape(len(parameters), *spec.whole_shape(parameters[0]))
-    shards = [sharding.shard(*pair) for pair in zip(parameters, wholes, strict=True)]
+    wholes = hf_weight.reshape(len(weights), *spec.whole_shape(weights[0]))
+    shards = [sharding.shard(*pair) for pair in zip(weights, wholes, strict=True)]
     return _on_one_rank(call)(hf_weight=torch.cat(shards))
 
 
@@ -164,16 +164,16 @@ def load_weight(
 def export_weight(
     call: Call, bridge: Any, mg_weight: Tensor | list[Tensor] | None, mg_key: str | None
 ) -> object:
-    """It is None on the other stages of a pipeline, which are sent the whole tensor."""
-    parameters = _listed(mg_weight)
-    if _uneven(parameters[0]) is None:
+    """Gathers uneven shards first. `mg_weight` is None on pipeline stages that do not own it."""
+    weights = _listed(mg_weight)
+    if _uneven(weights[0]) is None:
         return call()
-    return _on_one_rank(call)(mg_weight=[sharding.gather(each) for each in parameters])
+    return _on_one_rank(call)(mg_weight=[sharding.gather(each) for each in weights])
 
 
 @patch(
     "swift.megatron.utils.utils:prepare_adapter",
-    reason="It would pass over the layers that are not Transformer Engine's.",
+    reason="It would skip the layers that are not Transformer Engine's.",
 )
 def add_adapter(call: Call, model: Module) -> Module:
     for decision in filter(None, map(decision_of, model.modules())):
@@ -186,19 +186,17 @@ def add_adapter(call: Call, model: Module) -> Module:
 def build_factors(call: Call, lora: Any, adapter_name: str) -> None:
     call()
     if (spec := parameters.weight_spec(lora.base_layer)) and not spec.is_stock:
-        _line_up(lora, adapter_name)
+        _match_base_shards(lora, adapter_name)
         for both in (lora.lora_A, lora.lora_B):
             factors.reduce_gradients_like(lora.base_layer, both[adapter_name])
         if spec.dim:
-            dropouts = lora.lora_dropout
-            dropouts[adapter_name] = factors.dropout_on_shards(
-                lora.base_layer, dropouts[adapter_name]
-            )
+            dropout = factors.dropout_on_shards(lora.base_layer, lora.lora_dropout[adapter_name])
+            lora.lora_dropout[adapter_name] = dropout
         lora.set_adapter(lora.active_adapters)
 
 
-def _line_up(lora: Any, name: str) -> None:
-    """Replaces the factor that is split."""
+def _match_base_shards(lora: Any, name: str) -> None:
+    """Rebuilds the split LoRA factor with the same shards as its base layer."""
     spec = parameters.unless_stock(parameters.weight_spec(lora.base_layer))
     if spec is None:
         return
@@ -214,19 +212,16 @@ def draw_factors(call: Call, lora: Any, adapter_name: str, init_lora_weights: ob
     spec = parameters.unless_stock(parameters.weight_spec(lora.base_layer))
     if spec is None or spec.dim == 0 or init_lora_weights is False:
         return call()
-    _line_up(lora, adapter_name)
+    _match_base_shards(lora, adapter_name)
     weight = lora.lora_A[adapter_name].weight
-    own, whole = weight.data, weight.new_empty(spec.whole_shape(weight))
-    weight.data = whole
-    try:
+    whole = weight.new_empty(spec.whole_shape(weight))
+    with temporary.attributes(weight, data=whole):
         call()
-    finally:
-        weight.data = own
     return factors.copy_from_first_rank(weight, whole, spec.group)
 
 
 #: While an adapter is loaded: the TP size whose equal shards lie end to end in the checkpoint, and
-#: whether uneven ones wrote it. Those write the order of one rank.
+#: whether the unaligned layers saved it. They save in the order of TP=1.
 _stored_order: ContextVar[tuple[int, bool] | None] = ContextVar("stored_order", default=None)
 
 
@@ -234,11 +229,8 @@ _stored_order: ContextVar[tuple[int, bool] | None] = ContextVar("stored_order", 
 def load_checkpoint(call: Call, args: object, load_arg: str) -> object:
     if "adapter" not in load_arg or getattr(args, "use_megatron_fsdp", False):
         return call()
-    token = _stored_order.set(_order_in(Path(getattr(args, load_arg))))
-    try:
+    with temporary.value(_stored_order, _order_in(Path(getattr(args, load_arg)))):
         return call()
-    finally:
-        _stored_order.reset(token)
 
 
 def _order_in(root: Path) -> tuple[int, bool] | None:
@@ -246,10 +238,8 @@ def _order_in(root: Path) -> tuple[int, bool] | None:
 
     folder = iteration_folder(root)
     for key, stored in read_metadata(folder).state_dict_metadata.items():
-        if (
-            re.search(r"decoder\.layers\..*\.linear_fc1\.lora_B\..*weight$", key)
-            and ".experts." not in key
-        ):
+        is_gated_factor = re.search(r"decoder\.layers\..*\.linear_fc1\.lora_B\..*weight$", key)
+        if is_gated_factor and ".experts." not in key:
             saved = dist_checkpointing.load_common_state_dict(str(folder))["args"]
             ranks = saved.tensor_model_parallel_size
             is_ours = len({chunk.offsets[-2] for chunk in getattr(stored, "chunks", ())}) > ranks
@@ -259,13 +249,13 @@ def _order_in(root: Path) -> tuple[int, bool] | None:
 
 @patch(f"{LORA}.sharded_state_dict", reason=GATE_AND_UP)
 def describe_factors(call: Call, lora: Any, prefix: str) -> dict[str, Any]:
-    described, order = call(), _stored_order.get()
+    entries, order = call(), _stored_order.get()
     spec = parameters.weight_spec(lora.base_layer)
     if not (order and spec and prefix.endswith("linear_fc1.") and len(spec.own) == 2):
-        return described
+        return entries
     stored_ranks, is_ours = order
     if lora.is_expert or not (is_ours or not spec.is_stock):
-        return described
+        return entries
     ranges = tuple(
         tuple(run for rows in own for run in _as_stored(rows, spec.split.total, stored_ranks))
         for own in spec.ranges
@@ -273,15 +263,15 @@ def describe_factors(call: Call, lora: Any, prefix: str) -> dict[str, Any]:
     offsets, metadata = call.argument("sharded_offsets"), call.argument("metadata")
     for name, factor in lora.lora_B.items():
         own_prefix = f"{prefix}lora_B.{name}."
-        entries = factor.sharded_state_dict(own_prefix, offsets, metadata)
+        own_entries = factor.sharded_state_dict(own_prefix, offsets, metadata)
         for key in (f"{own_prefix}weight", f"{own_prefix}bias"):
-            if key in described and entries[key].data.numel():
-                described[key] = placed_by(replace(spec, ranges=ranges), entries[key])
-    return described
+            if key in entries and own_entries[key].data.numel():
+                entries[key] = placed_by(replace(spec, ranges=ranges), own_entries[key])
+    return entries
 
 
 def _as_stored(rows: range, total: int, ranks: int) -> list[range]:
-    """From the order gate, up to the order gate 0, up 0, gate 1, up 1 and so on."""
+    """Maps rows in the order (gate, up) to the stored order (gate 0, up 0, gate 1, up 1, ...)."""
     width, runs = total // (2 * ranks), []
     for piece in range(rows.start // width, (rows.stop - 1) // width + 1):
         is_up, rank = divmod(piece, ranks)

@@ -1,4 +1,4 @@
-"""ms-swift's losses that depend on the TP size, also on stock's layers."""
+"""Corrects ms-swift's losses that depend on the TP size, also on stock's layers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from mindspeed_tp_patches.engine.versions import ROUTER_TAKES_A_PADDING_MASK
 from mindspeed_tp_patches.frameworks import routers
 
 ON_RAY = "swift.ray.megatron.loss.gkd:GKDLoss"
-SIZES = "Notes the sizes of the vocabularies, which a shard's width does not tell."
+SIZES = "Records the sizes of the vocabularies, which a shard's width does not tell."
 PADDING = "The routers count the padding of a packed batch."
 
 #: While a distillation loss is computed: the student's vocabulary and the teacher's.
@@ -45,14 +45,14 @@ def distil(call: Call, trainer: Any) -> object:
 
 
 @patch(f"{ON_RAY}.compute_teacher_logits", reason=SIZES)
-def note_teacher(call: Call, loss: Any, teacher_model: Module) -> object:
-    loss.tp_teacher = teacher_model
+def record_teacher(call: Call, loss: Any, teacher_model: Module) -> object:
+    loss.mindspeed_tp_teacher = teacher_model
     return call()
 
 
 @patch(f"{ON_RAY}.loss_func", reason=SIZES)
 def distil_on_ray(call: Call, loss: Any, model: Module | None) -> object:
-    teacher = getattr(loss, "tp_teacher", None)
+    teacher = getattr(loss, "mindspeed_tp_teacher", None)
     return call() if teacher is None or model is None else _distil(call, model, teacher)
 
 
@@ -92,7 +92,7 @@ def align_vocabularies(
 
 
 def _rows(tokens: int, width: int, ranks: int) -> Split:
-    """The true tokens in logits that begin at rank x width."""
+    """Returns how many real tokens each rank has, in logits that begin at rank x width."""
     return Split(tuple(min(max(tokens - rank * width, 0), width) for rank in range(ranks)))
 
 
@@ -101,14 +101,15 @@ def _rows(tokens: int, width: int, ranks: int) -> Split:
     releases=ROUTER_TAKES_A_PADDING_MASK,
     reason=PADDING,
 )
-def note_padding(call: Call, args: Any, data: dict[str, Any]) -> dict[str, Any]:
-    """The lengths are still on the host here, so a batch without padding costs nothing."""
+def record_padding(call: Call, args: Any, data: dict[str, Any]) -> dict[str, Any]:
+    """Records the document lengths of a padded batch while they are still on the host."""
     lengths, positions = data.get("seq_lens"), data.get("position_ids")
     batch = call()
     packing = batch.get("packed_seq_params")
     if packing is None or not lengths or positions is None or sum(lengths) == positions.size(-1):
         return batch
-    packing.tp_padding = lengths, positions.size(-1), getattr(args, "cp_partition_mode", "zigzag")
+    cp_layout = getattr(args, "cp_partition_mode", "zigzag")
+    packing.mindspeed_tp_padding = lengths, positions.size(-1), cp_layout
     return batch
 
 
@@ -123,7 +124,7 @@ def mask_padding(
     packed_seq_params: PackedSeqParams | None,
     extra_block_kwargs: dict | None,
 ) -> object:
-    padding = getattr(packed_seq_params, "tp_padding", None)
+    padding = getattr(packed_seq_params, "mindspeed_tp_padding", None)
     if packed_seq_params is None or padding is None or not routers.count_tokens(model.config):
         return call()
     lengths, tokens, cp_layout = padding

@@ -1,4 +1,4 @@
-"""What the frameworks' patches share to keep a batch's padding away from the routers.
+"""Helpers that keep a batch's padding out of the MoE routers' statistics.
 
 A framework pads to a multiple of the TP size. A router that counts those tokens makes the result
 depend on that size.
@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 
 def count_tokens(config: TransformerConfig) -> bool:
-    """Whether the routers have a loss or a bias that every token contributes to."""
+    """Returns whether the routers have a loss or a bias that every token contributes to."""
     coefficients = config.moe_aux_loss_coeff
     has_coefficient = any(coefficients) if isinstance(coefficients, list) else bool(coefficients)
     has_aux_loss = has_coefficient and "aux_loss" in str(config.moe_router_load_balancing_type)
@@ -21,7 +21,7 @@ def count_tokens(config: TransformerConfig) -> bool:
 
 
 def own_tokens(mask: Tensor, config: TransformerConfig, group: ProcessGroup) -> Tensor:
-    """Cuts a `[batch, tokens]` mask as sequence parallelism cuts a length that divides."""
+    """Returns this rank's part of a `[batch, tokens]` mask, whose length divides the TP size."""
     if not config.sequence_parallel:
         return mask
     return mask.chunk(group.size(), dim=1)[group.rank()].contiguous()

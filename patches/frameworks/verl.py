@@ -1,4 +1,4 @@
-"""verl, and mbridge, through which it may load and export. Megatron-Bridge is its other way."""
+"""Patches verl, and mbridge, which it can use instead of Megatron-Bridge to load and export."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from mindspeed_tp import environment, sharding
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import axes, refusals
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, patch, temporary
 from mindspeed_tp_patches.engine.versions import ROUTER_TAKES_A_PADDING_MASK
 from mindspeed_tp_patches.frameworks import routers
 from mindspeed_tp_patches.policy import modules
@@ -59,13 +59,13 @@ def load_weights(call: Call, bridge: Any, models: list[Module], weights_path: st
 
 
 def _is_a_new_value_head(source: str, files: Any) -> bool:
-    """A critic that starts from a language model finds no single row there."""
+    """Returns whether `source` is a language model's head, which a critic's cannot load."""
     return source in _VOCABULARY and (
         source not in files.index or len(files.load_one_hf_weight(source)) > 1
     )
 
 
-@patch(f"{BRIDGE}:broadcast_from_megatron_pp", only_here=True, reason="Equal gathers follow it.")
+@patch(f"{BRIDGE}:broadcast_from_megatron_pp", only_here=True, reason="Its caller gathers evenly.")
 def gather_before_broadcast(call: Call, tensor: Tensor | None) -> Tensor:
     """The whole tensor is not marked as split, so mbridge gathers it no further."""
     if tensor is not None and (spec := parameters.spec_of(tensor)) and not spec.is_stock:
@@ -103,12 +103,9 @@ def load_checkpoint(call: Call, manager: Any, local_path: str) -> None:
     environment.warn_once_per_job(
         "mindspeed-tp does not load the random state, which was saved at another TP or PP size."
     )
-    contents = manager.checkpoint_load_contents
-    manager.checkpoint_load_contents = [each for each in contents if each != "extra"]
-    try:
+    contents = [each for each in manager.checkpoint_load_contents if each != "extra"]
+    with temporary.attributes(manager, checkpoint_load_contents=contents):
         return call()
-    finally:
-        manager.checkpoint_load_contents = contents
 
 
 def _has_other_ranks_states(manager: Any, root: str) -> bool:
@@ -149,7 +146,7 @@ def mask_padding(call: Call, engine: Any, model: Module) -> object:
 @patch(f"{PACKING}:preprocess_bshd_engine", releases=ROUTER_TAKES_A_PADDING_MASK, reason=PADDING)
 @patch(f"{PACKING}:preprocess_thd_engine", releases=ROUTER_TAKES_A_PADDING_MASK, reason=PADDING)
 def find_padding(call: Call, input_ids: Tensor) -> object:
-    """A step's first call lays out the tokens. It pads with zeros, so ones show where they go."""
+    """Finds the padding on a step's first call, by laying out ones: padding stays zero."""
     if (masks := _padding.get()) is not None and not masks:
         masks.append(call(input_ids=torch.ones_like(input_ids), pre_process=True)[0] == 0)
     return call()

@@ -1,4 +1,4 @@
-"""Ranks that disagree would wait for each other in a collective. These checks stop them first."""
+"""Stops ranks whose settings differ, before they hang in a collective."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def check_job(call: Call) -> None:
 
 
 def check_model(model: LanguageModule) -> None:
-    """Before its first forward pass: a script may build a model on some of the ranks only."""
+    """Compares the TP ranks' models at the first forward pass: not all ranks may build one."""
     if (group := modules.tp_group_of(model.pg_collection)) is None:
         return
     facts = asdict(decisions.shape_of(model.config, group.size(), model.vocab_size))

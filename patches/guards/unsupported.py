@@ -1,4 +1,4 @@
-"""The parts of Megatron that would go wrong on uneven shards, most of them silently."""
+"""Refuses the features of Megatron that would go wrong on uneven shards, mostly silently."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _refuse(key: str, *models: Module | None, setting: str | None = None) -> Non
 @patch(f"{CORE}.models.common.vision_module.vision_module:VisionModule.__init__", reason=OTHERS)
 @patch(f"{LANGUAGE}.__init__", reason=OTHERS)
 def other_model(call: Call, model: MegatronModule, config: TransformerConfig) -> None:
-    """Its parts are not built yet. Those of a `TransformerBlock` each decide by themselves."""
+    """Checks a model other than GPT, BERT and T5. Each `TransformerBlock` in it decides alone."""
     call()
     flags = [word for word in extras_of(config).as_flags() if word.startswith("--")]
     if flags and isinstance(model, LanguageModule) and not isinstance(model, GPTModel):
@@ -99,7 +99,7 @@ def fsdp_function(call: Call, module: Module) -> Module:
     releases=versions.MUON_HAS_OWN_BUILDER,
     reason="Refuses Muon.",
 )
-@patch(f"{CORE}.optimizer:get_megatron_optimizer", reason="Refuses Muon and its kin.")
+@patch(f"{CORE}.optimizer:get_megatron_optimizer", reason="Refuses all but Adam and SGD.")
 def optimizer(call: Call, config: OptimizerConfig, model_chunks: list[Module]) -> object:
     if config.optimizer not in ("adam", "sgd") or "muon" in call.target.name:
         _refuse("other_optimizers", *model_chunks, setting=f"optimizer={config.optimizer!r}")

@@ -1,4 +1,4 @@
-"""The distributed optimizer's flat buffers, whose parameters may lie in another order or cut."""
+"""Reorders and reshards the distributed optimizer's flat buffers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch.nn import Parameter
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp_patches.migration.names import Reshard
-from mindspeed_tp_patches.migration.optimizers import StoredOrder, misfit
+from mindspeed_tp_patches.migration.optimizers import StoredOrder, mismatch
 from mindspeed_tp_patches.migration.vocabulary import Vocabulary
 
 _PARAMETER_ALIGNMENT = 64
@@ -39,7 +39,7 @@ def moved_buffers(optimizer: DistributedOptimizer, order: StoredOrder, state_dic
 
 
 def _moved(saved: dict[str, Any], buffer: Any, order: StoredOrder) -> dict[str, Any]:
-    """One buffer's master weights and moments."""
+    """Returns one buffer's master weights and moments in the current order and split."""
     chunk: Any = next(c for c in order.chunks if buffer.params[0] in set(c.parameters()))
     names = sorted(saved.keys() - {"numel_unpadded"})
     # A list has the buckets of `dp_reshardable`.
@@ -58,7 +58,7 @@ def _moved(saved: dict[str, Any], buffer: Any, order: StoredOrder) -> dict[str, 
             moves.update(_moves_of(vocabulary, lambda own: places(own)[1] == stored_size))
     sources, size = places({})
     if stored_size != size:
-        raise misfit(f"a buffer of {stored_size} values, where {size} are due")
+        raise mismatch(f"a buffer of {stored_size} values, where {size} are expected")
     targets, _ = _places({each: each.numel() for each in buffer.params}, chunk.bucket_size)
     moved: dict[str, Any] = {"numel_unpadded": buffer.numel_unpadded}
     for name, flat in flats.items():
@@ -74,21 +74,23 @@ def _moved(saved: dict[str, Any], buffer: Any, order: StoredOrder) -> dict[str, 
 def _moves_of(
     vocabulary: Vocabulary, fits: Callable[[dict[Parameter, Reshard]], bool]
 ) -> dict[Parameter, Reshard]:
-    """For the one cut of version 1 with which the buffers of all ranks have their stored size."""
-    found = vocabulary.fitting_all_ranks(vocabulary.former, lambda s: fits(vocabulary.shards(s)))
+    """Returns the moves from the one version 1 split that explains all ranks' buffer sizes."""
+    splits = vocabulary.old_splits
+    found = vocabulary.fitting_all_ranks(splits, lambda split: fits(vocabulary.shards(split)))
     if len(found) != 1:
-        cuts = " and ".join(str(each.sizes) for each in vocabulary.former)
-        raise misfit(f"buffers that fit {len(found)} of the vocabulary's former cuts, {cuts}")
+        sizes = " and ".join(str(each.sizes) for each in splits)
+        raise mismatch(f"buffers that fit {len(found)} of the vocabulary's older splits, {sizes}")
     return vocabulary.shards(found[0])
 
 
 def _places(
     sizes: dict[Parameter, int], bucket_size: int | None
 ) -> tuple[dict[Parameter, slice], int]:
-    """Where Megatron puts these parameters, with its buckets end to end; and the total size."""
+    """Returns each parameter's slice in Megatron's buckets, laid end to end, and the total size."""
     places, earlier_buckets, filled = {}, 0, 0
     for parameter, size in reversed(sizes.items()):
-        filled, alone = round_up(filled, _PARAMETER_ALIGNMENT), _has_own_bucket(parameter)
+        filled = round_up(filled, _PARAMETER_ALIGNMENT)
+        alone = getattr(parameter, "shared_embedding", False)  # It gets a bucket of its own.
         if alone:
             earlier_buckets, filled = earlier_buckets + filled, 0
         places[parameter] = slice(earlier_buckets + filled, earlier_buckets + filled + size)
@@ -98,14 +100,10 @@ def _places(
     return places, earlier_buckets + filled
 
 
-def _has_own_bucket(parameter: Parameter) -> bool:
-    return getattr(parameter, "shared_embedding", False)
-
-
 def whole_buckets(
     optimizer: DistributedOptimizer, prefix: str, stored: Mapping[str, Any]
 ) -> object:
-    """In place of each rank's slices. The first data-parallel rank then hands those out."""
+    """Returns entries that load whole buckets on data-parallel rank 0, which then scatters them."""
     if optimizer.data_parallel_group.rank() > 0:
         return LocalNonpersistentObject(None)
     pattern = re.compile(re.escape(prefix) + r"gbuf_idx_(\d+)\..*\.bucket_idx_(\d+)\.(\w+)")

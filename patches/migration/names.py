@@ -1,8 +1,7 @@
-"""For a model in TE's shape: each parameter's former name, place and cut."""
+"""Maps the parameters of TE's spec to their names, order and splits in the local spec."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,13 +34,13 @@ class Reshard(NamedTuple):
     now: ShardSpec | None = None
 
     def move(self, stored_shard: Tensor) -> Tensor:
-        """Returns today's shard. All ranks of the group call it."""
+        """Gathers the stored reshards, and returns this rank's new one. All ranks must call it."""
         whole = self.stored.gather(stored_shard)
         return self.now.shard(whole) if self.now else whole
 
 
-def layers_of(model: Module) -> Iterator[tuple[str, TransformerLayer]]:
-    return (pair for pair in model.named_modules() if isinstance(pair[1], TransformerLayer))
+def layers_of(model: Module) -> list[TransformerLayer]:
+    return [module for module in model.modules() if isinstance(module, TransformerLayer)]
 
 
 def _part(layer: Module, path: str) -> Module | None:
@@ -60,28 +59,24 @@ def fused_norms(layer: TransformerLayer) -> dict[str, str]:
     }
 
 
-def grouped_experts(layer: TransformerLayer) -> int:
-    """How many this rank has."""
-    return getattr(_part(layer, f"{EXPERTS}.linear_fc1"), "num_gemms", 0)
-
-
 def renamed(layer: TransformerLayer) -> dict[str, str]:
-    """From former names to today's, within the layer and in the former order."""
+    """Maps the local spec's names within a layer to TE's, in the local spec's order."""
     names = {
         f"{norm}.{kind}": f"{linear}.layer_norm_{kind}"
         for norm, linear in fused_norms(layer).items()
         for kind in KINDS
     }
+    own_experts = getattr(_part(layer, f"{EXPERTS}.linear_fc1"), "num_gemms", 0)
     return names | {
         f"{EXPERTS}.local_experts.{expert}.{linear}.{kind}": f"{EXPERTS}.{linear}.{kind}{expert}"
-        for expert in range(grouped_experts(layer))
+        for expert in range(own_experts)
         for linear in LINEARS
         for kind in KINDS
     }
 
 
-def formerly_split(layer: TransformerLayer) -> dict[str, Reshard]:
-    """Latent attention's down-projections, where every rank has them whole."""
+def split_in_local_spec(layer: TransformerLayer) -> dict[str, Reshard]:
+    """Returns MLA's down-projections, which the local spec splits and TE's replicates."""
     attention, found = layer.self_attention, {}
     decision = decision_of(attention)
     for name, axis in DOWN_PROJECTIONS.items():
@@ -95,35 +90,32 @@ def formerly_split(layer: TransformerLayer) -> dict[str, Reshard]:
     return found
 
 
-def weights_to_tes_shape(layer: TransformerLayer, state: dict, prefix: str) -> bool:
+def weights_to_te_shape(layer: TransformerLayer, state: dict, prefix: str) -> bool:
     """Renames and gathers a layer's weights in `state`, and returns whether any has changed."""
     is_changed = False
-    for former, now in renamed(layer).items():
-        if prefix + former in state and prefix + now not in state:
-            state[prefix + now], is_changed = state.pop(prefix + former), True
-    for name, reshard in formerly_split(layer).items():
-        if (saved := state.get(prefix + name)) is not None and len(
-            saved
-        ) == reshard.stored.own_size:
+    for local, now in renamed(layer).items():
+        if prefix + local in state and prefix + now not in state:
+            state[prefix + now], is_changed = state.pop(prefix + local), True
+    for name, reshard in split_in_local_spec(layer).items():
+        saved = state.get(prefix + name)
+        if saved is not None and len(saved) == reshard.stored.own_size:
             state[prefix + name], is_changed = reshard.move(saved), True
     return is_changed
 
 
-def former_parameters(model: Module) -> dict[Parameter, Reshard | None]:
-    """All of them, in the former order. A user may have added or wrapped some since the build."""
+def local_parameters(model: Module) -> dict[Parameter, Reshard | None]:
+    """Returns all parameters in the local spec's order, each with its `Reshard` if it needs one."""
     position = {module: n for n, module in enumerate(model.modules())}
     places: dict[Parameter, tuple[int, int]] = {}
     for module in position:
         for parameter in module.parameters(recurse=False):
             places.setdefault(parameter, (position[module], 0))
-    shards: dict[Parameter, Reshard] = {}
-    for _, layer in layers_of(model):
+    reshards: dict[Parameter, Reshard] = {}
+    for layer in layers_of(model):
         parameters = dict(layer.named_parameters())
-        for n, (former, now) in enumerate(renamed(layer).items()):
-            owner = EXPERTS if former.startswith(EXPERTS) else former.rpartition(".")[0]
+        for n, (local, now) in enumerate(renamed(layer).items()):
+            owner = EXPERTS if local.startswith(EXPERTS) else local.rpartition(".")[0]
             if now in parameters:
                 places[parameters[now]] = position[layer.get_submodule(owner)], n
-        shards |= {parameters[name]: cut for name, cut in formerly_split(layer).items()}
-    return {
-        parameter: shards.get(parameter) for parameter in sorted(places, key=places.__getitem__)
-    }
+        reshards |= {parameters[name]: each for name, each in split_in_local_spec(layer).items()}
+    return {each: reshards.get(each) for each in sorted(places, key=places.__getitem__)}

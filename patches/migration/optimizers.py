@@ -1,7 +1,8 @@
-"""Moves an optimizer's per-rank state, which goes by the parameters' order and split."""
+"""Reorders and reshards an optimizer's per-rank state, which lists parameters by position."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,52 +46,51 @@ class StoredOrder:
         return cls(chunks, is_local_order, vocabularies)
 
     @cached_property
-    def former_parameters(self) -> dict[Parameter, Reshard | None]:
-        """All of the chunks' parameters, in the former order."""
-        return dict(chain(*(names.former_parameters(chunk).items() for chunk in self.chunks)))
+    def local_parameters(self) -> dict[Parameter, Reshard | None]:
+        """Returns the parameters of all chunks in the local spec's order."""
+        return dict(chain(*(names.local_parameters(chunk).items() for chunk in self.chunks)))
 
-    def formerly(self, parameters: list[Parameter]) -> list[Parameter]:
-        """The same list in the former order. Each model's parameters share out their places."""
+    def in_local_order(self, parameters: list[Parameter]) -> list[Parameter]:
+        """Returns the list in the local spec's order. Each model's part is reordered separately."""
         places = {parameter: n for n, parameter in enumerate(parameters)}
-        former = list(parameters)
+        local = list(parameters)
         for chunk in self.chunks:
             members = places.keys() & set(chunk.parameters())
-            moved = [each for each in self.former_parameters if each in members]
+            moved = [each for each in self.local_parameters if each in members]
             for place, parameter in zip(sorted(map(places.__getitem__, moved)), moved, strict=True):
-                former[place] = parameter
-        return former
+                local[place] = parameter
+        return local
 
     def is_in_a_models_order(self, parameters: list[Parameter]) -> bool:
-        """Whether they come as `model.parameters()` gives them, or as it used to."""
+        """Returns whether they follow `model.parameters()` of TE's spec or of the local one."""
         places = {parameter: n for n, parameter in enumerate(parameters)}
         of_chunks = (
             [places[p] for p in chunk.parameters() if p in places] for chunk in self.chunks
         )
-        is_todays = all(each == sorted(each) for each in of_chunks)
-        return is_todays or list(map(id, self.formerly(parameters))) == list(map(id, parameters))
+        is_current = all(each == sorted(each) for each in of_chunks)
+        return is_current or all(map(operator.is_, self.in_local_order(parameters), parameters))
 
     def as_stored(self, parameters: list[Parameter]) -> list[Parameter]:
-        return self.formerly(parameters) if self.is_local_order else parameters
+        return self.in_local_order(parameters) if self.is_local_order else parameters
 
     def split_as_stored(self) -> dict[Parameter, Reshard]:
-        """The parameters that are now whole, but are split in the state that is being loaded."""
-        found = self.former_parameters.items() if self.is_local_order else ()
+        """Returns the parameters that are now whole, but are split in the stored state."""
+        found = self.local_parameters.items() if self.is_local_order else ()
         return {parameter: shards for parameter, shards in found if shards}
 
     def reordered(self, optimizer: Any, inner: dict, main: list | None) -> tuple[dict, Any]:
-        """The state of the torch optimizer inside, and its float32 copies of the parameters."""
-        halves = getattr(optimizer, "float16_groups", [])
+        """Migrates the inner torch optimizer's state, and `main`, the float32 master weights."""
+        half_groups = getattr(optimizer, "float16_groups", [])
         copies = getattr(optimizer, "fp32_from_float16_groups", [])
-        of_model = dict(zip(chain(*copies), chain(*halves), strict=True))
+        of_model = dict(zip(chain(*copies), chain(*half_groups), strict=True))
         groups = [
             [of_model.get(each, each) for each in group["params"]]
             for group in optimizer.optimizer.param_groups
         ]
-        of_copies = {} if main is None else self._by_parameter(halves, main)
+        of_copies = {} if main is None else self._by_parameter(half_groups, main)
         state, of_copies = self.moved(groups, inner, of_copies)
-        return inner | {"state": state}, main and [
-            [of_copies[p] for p in group] for group in halves
-        ]
+        main = main and [[of_copies[p] for p in group] for group in half_groups]
+        return inner | {"state": state}, main
 
     def moved(
         self,
@@ -98,7 +98,7 @@ class StoredOrder:
         saved: dict[str, Any],
         copies: dict[Parameter, Tensor] | None = None,
     ) -> tuple[dict, dict[Parameter, Tensor]]:
-        """Returns a torch optimizer's `state`, and `copies`, in today's order and split."""
+        """Returns a torch optimizer's `state`, and `copies`, in the current order and split."""
         numbers, copies = [group["params"] for group in saved["param_groups"]], copies or {}
         sources = self._by_parameter(groups, numbers)
         entries = {each: saved["state"][n] for each, n in sources.items() if n in saved["state"]}
@@ -112,9 +112,8 @@ class StoredOrder:
                 moves |= vocabulary.shards_for_rows(len(first))
 
         def move(parameter: Parameter, value: Any) -> Any:
-            return (
-                moves[parameter].move(value) if parameter in moves and _has_rows(value) else value
-            )
+            reshard = moves.get(parameter)
+            return reshard.move(value) if reshard and _has_rows(value) else value
 
         state = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
         for parameter, number in zip(chain(*groups), chain(*numbers), strict=True):
@@ -125,10 +124,10 @@ class StoredOrder:
     def _by_parameter(
         self, groups: list[list[Parameter]], stored: list[list]
     ) -> dict[Parameter, Any]:
-        """Gives each stored item of each group to its parameter."""
+        """Maps each parameter to its item in `stored`, which has a list for each group."""
         sizes, stored_sizes = list(map(len, groups)), list(map(len, stored))
         if sizes != stored_sizes:
-            raise misfit(f"groups of {stored_sizes} parameters, where this job's have {sizes}")
+            raise mismatch(f"groups of {stored_sizes} parameters, where this job's have {sizes}")
         return dict(zip(chain(*map(self.as_stored, groups)), chain(*stored), strict=True))
 
 
@@ -136,7 +135,7 @@ def _has_rows(value: Any) -> bool:
     return torch.is_tensor(value) and value.dim() > 0
 
 
-def misfit(what: str) -> UnsupportedError:
+def mismatch(what: str) -> UnsupportedError:
     return UnsupportedError(
         f"The optimizer state is in a per-rank format, and has {what}. Resume with the settings "
         "that saved it, or load the weights alone (--no-load-optim)."

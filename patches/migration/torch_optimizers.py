@@ -13,7 +13,7 @@ from mindspeed_tp_patches.migration.optimizers import StoredOrder
 
 #: The states of torch's optimizers that have their parameter's shape.
 _MOMENTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
-_SAY_SO = (
+_HINT = (
     f"If the parameters are in the order in which they were saved, set {ORDER_KEY!r} to True in "
     "the state's param_groups."
 )
@@ -25,40 +25,40 @@ def is_local_order(
     saved: dict[str, Any],
     names: set[bool | None],
 ) -> bool:
-    """Goes by the states' shapes, or else by `names`: each model's `had_local_names`."""
-    fits_today = _fits(order, groups, saved, is_former=False)
-    if fits_today and names == {False}:
+    """Tells the state's order from its shapes, or else from `names` (see `had_local_names`)."""
+    fits_te = _fits(order, groups, saved, is_local=False)
+    if fits_te and names == {False}:
         return False
-    former = [order.formerly(group) for group in groups]
+    local = [order.in_local_order(group) for group in groups]
     is_known = all(map(order.is_in_a_models_order, groups))
-    fits_former = is_known and _fits(order, former, saved, is_former=True)
-    if True in names and not (is_known and (fits_today or fits_former)):
+    fits_local = is_known and _fits(order, local, saved, is_local=True)
+    if True in names and not (is_known and (fits_te or fits_local)):
         raise UnsupportedError(
             "The weights had the local spec's names, and this optimizer's state cannot be matched "
             "to the parameters of TE's spec. Give the optimizer the groups that it had, each in "
-            f"the order of model.parameters(), or load the weights alone. {_SAY_SO}"
+            f"the order of model.parameters(), or load the weights alone. {_HINT}"
         )
-    if not (fits_today and fits_former):
-        return fits_former
-    pairs = (pair for both in zip(groups, former, strict=True) for pair in zip(*both, strict=True))
+    if not (fits_te and fits_local):
+        return fits_local
+    pairs = (pair for both in zip(groups, local, strict=True) for pair in zip(*both, strict=True))
     if None in names and any(now is not then for now, then in pairs):
         raise UnsupportedError(
             "This optimizer's state fits the parameters both in the order of TE's spec and in "
             "that of the local spec, which version 0.1.0 had too. First load the model's "
-            f"state_dict() that was saved with it. {_SAY_SO} For the local spec's, set it to False."
+            f"state_dict() that was saved with it. {_HINT} For the local spec's, set it to False."
         )
     return True in names
 
 
 def _fits(
-    order: StoredOrder, groups: list[list[Parameter]], saved: dict[str, Any], is_former: bool
+    order: StoredOrder, groups: list[list[Parameter]], saved: dict[str, Any], is_local: bool
 ) -> bool:
-    """Whether the n-th state has the shape of the n-th parameter. A vocabulary's rows may vary."""
-    recut = {each for vocabulary in order.vocabularies for each in vocabulary.parameters.values()}
+    """Returns whether each state has its parameter's shape, ignoring a vocabulary's row count."""
+    resharded = {p for vocabulary in order.vocabularies for p in vocabulary.parameters.values()}
     for group, stored in zip(groups, saved["param_groups"], strict=True):
         for parameter, number in zip(group, stored["params"], strict=True):
-            shape, first = list(parameter.shape), int(parameter in recut)
-            if is_former and (shards := order.former_parameters.get(parameter)):
+            shape, first = list(parameter.shape), int(parameter in resharded)
+            if is_local and (shards := order.local_parameters.get(parameter)):
                 shape[0] = shards.stored.own_size
             for name, value in saved["state"].get(number, {}).items():
                 is_moment = name in _MOMENTS and torch.is_tensor(value)

@@ -1,6 +1,6 @@
-"""Per-rank state of layout version 1, whose vocabulary's rows move to their new ranks.
+"""Reshards the vocabulary in per-rank state of layout version 1, which split it differently.
 
-A program's own files have no layout record, so the cut is told from the sizes of the shards.
+A program's own files have no layout record, so the split is inferred from the shards' sizes.
 """
 
 from __future__ import annotations
@@ -24,24 +24,24 @@ from mindspeed_tp_patches.policy.model_state import existing_state
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """The parameters of one model that version 1 may have cut otherwise."""
+    """The parameters of one model that version 1 may have split differently."""
 
     parameters: dict[str, Parameter]
     group: ProcessGroup
     split: Split
-    #: The cuts that version 1 could have made. Today's may be among them.
-    former: tuple[Split, ...]
+    #: The splits that version 1 could have made. The current one may be among them.
+    old_splits: tuple[Split, ...]
 
     @classmethod
     def of(cls, model: Module) -> Vocabulary | None:
-        """None if this stage has no such parameter, or if the cut has never been another."""
+        """Returns None if this stage has no such parameter, or if version 1 had the same split."""
         state = existing_state(model)
         if state is None or state.vocabulary is None or state.vocabulary.split.even:
             return None
         split, decision = state.vocabulary.split, state.decision
-        former = version_1.vocabulary_splits(split, decision.layout if decision else None)
-        inner = {part for _, layer in names.layers_of(model) for part in layer.modules()}
-        # A projection of MTP or MLA that is as wide as the vocabulary has always shared its cut.
+        old_splits = version_1.vocabulary_splits(split, decision.layout if decision else None)
+        inner = {part for layer in names.layers_of(model) for part in layer.modules()}
+        # A projection of MTP or MLA that is as wide as the vocabulary had the same split.
         layers: dict[str, Any] = {
             path: layer
             for path, layer in model.named_modules()
@@ -53,22 +53,22 @@ class Vocabulary:
             for path, layer in layers.items()
             for name, parameter in layer.named_parameters(path, recurse=False)
         }
-        if not parameters or set(former) <= {split}:
+        if not parameters or set(old_splits) <= {split}:
             return None
-        return cls(parameters, next(iter(layers.values())).shard_spec.group, split, former)
+        return cls(parameters, next(iter(layers.values())).shard_spec.group, split, old_splits)
 
     def shards(self, stored: Split) -> dict[Parameter, Reshard]:
-        """Says how each parameter gets its rows from shards that are cut as `stored`."""
+        """Returns a `Reshard` for each parameter, from the split `stored` to the current one."""
         reshard = Reshard(*(replace(rows(each), group=self.group) for each in (stored, self.split)))
         return {} if stored == self.split else dict.fromkeys(self.parameters.values(), reshard)
 
     def shards_for_rows(self, size: int) -> dict[Parameter, Reshard]:
-        """For a stored shard with `size` rows. It is empty if no row has to move.
+        """Like `shards`, but infers the stored split from this rank's stored number of rows.
 
-        A rank whose former shard is as large as today's cannot tell them apart. Only if the group
-        has such a rank does it communicate about shards of today's size.
+        If some rank has equally many rows in both versions, it cannot tell them apart. Only then
+        does the group communicate about shards of the current size.
         """
-        others, rank = [each for each in self.former if each != self.split], self.group.rank()
+        others, rank = [each for each in self.old_splits if each != self.split], self.group.rank()
         pairs = (pair for each in others for pair in zip(each.sizes, self.split.sizes, strict=True))
         in_doubt = [*others, self.split] if any(old == new for old, new in pairs) else others
         if all(each.sizes[rank] != size for each in in_doubt):
@@ -79,13 +79,13 @@ class Vocabulary:
     def fitting_all_ranks(
         self, splits: Sequence[Split], fits: Callable[[Split], bool]
     ) -> list[Split]:
-        """All ranks of the group call it."""
+        """Returns the splits for which `fits` holds on every rank. All ranks must call it."""
         votes = torch.tensor(list(map(fits, splits)), dtype=torch.int32).cuda()
         dist.all_reduce(votes, dist.ReduceOp.MIN, self.group)
         return [split for split, vote in zip(splits, votes.tolist(), strict=True) if vote]
 
 
-def weights_to_todays_vocabulary(model: Module, state: dict, prefix: str) -> None:
+def reshard_weights(model: Module, state: dict, prefix: str) -> None:
     """Moves the vocabulary's rows in `state` between the ranks, if version 1 has split them."""
     if (vocabulary := Vocabulary.of(model)) is None:
         return

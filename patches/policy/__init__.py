@@ -1,1 +1,1 @@
-"""Asks for the decision on a Megatron config, and applies it. It declares no patch."""
+"""Decides whether a Megatron config gets stock's layers or the unaligned ones. No patches here."""

@@ -1,4 +1,4 @@
-"""Lets all ranks refuse what only some of them have found, with no collective added to the job."""
+"""Combines a value from every rank through the process group's store, without a collective."""
 
 from __future__ import annotations
 
@@ -12,25 +12,24 @@ from mindspeed_tp.backends import consensus
 
 
 def combine(
-    subject: str, finding: Any, judge: Callable[[list], Any], group: ProcessGroup | None = None
+    subject: str, value: Any, reduce: Callable[[list], Any], group: ProcessGroup | None = None
 ) -> Any:
-    """Returns on every rank what `judge` makes of all ranks' findings. Both travel as JSON.
+    """Returns `reduce(the list of all ranks' values)` on every rank. Both must be valid JSON.
 
     All ranks of `group`, which is the world by default, must call it.
     """
     group = group or dist.group.WORLD
     if group is None or group.size() == 1 or dist.get_backend(group) == "fake":
-        return judge([finding])
+        return reduce([value])
     store = dist.distributed_c10d._get_process_group_store(group)
     members = dist.get_process_group_ranks(group)
-    return consensus.agree(subject, finding, judge, store, members, dist.get_rank())
+    return consensus.agree(subject, value, reduce, store, members, dist.get_rank())
 
 
-def first(findings: list) -> Any:
-    """A judge that returns the first rank's finding that is not empty."""
-    return next(filter(None, findings), None)
+def first(values: list) -> Any:
+    """Returns the first value that is not empty, or None."""
+    return next(filter(None, values), None)
 
 
-def differ(findings: list) -> bool:
-    """A judge that says whether any two ranks have found different values."""
-    return len(set(findings)) > 1
+def differ(values: list) -> bool:
+    return len(set(values)) > 1

@@ -1,9 +1,9 @@
-"""The decision for a Megatron config, and for the parts that are built from it."""
+"""Decides which layers a Megatron config gets, and passes that on to the layers being built."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from mindspeed_tp.layout.model import Experts, Latent
 from mindspeed_tp.layout.options import ALIBI, GATE, SOFT_CAP, Options, those_that_hold
 from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp.layout.refusals import Setting
-from mindspeed_tp_patches.engine import frameworks, registry, versions
+from mindspeed_tp_patches.engine import frameworks, registry, temporary, versions
 from mindspeed_tp_patches.policy.job import extras_of, job
 
 #: The axes that further kinds of layer add, each with a function that reads its size from a config.
@@ -39,13 +39,9 @@ _OUTSIDE = Construction()
 construction = ContextVar("construction", default=_OUTSIDE)
 
 
-@contextmanager
-def constructing(decision: Unaligned | None, axis: str | None = None) -> Iterator[None]:
-    token = construction.set(Construction(True, decision, axis))
-    try:
-        yield
-    finally:
-        construction.reset(token)
+def constructing(decision: Unaligned | None, axis: str | None = None) -> AbstractContextManager:
+    """Makes `decision` and `axis` visible to the constructors that run in the `with` block."""
+    return temporary.value(construction, Construction(True, decision, axis))
 
 
 def current_decision(axis: str | None) -> Unaligned | None:
@@ -62,7 +58,7 @@ def decision_for(
     preferred: tuple[Reason, ...] = (),
     unused: frozenset[str] = frozenset(),
 ) -> Unaligned | None:
-    """Decides for a config, and returns None for stock's layers. `Options` explains the rest."""
+    """Returns the layout with its reasons, or None for stock's layers. See `Options`."""
     of_flags = job.options or Options()
     extras = extras_of(config)
     of_extras = those_that_hold(
@@ -107,7 +103,7 @@ def all_but(*used: str) -> frozenset[str]:
 def decision_of_part(
     config: TransformerConfig, group: ProcessGroup | None, axis: str, *also_used: str
 ) -> Unaligned | None:
-    """Decides for the layers along `axis`: as the model around them has, or by their own sizes."""
+    """Returns the enclosing model's decision for `axis`, or else decides from the part's sizes."""
     if group is None:
         return None
     decision = construction.get().decision or decision_for(
@@ -119,8 +115,8 @@ def decision_of_part(
 def decision_of_attention(
     config: TransformerConfig, group: ProcessGroup | None
 ) -> Unaligned | None:
-    """Also plans the heads anew if they are not the model's, as may be in T5's encoder."""
-    # A model has already judged the output gate, by the class in its spec.
+    """Like `decision_of_part`, but replans heads that differ from the model's (T5's encoder)."""
+    # A model has already checked the output gate, from the class in its spec.
     gate = () if construction.get().is_in_a_model else (GATE,)
     decision = decision_of_part(config, group, axes.HEADS, *gate)
     if decision is None:

@@ -1,4 +1,4 @@
-"""What the flags of `megatron.training` ask of every model in this process."""
+"""Process-wide settings that come from the flags of `megatron.training`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from mindspeed_tp_patches.policy.provisional import Provisional
 
 @dataclass
 class Job:
-    #: None where there are no flags.
+    #: None in a program that does not use `megatron.training`.
     options: Options | None = None
     #: The decision for the model that the flags describe, if that gets the unaligned layers.
     decision: Unaligned | None = None
@@ -24,12 +24,12 @@ class Job:
     vocabulary_multiple: int = 128
     #: The padded vocabulary of the checkpoint that the job resumes.
     saved_vocabulary: int | None = None
-    #: The same of any checkpoint that the job loads, if that was trained with this tokenizer.
+    #: The padded vocabulary of a checkpoint with this job's tokenizer, also when fine-tuning.
     vocabulary_of_same_tokenizer: int | None = None
-    #: MindSpeed's flags on the command line, each with its words.
+    #: MindSpeed's flags on the command line, each with its values.
     of_mindspeed: dict[str, list[str]] = field(default_factory=dict)
     extras: Extras = field(default_factory=Extras)
-    #: What flags say of RoPE, and Megatron's older scripts do not pass on to the model.
+    #: RoPE settings from the flags, which Megatron's older scripts do not pass on to the model.
     interpolation_factor: int | None = None
     yarn: dict[str, object] = field(default_factory=dict)
 

@@ -12,7 +12,7 @@ from mindspeed_tp.layout.split_registry import FeatureSplit
 
 @dataclass
 class LoadedWeights:
-    """Where the weights of a model in TE's shape came from, which tells its optimizer's order."""
+    """The origin of the weights in a model with TE's spec. It tells the optimizer state's order."""
 
     #: Whether release 0.1.0 built this model in the local spec's shape, and not from TE's layers.
     was_local_in_first_release: bool
@@ -30,13 +30,13 @@ class ModelState(LayerState):
     #: Whether it has the hooks that enter and leave its forward context.
     has_hooks: bool = False
     vocabulary: FeatureSplit | None = None
-    #: The size that a framework's patch wants its constructor to give the vocabulary.
+    #: The vocabulary size that a framework's patch passes to the constructor instead.
     requested_vocabulary: int | None = None
     #: None unless the model has the parameters of TE's spec.
     loaded_weights: LoadedWeights | None = None
     #: The length of every microbatch, while a pipeline schedule with a fixed one runs this model.
     scheduled_length: int | None = None
-    #: Checks that have been made, so that no later pass repeats them.
+    #: Checks that have passed, so that later forward passes skip them.
     ranks_agree: bool = False
     has_compared_rows: bool = False
     takes_uneven_sequences: bool = False
@@ -51,7 +51,7 @@ def model_state(model: Module) -> ModelState:
 
 
 def existing_state(module: Module) -> ModelState | None:
-    """Returns the state of a module that may be no model, without creating one."""
+    """Returns the module's `ModelState`, or None if it is not a model."""
     state = vars(module).get(ATTRIBUTE)
     return state if isinstance(state, ModelState) else None
 

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def tp_group(given: ProcessGroup | None, is_expert: bool = False) -> ProcessGroup | None:
-    """None where Megatron runs without process groups; there is nothing to split then."""
+    """Returns `given`, or else Megatron's TP group. Returns None without `torch.distributed`."""
     if given is not None or not torch.distributed.is_initialized():
         return given
     return get_tensor_model_parallel_group_if_none(None, is_expert=is_expert)
@@ -31,7 +31,7 @@ def tp_group_of(pg_collection: ProcessGroupCollection | None) -> ProcessGroup | 
 
 
 def first_in(module: Module, kind: type[T]) -> T | None:
-    """`module` itself, or else the first of that kind inside it."""
+    """Returns the first module of class `kind` in `module`, which may be `module` itself."""
     return next((part for part in module.modules() if isinstance(part, kind)), None)
 
 
@@ -42,11 +42,11 @@ def decision_in(*models: Module) -> Unaligned | None:
 
 
 def reasons_in(*models: Module) -> Reasons | None:
-    """Why the models have unaligned layers, or None if they have only stock's."""
+    """Returns why the models have unaligned layers, or None if they have only stock's."""
     for module in (module for model in models for module in model.modules()):
         if decision := decision_of(module):
             return decision.reasons
-        # Grouped experts also serve among stock's layers. Elsewhere their owner has a decision.
+        # Grouped experts also run among stock's layers. Otherwise their MoE layer has a decision.
         if isinstance(module, ShardedLayer) and not isinstance(module, ShardedExperts):
             return Reasons.of_shards(module.shard_spec.split)
     return None

@@ -1,7 +1,6 @@
-"""Attention with parts of a user's or a framework's: it gets stock's cut, or is refused.
+"""Attention that contains a user's or a framework's code gets stock's split, or is refused.
 
-Such code is written for equally many heads on each rank, and nothing tells us whether it needs
-that. So it never runs on another cut of the heads.
+Such code may assume equally many heads on each rank, and we cannot tell whether it does.
 """
 
 from __future__ import annotations
@@ -23,8 +22,8 @@ from mindspeed_tp_patches.policy import specs
 
 #: Every norm of these packages treats each head by itself.
 _LIBRARIES = ("megatron.core.", "torch.", "transformer_engine.", "apex.", "mindspeed_tp")
-#: The children of Megatron's attention that have a cut of their own.
-_STOCKS_PARTS = ("core_attention", "linear_qkv", "linear_q_down_proj", "linear_kv_down_proj")
+#: The children of Megatron's attention that have a split of their own.
+_STOCK_PARTS = ("core_attention", "linear_qkv", "linear_q_down_proj", "linear_kv_down_proj")
 #: These reasons ask for what only our core attention can do.
 _NEED_OUR_ATTENTION = {
     options.ALIBI,
@@ -34,27 +33,27 @@ _NEED_OUR_ATTENTION = {
 }
 
 
-def keeps_stocks_cut(module: Attention, stock: Any, submodules: Any, decision: Unaligned) -> bool:
-    """Whether the constructor of the class `stock` is to run as it is, for a part of a user's."""
+def keeps_stock_split(module: Attention, stock: Any, submodules: Any, decision: Unaligned) -> bool:
+    """Returns whether user code in `module` needs the constructor of `stock` to run unchanged."""
     method = type(module).get_query_key_value_tensors
     core = specs.class_in(submodules.core_attention)
     of_te = (te.TEDotProductAttention,) if has_te() else ()
     if method is not stock.get_query_key_value_tensors and not registry.is_patched(method):
-        require_stocks_cut(module, decision, f"attention={type(module).__name__}")
+        require_stock_split(module, decision, f"attention={type(module).__name__}")
     elif core not in (DotProductAttention, LocalAttentionForTE, *of_te):
-        require_stocks_cut(module, decision, f"core_attention={getattr(core, '__name__', core)}")
+        require_stock_split(module, decision, f"core_attention={getattr(core, '__name__', core)}")
     else:
-        return bool(_doubtful_norms(submodules, decision)) and not _obstacle(module, decision)
+        return bool(_unknown_norms(submodules, decision)) and not _refusal_key(module, decision)
     return True
 
 
-def require_stocks_cut(module: Attention, decision: Unaligned, part: str) -> None:
-    if obstacle := _obstacle(module, decision):
-        raise refusals.refusal(obstacle, decision.reasons, part)
+def require_stock_split(module: Attention, decision: Unaligned, part: str) -> None:
+    if key := _refusal_key(module, decision):
+        raise refusals.refusal(key, decision.reasons, part)
 
 
-def _obstacle(module: Attention, decision: Unaligned) -> str | None:
-    """The key of a refusal, if stock's constructor and `forward` cannot serve this attention."""
+def _refusal_key(module: Attention, decision: Unaligned) -> str | None:
+    """Returns a refusal's key if stock's split does not work for this attention, or else None."""
     shape, ranks = decision.shape, decision.reasons.ranks
     can_share = ranks % shape.groups == 0 and versions.RANKS_CAN_SHARE_A_GROUP.hold()
     if shape.output_gate and not versions.CUTS_GATES_OF_SHARED_GROUPS.hold():
@@ -70,10 +69,10 @@ def _obstacle(module: Attention, decision: Unaligned) -> str | None:
 def check_norms(holder: object, decision: Unaligned) -> None:
     """Refuses a query or key norm that may span several heads, unless the heads divide.
 
-    `holder` is an attention, or its spec's submodules. A spec's factories are passed over, since
-    only the norms that they build can be judged.
+    `holder` is an attention, or its spec's submodules. A spec's factories are skipped, since
+    only the norms that they build can be checked.
     """
-    for name, kind in _doubtful_norms(holder, decision).items():
+    for name, kind in _unknown_norms(holder, decision).items():
         if isinstance(kind, type) and issubclass(kind, Module):
             raise refusals.refusal("own_head_norm", decision.reasons, f"{name}={kind.__name__}")
 
@@ -83,20 +82,18 @@ def check_added_linears(module: Attention, decision: Unaligned) -> None:
     heads, count = decision.layout.attention, decision.shape.heads
     for name, child in module.named_children():
         spec = parameters.weight_spec(child)
-        if name in _STOCKS_PARTS or not spec or getattr(child, "gather_output", False):
+        if name in _STOCK_PARTS or not spec or getattr(child, "gather_output", False):
             continue
         split = spec.split
         if split.total % count == 0 and split != heads.features(split.total // count):
             raise specs.foreign_layer(name, type(child), decision.reasons)
 
 
-def _doubtful_norms(holder: object, decision: Unaligned) -> dict[str, object]:
-    """The classes or factories of the norms that our cut of the heads may not suit."""
+def _unknown_norms(holder: object, decision: Unaligned) -> dict[str, object]:
+    """Returns the query and key norms (classes or factories) that may span several heads."""
     layout = decision.layout
     divides = layout.shape.groups % layout.ranks == 0 and layout.attention.heads.even
-    if (
-        divides or layout.shape.latent
-    ):  # Latent attention has its norms before the heads are formed.
+    if divides or layout.shape.latent:  # MLA applies its norms before the heads are formed.
         return {}
     norms = {n: specs.class_in(getattr(holder, n, None)) for n in ("q_layernorm", "k_layernorm")}
     kinds = {n: type(norm) if isinstance(norm, Module) else norm for n, norm in norms.items()}
@@ -104,7 +101,7 @@ def _doubtful_norms(holder: object, decision: Unaligned) -> dict[str, object]:
 
 
 def _is_per_head(kind: Any) -> bool:
-    """A subclass counts as the class whose `forward` it has."""
+    """Returns whether a norm treats each head separately, going by who defines its `forward`."""
     source = next((each for each in getattr(kind, "__mro__", ()) if "forward" in vars(each)), kind)
     is_known = str(getattr(source, "__module__", "")).startswith(_LIBRARIES)
     return getattr(kind, "normalizes_each_head", is_known)

@@ -1,7 +1,7 @@
-"""The flags lead to a decision before a script has said which of their sizes its layers use.
+"""The decision that is made from the flags, before the model is built, and how to undo it.
 
-`pretrain_vlm.py`, for one, replaces `--seq-length` just before it builds its model. So what the
-decision has changed in the job is kept, and is taken back if that model can have stock's layers.
+A script may change a size afterwards, as `pretrain_vlm.py` does with `--seq-length`. If the model
+then suits stock's layers, the flags and the padded vocabulary get stock's values back.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ class Provisional:
     shape: ModelShape | None
     #: The flags that were changed, with the values that they had.
     stock_flags: dict[str, object] = field(default_factory=dict)
-    #: From each vocabulary that was padded as on one rank to the size that stock gives it.
+    #: Maps each vocabulary size that was padded as for TP=1 to the size that stock pads it to.
     stock_vocabularies: dict[int, int] = field(default_factory=dict)
 
     def change_flag(self, name: str, value: object) -> None:
@@ -30,12 +30,12 @@ class Provisional:
     def stock_vocabulary(self, padded: int) -> int:
         return self.stock_vocabularies.get(padded, padded)
 
-    def take_back(self) -> None:
-        stocks = dict(self.stock_flags)
+    def restore_stock_flags(self) -> None:
+        values = dict(self.stock_flags)
         if padded := getattr(self.flags, "padded_vocab_size", None):
-            stocks["padded_vocab_size"] = self.stock_vocabulary(padded)
+            values["padded_vocab_size"] = self.stock_vocabulary(padded)
         for holder in (self.flags, *_copies_of_the_flags()):
-            vars(holder).update({name: stocks[name] for name in stocks if hasattr(holder, name)})
+            vars(holder).update({name: values[name] for name in values if hasattr(holder, name)})
 
 
 def _copies_of_the_flags() -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""Puts the unaligned linears into a spec."""
+"""Replaces the linears in a Megatron module spec with the unaligned ones."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _FOR_LOCAL_CLASSES: dict[type, type] = {
 
 @cache
 def _for_te_classes() -> dict[type, tuple[type, type]]:
-    """For each, its subclass and our own layer."""
+    """Maps each TE linear to its unaligned subclass, and to our equivalent without TE."""
     if not has_te():
         return {}
     from mindspeed_tp.layers.te import linear
@@ -64,12 +64,12 @@ def _for_te_classes() -> dict[type, tuple[type, type]]:
 
 
 def linear_classes() -> tuple[type, ...]:
-    """Megatron's, which the patches make right on an uneven sequence."""
+    """Returns the linear classes that, once patched, accept a sequence that does not divide."""
     return (*_FOR_LOCAL_CLASSES, *_for_te_classes())
 
 
 def counterpart(stock: type, keeps_te: bool) -> type | None:
-    """The class for uneven shards, which may be `stock` itself."""
+    """Returns the unaligned class for `stock`, which may be `stock` itself, or None if unknown."""
     if pair := _for_te_classes().get(stock):
         return pair[0] if keeps_te else pair[1]
     ours = (*_FOR_LOCAL_CLASSES.values(), *(pair[0] for pair in _for_te_classes().values()))
@@ -109,7 +109,7 @@ def has_fused_norm(spec: object) -> bool:
 
 
 def skips_its_linears(mlp: object) -> bool:
-    """TE's fused MLPs take only the weights, and do their own collectives."""
+    """Returns whether it is a fused MLP of TE's, which bypasses its linears' `forward`."""
     return type(mlp).__module__ == te.__name__ and hasattr(mlp, "linear_fc1")
 
 

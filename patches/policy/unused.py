@@ -17,7 +17,7 @@ from mindspeed_tp_patches.policy.specs import class_in
 
 
 def unused_by(spec: Any, config: TransformerConfig) -> frozenset[str]:
-    """`spec` is a layer's or a block's. A module of an unknown class may use any size."""
+    """Returns the axes that a layer's or block's spec does not use. Unknown classes use all."""
     specs = getattr(spec, "layer_specs", None) or getattr(
         getattr(spec, "submodules", None), "layer_specs", None
     )
@@ -27,7 +27,7 @@ def unused_by(spec: Any, config: TransformerConfig) -> frozenset[str]:
         for name in ("self_attention", "mlp")
     )
     unused = set()
-    if not any(map(_has_stocks_gate, attentions)):
+    if not any(map(_has_stock_gate, attentions)):
         unused.add(GATE)
     if config.heterogeneous_block_specs:  # Each layer has a config of its own.
         unused.add(axes.FFN)
@@ -41,15 +41,15 @@ def unused_by(spec: Any, config: TransformerConfig) -> frozenset[str]:
 
 
 def _class_built_by(spec: object) -> type:
-    """Newer specs hold a `partial` of a class or of a class method. It is `object` if unknown."""
+    """Returns the class that a spec or a `partial` builds, or `object` if that is unknown."""
     builder = class_in(spec)
     builder = getattr(builder, "func", builder)
     builder = getattr(builder, "__self__", builder)
     return builder if isinstance(builder, type) else object
 
 
-def _has_stocks_gate(attention: type) -> bool:
-    """A subclass that forms its own queries also cuts its own output gate."""
+def _has_stock_gate(attention: type) -> bool:
+    """Returns False for a subclass that forms its own queries, and so splits its own gate."""
     method = getattr(attention, "get_query_key_value_tensors", None)
     is_stocks = method is SelfAttention.get_query_key_value_tensors or registry.is_patched(method)
     return attention is object or is_stocks

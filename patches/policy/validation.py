@@ -1,4 +1,4 @@
-"""What a model's pass is refused for: it is known only now, or differs from call to call."""
+"""Validates a forward pass: the checks that depend on the inputs, and not only on the model."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from mindspeed_tp_patches.policy.model_state import model_state
 _LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
 
 
-def check_pass(
+def validate_forward(
     model: LanguageModule, split: Split | None, context: BaseInferenceContext | None
 ) -> None:
-    """`split` is the sequence's, if that is known."""
+    """Raises if the model cannot take this sequence split (None if unknown) or inference mode."""
     uneven = split if split and not split.even else None
     if split and (scheduled := model_state(model).scheduled_length):
         _require_scheduled_length(split, scheduled)
@@ -43,11 +43,11 @@ def check_uneven_sequence(model: LanguageModule, split: Split) -> None:
     reasons = Reasons.of_sequence(split.total, split.ranks)
     refusals.check_config(model.config, reasons)
     if not decision_of(model):
-        _check_stocks_layers(model, split, reasons)
+        _check_stock_layers(model, split, reasons)
     model_state(model).takes_uneven_sequences = True
 
 
-def _check_stocks_layers(model: LanguageModule, split: Split, reasons: Reasons) -> None:
+def _check_stock_layers(model: LanguageModule, split: Split, reasons: Reasons) -> None:
     decisions.require_patches_for(decisions.shape_of(model.config, split.ranks))
     if getattr(model, "position_embedding_type", None) == "relative":
         raise refusals.refusal("encoder_options", reasons, "relative positions")

@@ -1,1 +1,1 @@
-"""Uneven shards, with a file for each area of Megatron."""
+"""Patches that make Megatron's code work on uneven shards, with a file for each area."""

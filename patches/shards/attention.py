@@ -73,9 +73,9 @@ def _of_whole_heads(
     linear: Any, hidden_states: Tensor, heads: HeadLayout, group: ProcessGroup
 ) -> tuple[Tensor, ...]:
     exchange = KVExchange(heads, group) if heads.groups_span_ranks else None
-    # K and V may leave during the product only if nothing can change them after it.
-    unseen = type(linear) in _OVERLAPPING and user_code.output_is_private(linear, type(linear))
-    overlap = {"kv_exchange": exchange} if unseen and not linear.is_patched() else {}
+    # K and V can be sent during the GEMM only if no user code can change them after it.
+    is_private = type(linear) in _OVERLAPPING and user_code.output_is_private(linear, type(linear))
+    overlap = {"kv_exchange": exchange} if is_private and not linear.is_patched() else {}
     fused, _ = linear(hidden_states, **overlap)  # [sequence, batch, this rank's QKV rows]
     query, key, value = unpack_qkv(fused, heads, group.rank(), exchange)
     if not heads.output_gate:

@@ -1,4 +1,4 @@
-"""What all kinds of attention share: a stock constructor that builds shards split by head."""
+"""Builds self, cross and latent attention with shards that are split by head."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from mindspeed_tp.layout import HeadLayout, Split, axes, refusals
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.split_registry import FeatureKind, FeatureSplit
 from mindspeed_tp.ops.attention.assembly import assembled
-from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.engine import Call, patch, temporary, versions
 from mindspeed_tp_patches.policy import decisions, modules, own_attention, specs
 from mindspeed_tp_patches.policy.job import extras_of
 from mindspeed_tp_patches.stand_ins import absent
@@ -39,11 +39,11 @@ _by_head: ContextVar[Attention | None] = ContextVar("by_head", default=None)
 
 
 def decision_by_head(call: Call, module: Attention) -> Unaligned | None:
-    """For the call of an attention's constructor. It is None if stock's own cut is to be built."""
+    """Returns the decision for an attention's constructor, or None if it keeps stock's split."""
     group = modules.tp_group_of(call.argument("pg_collection"))
     decision = decisions.decision_of_attention(call.argument("config"), group)
     stock, submodules = call.target.owner, call.argument("submodules")
-    if decision and own_attention.keeps_stocks_cut(module, stock, submodules, decision):
+    if decision and own_attention.keeps_stock_split(module, stock, submodules, decision):
         return None
     return decision
 
@@ -58,13 +58,14 @@ def build_base(
     if _by_head.get() is not module:
         decision = decisions.decision_of_attention(config, modules.tp_group_of(pg_collection))
         if decision:
-            own_attention.require_stocks_cut(module, decision, f"attention={type(module).__name__}")
+            part = f"attention={type(module).__name__}"
+            own_attention.require_stock_split(module, decision, part)
     call()
 
 
 @patch(f"{STOCK}:divide", only_here=True, reason="It asserts that the heads divide.")
 def count_heads(call: Call, numerator: int, denominator: int) -> int:
-    """`build_by_head` puts the rank's true counts in the place of those that are rounded here."""
+    """Returns a nominal count, rounded up. `build_by_head` then sets the rank's true counts."""
     return call() if _by_head.get() is None else -(-numerator // denominator)
 
 
@@ -91,12 +92,8 @@ def build_by_head(
     own_attention.check_norms(submodules, decision)
     core = _core_attention(submodules.core_attention, module, config, decision)
     submodules = specs.with_unaligned_linears(submodules, decision, axes.HEADS, linears)
-    token = _by_head.set(module)
-    try:
-        with decisions.constructing(decision):
-            call(submodules=replace(submodules, core_attention=core))
-    finally:
-        _by_head.reset(token)
+    with temporary.value(_by_head, module), decisions.constructing(decision):
+        call(submodules=replace(submodules, core_attention=core))
     own_attention.check_norms(module, decision)
 
     # With fewer groups than ranks, stock gives the core attention a config with more groups.
@@ -117,7 +114,7 @@ def build_by_head(
 
 
 def _gather_outputs(heads: HeadLayout, module: Attention, inputs: object) -> None:
-    """Adds its hooks anew, so that they come after any adapter or hook that was added meanwhile."""
+    """Re-adds the hooks that gather whole heads, so that they run after any user's hooks."""
     state, group = state_of(module), module.pg_collection.tp
     for hook in state.gather_hooks:
         hook.remove()
@@ -150,7 +147,7 @@ def _core_attention(
     if asked_for is DotProductAttention:
         rules = partial(LocalRules, window_replaces_mask=versions.WINDOW_REPLACES_MASK.hold())
     elif has_te() and asked_for is te.TEDotProductAttention:
-        if decision.keeps_te and (option := _beyond_te(config)):
+        if decision.keeps_te and (option := _unsupported_by_te(config)):
             absent.record(f"torch's attention, for {option}")
         elif decision.keeps_te:
             from mindspeed_tp.layers.te.attention import UnalignedTEDotProductAttention
@@ -169,8 +166,8 @@ def _soft_cap(config: TransformerConfig) -> float | None:
     return extras_of(config).attn_logit_softcapping or of_megatron
 
 
-def _beyond_te(config: TransformerConfig) -> str | None:
-    """An option that TE's attention refuses, or that it has not been compared with."""
+def _unsupported_by_te(config: TransformerConfig) -> str | None:
+    """Returns an enabled option that TE's attention refuses or is untested with, or None."""
     backend, is_half = config.attention_backend.name, config.params_dtype.itemsize == 2
     may_vary = os.getenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "1") != "0"
     has_sinks = config.softmax_type != "vanilla"

@@ -1,4 +1,8 @@
-"""Megatron's distributed checkpoints, where they work out even offsets of their own."""
+"""Gives uneven shards their true offsets in a distributed checkpoint.
+
+To save or load, Megatron's `sharded_state_dict` describes each parameter as one of equal shards.
+These patches replace that entry with one that follows the parameter's `ShardSpec`.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +59,7 @@ def optimizer_format(
 ) -> dict[str, object]:
     if modules.reasons_in(*optimizer.model_chunks):
         metadata = {"distrib_optim_sharding_type": "fully_reshardable"} | (metadata or {})
-    described = call(metadata=metadata)
-    if is_loading and "param_state_sharding_type" in described:
-        optimizers.ask_for_order(optimizer, described)
-    return described
+    entries = call(metadata=metadata)
+    if is_loading and "param_state_sharding_type" in entries:
+        optimizers.request_order(optimizer, entries)
+    return entries

@@ -1,11 +1,12 @@
-"""Megatron's configuration checks."""
+"""Lets Megatron's config accept heads and KV groups that do not divide the TP size."""
 
 from __future__ import annotations
 
 from megatron.core.transformer import TransformerConfig
 
+from mindspeed_tp.layers.sharded import nominal_sizes
 from mindspeed_tp.layout.limits import check_heads
-from mindspeed_tp_patches.engine import Call, frameworks, patch, versions
+from mindspeed_tp_patches.engine import Call, frameworks, patch, temporary, versions
 from mindspeed_tp_patches.stand_ins import absent
 
 
@@ -24,9 +25,8 @@ def validate(call: Call, config: TransformerConfig) -> None:
     check_heads(heads, groups)
     if config.kv_channels is None:
         config.kv_channels = config.hidden_size // heads
-    # Stock derives nothing else from these two, so multiples pass while its other checks still run.
-    config.num_attention_heads, config.num_query_groups = heads * ranks, groups * ranks
-    try:
-        call()
-    finally:
-        config.num_attention_heads, config.num_query_groups = heads, groups
+    # Stock derives nothing else from these two, so its other checks can run on nominal sizes.
+    nominal = nominal_sizes(ranks, num_attention_heads=heads, num_query_groups=groups)
+    config.num_query_groups = groups
+    with temporary.attributes(config, **nominal):
+        return call()

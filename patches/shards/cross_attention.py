@@ -41,10 +41,10 @@ def build_cross_attention(call: Call, module: Attention, config: TransformerConf
 def keys_of_the_encoder(call: Call, module: Attention, key_value_states: Tensor | None) -> object:
     if not module.config.sequence_parallel or key_value_states is None:
         return call()
-    linear, record = module.linear_kv, sequence.recorded(_split_of(key_value_states, module))
+    linear, keys_split = module.linear_kv, sequence.recorded(_split_of(key_value_states, module))
     with (
         ExitStack() as scope,
-        linear.register_forward_pre_hook(lambda *_: scope.enter_context(record), prepend=True),
+        linear.register_forward_pre_hook(lambda *_: scope.enter_context(keys_split), prepend=True),
         linear.register_forward_hook(lambda *_: scope.close()),
     ):
         return call()

@@ -1,4 +1,4 @@
-"""Gradients of replicated parameters, whose place in DDP's buffers differs between TP ranks."""
+"""Sums the gradients of replicated parameters, whose offsets in DDP's buffers vary by TP rank."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def sum_replicated_gradients(
 
 
 def _without_split_norms(chunk: DistributedDataParallel) -> object:
-    """Stock sums a norm's gradient for its name, though a norm over all heads may be split."""
+    """Hides split query and key norms from stock, which sums their gradients going by name."""
 
     def is_split_norm(name: str, parameter: Tensor) -> bool:
         is_split = getattr(parameter, "tensor_model_parallel", False)
@@ -61,7 +61,7 @@ def _without_split_norms(chunk: DistributedDataParallel) -> object:
 
 
 def _replicated(chunks: list[DistributedDataParallel]) -> Iterator[tuple[Any, Any]]:
-    """Each trained parameter that all TP ranks hold, in the model's order, with its bucket."""
+    """Yields each trained parameter that all TP ranks hold, with its bucket, in model order."""
     for chunk in chunks:
         for parameter in chunk.parameters():
             buckets = chunk.param_to_bucket_group.get(parameter)

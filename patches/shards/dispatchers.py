@@ -1,4 +1,4 @@
-"""The dispatchers of a mixture of experts, where ranks have unequally many tokens."""
+"""Lets the MoE token dispatchers run when ranks have different numbers of tokens."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def return_tokens(
 
 
 def _split(given: list[int] | None, tokens: Tensor, group: ProcessGroup) -> Split | None:
-    """None where stock's call serves."""
+    """Returns how the tokens are split over `group`, or None if stock's call can handle them."""
     if mappings.peers(group) is None:
         return None
     if given is None:

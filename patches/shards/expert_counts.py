@@ -1,4 +1,4 @@
-"""Experts that do not divide the expert-parallel size."""
+"""Supports a number of experts that does not divide the expert-parallel size."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layers.state import decision_of, state_of
 from mindspeed_tp.layout import Split, axes
 from mindspeed_tp.layout.decision import Unaligned
-from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.engine import Call, patch, temporary, versions
 from mindspeed_tp_patches.policy import decisions, specs
 
 MOE = "megatron.core.transformer.moe"
+NUMBERING = "It numbers a rank's experts from its rank times their count."
 
 #: The layer under construction, if its experts do not divide.
 _uneven_layer: ContextVar[object] = ContextVar("uneven_layer", default=None)
@@ -40,17 +41,14 @@ def uneven_counts(decision: Unaligned | None) -> Split | None:
 def with_own_dispatcher(
     module: MegatronModule, config: TransformerConfig, counts: Split, pg_collection: Any
 ) -> Iterator[None]:
-    """Goes around the layer's constructor, and then replaces the dispatcher that it has built."""
+    """Wraps the MoE layer's constructor, and then gives it an `UnevenExpertsDispatcher`."""
     if config.moe_shared_expert_overlap:
         config.moe_shared_expert_overlap = False
         environment.warn_once_per_job(
             "mindspeed-tp turns moe_shared_expert_overlap off, since the experts do not divide."
         )
-    token = _uneven_layer.set(module)
-    try:
+    with temporary.value(_uneven_layer, module):
         yield
-    finally:
-        _uneven_layer.reset(token)
     groups = pg_collection or get_default_pg_collection()
     module.token_dispatcher = UnevenExpertsDispatcher(counts, config, groups)
     state_of(module.experts).decision = decisions.current_decision(axes.EXPERTS)
@@ -61,14 +59,14 @@ def with_own_dispatcher(
     part="MoE",
     reason="It needs equally many experts on all ranks.",
 )
-def skip_stocks_dispatcher(call: Call, dispatcher: object) -> None:
+def skip_stock_dispatcher(call: Call, dispatcher: object) -> None:
     if _uneven_layer.get() is None:
         call()
 
 
 @contextmanager
 def own_random_stream(config: TransformerConfig, pg_collection: Any) -> Iterator[None]:
-    """Around the experts' constructor. The host's stream must stay alike on all ranks."""
+    """Draws the experts from a forked CPU generator, so the main one stays equal on all ranks."""
     decision = decisions.current_decision(axes.EXPERTS)
     on_the_host = config.use_cpu_initialization and config.perform_initialization
     if not (uneven_counts(decision) and on_the_host):
@@ -103,7 +101,7 @@ def count_experts(
     "megatron.core.parameter_names:_get_local_expert_offset",
     releases=versions.NAMES_EXPERTS_IN_METRICS,
     part="MoE",
-    reason="It numbers a rank's experts from its rank times their count.",
+    reason=NUMBERING,
 )
 def first_expert(
     call: Call, num_experts: int | None, expert_parallel_rank: int, expert_parallel_size: int
@@ -111,45 +109,40 @@ def first_expert(
     return Split.balanced(num_experts or 0, expert_parallel_size).starts[expert_parallel_rank]
 
 
-@patch(
-    f"{MOE}.experts:SequentialMLP.sharded_state_dict",
-    part="MoE",
-    reason="It numbers a rank's experts from its rank times their count.",
-)
-@patch(
-    f"{MOE}.experts:TEGroupedMLP.sharded_state_dict",
-    part="MoE",
-    reason="It numbers a rank's experts from its rank times their count.",
-)
+@patch(f"{MOE}.experts:SequentialMLP.sharded_state_dict", part="MoE", reason=NUMBERING)
+@patch(f"{MOE}.experts:TEGroupedMLP.sharded_state_dict", part="MoE", reason=NUMBERING)
 def number_experts(
     call: Call, module: MegatronModule, prefix: str, sharded_offsets: tuple, metadata: dict | None
 ) -> dict[str, Any]:
-    described, counts = call(), uneven_counts(decision_of(module))
+    entries, counts = call(), uneven_counts(decision_of(module))
     if counts is None:
-        return described
+        return entries
     rank, axis = module.ep_group.rank(), len(sharded_offsets)
     shift = counts.starts[rank] - rank * counts.sizes[rank]
-    for entry in described.values():
+    for entry in entries.values():
         if (metadata or {}).get("singleton_local_shards"):
             number = rf"(?<=^{re.escape(prefix)}experts\.)\d+"
             entry.key = re.sub(number, lambda found: str(int(found[0]) + shift), entry.key)
         elif _stack_shape(entry)[axis : axis + 1] == (counts.sizes[rank] * counts.ranks,):
             _move(entry, axis, shift, counts.total)
-    return described
+    return entries
 
 
 def _stack_shape(entry: Any) -> tuple[int, ...]:
-    """It lacks the experts' axis for what they share, such as an adapter."""
+    """Returns the leading axes (layers, experts). What the experts share has no expert axis."""
     if pieces := pieces_of(entry):
         return pieces.stack_shape
     return tuple(entry.global_shape[: getattr(entry, "prepend_axis_num", None)])
 
 
 def _move(entry: Any, axis: int, shift: int, total: int) -> None:
-    """Along the axis on which the experts are stacked."""
+    """Shifts a checkpoint entry along the expert axis, and sets that axis's length to `total`."""
+
+    def replaced(numbers: tuple[int, ...], number: int) -> tuple[int, ...]:
+        return (*numbers[:axis], number, *numbers[axis + 1 :])
 
     def moved(shape: tuple[int, ...], offset: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
-        return _with(shape, axis, total), _with(offset, axis, offset[axis] + shift)
+        return replaced(shape, total), replaced(offset, offset[axis] + shift)
 
     if pieces := pieces_of(entry):
         shape, offset = moved(pieces.stack_shape, pieces.stack_offset)
@@ -157,8 +150,4 @@ def _move(entry: Any, axis: int, shift: int, total: int) -> None:
         return
     entry.global_shape, entry.global_offset = moved(entry.global_shape, entry.global_offset)
     if getattr(entry, "axis_fragmentations", None):
-        entry.axis_fragmentations = _with(entry.axis_fragmentations, axis, total)
-
-
-def _with(numbers: tuple[int, ...], axis: int, number: int) -> tuple[int, ...]:
-    return (*numbers[:axis], number, *numbers[axis + 1 :])
+        entry.axis_fragmentations = replaced(entry.axis_fragmentations, total)

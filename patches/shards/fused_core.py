@@ -20,7 +20,7 @@ from mindspeed_tp_patches.policy import decisions
 
 
 def fuse_attention(model: Module) -> None:
-    """It changes no parameter, no key of a checkpoint and no collective."""
+    """Replaces each core attention. Parameters, checkpoint keys and collectives stay the same."""
     for attention in model.modules():
         if isinstance(attention, SelfAttention):
             stock = attention.core_attention

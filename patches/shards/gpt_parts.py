@@ -37,7 +37,7 @@ def adjust_config(config: TransformerConfig) -> None:
 
 
 class EmbeddingFinish(torch.nn.Module):
-    """What follows the lookup of the word embeddings, but not their use in the output layer."""
+    """Scales and normalises the looked-up embeddings. A tied output layer is not affected."""
 
     def __init__(self, config: TransformerConfig, extras: Extras, sees_own_rows_only: bool) -> None:
         super().__init__()

@@ -18,9 +18,9 @@ from mindspeed_tp_patches.policy.job import extras_of, job
 
 
 def before_building(call: Call, config: TransformerConfig) -> Call:
-    is_the_jobs = not hasattr(config, "mindspeed_tp_extras")  # Else `gpt_from_hf` has said all.
+    uses_flags = not hasattr(config, "mindspeed_tp_extras")  # else set by `gpt_from_hf`
     lacks_factor = call.argument("seq_len_interpolation_factor") is None
-    if job.interpolation_factor and is_the_jobs and lacks_factor:
+    if job.interpolation_factor and uses_flags and lacks_factor:
         call = call.with_changes(seq_len_interpolation_factor=job.interpolation_factor)
     is_yarn = call.argument("position_embedding_type") == "yarn"
     if is_yarn and not config.multi_latent_attention:
@@ -28,7 +28,7 @@ def before_building(call: Call, config: TransformerConfig) -> Call:
             vars(config).setdefault(name, value)
     if not extras_of(config).partial_yarn:
         return call
-    # A model that is built like an earlier one names RoPE, since that is what it finds there.
+    # Not `is_yarn`: a model that copies an earlier one's arguments has "rope" there.
     if not hasattr(config, "yarn_rotary_scaling_factor"):
         raise UnsupportedError("--partial-yarn needs --position-embedding-type yarn.")
     # Attention takes YaRN's scale from the config, whichever module gives the angles.
@@ -84,7 +84,7 @@ def _add_local_rope(model: GPTModel, base: int) -> None:
 def _with_local_angles(
     base: int, factor: float, attention: object, inputs: tuple, named: dict[str, Any]
 ) -> tuple[tuple, dict[str, Any]]:
-    """The given angles have this rank's positions, since the first pair turns by 1 a token."""
+    """Recomputes RoPE's angles for `base`. The first angle of each token equals its position."""
     given = named["rotary_pos_emb"]  # [positions, 1, 1, features]
     positions, features = (given[..., :1].float() * factor).round(), given.size(-1)
     exponents = torch.arange(0, features, 2, dtype=torch.float32, device=given.device) / features

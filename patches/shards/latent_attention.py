@@ -73,7 +73,7 @@ def _build_by_head(call: Call, module: Attention, decision: Unaligned, latent: L
     heads = decision.layout.attention
 
     def projection(features: int) -> ShardSpec:
-        """Stock builds it twice, first with another head size, and draws weights both times."""
+        """Makes the spec from the size, since stock builds `linear_proj` with two head sizes."""
         return replace(columns(heads.features(features // heads.heads.total)), axis=axes.HEADS)
 
     query = "linear_q_up_proj" if latent.query_down else "linear_q_proj"
@@ -93,7 +93,7 @@ def _build_by_head(call: Call, module: Attention, decision: Unaligned, latent: L
     f"{RESOLVER}._is_fused_norm_linear",
     releases=versions.MLA_RESOLVES_ITS_NORMS,
     part="MLA",
-    reason="It knows one class only.",
+    reason="It recognises only TE's fused norm and linear.",
 )
 def is_fused(call: Call, resolver: object, module_spec: object) -> bool:
     return call() or specs.has_fused_norm(module_spec)
@@ -142,7 +142,7 @@ def _complete_down_projections(module: Attention, config: TransformerConfig) -> 
 
 
 def _whole(linear: Any, inputs: object, outputs: tuple[Tensor, None]) -> tuple[Tensor, None]:
-    """All features of this rank's tokens, as TE's replicated down-projections give them.
+    """Gathers all features of this rank's tokens, as TE's replicated down-projections give.
 
     Megatron's own path for a split one loses the other ranks' gradients of the rotary key.
     """
@@ -156,6 +156,6 @@ def _whole(linear: Any, inputs: object, outputs: tuple[Tensor, None]) -> tuple[T
 def _sum_rotary_gradient(
     features: int, group: ProcessGroup, linear: object, inputs: object, outputs: tuple[Tensor, None]
 ) -> tuple[Tensor, None]:
-    """Every rank's heads use the rotary key. Without sequence parallelism, nothing sums them."""
+    """Sums the rotary key's gradient, which stock does only under sequence parallelism."""
     latent, rotary = outputs[0].split([outputs[0].size(-1) - features, features], dim=-1)
     return torch.cat([latent, functions.sum_gradients(rotary, group)], dim=-1), None

@@ -20,8 +20,8 @@ from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call
 from mindspeed_tp_patches.policy import decisions, modules, specs
 
-#: From the axis's split and the true config to a spec for each split parameter, by its path in the
-#: layer. A linear's name stands for its weight and its bias.
+#: Takes the axis's split and the config, and returns each split parameter's spec by its path in
+#: the layer. A linear's name stands for its weight and its bias.
 ShardSpecs = Callable[[Split, TransformerConfig], dict[str, ShardSpec]]
 
 
@@ -70,7 +70,7 @@ def build_along(axis: str, shard_specs: ShardSpecs, call: Call, layer: Module) -
 
 
 def _require_specs(layer: Module) -> None:
-    """A split parameter without a spec would be saved at wrong offsets, or pass for a whole one."""
+    """Raises if a split parameter has no spec or another shape, since it would be saved wrongly."""
     for path, parameter in layer.named_parameters():
         owner_path, _, name = path.rpartition(".")
         spec = parameters.specs_of(layer.get_submodule(owner_path)).get(name)

@@ -1,4 +1,4 @@
-"""Megatron's linear and embedding classes, where code names them instead of going by a spec."""
+"""Turns Megatron's linears and embeddings into unaligned ones, where code names their class."""
 
 from __future__ import annotations
 
@@ -57,8 +57,8 @@ def build_layer(
 ) -> None:
     """Runs in place of the constructor of a stock linear or embedding, the local ones and TE's.
 
-    Where it is due, `module` becomes an instance of the class `unaligned`. Otherwise
-    `build_stock` builds it, and its equal shards are registered.
+    If the decision or the size calls for it, `module` becomes an instance of `unaligned`.
+    Otherwise `build_stock` builds it, and its equal shards are registered.
     """
     allocate, args, options = partial(call.original, module), call.args[1:], dict(call.kwargs)
     if construct := state_of(module).construct:
@@ -91,7 +91,7 @@ def build_layer(
 def _axis_of(call: Call, size: int, group: ProcessGroup) -> str | None:
     """Returns the axis that Megatron's name for the layer, or its owner's constructor, gives it.
 
-    A layer of another size than that axis is some other layer, such as one of a user's.
+    Returns None if the layer's size is not that axis's: it is then another layer, such as a user's.
     """
     _, decision, of_owner = decisions.construction.get()
     axis = _AXES.get(call.argument("tp_comm_buffer_name", None), of_owner)
@@ -125,7 +125,7 @@ def _build_stock(call: Call, module: layers.ColumnParallelLinear) -> None:
     reason="Its gather buffer assumes that all ranks bring the same number of rows.",
 )
 @never_compiled
-def multiply(
+def column_forward(
     call: Call, module: layers.ColumnParallelLinear, input: Tensor, weight: Tensor
 ) -> Tensor:
     group, options = module.tp_group, call.kwargs

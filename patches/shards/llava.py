@@ -1,4 +1,4 @@
-"""LLaVA's language model is a `GPTModel`, and its vision tower a `TransformerBlock`."""
+"""Lets LLaVA scatter a sequence of any length. Its two towers need no patches of their own."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Loading a distributed checkpoint: it must fit the model, whichever layers saved it."""
+"""Checks that a distributed checkpoint fits the model before it is loaded, and adapts its keys."""
 
 from __future__ import annotations
 
@@ -48,40 +48,39 @@ def load(
     with suppress(ValueError):  # Damage is reported below, by all ranks together.
         sharded_state_dict = dict_list_map_outplace(partial(_if_stored, stored), sharded_state_dict)
         read = partial(read_object, folder, metadata())
-        optimizers.answer_orders(sharded_state_dict, stored(), read, (folder / RECORD).is_file())
-    described = list(nested_values(sharded_state_dict))
-    tensors = [each for each in described if isinstance(each, ShardedTensor)]
-    if any(norm_keys.has_either_name(getattr(each, "key", "")) for each in described):
+        optimizers.resolve_orders(sharded_state_dict, stored(), read, (folder / RECORD).is_file())
+    entries = list(nested_values(sharded_state_dict))
+    tensors = [each for each in entries if isinstance(each, ShardedTensor)]
+    if any(norm_keys.has_either_name(getattr(each, "key", "")) for each in entries):
         with suppress(ValueError):
             for each in tensors:
                 each.key = norm_keys.as_stored(each.key, stored())
     # verl has a folder of the pattern's name too, but no tracker.
     is_import = (folder.parent / TEMPLATE_FOLDER).is_dir() and (folder.parent / TRACKER).is_file()
     ours = (folder / RECORD).is_file() or is_import
-    ours = ours or any(map(pieces_of, described))
-    finding = {
+    ours = ours or any(map(pieces_of, entries))
+    report = {
         "ours": ours,
         "buffers": _error_of(lambda: _require_same_buffers(tensors, stored, folder)),
-        "vocabulary": _error_of(lambda: _require_same_vocabulary(tensors, stored)),
+        "vocabulary": _error_of(lambda: _require_same_vocabulary(tensors, stored())),
     }
     # Without this check of Megatron's, a rank may be loading alone.
     if validate_access_integrity:
         error = all_ranks.combine(
-            "checkpoint", finding, _judge, call.argument("process_group", None)
+            "checkpoint", report, _first_error, call.argument("process_group", None)
         )
     else:
-        error = _judge([finding])
+        error = _first_error([report])
     if error:
         raise (UnsupportedError if error["is_refusal"] else ValueError)(error["message"])
     return call(sharded_state_dict=sharded_state_dict)
 
 
 def _if_stored(stored: Callable[[], dict[str, Any]], wanted: Any) -> object:
-    """Which modules have an extra state depends on whose they are."""
+    """Skips an extra state that the checkpoint lacks: TE's layers and the local ones differ."""
     is_extra = isinstance(wanted, ShardedObject) and wanted.key.endswith("_extra_state")
-    return (
-        LocalNonpersistentObject(None) if is_extra and wanted.unique_key not in stored() else wanted
-    )
+    is_absent = is_extra and wanted.unique_key not in stored()
+    return LocalNonpersistentObject(None) if is_absent else wanted
 
 
 def _error_of(check: Callable[[], None]) -> dict[str, object] | None:
@@ -92,16 +91,16 @@ def _error_of(check: Callable[[], None]) -> dict[str, object] | None:
     return None
 
 
-def _judge(findings: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """A stock checkpoint on stock's layers keeps stock's leniency about the vocabulary."""
-    kinds = ("buffers", "vocabulary") if any(each["ours"] for each in findings) else ("buffers",)
-    return all_ranks.first([each[kind] for kind in kinds for each in findings])
+def _first_error(reports: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Picks the error to raise. A stock checkpoint on stock's layers may have any vocabulary."""
+    kinds = ("buffers", "vocabulary") if any(each["ours"] for each in reports) else ("buffers",)
+    return all_ranks.first([each[kind] for kind in kinds for each in reports])
 
 
 def _require_same_buffers(
     tensors: list[ShardedTensor], stored: Callable[[], dict[str, Any]], folder: Path
 ) -> None:
-    """`dp_reshardable` stores each model-parallel rank's flat buffers, bucket by bucket."""
+    """Raises if the optimizer's flat buffers (`dp_reshardable`) were saved with other sizes."""
     for shard in tensors:
         if ".gbuf_idx_" in shard.key and not shard.allow_shape_mismatch:
             found = stored().get(shard.key)
@@ -114,17 +113,14 @@ def _require_same_buffers(
                 )
 
 
-def _require_same_vocabulary(
-    tensors: list[ShardedTensor], stored: Callable[[], dict[str, Any]]
-) -> None:
-    entries = stored()
+def _require_same_vocabulary(tensors: list[ShardedTensor], stored: dict[str, Any]) -> None:
     for shard in tensors:
-        if shard.allow_shape_mismatch and shard.key in entries and ".gbuf_idx_" not in shard.key:
-            _require_padding_only(shard, entries[shard.key])
+        if shard.allow_shape_mismatch and shard.key in stored and ".gbuf_idx_" not in shard.key:
+            _require_padding_only(shard, stored[shard.key])
 
 
 def _require_padding_only(shard: ShardedTensor, stored: TensorStorageMetadata) -> None:
-    """The larger vocabulary must be the smaller one, padded as Megatron pads for some TP size."""
+    """Raises unless the two vocabularies differ only by Megatron's padding for some TP size."""
     if shard.global_shape == tuple(stored.size):
         return
     (rows, *rest), (stored_rows, *stored_rest) = shard.global_shape, stored.size

@@ -1,4 +1,4 @@
-"""Megatron's cross entropy, which takes its logits for equal shards with no spare columns."""
+"""Patches Megatron's cross entropy, which assumes equal shards of logits with no spare columns."""
 
 from __future__ import annotations
 
@@ -36,18 +36,18 @@ def model_loss(
 ) -> object:
     if (group := modules.tp_group_of(model.pg_collection)) is None:
         return call()
-    cuts, width, rank = registry_of(group), logits.size(-1), group.rank()
+    splits, width, rank = registry_of(group), logits.size(-1), group.rank()
     vocabulary = model_state(model).vocabulary
-    is_gathered = group.size() > 1 and vocabulary and cuts.are_gathered(width, rank, vocabulary)
+    is_gathered = group.size() > 1 and vocabulary and splits.are_gathered(width, rank, vocabulary)
     has_spare_columns = vocabulary and vocabulary.has_spare_columns
-    suits_stock = not (is_gathered or has_spare_columns or cuts.may_be_unequal(width))
+    suits_stock = not (is_gathered or has_spare_columns or splits.may_be_unequal(width))
 
     is_patched = any(map(is_user_code, (call.original, *_kernels_of(model))))
     if not is_patched and (decision_of(model) or not suits_stock):
         if is_gathered:
             options = LossOptions(None, width)
         else:
-            options = LossOptions(group, cuts.classes_in(width, rank, vocabulary))
+            options = LossOptions(group, splits.classes_in(width, rank, vocabulary))
         loss = token_losses(logits, labels.t(), options)[0].t().contiguous()
         return (loss, None) if return_argmax else loss
 
@@ -57,13 +57,13 @@ def model_loss(
         record_features(vocabulary.split, group)
         logits = with_spare_columns(shard, vocabulary.widths[rank])
     else:
-        logits = reset_spare_columns(logits, cuts.classes_in(width, rank, vocabulary))
+        logits = reset_spare_columns(logits, splits.classes_in(width, rank, vocabulary))
     with forward_context.changed(vocabulary=vocabulary, logits_are_stocks=suits_stock):
         return call(logits=logits)
 
 
 def _kernels_of(model: LanguageModule) -> list[object]:
-    """The functions under Megatron's loss, any of which a user may have replaced."""
+    """Returns the functions that Megatron's loss calls, any of which a user may have replaced."""
     plain = tensor_parallel.vocab_parallel_cross_entropy
     chosen = getattr(model, "vocab_parallel_cross_entropy", plain)
     if isinstance(chosen, partial) and "label_smoothing" not in chosen.keywords:

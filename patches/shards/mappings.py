@@ -1,4 +1,4 @@
-"""Megatron's region mappings. A call whose sizes divide goes to the original."""
+"""Patches Megatron's gathers and scatters for uneven sizes. Even sizes go to the original."""
 
 from __future__ import annotations
 
@@ -20,17 +20,20 @@ GATHER_FEATURES = "gather_from_tensor_model_parallel_region"
 
 ROWS = "It needs equally many rows on all ranks."
 FEATURES = "It needs equally many features on all ranks."
-ON_RECORD = "Here it gathers the rows on record, which needs no size exchange."
+KNOWN = "Here the forward context has the split, so no sizes are exchanged."
 
 
 def peers(group: ProcessGroup | None) -> ProcessGroup | None:
-    """The group of a call, unless there is nobody to exchange with."""
+    """Returns the call's TP group, or None if it has only one rank."""
     group = modules.tp_group(group)
     return group if group is not None and group.size() > 1 else None
 
 
 def given_split(sizes: list[int], rows: Tensor, group: ProcessGroup) -> Split | None:
-    """MoE passes its own sizes. NCCL takes them; gloo rejects unequal ones, and HCCL is slow."""
+    """Returns MoE's own sizes as a split, or None on NCCL, where stock's call handles them.
+
+    gloo rejects unequal sizes, and HCCL is slow on them.
+    """
     nccl = f"{rows.device.type}:nccl" in get_backend_config(group)
     return None if nccl else Split(tuple(sizes))
 
@@ -63,25 +66,23 @@ def reduce_scatter_rows(
 def gather_any_rows(
     call: Call, input_: Tensor, group: ProcessGroup | None, output_split_sizes: list[int] | None
 ) -> Tensor:
-    """A hook may gather other rows than the model's, and on some ranks just as many."""
+    """Gathers for an unknown caller, whose rows may not be the sequence in the forward context."""
     if (group := peers(group)) is None:
         return call()
     if output_split_sizes is not None or forward_context.current().given_length:
         return gather_recorded_rows(call, input_, group, output_split_sizes)
-    record = sequence.known_split(group)
-    if record.even if record else not history.in_process(group).has_uneven_rows:
+    known = sequence.known_split(group)
+    if known.even if known else not history.in_process(group).has_uneven_rows:
         return call()
     return gather_by(uneven(sequence.exchanged_split(input_, group)), call, input_, group)
 
 
-@patch(
-    f"{TRANSFORMER}.moe.shared_experts:{GATHER_ROWS}", only_here=True, part="MoE", reason=ON_RECORD
-)
+@patch(f"{TRANSFORMER}.moe.shared_experts:{GATHER_ROWS}", only_here=True, part="MoE", reason=KNOWN)
 @patch(
     f"{TRANSFORMER}.multi_latent_attention:{GATHER_ROWS}",
     only_here=True,
     part="MLA",
-    reason=ON_RECORD,
+    reason=KNOWN,
 )
 @never_compiled
 def gather_recorded_rows(
@@ -95,7 +96,7 @@ def gather_recorded_rows(
 
 
 def gather_by(split: Split | None, call: Call, local: Tensor, group: ProcessGroup) -> Tensor:
-    """For a call of Megatron's gather of rows. Without a split, it is left to stock."""
+    """Gathers the rows of `local` according to `split`, or runs stock's `call` if that is None."""
     if split is None:
         return call()
     summed = call.argument("tensor_parallel_output_grad")
@@ -109,13 +110,13 @@ def uneven(split: Split | None) -> Split | None:
 @patch(f"{MAPPINGS}:scatter_to_tensor_model_parallel_region", reason=FEATURES)
 @never_compiled
 def scatter_features(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
-    return _cut_features(call, functions.scatter, input_, peers(group))
+    return _split_features(call, functions.scatter, input_, peers(group))
 
 
 @patch(f"{MAPPINGS}:reduce_scatter_last_dim_to_tensor_parallel_region", reason=FEATURES)
 @never_compiled
 def reduce_scatter_features(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
-    return _cut_features(call, functions.reduce_scatter, input_, peers(group))
+    return _split_features(call, functions.reduce_scatter, input_, peers(group))
 
 
 @patch(f"{MAPPINGS}:{GATHER_FEATURES}", reason=FEATURES)
@@ -149,7 +150,7 @@ def gather_output(call: Call, input_: Tensor, group: ProcessGroup | None) -> Ten
 @patch(
     "megatron.core.tensor_parallel.layers:scatter_to_tensor_model_parallel_region",
     only_here=True,
-    reason="Here it cuts the input of a layer that was built directly, whatever other layers do.",
+    reason="Here it splits the input of a layer that was built directly, whatever other layers do.",
 )
 @never_compiled
 def scatter_input(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
@@ -169,17 +170,18 @@ def gather_equal_features(call: Call) -> Tensor:
     return call()
 
 
-def _cut_features(
-    call: Call, cut_by: functions.Step, whole: Tensor, group: ProcessGroup | None
+def _split_features(
+    call: Call, collective: functions.Step, whole: Tensor, group: ProcessGroup | None
 ) -> Tensor:
-    """As the layers of that size are cut. With a vocabulary's size, they are taken for logits."""
+    """Splits the last dimension as layers of that size do. A vocabulary's size means logits."""
     if group is None:
         return call()
-    cut = registry_of(group).of_whole(whole.size(-1), group.size())
-    registry_of(group).record_scatter(cut)
-    if record_features(cut.split, group).even:
+    features = registry_of(group).of_whole(whole.size(-1), group.size())
+    registry_of(group).record_scatter(features)
+    if record_features(features.split, group).even:
         return call()
-    return with_spare_columns(cut_by(whole, cut.split, group, -1), cut.widths[group.rank()])
+    shard = collective(whole, features.split, group, -1)
+    return with_spare_columns(shard, features.widths[group.rank()])
 
 
 def _gather_features(

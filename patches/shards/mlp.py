@@ -1,4 +1,4 @@
-"""The MLP: one split of the FFN width serves its gate, up and down projections."""
+"""Builds the MLP with uneven shards of the FFN width."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def build_mlp(
 
 
 def shard_specs(width: Split, config: TransformerConfig) -> dict[str, ShardSpec]:
-    """One split serves gate, up and down, so that a rank's gate and up columns stay paired."""
+    """Returns both linears' specs. They share one split, so gate and up columns stay paired."""
     first = rows(gate=width, up=width) if config.gated_linear_unit else rows(width)
     return {"linear_fc1": first, "linear_fc2": columns(width)}
 

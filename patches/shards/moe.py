@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer: its experts' shards, and a rank that has no token."""
+"""Builds an MoE layer with uneven expert shards, and runs it on a rank that has no token."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ def build_grouped_experts(
         mlp.register_stock_gates(module)
         return mark_experts(module)
     with own_random_stream(config, pg_collection):
-        # It refuses this fusion beside biases, though it adds those itself.
+        # Stock refuses this fusion with biases, though it adds those itself.
         call(submodules=linears, config=config_with(config, bias_dropout_fusion=False))
         module.config = module.linear_fc1.config = module.linear_fc2.config = config
         for expert in range(module.num_local_experts):  # in the order of sequential experts' draws
@@ -130,7 +130,7 @@ def run_moe(
 
 
 def _only_some_ranks_train(module: MegatronModule, hidden_states: Tensor) -> bool:
-    """Whether ranks with frozen experts would skip the backward pass that others wait for.
+    """Returns whether ranks with frozen experts would skip a backward pass that others wait for.
 
     That can only be where all that comes before the experts is frozen. The ranks ask each other
     once, since Megatron's DDP also fixes what is trained before the first step.
@@ -152,7 +152,7 @@ def _is_trained(module: torch.nn.Module) -> bool:
 def _with_a_token_on_each_rank(
     call: Call, module: MegatronModule, hidden_states: Tensor, padding_mask: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """Such a rank brings one row of padding, which no loss counts and no gradient comes from."""
+    """Runs the layer, with one masked row of padding on each rank that has no token."""
     split = None
     if module.config.sequence_parallel:
         split = sequence.uneven_split_of_local(hidden_states, module.tp_group)

@@ -1,4 +1,4 @@
-"""Activation recomputation, which runs long after the forward pass that it belongs to."""
+"""Makes activation recomputation run in the forward context of its own microbatch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mindspeed_tp_patches.engine import Call, patch
 
 RANDOM = "megatron.core.tensor_parallel.random"
 REASON = "The recomputed part must see its own microbatch's length."
-AND_PARAMETERS = f"{REASON} And it fails if that part returns a parameter, as an MLP does."
+AND_PARAMETERS = "It loses the microbatch's length, and fails if the part returns a parameter."
 
 
 def recomputable(function: Callable[..., object]) -> Callable[..., object]:

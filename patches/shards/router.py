@@ -1,4 +1,4 @@
-"""The router's losses, which take a rank's tokens times the number of ranks for all tokens."""
+"""Corrects the router's losses, which assume that all ranks have equally many tokens."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def weigh_z_loss(call: Call, router: TopKRouter, padding_mask: Tensor | None = N
 
 
 def _tokens_over_mean(router: TopKRouter, padding_mask: Tensor | None) -> Tensor | float:
-    """This rank's number of tokens, divided by the mean of all ranks' numbers."""
+    """Returns this rank's number of tokens, divided by the mean over all ranks."""
     if router.tp_cp_group.size() == 1:
         return 1
     if padding_mask is not None:
@@ -77,7 +77,7 @@ def _tokens_over_mean(router: TopKRouter, padding_mask: Tensor | None) -> Tensor
 
 @patch(f"{UTILS}:z_loss_func", part="MoE", reason="It is a mean over one rank's tokens.")
 def z_loss(call: Call) -> Tensor:
-    """The router logs this tensor's value, and trains on its gradient."""
+    """Scales the loss's value, which is logged, and its gradient by separate factors."""
     loss, factors = call(), forward_context.current().z_loss_factors
     if factors is None:
         return loss

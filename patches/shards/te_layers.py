@@ -1,4 +1,4 @@
-"""Transformer Engine's (TE's) layers: where code names them, and on rows that they cannot take."""
+"""Builds Transformer Engine's (TE's) layers on uneven shards, and pads uneven rows for them."""
 
 from __future__ import annotations
 
@@ -22,11 +22,10 @@ from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.ops.padding import Padding, with_rows
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, specs
-from mindspeed_tp_patches.shards.linears import build_layer
+from mindspeed_tp_patches.shards.linears import DIVIDES, build_layer
 from mindspeed_tp_patches.shards.recomputation import AND_PARAMETERS, recomputable
 
 TE = "megatron.core.extensions.transformer_engine"
-DIVIDES = "It needs a size that divides."
 EQUAL_ROWS = "Its collectives need equally many rows on all ranks, and FP8 a multiple of 8."
 
 
@@ -78,27 +77,29 @@ def _own_layers_are_forced() -> bool:
 @patch(f"{TE}:TELayerNormColumnParallelLinear.forward", with_te=True, reason=EQUAL_ROWS)
 @patch(f"{TE}:TELinear.forward", with_te=True, reason=EQUAL_ROWS)
 def pad_rows(call: Call, linear: Any, x: Tensor) -> tuple:
-    """The padding is zeros, and gets no gradient."""
+    """Pads each rank's rows of `x` with zeros to one size, and unpads the output."""
     mode = linear.parallel_mode if linear.sequence_parallel else None
-    slots = _slots(linear, mode, x)
-    if slots.are_full:
+    padding = _padding_for(linear, mode, x)
+    if padding.are_full:
         return call()
     if linear.config.tp_comm_overlap:  # Its buffers are made for one size.
-        refusals.check_config(linear.config, Reasons.of_sequence(slots.split.total, linear.tp_size))
+        refusals.check_config(
+            linear.config, Reasons.of_sequence(padding.split.total, linear.tp_size)
+        )
     if mode == "row":
-        output, bias = call(x=slots.spread(x))
-        return output[: slots.split.sizes[linear.tp_group.rank()]], bias
-    result = call(x=slots.pad(x))
+        output, bias = call(x=padding.spread(x))
+        return output[: padding.split.sizes[linear.tp_group.rank()]], bias
+    result = call(x=padding.pad(x))
     if not getattr(linear, "return_layernorm_output", False):
-        return slots.compact(result[0]), result[1]
+        return padding.compact(result[0]), result[1]
     # LoRA asks for the norm's output, which has its place after the bias, or else before it.
     output, bias, normed = result if len(result) == 3 else (result[0][0], None, result[0][1])
-    output = slots.compact(output)
-    normed = normed[: len(x)] if len(normed) == slots.size else slots.compact(normed)
+    output = padding.compact(output)
+    normed = normed[: len(x)] if len(normed) == padding.size else padding.compact(normed)
     return (output, bias, normed) if len(result) == 3 else ((output, normed), None)
 
 
-def _slots(linear: Any, mode: str | None, x: Tensor) -> Padding:
+def _padding_for(linear: Any, mode: str | None, x: Tensor) -> Padding:
     from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
     split, group = Split((len(x),)), linear.tp_group

@@ -1,4 +1,7 @@
-"""A model's logits follow stock's convention: they are equally wide, and begin at rank x width."""
+"""Keeps stock's convention for logits: equally wide on all ranks, starting at rank x width.
+
+A rank with fewer tokens of the vocabulary gets spare columns, which have no probability.
+"""
 
 from __future__ import annotations
 
@@ -29,25 +32,25 @@ UTILITY = "megatron.core.tensor_parallel.utils:VocabUtility"
 WithBias = tuple[Tensor, Tensor | None]
 
 
-def publish(model: LanguageModule, tokens: int) -> None:
+def register(model: LanguageModule, tokens: int) -> None:
     """Records a new model's vocabulary for its group, and gives its logits their spare columns."""
     if (group := modules.tp_group_of(model.pg_collection)) is None:
         return
-    cut = FeatureSplit.of_vocabulary(tokens, group.size())
+    vocabulary = FeatureSplit.of_vocabulary(tokens, group.size())
     if (state := model_state(model)).vocabulary is None:
-        state.vocabulary = cut
-        registry_of(group).record(cut)
-        weights.watch_vocabulary(model, cut.split)
+        state.vocabulary = vocabulary
+        registry_of(group).record(vocabulary)
+        weights.add_version_hooks(model, vocabulary.split)
     layer = getattr(model, "output_layer", None)
-    if cut.has_spare_columns and layer is not None and not state_of(layer).logits_width:
-        state_of(layer).logits_width = cut.widths[0]
+    if vocabulary.has_spare_columns and layer is not None and not state_of(layer).logits_width:
+        state_of(layer).logits_width = vocabulary.widths[0]
         layer.register_forward_hook(_pad, with_kwargs=True)
         layer.register_forward_hook(_reset_after_other_hooks)
         layer.register_forward_pre_hook(_move_reset_to_the_end)
 
 
 def _pad(layer: Any, args: tuple, kwargs: dict, outputs: WithBias) -> WithBias:
-    """The width cannot tell whether they are gathered: the first rank may hold every token."""
+    """Adds the spare columns, unless the logits are gathered, which their width cannot tell."""
     gathers = kwargs.get("runtime_gather_output", args[2] if len(args) > 2 else None)
     if layer.gather_output if gathers is None else gathers:
         return outputs
@@ -71,10 +74,10 @@ def _move_reset_to_the_end(layer: Any, args: tuple) -> None:
     reason="A model of the user's own has built its vocabulary's layers directly.",
 )
 def finish_own_model(call: Call, model: LanguageModule) -> None:
-    """A constructor ends with this call, and so may that of a subclass that replaces the head."""
+    """Reshards and registers the vocabulary of a user's model, at the end of its constructor."""
     vocabulary = model_state(model).vocabulary
     if model_state(model).has_decided and not vocabulary:
-        return call()  # GPT, BERT and T5 are built with their cut.
+        return call()  # GPT, BERT and T5 are built with the right split.
     if not modules.first_in(model, TransformerBlock) and (reasons := modules.reasons_in(model)):
         raise refusals.refusal("other_models", reasons, type(model).__name__)
     embedding = getattr(getattr(model, "embedding", None), "word_embeddings", None)
@@ -83,12 +86,14 @@ def finish_own_model(call: Call, model: LanguageModule) -> None:
     if last and last.dim == 0:
         tokens = last.split.total
         if vocabulary and vocabulary.split.total != tokens:
-            return call()  # This head has other classes, and keeps the cut that it was built with.
+            return (
+                call()
+            )  # This head has other classes, and keeps the split that it was built with.
         split = FeatureSplit.of_vocabulary(tokens, last.group.size()).split
         for layer in (embedding, output):
             if isinstance(layer, ShardedLayer) and layer.shard_spec.split.total == tokens:
                 layer.reshard(rows(split))
-        publish(model, tokens)
+        register(model, tokens)
     return call()
 
 
@@ -114,17 +119,17 @@ def range_of_size(
 def _first_token(width: int, rank: int, ranks: int) -> int:
     if forward_context.current().logits_are_stocks:
         return rank * width
-    return _cuts_on(ranks).first_token(width, rank)
+    return _default_registry(ranks).first_token(width, rank)
 
 
 @torch.compiler.assume_constant_result
 def _tokens(size: int, rank: int, ranks: int) -> tuple[int, int]:
-    cuts = _cuts_on(ranks) if size % ranks else SplitRegistry()
-    tokens = cuts.of_vocabulary(size, ranks).rows(rank)
+    registry = _default_registry(ranks) if size % ranks else SplitRegistry()
+    tokens = registry.of_vocabulary(size, ranks).rows(rank)
     return tokens.start, tokens.stop
 
 
-def _cuts_on(ranks: int) -> SplitRegistry:
-    """These calls name no group, so they mean Megatron's own."""
+def _default_registry(ranks: int) -> SplitRegistry:
+    """Returns the splits recorded for Megatron's default TP group: these calls name no group."""
     group = get_tensor_model_parallel_group(check_initialized=False)
     return registry_of(group) if group is not None and group.size() == ranks else SplitRegistry()

@@ -1,1 +1,1 @@
-"""`megatron.training`: its flags, its start-up and its checkpoints."""
+"""Patches `megatron.training`: its flags, its start-up and its checkpoints."""

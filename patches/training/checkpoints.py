@@ -1,4 +1,7 @@
-"""`--save` and `--load`: what is kept beside Megatron's own files, and checked on the way back."""
+"""Adds the layout record to what `--save` writes, and checks on `--load` that the files fit.
+
+The tensors go through Megatron's own code, at the offsets that `shards/checkpoints.py` sets.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from mindspeed_tp import environment
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layout import record
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, patch, temporary
 from mindspeed_tp_patches.policy import all_ranks, modules
 from mindspeed_tp_patches.training import model_flags, per_rank_files
 from mindspeed_tp_patches.training.saved_run import SavedRun, latest
@@ -23,7 +26,7 @@ CHECKPOINTING = "megatron.training.checkpointing"
 
 @patch(
     f"{CHECKPOINTING}:save_checkpoint",
-    reason="Records the layout, and passes on an imported model's config and tokenizer.",
+    reason="Records the layout, and copies an imported model's config and tokenizer.",
 )
 def save(
     call: Call, iteration: int, model: list[Module], non_persistent_ckpt: bool = False
@@ -39,7 +42,8 @@ def save(
     if first and early:
         _write_record(folder, model, flags, is_per_rank)
     if first and not non_persistent_ckpt:
-        _pass_on_pattern(flags, root)  # Afterwards, a --load of this folder would hide the import.
+        # Before the save, which would make --load find this folder instead of the import.
+        _copy_hf_files(flags, root)
     result = call()
     if first and folder.is_dir() and not early:
         _write_record(folder, model, flags, is_per_rank)
@@ -53,7 +57,7 @@ def _write_record(folder: Path, chunks: list[Module], flags: Namespace, is_per_r
 
 
 def _uneven_shards(chunks: list[Module]) -> record.Shards:
-    """Reads the spec of each parameter on this pipeline stage whose shards are unequal."""
+    """Returns all ranks' row ranges for each unevenly split parameter on this pipeline stage."""
     return {
         re.sub(r"^(module\.)+|\.\d+|(?<=weight)\d+$|(?<=bias)\d+$", "", f"{path}.{name}"): [
             [[rows.start, rows.stop] for rows in ranges] for ranges in spec.ranges
@@ -68,17 +72,14 @@ def _uneven_shards(chunks: list[Module]) -> record.Shards:
 def _require_same_layout(
     saved: SavedRun, chunks: list[Module], ranks: int, optimizer: object
 ) -> None:
-    decision, with_optimizer = (
-        modules.decision_in(*chunks),
-        saved.with_optimizer and optimizer is not None,
-    )
+    decision = modules.decision_in(*chunks)
+    with_optimizer = saved.with_optimizer and optimizer is not None
     if decision is None:
         return record.require_same(saved.folder, None, {}, ranks, with_optimizer)
     problem = None
     try:
-        record.require_same(
-            saved.folder, decision.layout, _uneven_shards(chunks), ranks, with_optimizer
-        )
+        shards = _uneven_shards(chunks)
+        record.require_same(saved.folder, decision.layout, shards, ranks, with_optimizer)
     except UnsupportedError as error:
         problem = str(error)
     # Pipeline stages have different parameters, so only some of them may have found it.
@@ -90,7 +91,7 @@ def _require_same_layout(
 @patch(f"{CHECKPOINTING}:load_checkpoint", reason="Refuses per-rank files that do not fit the job.")
 def load(call: Call, ddp_model: list[Module], optimizer: object, strict: bool) -> object:
     flags = _flags()
-    saved = SavedRun.find(flags, **_own_choices(call, flags))
+    saved = SavedRun.find(flags, **_overridden_flags(call, flags))
     if saved is None:
         return call()
     is_per_rank = not saved.is_distributed and not (saved.folder / ".metadata").is_file()
@@ -108,16 +109,16 @@ def load(call: Call, ddp_model: list[Module], optimizer: object, strict: bool) -
     return call()
 
 
-def _own_choices(call: Call, flags: Namespace) -> dict[str, object]:
-    """The flags that this load replaces, as it does for a teacher's or a reference's weights."""
-    choices = {"load": getattr(flags, call.argument("load_arg", "load"))}
+def _overridden_flags(call: Call, flags: Namespace) -> dict[str, object]:
+    """Returns the flags that this call overrides, as when it loads a teacher's weights."""
+    overrides = {"load": getattr(flags, call.argument("load_arg", "load"))}
     folders = "load_dir", "ckpt_step", "pretrained_checkpoint", "non_persistent_ckpt_type"
     for name in (*folders, "finetune", "load_optim"):
         if (value := call.argument(name, None)) is not call.target.defaults.get(name):
-            choices[name.removesuffix("_dir")] = value
-    if not (choices.get("load_optim", True) and call.argument("restore_training_state", True)):
-        choices["no_load_optim"] = True
-    return choices
+            overrides[name.removesuffix("_dir")] = value
+    if not (overrides.get("load_optim", True) and call.argument("restore_training_state", True)):
+        overrides["no_load_optim"] = True
+    return overrides
 
 
 @patch(
@@ -132,14 +133,11 @@ def load_flags(call: Call) -> object:
 
 
 def _load_distributed(call: Call, flags: Namespace) -> object:
-    """Megatron detects the format, but then asks for the tensors in the one that it saves."""
+    """Loads as torch_dist. Megatron detects that format, but then asks for the one it saves in."""
     if "ckpt_format" in call.target.names:
         return call(ckpt_format="torch_dist")
-    flags.ckpt_format = "torch_dist"
-    try:
+    with temporary.attributes(flags, ckpt_format="torch_dist"):
         return call()
-    finally:
-        flags.ckpt_format = "torch"
 
 
 def _optimizer_is_per_rank(flags: Namespace) -> bool:
@@ -159,7 +157,7 @@ def train(call: Call) -> object:
     return call()
 
 
-def _pass_on_pattern(flags: Namespace, root: Path) -> None:
+def _copy_hf_files(flags: Namespace, root: Path) -> None:
     from mindspeed_tp.checkpoint import template_folder
 
     if loaded := _loaded_folder(flags):

@@ -1,4 +1,4 @@
-"""The flags of `megatron.training`: ours beside Megatron's, and the decision that they lead to."""
+"""Adds our flags to `megatron.training`, and makes the provisional decision from all flags."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def add_flags(call: Call) -> argparse.ArgumentParser:
     reason="The layers are chosen, or refused, before the vocabulary is padded.",
 )
 def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
-    _suit_the_device(args)
+    _adapt_to_device(args)
     grouped = args.moe_grouped_gemm
     # For grouped experts, Megatron asks for a GPU's compute capability.
     args.moe_grouped_gemm &= current_backend().runs_nvidia_libraries
@@ -80,11 +80,11 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     absent.relax_options(config)
     job.options = Options.of_flags(args, has_te=has_te())
     job.vocabulary_multiple = args.make_vocab_size_divisible_by
-    model_flags.note(args)
-    _follow_the_checkpoint(args)
+    model_flags.copy_to_job(args)
+    _adapt_to_checkpoint(args)
     # Where neither is known, the padding follows from the decision.
     vocabulary = getattr(args, "padded_vocab_size", None) or job.saved_vocabulary
-    decision = _decide_for_now(config, vocabulary, job.options)
+    decision = _decide_provisionally(config, vocabulary, job.options)
     job.decision, job.resets_attention_mask = decision, args.reset_attention_mask
     job.provisional = Provisional(args, decisions.shape_of(config, ranks))
     _choose_core_attention(args, config)
@@ -97,8 +97,10 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     return result
 
 
-def _decide_for_now(config: Any, vocabulary: int | None, options: Options) -> Unaligned | None:
-    """A refusal waits for the model if it rests only on sizes that no layer may come to use."""
+def _decide_provisionally(
+    config: Any, vocabulary: int | None, options: Options
+) -> Unaligned | None:
+    """Decides from the flags. Postpones a refusal that rests on sizes the model may not use."""
     decide = partial(
         decisions.decision_for,
         ranks=config.tensor_model_parallel_size,
@@ -108,14 +110,14 @@ def _decide_for_now(config: Any, vocabulary: int | None, options: Options) -> Un
     try:
         return decide(config)
     except UnsupportedError:
-        doubtful = frozenset({GATE, axes.FFN, axes.EXPERTS})
-        if decide(config_with(config, sequence_parallel=False), unused=doubtful):
+        maybe_unused = frozenset({GATE, axes.FFN, axes.EXPERTS})
+        if decide(config_with(config, sequence_parallel=False), unused=maybe_unused):
             raise
         return None
 
 
-def _follow_the_checkpoint(args: argparse.Namespace) -> None:
-    """A resumed run has the saved vocabulary, and per-rank files need the layers that cut them."""
+def _adapt_to_checkpoint(args: argparse.Namespace) -> None:
+    """Takes the padded vocabulary from --load, and the unaligned layers if its files need them."""
     job.saved_vocabulary = job.vocabulary_of_same_tokenizer = None
     if (saved := SavedRun.find(args)) is None:
         return
@@ -129,12 +131,12 @@ def _follow_the_checkpoint(args: argparse.Namespace) -> None:
 
 
 def _choose_core_attention(args: argparse.Namespace, config: object) -> None:
-    """Ours also keeps documents apart on the middle pipeline stages, which stock gives no mask."""
+    """Gives stock's layers our attention for flash attention, or for masks on middle stages."""
     stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
     needs_documents = args.reset_attention_mask and stages > 2
     is_local = args.transformer_impl == "local" or not has_te()
-    can_serve = is_local and not any(refusals.refused_settings(config))
-    job.fuses_attention = can_serve and (args.use_flash_attn or needs_documents)
+    can_fuse = is_local and not any(refusals.refused_settings(config))
+    job.fuses_attention = can_fuse and (args.use_flash_attn or needs_documents)
 
     warning = "mindspeed-tp WARNING: --reset-attention-mask has no effect"
     if args.reset_attention_mask and not args.create_attention_mask_in_dataloader:
@@ -148,7 +150,7 @@ def _choose_core_attention(args: argparse.Namespace, config: object) -> None:
         )
 
 
-def _suit_the_device(args: argparse.Namespace) -> None:
+def _adapt_to_device(args: argparse.Namespace) -> None:
     backend = current_backend()
     if backend.runs_nvidia_libraries:
         return
@@ -163,7 +165,7 @@ def _suit_the_device(args: argparse.Namespace) -> None:
 
 
 def _as_config(args: argparse.Namespace) -> argparse.Namespace:
-    """The arguments under the names of Megatron's config, which cannot be built this early."""
+    """Returns the flags under the names of Megatron's config, which cannot be built this early."""
     groups = args.num_query_groups if args.group_query_attention else args.num_attention_heads
     renamed = {
         "num_query_groups": groups,

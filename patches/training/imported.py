@@ -1,4 +1,4 @@
-"""MindSpeed-LLM's --load of a Hugging Face folder, which is imported before training starts."""
+"""Lets --load take a Hugging Face folder, as in MindSpeed-LLM, by importing it before training."""
 
 from __future__ import annotations
 
@@ -41,16 +41,16 @@ _SETTINGS = {
 
 
 def holds_weights(folder: str) -> bool:
-    """Whether it is a Hugging Face model's."""
+    """Returns whether `folder` has a Hugging Face model's config and weights."""
     weights = (*Path(folder).glob("*.safetensors"), *Path(folder).glob("pytorch_model*.bin"))
     return bool(folder and weights) and Path(folder, "config.json").is_file()
 
 
 def source(line: Line, found: Translation) -> Source | None:
-    """The model to import, if any. What stands in the way joins the refusals."""
+    """Returns the model to import, or None. Adds any problem to the refusals in `found`."""
     folder = Path(line.text("load"))
     has_config = "load" in line and (folder / "config.json").is_file()
-    # As there, a folder of Hugging Face weights needs no flag.
+    # As in MindSpeed-LLM, a folder of Hugging Face weights needs no flag.
     if FLAG not in found.taken and not holds_weights(line.text("load")):
         return None
     if not has_config:
@@ -77,7 +77,7 @@ def source(line: Line, found: Translation) -> Source | None:
 
 
 def _differences(given: Line, expected: Line, switches: list[str]) -> list[str]:
-    """Sizes that are left to their defaults are checked when the tensors are loaded."""
+    """Returns the flags that the model needs and the job lacks. Loading checks the other sizes."""
 
     def has_qkv_bias(line: Line) -> bool:
         return "add-qkv-bias" in line or "disable-bias-linear" not in line

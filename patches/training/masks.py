@@ -1,4 +1,4 @@
-"""The loader's mask: from the dataset to every rank as document lengths, and not as a matrix."""
+"""Sends the data loader's attention mask to all ranks as document lengths, not as a matrix."""
 
 from __future__ import annotations
 
@@ -56,9 +56,10 @@ def read_and_share_batch(call: Call, data_iterator: Iterator[dict] | None) -> di
     masks = share([batch.get(KEY)], flags.micro_batch_size, flags.seq_length, group)
     if masks is None:
         return call(data_iterator=iter([batch]))
+    without_mask = {key: value for key, value in batch.items() if key != KEY}
     flags.create_attention_mask_in_dataloader = False
     try:
-        return call(data_iterator=iter([_without_mask(batch)])) | {KEY: masks[0]}
+        return call(data_iterator=iter([without_mask])) | {KEY: masks[0]}
     finally:
         flags.create_attention_mask_in_dataloader = True
 
@@ -84,8 +85,8 @@ def share_batch(
     return call(create_attention_mask_in_dataloader=False) | {KEY: masks[0]}
 
 
-@patch("megatron.core.utils:get_batch_on_this_cp_rank", reason="It cuts the mask as a matrix.")
-def cut_batch(
+@patch("megatron.core.utils:get_batch_on_this_cp_rank", reason="It splits the mask as a matrix.")
+def split_batch(
     call: Call,
     batch: dict[str, Any],
     cp_group: ProcessGroup | None = None,
@@ -98,13 +99,9 @@ def cut_batch(
     group = cp_group or parallel_state.get_context_parallel_group()
     if group.size() == 1:
         return call()
-    cut = mask.like(mask.device, context_parallel.own_positions(mask.size(-1), group))
+    own = mask.like(mask.device, context_parallel.own_positions(mask.size(-1), group))
     if DocumentMask.is_unread(mask):
         batch[KEY] = None  # in place, as the original works
     batch = call()
-    batch[KEY] = cut if batch[KEY] is None else cut.holding(batch[KEY])
+    batch[KEY] = own if batch[KEY] is None else own.holding(batch[KEY])
     return batch
-
-
-def _without_mask(batch: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in batch.items() if key != KEY}

@@ -14,7 +14,7 @@ from mindspeed_tp import environment
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.mindspeed_flags.line import Line
 from mindspeed_tp.mindspeed_flags.translation import Translation, translate, without_choices
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, patch, temporary
 from mindspeed_tp_patches.policy.job import job
 from mindspeed_tp_patches.training import imported, model_flags
 
@@ -41,12 +41,9 @@ def parse(call: Call, extra_args_provider: Provider | None, ignore_unknown_args:
 @patch("megatron.training.inprocess_restart:maybe_wrap_for_inprocess_restart", reason=_LOOKS_AHEAD)
 @patch("megatron.training.ft_integration:setup", reason=_LOOKS_AHEAD)
 def look_ahead(call: Call) -> object:
-    """They read only their own flags. The script's parser, and its refusals, come later."""
-    given, sys.argv = sys.argv, [sys.argv[0], *without_choices(sys.argv[1:])]
-    try:
+    """Hides MindSpeed's choices from early parsers, which read only their own flags."""
+    with temporary.attributes(sys, argv=[sys.argv[0], *without_choices(sys.argv[1:])]):
         return call()
-    finally:
-        sys.argv = given
 
 
 def _parse(parser: ArgumentParser, parse_args: Callable[[Sequence[str]], Namespace]) -> Namespace:
@@ -92,7 +89,7 @@ def _report(found: Translation) -> None:
 
 
 def _be_deterministic() -> None:
-    """Megatron's own --deterministic-mode refuses --use-flash-attn."""
+    """Turns on determinism without --deterministic-mode, which refuses --use-flash-attn."""
     os.environ.update(HCCL_DETERMINISTIC="true", CLOSE_MATMUL_K_SHIFT="1")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)

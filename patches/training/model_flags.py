@@ -1,4 +1,4 @@
-"""Flags that imported models need, where neither Megatron's release nor the script has them."""
+"""Adds the flags that imported models need, if neither Megatron nor the script defines them."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def add_missing(parser: ArgumentParser) -> None:
 
 
 def restore(args: Namespace, saved: Namespace) -> None:
-    """Megatron has taken a part of its own flags from the checkpoint, and none of ours."""
+    """Restores our flags from a checkpoint, and warns of Megatron's that were not restored."""
     ours = {each.get("dest", flag[2:].replace("-", "_")) for flag, each in _FLAGS.items()}
     for name in ours | set(map(name_in_args, vars(Extras()))):
         if hasattr(saved, name) and not getattr(args, name, None):
@@ -92,7 +92,7 @@ def _value(args: Namespace, option: str) -> Any:
     return next((value for value in values if value is not None), OPTIONS[option].default)
 
 
-def note(args: Namespace) -> None:
+def copy_to_job(args: Namespace) -> None:
     job.extras = Extras.from_flags(args)
     # Megatron would stop at its own cap, since TE's attention has none.
     te_lacks_cap = has_te() and not getattr(te, "_te_dpa_supports_softcap", True)

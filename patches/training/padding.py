@@ -1,4 +1,4 @@
-"""The vocabulary's padding, whose rows enter the softmax and so are part of the model.
+"""Pads the vocabulary independently of the TP size, since the padding rows enter the softmax.
 
 A resumed run keeps the checkpoint's. A new run on the unaligned layers pads as one rank does.
 """
@@ -31,17 +31,15 @@ REASON = "Padding to a multiple of the TP size would make the model depend on th
     reason=REASON,
 )
 def pad_vocabulary(call: Call, args: Namespace | None = None) -> int:
-    """Some take the flags, and some the sizes."""
+    """Returns the padded size. Depending on the version, Megatron passes the flags or the sizes."""
     tokens = call.argument(call.target.names[0])
     if job.saved_vocabulary and tokens <= job.saved_vocabulary:
         return job.saved_vocabulary
     if not (job.decision and job.provisional):
         return call()
     if args is None:
-        ranks, ours = (
-            call.argument("tensor_model_parallel_size"),
-            call(tensor_model_parallel_size=1),
-        )
+        ranks = call.argument("tensor_model_parallel_size")
+        ours = call(tensor_model_parallel_size=1)
     else:
         ranks = args.tensor_model_parallel_size
         ours = call(args=config_with(args, tensor_model_parallel_size=1))

@@ -38,7 +38,7 @@ _STAGES = (
 
 
 def require_same_files(saved: SavedRun, flags: Namespace, chunks: list[Module]) -> None:
-    """For `--ckpt-format torch`: each file must have a rank, and each rank a file.
+    """Raises unless the files of `--ckpt-format torch` match the ranks one to one.
 
     This goes by the files and not by the saved flags, which converters fill in loosely.
     """
@@ -47,7 +47,7 @@ def require_same_files(saved: SavedRun, flags: Namespace, chunks: list[Module]) 
     visible = [file.parent.name for file in saved.rank_files]
     stored_chunks = sum(bool(re.fullmatch(r"model\d*", key)) for key in saved.state)
 
-    def judge(ranks: list[tuple[str, list[str], int]]) -> str | None:
+    def compare(ranks: list[tuple[str, list[str], int]]) -> str | None:
         wanted, stored = {each[0] for each in ranks}, {name for each in ranks for name in each[1]}
         if stored and wanted != stored:
             return f"It has the folders {_some(stored)}, but the ranks read {_some(wanted)}"
@@ -55,15 +55,15 @@ def require_same_files(saved: SavedRun, flags: Namespace, chunks: list[Module]) 
             return f"It has {other.pop()} virtual stages on each rank, not {len(chunks)}"
         return None
 
-    if problem := all_ranks.combine("files", (own, visible, stored_chunks), judge):
-        raise _misfit(saved, flags, problem)
+    if problem := all_ranks.combine("files", (own, visible, stored_chunks), compare):
+        raise _mismatch(saved, flags, problem)
 
 
 @contextmanager
 def checking_weights(
     saved: SavedRun, flags: Namespace, chunks: list[Module], may_lack: bool
 ) -> Iterator[None]:
-    """While it is open, loading a chunk raises on all ranks if any rank's weights do not fit.
+    """Within the block, loading a chunk raises on all ranks if any rank's weights do not fit.
 
     Args:
         may_lack: Whether the model may have new parameters, as for fine-tuning.
@@ -95,7 +95,7 @@ class _WeightsCheck:
             self.problem = all_ranks.combine("weights", self._problem(model, keys), all_ranks.first)
             self.has_compared = True
         if self.problem:
-            raise _misfit(self.saved, self.flags, self.problem)
+            raise _mismatch(self.saved, self.flags, self.problem)
 
     def _problem(self, model: Module, keys: Any) -> str | None:
         parameters = dict(model.named_parameters())
@@ -141,7 +141,7 @@ def require_same_optimizer(saved: SavedRun, flags: Namespace, optimizer: object)
 
 
 def _changes(saved: SavedRun, flags: Namespace, names: list[str]) -> str:
-    """Those of the flags that the job has changed, in words."""
+    """Describes those of the flags `names` that differ between the checkpoint and the job."""
     return ", ".join(
         f"--{name.replace('_', '-')} {saved.flags[name]} (now {getattr(flags, name)})"
         for name in names
@@ -150,12 +150,11 @@ def _changes(saved: SavedRun, flags: Namespace, names: list[str]) -> str:
     )
 
 
-def _misfit(saved: SavedRun, flags: Namespace, problem: str) -> UnsupportedError:
+def _mismatch(saved: SavedRun, flags: Namespace, problem: str) -> UnsupportedError:
     names = [*_SIZES, *_STAGES, "transformer_impl", "padded_vocab_size"]
     names += [*_EXPERT_SIZES, "moe_grouped_gemm"] if flags.num_experts else []
-    changes = _changes(
-        saved, flags, [name for name in names if getattr(flags, name, 0) is not None]
-    )
+    given = [name for name in names if getattr(flags, name, 0) is not None]
+    changes = _changes(saved, flags, given)
     return UnsupportedError(
         f"{saved.folder} is in a per-rank format that does not fit this job. {problem}. "
         f"{f'It was saved with {changes}. ' if changes else ''}{CONVERT_WEIGHTS}"

@@ -1,4 +1,4 @@
-"""Finds the checkpoint that `megatron.training` will load, and reads what it says of its run."""
+"""Finds the checkpoint that `megatron.training` will load, and reads the flags saved in it."""
 
 from __future__ import annotations
 
@@ -28,9 +28,12 @@ class SavedRun:
     def find(cls, flags: Namespace, **overrides: Any) -> SavedRun | None:
         """Chooses as Megatron's `load_checkpoint` does. `overrides` replace some of the flags."""
         given = vars(flags) | overrides
-        root, afresh = given.get("load"), given.get("finetune") or given.get("freeze_all_layers")
+        root, is_new_run = (
+            given.get("load"),
+            given.get("finetune") or given.get("freeze_all_layers"),
+        )
         if given.get("pretrained_checkpoint") and not latest(root):
-            root, afresh = given["pretrained_checkpoint"], True
+            root, is_new_run = given["pretrained_checkpoint"], True
         folders = [latest(root, given.get("ckpt_step"))]
         if root and given.get("non_persistent_ckpt_type") == "global":
             beside = given.get("non_persistent_global_ckpt_dir") or f"{root}/non_persistent"
@@ -39,7 +42,7 @@ class SavedRun:
         if not found:
             return None
         folder = max(found, key=lambda each: (each.name != "release", each.name))
-        is_resumed = not afresh and folder.name != "release"
+        is_resumed = not is_new_run and folder.name != "release"
         return cls(folder, is_resumed, is_resumed and not given.get("no_load_optim"))
 
     @cached_property
@@ -71,7 +74,7 @@ class SavedRun:
         return bool(self.flags) and all(same)
 
     def padded_vocabulary(self) -> int | None:
-        """The rows of its embedding."""
+        """Returns the number of rows in the saved embedding, or None if that is unknown."""
         if size := self.flags.get("padded_vocab_size"):
             return size
         if not (self.folder / ".metadata").is_file():
@@ -84,7 +87,7 @@ class SavedRun:
 
 
 def latest(root: str | None, iteration: int | None = None) -> Path | None:
-    """The folder of `iteration`, or else of the one that the tracker in `root` names."""
+    """Returns the folder of `iteration`, or else of the one that the tracker in `root` names."""
     tracker = Path(str(root), "latest_checkpointed_iteration.txt")
     if root is None or not tracker.is_file():
         return None

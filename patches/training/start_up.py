@@ -1,4 +1,4 @@
-"""From the flags to the first step."""
+"""Patches the start-up of `megatron.training`: its CUDA checks, JIT warm-up and first log line."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mindspeed_tp.backends.cpu.random import streams
 from mindspeed_tp.layout import axes
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.decision import Unaligned
-from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.engine import Call, patch, temporary, versions
 from mindspeed_tp_patches.policy import modules
 from mindspeed_tp_patches.training.flags import TRAINING, is_gated
 
@@ -27,7 +27,7 @@ def initialize(call: Call, allow_no_cuda: bool) -> object:
 @patch(KERNELS, device="npu", releases=versions.COMPILES_LEGACY_KERNELS, reason="It needs nvcc.")
 @patch(KERNELS, device="cpu", releases=versions.COMPILES_LEGACY_KERNELS, reason="It needs nvcc.")
 def load_kernels(call: Call) -> None:
-    """There are none for this device."""
+    """Does nothing: these kernels exist only for CUDA."""
 
 
 @patch(
@@ -38,13 +38,11 @@ def warm_up(call: Call, config: TransformerConfig | None = None) -> None:
     sizes = config or importlib.import_module(TRAINING).get_args()
     width = sizes.ffn_hidden_size
     if width // sizes.tensor_model_parallel_size % 2 and is_gated(sizes):
-        sizes.ffn_hidden_size = round_up(width, 2 * sizes.tensor_model_parallel_size)
-    try:
-        # On the host its dropout would move the stream that is about to draw the weights.
-        with streams.drawing_from(device=current_backend().is_host):
-            call()
-    finally:
-        sizes.ffn_hidden_size = width
+        width = round_up(width, 2 * sizes.tensor_model_parallel_size)
+    # On the CPU its dropout would advance the generator that is about to draw the weights.
+    on_cpu = current_backend().is_host
+    with temporary.attributes(sizes, ffn_hidden_size=width), streams.drawing_from(device=on_cpu):
+        call()
 
 
 @patch(f"{TRAINING}.training:setup_model_and_optimizer", reason="Logs the backend and the layout.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from itertools import accumulate
 
 import torch
@@ -9,7 +10,7 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.optimizer.optimizer import ChainedOptimizer, MegatronOptimizer
 
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.engine import Call, patch, temporary, versions
 from mindspeed_tp_patches.formats import optimizers
 from mindspeed_tp_patches.upstream_fixes import permalink
 from mindspeed_tp_patches.upstream_fixes.adam_steps import has_parameters
@@ -30,21 +31,16 @@ TORCH_ADAM = (torch.optim.Adam, torch.optim.AdamW)
     upstream=permalink(OPTIMIZER_FILE, 1501),
 )
 def unpadded_offsets(call: Call, optimizer: DistributedOptimizer) -> object:
-    padded = [buffer.param_index_map for buffer in optimizer.buffers]
-    try:
+    with ExitStack() as stack:
         for buffer in optimizer.buffers:
-            paddings = (
-                bucket.grad_data.numel() - bucket.numel_unpadded for bucket in buffer.buckets
-            )
+            paddings = (each.grad_data.numel() - each.numel_unpadded for each in buffer.buckets)
             shifts = list(accumulate(paddings, initial=0))
-            buffer.param_index_map = {
+            unpadded = {
                 parameter: (start - shifts[bucket], stop - shifts[bucket], bucket)
                 for parameter, (start, stop, bucket) in buffer.param_index_map.items()
             }
+            stack.enter_context(temporary.attributes(buffer, param_index_map=unpadded))
         return call()
-    finally:
-        for buffer, offsets in zip(optimizer.buffers, padded, strict=True):
-            buffer.param_index_map = offsets
 
 
 @patch(
@@ -77,7 +73,7 @@ def empty_state(call: Call, optimizer: DistributedOptimizer) -> object:
     upstream=permalink(OPTIMIZER_FILE, 825),
 )
 def load_distributed(call: Call, optimizer: DistributedOptimizer, state_dict: dict) -> None:
-    if "optimizer" not in state_dict:  # FSDP's
+    if "optimizer" not in state_dict:  # FSDP's state has no such key.
         return call()
     saved = _for_own_adam(optimizer.optimizer, state_dict["optimizer"])
     state = state_dict | {"optimizer": saved}
@@ -120,7 +116,7 @@ def load_plain(call: Call, optimizer: MegatronOptimizer, state_dict: dict) -> No
     upstream=permalink(PLAIN_FILE, 1219),
 )
 def load_chain(call: Call, chain: ChainedOptimizer, state_dict: dict | list | None) -> None:
-    """The state of several optimizers is a list, or a dict by their numbers."""
+    """Checks the number of optimizers. The state of several is a list, or a dict by index."""
     parts = chain.chained_optimizers
     if state_dict and parts and not isinstance(parts[0], ChainedOptimizer):
         keys = state_dict if isinstance(state_dict, dict) else range(len(state_dict))
@@ -136,7 +132,7 @@ def load_chain(call: Call, chain: ChainedOptimizer, state_dict: dict | list | No
 
 
 def _for_own_adam(adam: torch.optim.Optimizer, saved: dict) -> dict:
-    """torch's Adam counts steps for each parameter, and that of TE or Apex for each group."""
+    """Converts step counts for `adam`: torch keeps one per parameter, TE and Apex one per group."""
     groups = [dict(group) for group in saved["param_groups"]]
     saved, is_fused = saved | {"param_groups": groups}, "bias_correction" in adam.defaults
     was_fused = any("bias_correction" in group for group in groups)
