@@ -9,10 +9,12 @@ import torch.distributed as dist
 
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.layers.parameters import weight_spec
+from mindspeed_tp.layout.record import VERSION_KEY
 from tests_extend.commons import use_parallel
 from tests_extend.harness.cases import MLA, MOE, Case
 from tests_extend.harness.models import make_config, make_model
 from tests_extend.harness.ranks import run_on
+from tests_extend.harness.shards import local_name
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.parity
@@ -53,13 +55,14 @@ class TestTorchsOwnOptimizer(DistributedTest):
         saved, adam = adam_after_a_step(local, grouping), torch.optim.AdamW(grouping(model))
         model.load_state_dict(local.state_dict())
         adam.load_state_dict(saved.state_dict())
+        by_local_name = {local_name(name): each for name, each in model.named_parameters()}
         for _ in range(2):  # Its own state, which is in today's order, must then stay as it is.
             for name, parameter in local.named_parameters():
                 expected = saved.state[parameter]["exp_avg"]
                 if "down_proj" in name:  # TE's spec has these whole.
                     layer = local.get_submodule(name.rpartition(".")[0])
                     expected = weight_spec(layer).gather(expected)
-                assert torch.equal(adam.state[model.get_parameter(name)]["exp_avg"], expected), name
+                assert torch.equal(adam.state[by_local_name[name]]["exp_avg"], expected), name
             adam.load_state_dict(copy.deepcopy(adam.state_dict()))
 
     def test_an_order_that_cannot_be_known_is_refused(self):
@@ -80,6 +83,8 @@ def load_former_cut(case, sizes):
     model, rank = build(case), dist.get_rank()
     parameters, weights = dict(model.named_parameters()), dict(model.state_dict())
     saved, expected = adam_after_a_step(model, in_one_group).state_dict(), {}
+    for group in saved["param_groups"]:
+        del group[VERSION_KEY]  # Version 1 wrote no such key.
     for number, (name, parameter) in enumerate(parameters.items()):
         if name.startswith(("embedding.word_embeddings", "output_layer")):
             shape = sum(sizes), *parameter.shape[1:]
