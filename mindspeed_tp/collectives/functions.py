@@ -19,7 +19,7 @@ from mindspeed_tp.collectives.strategies import strategy_for
 from mindspeed_tp.collectives.transfers import all_to_all
 from mindspeed_tp.layout import Split
 
-Step = Callable[[Tensor, Split, ProcessGroup, int], Tensor]
+Step = Callable[..., Tensor]
 
 
 def scatter(whole: Tensor, split: Split, group: ProcessGroup, dim: int = 0) -> Tensor:
@@ -48,7 +48,7 @@ def reduce_scatter(whole: Tensor, split: Split, group: ProcessGroup, dim: int = 
 
 def exchange(rows: Tensor, to: list[int], source: list[int], group: ProcessGroup) -> Tensor:
     """All-to-all of `[sum(to), ...]` rows: `to[r]` go to rank `r`, `source[r]` come from it."""
-    return _Exchange.apply(rows, to, source, group)
+    return _Collective.apply(rows, _send, _send_back, to, source, group)
 
 
 def all_reduce(term: Tensor, group: ProcessGroup) -> Tensor:
@@ -58,7 +58,7 @@ def all_reduce(term: Tensor, group: ProcessGroup) -> Tensor:
 
 def sum_gradients(whole: Tensor, group: ProcessGroup) -> Tensor:
     """Returns `whole` unchanged. Backward sums its gradient over the ranks."""
-    return _SumGradients.apply(whole, group)
+    return _Collective.apply(whole, lambda same, _: same.view_as(same), _sum, group)
 
 
 def _check_size(tensor: Tensor, dim: int, expected: int, split: Split) -> None:
@@ -95,38 +95,32 @@ def _rows_back_to(tensor: Tensor, dim: int) -> Tensor:
     return tensor.movedim(0, dim).clone(memory_format=torch.contiguous_format)
 
 
+def _send(rows: Tensor, to: list[int], source: list[int], group: ProcessGroup) -> Tensor:
+    return all_to_all(rows, to, source, group).wait()
+
+
+def _send_back(rows: Tensor, to: list[int], source: list[int], group: ProcessGroup) -> Tensor:
+    return all_to_all(rows, source, to, group).wait()
+
+
+def _sum(term: Tensor, group: ProcessGroup) -> Tensor:
+    total = term.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
 class _Collective(torch.autograd.Function):
+    """Runs `step(tensor, *arguments)` forward, and `adjoint(gradient, *arguments)` backward."""
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        tensor: Tensor,
-        step: Step,
-        adjoint: Step,
-        split: Split,
-        group: ProcessGroup,
-        dim: int,
-    ) -> Tensor:
-        ctx.adjoint, ctx.arguments = adjoint, (split, group, dim)
-        return step(tensor, split, group, dim)
+    def forward(ctx: Any, tensor: Tensor, step: Step, adjoint: Step, *arguments: object) -> Tensor:
+        ctx.adjoint, ctx.arguments = adjoint, arguments
+        return step(tensor, *arguments)
 
     @staticmethod
     @no_double_backward
     def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.adjoint(gradient, *ctx.arguments), None, None, None, None, None
-
-
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, to: list[int], source: list[int], group: ProcessGroup
-    ) -> Tensor:
-        ctx.reverse = source, to, group
-        return all_to_all(rows, to, source, group).wait()
-
-    @staticmethod
-    @no_double_backward
-    def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return all_to_all(gradient, *ctx.reverse).wait(), None, None, None
+        return ctx.adjoint(gradient, *ctx.arguments), None, None, *[None] * len(ctx.arguments)
 
 
 class _AllReduce(torch.autograd.Function):
@@ -140,17 +134,3 @@ class _AllReduce(torch.autograd.Function):
     @no_double_backward
     def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
-
-
-class _SumGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group = group
-        return whole.view_as(whole)
-
-    @staticmethod
-    @no_double_backward
-    def backward(ctx: Any, _: object, gradient: Tensor) -> tuple[Tensor, None]:
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=ctx.group)
-        return total, None
