@@ -37,7 +37,10 @@ class BufferPool:
         return any(len(buffer) >= size for buffer in self._free)
 
     def acquire(self, size: int, group: ProcessGroup) -> tuple[Tensor, Callable[[], None]] | None:
-        """Returns `size` bytes and a function to release them, or None if they cannot be shared."""
+        """Returns `size` bytes and a function to release them, or None if they cannot be shared.
+
+        Released bytes can still be read until the next `acquire`.
+        """
         self._free.sort(key=len)
         index = next((i for i, buffer in enumerate(self._free) if len(buffer) >= size), None)
         if index is not None:

@@ -161,23 +161,23 @@ class Broadcast(Strategy):
 class SharedMemory(Broadcast):
     """Passes rows through shared memory between CPU ranks. gloo carries only a barrier."""
 
-    def gather(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
-        return self._gather(local, split, group, read=torch.clone)
-
     def peek(self, local: Tensor, split: Split, group: ProcessGroup) -> Pending:
-        return self._gather(local, split, group, read=lambda whole: whole)
+        return self.gather(local, split, group, copy=False)
 
-    def _gather(
-        self, local: Tensor, split: Split, group: ProcessGroup, read: Callable[[Tensor], Tensor]
+    def gather(
+        self, local: Tensor, split: Split, group: ProcessGroup, copy: bool = True
     ) -> Pending:
         acquired = self._acquire(local, split.total, split, group)
         if acquired is None:
             return super().gather(local, split, group)
         whole, release = acquired
         whole.split(list(split.sizes))[group.rank()].copy_(local)
-        return self._once_written(
-            lambda: read(whole), release, checked_barrier(local, split, group)
-        )
+
+        def read() -> Tensor:
+            release()
+            return whole.clone() if copy else whole
+
+        return Pending([checked_barrier(local, split, group)], read)
 
     def reduce_scatter(self, whole: Tensor, split: Split, group: ProcessGroup) -> Pending:
         return self.sum_in_place(lambda out, rows: out.copy_(whole[rows]), whole, split, group)
@@ -209,10 +209,11 @@ class SharedMemory(Broadcast):
         write(local, slice(own.start, own.stop))
 
         def add_up() -> Tensor:
+            release()
             others = terms[:, own.start : own.stop]
             return local.add_(others[0] if peers == 1 else others.sum(0))
 
-        return self._once_written(add_up, release, barrier)
+        return Pending([barrier], add_up)
 
     @staticmethod
     def _acquire(
@@ -228,18 +229,6 @@ class SharedMemory(Broadcast):
             checked_barrier(like, split, group).wait()
         acquired = pool.acquire(size, group) if size else None
         return None if acquired is None else (acquired[0].view(like.dtype).view(shape), acquired[1])
-
-    @staticmethod
-    def _once_written(
-        read: Callable[[], Tensor], release: Callable[[], None], barrier: Pending
-    ) -> Pending:
-        def finish() -> Tensor:
-            barrier.finish()
-            result = read()
-            release()
-            return result
-
-        return Pending(barrier.works, finish)
 
 
 #: These use only calls that gloo, NCCL and HCCL all have.

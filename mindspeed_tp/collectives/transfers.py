@@ -17,7 +17,7 @@ from mindspeed_tp.backends import backend_of
 class Pending:
     """A collective in flight. `wait` returns its result, which is a view only after a `peek`."""
 
-    works: Sequence[dist.Work]
+    works: Sequence[dist.Work | Pending]
     finish: Callable[[], Tensor]
 
     def wait(self) -> Tensor:
