@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +13,8 @@ from torch.distributed import ProcessGroup
 from mindspeed_tp.collectives.double_backward import no_double_backward
 from mindspeed_tp.collectives.transfers import Pending, all_to_all
 
-
-class MessagePart(NamedTuple):
-    """Describes one tensor of a message: the rank that it goes to or comes from, and its shape."""
-
-    peer: int
-    shape: tuple[int, ...]
+#: Describes one tensor of a message: the rank that it goes to or comes from, and its shape.
+Part = tuple[int, tuple[int, ...]]
 
 
 class Messages:
@@ -28,8 +24,8 @@ class Messages:
     an empty link tensor, and the next one takes it, which keeps all of them in the autograd graph.
     """
 
-    def __init__(self, group: ProcessGroup, expected: Sequence[MessagePart]) -> None:
-        self.group, self.incoming, self.outgoing = group, expected, list[MessagePart]()
+    def __init__(self, group: ProcessGroup, expected: Sequence[Part]) -> None:
+        self.group, self.incoming, self.outgoing = group, expected, list[Part]()
         self._in_flight: Pending | None = None
 
     def send(self, tensors: Sequence[tuple[int, Tensor]], *follows: Tensor) -> Tensor:
@@ -37,7 +33,7 @@ class Messages:
 
         `follows` are not sent. They only view this call after them in the autograd graph.
         """
-        self.outgoing = [MessagePart(peer, tensor.shape) for peer, tensor in tensors]
+        self.outgoing = [(peer, tensor.shape) for peer, tensor in tensors]
         return _Send.apply(self, *(tensor for _, tensor in tensors), *follows)
 
     def receive(self, sent: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -46,11 +42,7 @@ class Messages:
         return link, tensors
 
     def start(
-        self,
-        like: Tensor,
-        tensors: Sequence[Tensor],
-        to: Sequence[MessagePart],
-        source: Sequence[MessagePart],
+        self, like: Tensor, tensors: Sequence[Tensor], to: Sequence[Part], source: Sequence[Part]
     ) -> None:
         sizes = self._sizes(to)
         buffer = like.new_empty(sum(sizes))
@@ -58,24 +50,24 @@ class Messages:
             view.copy_(tensor)
         self._in_flight = all_to_all(buffer, sizes, self._sizes(source), self.group)
 
-    def finish(self, source: Sequence[MessagePart]) -> list[Tensor]:
+    def finish(self, source: Sequence[Part]) -> list[Tensor]:
         pending, self._in_flight = self._in_flight, None
         assert pending is not None
         return _views(pending.wait(), source)
 
-    def _sizes(self, parts: Sequence[MessagePart]) -> list[int]:
+    def _sizes(self, parts: Sequence[Part]) -> list[int]:
         sizes = [0] * self.group.size()
         for peer, shape in parts:
             sizes[peer] += prod(shape)
         return sizes
 
 
-def _views(buffer: Tensor, parts: Sequence[MessagePart]) -> list[Tensor]:
+def _views(buffer: Tensor, parts: Sequence[Part]) -> list[Tensor]:
     """Returns a view of `buffer` for each of `parts`. The buffer itself is ordered by rank."""
-    order = sorted(range(len(parts)), key=lambda index: parts[index].peer)
-    pieces = buffer.split([prod(parts[index].shape) for index in order]) if parts else ()
+    order = sorted(range(len(parts)), key=lambda index: parts[index][0])
+    pieces = buffer.split([prod(parts[index][1]) for index in order]) if parts else ()
     by_index = dict(zip(order, pieces, strict=True))
-    return [by_index[index].view(part.shape) for index, part in enumerate(parts)]
+    return [by_index[index].view(shape) for index, (_, shape) in enumerate(parts)]
 
 
 class _Send(torch.autograd.Function):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.messages import MessagePart, Messages
+from mindspeed_tp.collectives.messages import Messages
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.queries import overlap, shifted
 from mindspeed_tp.ops.parts import parts_of
@@ -25,14 +25,10 @@ def assembled(
     ]
     regions = [(*[None] * len(leading), shifted(part, -held.start)) for _, part in sent]
     incoming = [
-        [
-            MessagePart(p, (*leading, len(part)))
-            for p in peers
-            if (part := overlap(run, split.rows(p)))
-        ]
+        [(p, (*leading, len(part))) for p in peers if (part := overlap(run, split.rows(p)))]
         for run in needed_by(rank)
     ]
-    messages = Messages(group, [slot for of_run in incoming for slot in of_run])
+    messages = Messages(group, [part for of_run in incoming for part in of_run])
     outgoing = zip((peer for peer, _ in sent), parts_of(own, regions), strict=True)
     arrived = iter(messages.receive(messages.send(list(outgoing), own))[1])
     return [torch.cat([next(arrived) for _ in of_run], dim=-1) for of_run in incoming]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives.messages import MessagePart, Messages
+from mindspeed_tp.collectives.messages import Messages
 from mindspeed_tp.layout.load_balancing import Call, Delivery, Task, deliveries
 from mindspeed_tp.layout.queries import shifted
 from mindspeed_tp.ops.parts import Region, joined, parts_of
@@ -45,12 +45,8 @@ def attend_together(
         outputs.update(zip(own_routes, parts_of(attend(task, *tensors), regions), strict=True))
 
     count = len(held)
-    slots = [
-        MessagePart(task.holder, shape)
-        for task in received
-        for shape in _shapes(call, task)[:count]
-    ]
-    sending = Messages(group, slots)
+    expected = [(task.holder, shape) for task in received for shape in _shapes(call, task)[:count]]
+    sending = Messages(group, expected)
     sent = [(t.worker, tensor) for t in of_own_heads if t.worker != rank for tensor in inputs[t]]
     link = sending.send(sent, *held)
     if not of_own_heads:  # Keep `held` in the graph: DDP waits for the Q and K norms' gradients.
@@ -62,10 +58,8 @@ def attend_together(
         compute(task, arrived[index * count : (index + 1) * count])
 
     awaited = [route for route in routes if route.receiver == rank != route.task.worker]
-    shapes = [(len(route.task.rows), call.batch, len(route.features)) for route in awaited]
-    returning = Messages(
-        group, list(map(MessagePart, (each.task.worker for each in awaited), shapes))
-    )
+    expected = [(r.task.worker, (len(r.task.rows), call.batch, len(r.features))) for r in awaited]
+    returning = Messages(group, expected)
     leaving = [route for route in routes if route.task.worker == rank != route.receiver]
     link = returning.send([(route.receiver, outputs.pop(route)) for route in leaving], link)
     for task in late:
