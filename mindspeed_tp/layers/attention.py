@@ -26,7 +26,7 @@ from mindspeed_tp.layers.shard_spec import rows
 from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layers.unfused_attention import UnfusedAttention
 from mindspeed_tp.layout import ModelLayout, axes, cost, load_balancing, refusals
-from mindspeed_tp.layout.load_balancing import Task
+from mindspeed_tp.layout.load_balancing import Call, Task
 from mindspeed_tp.layout.queries import Document, Queries, Spans, of_batch
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.ops import user_code
@@ -134,41 +134,28 @@ class UnalignedDotProductAttention(UnfusedAttention):
         attn_mask_type: AttnMaskType | None = None,
         attention_bias: Tensor | None = None,
         packed_seq_params: Packing | None = None,
+        kernels: Kernels | None = None,
     ) -> Tensor:
         """Maps a `[sequence, batch, heads, size]` query to `[sequence, batch, heads x size]`.
 
         `key` and `value` are `[keys, batch, KV groups, size]`. Packed sequences have no batch.
+        `kernels` are torch's unless given.
         """
-        inputs = query, key, value, attention_mask, attn_mask_type, attention_bias
-        return self.attend(self.on_torch, *inputs, packed_seq_params)
-
-    def attend(
-        self,
-        kernels: Kernels,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        masked: Tensor | None,
-        mask_type: AttnMaskType | None,
-        bias: Tensor | None,
-        packing: Packing | None,
-    ) -> Tensor:
-        """Runs `forward` on the given `kernels`, which are torch's or Transformer Engine's."""
-        if bias is not None:
+        if attention_bias is not None:
             raise refusals.refusal("attention_bias", self.reasons)
-        kind = self.rules.kind(self.own_mask_type(), mask_type, cached=len(key) > len(query))
+        kernels, packing = kernels or self.on_torch, packed_seq_params
+        kind = self.rules.kind(self.own_mask_type(), attn_mask_type, cached=len(key) > len(query))
         if packing is None:
             key, value, spans = all_keys.of_samples(len(query), key, value, self.cp_group)
             grid = Grid(spans, len(key), self.cp_group)
-            mask = self.rules.read(masked, kind, grid, query.size(1))
-            return self._attend(
-                kernels, mask, query, key, value, (Document(range(len(key)), spans),)
-            )
+            mask = self.rules.read(attention_mask, kind, grid, query.size(1))
+            documents: tuple[Document, ...] = (Document(range(len(key)), spans),)
+            return self._attend(kernels, mask, query, key, value, documents)
         if packing.qkv_format != "thd":
             raise refusals.refusal("packed_format", self.reasons)
         if query.dim() != 3:
             raise ValueError(f"A packed sequence needs a micro-batch of 1, not {query.size(1)}.")
-        mask = self.rules.in_documents(masked, kind)
+        mask = self.rules.in_documents(attention_mask, kind)
         key, value, documents = all_keys.of_packed(
             packing, key[:, None], value[:, None], self.cp_group
         )
@@ -191,9 +178,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         if dtype := autocast_dtype(query):
             inputs = [each.to(dtype) for each in inputs]
         sizes = inputs[0].size(1), key.size(-1), value.size(-1), inputs[0].element_size()
-        call = load_balancing.Call(
-            self.layout, self._projections, Queries(found, mask.reach), *sizes
-        )
+        call = Call(self.layout, self._projections, Queries(found, mask.reach), *sizes)
 
         if not any(each.spans for each in found):
             return self._own_columns(_zero_output(*inputs))
@@ -219,9 +204,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         hooked = self._attend_hooked(mask, query, key, value, documents)
         return torch.where(hooked.new_ones((), dtype=torch.bool), hooked, output)
 
-    def _tasks(
-        self, call: load_balancing.Call, query: Tensor, is_hooked: bool
-    ) -> tuple[Task, ...] | None:
+    def _tasks(self, call: Call, query: Tensor, is_hooked: bool) -> tuple[Task, ...] | None:
         # If each rank of a head group computed the whole head, their dropout masks would differ.
         must_balance = self.layout.splits_heads and self._dropout > 0
         if must_balance and is_hooked:

@@ -82,7 +82,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         # A plain attribute, since a parameter would list the sinks twice.
         object.__setattr__(self.by_torch, "softmax_offset", self.softmax_offset)
         inputs = query, key, value, attention_mask, attn_mask_type, attention_bias
-        return self.by_torch.attend(self._on_te, *inputs, packed_seq_params)
+        return self.by_torch.forward(*inputs, packed_seq_params, kernels=self._on_te)
 
     def _on_te(
         self,
