@@ -17,7 +17,7 @@ from mindspeed_tp.ops.attention.documents import one_by_one, packed_rows
 from mindspeed_tp.ops.attention.masks import Mask
 from mindspeed_tp.ops.attention.sinks import with_sinks
 from mindspeed_tp.ops.attention.soft_cap import capped_attention
-from mindspeed_tp.ops.attention.tiles import plain_blocks, window_blocks
+from mindspeed_tp.ops.attention.tiles import blocks
 from mindspeed_tp.ops.parts import rows_of
 
 
@@ -76,11 +76,7 @@ class FusedAttention:
     def _in_blocks(
         self, mask: Mask, query: Tensor, key: Tensor, value: Tensor, spans: Spans
     ) -> Tensor:
-        if mask.window:
-            blocks = list(window_blocks(mask.window, spans, key))
-        else:
-            blocks = plain_blocks(mask, spans, len(key))
-        counts, keys, masks = map(list, zip(*blocks, strict=True))
+        counts, keys, masks = map(list, zip(*blocks(mask, spans, key), strict=True))
         pieces = masks, _split(query, counts, 0), rows_of(key, keys), rows_of(value, keys)
         return _cat(list(map(self._block, *pieces)), 0)
 
