@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
 from mindspeed_tp.backends.cpu.random import streams
-from mindspeed_tp.backends.redirection import Redirection
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.engine.manager import PatchManager
 
 RANDOM = "megatron.core.tensor_parallel.random"
 
@@ -50,12 +49,8 @@ def call_module(call: Call, module: object) -> object:
 )
 def offload(call: Call, optimizer: torch.optim.Optimizer, offload_fraction: float) -> object:
     on_device = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    manager = PatchManager()
-    manager.apply([Redirection(torch.Tensor, "is_cuda", property(lambda t: id(t) in on_device))])
-    try:
+    with mock.patch.object(torch.Tensor, "is_cuda", property(lambda t: id(t) in on_device)):
         return call(offload_fraction=1.0)
-    finally:
-        manager.undo()
 
 
 @patch(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mindspeed_tp.backends import consensus
 from mindspeed_tp.backends.detection import installation_facts
-from mindspeed_tp.backends.redirection import Redirection, wrap
+from mindspeed_tp.backends.redirection import Redirection, in_each, wrap
 
 
 def _on_gloo(original: Callable[..., Any], default: str | None = None) -> Callable[..., Any]:
@@ -87,8 +87,5 @@ def redirections() -> list[Redirection]:
     }
     if torch.__version__ < "2.13":
         wrappers["all_reduce"] = _averaging(dist.all_reduce)
-    return wrap(dist.distributed_c10d, "_new_process_group_helper", _comparing_first) + [
-        Redirection(owner, name, wrapper)
-        for owner in (dist, dist.distributed_c10d)
-        for name, wrapper in wrappers.items()
-    ]
+    helper = wrap(dist.distributed_c10d, "_new_process_group_helper", _comparing_first)
+    return helper + in_each((dist, dist.distributed_c10d), wrappers)

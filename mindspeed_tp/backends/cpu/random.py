@@ -17,7 +17,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from mindspeed_tp.backends.redirection import Redirection, wrap
+from mindspeed_tp.backends.redirection import Redirection, in_each, wrap
 
 
 class _Streams:
@@ -97,8 +97,5 @@ def redirections() -> list[Redirection]:
         "manual_seed_all": lambda seed: set_seed(seed),
         "initial_seed": lambda: streams.device.initial_seed(),
     }
-    return wrap(torch.utils.checkpoint, "checkpoint", _replaying_checkpoint) + [
-        Redirection(owner, name, function)
-        for owner in (torch.cuda, torch.cuda.random)
-        for name, function in functions.items()
-    ]
+    checkpoint = wrap(torch.utils.checkpoint, "checkpoint", _replaying_checkpoint)
+    return checkpoint + in_each((torch.cuda, torch.cuda.random), functions)

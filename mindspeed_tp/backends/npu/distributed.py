@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
-from mindspeed_tp.backends.redirection import Redirection
+from mindspeed_tp.backends.redirection import Redirection, in_each
 
 UNREDUCIBLE = (torch.float64, torch.bool, torch.uint8)
 _HOST_REDUCTIONS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "amin", "MAX": "amax"}
@@ -72,9 +72,5 @@ def redirections() -> list[Redirection]:
         Redirection(dist, "ProcessGroupNCCL", hccl),  # Only later torch_npu does this itself.
         Redirection(options, "__init__", with_priority),
         Redirection(options, "config", SimpleNamespace()),  # accepts and ignores NCCL's tuning
-        *(
-            Redirection(owner, name, function)
-            for owner in (dist, dist.distributed_c10d)
-            for name, function in reductions.items()
-        ),
+        *in_each((dist, dist.distributed_c10d), reductions),
     ]
