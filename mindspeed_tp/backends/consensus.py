@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from torch.distributed import Store
@@ -25,11 +26,7 @@ def require_same(
     subject: str, facts: Mapping[str, object], store: Store, members: list[int], rank: int
 ) -> None:
     """Raises on all `members` (global ranks) unless they all pass the same `facts`."""
-
-    def judge(reports: list[dict[str, Any]]) -> str | None:
-        differences = (_difference(subject, reports[0], each) for each in reports)
-        return next(filter(None, differences), None)
-
+    judge = partial(_first_difference, subject)
     if result := agree(subject, {"rank": rank, "facts": facts}, judge, store, members, rank):
         raise UnsupportedError(result)
 
@@ -87,17 +84,18 @@ def _ask(topic: str, message: str, reply_to: str, store: Store, rank: int, ranks
     raise RuntimeError("timed out")
 
 
-def _difference(subject: str, one: dict[str, Any], other: dict[str, Any]) -> str | None:
-    facts, others = one["facts"], other["facts"]
-    differences = [
-        f"{name} is {facts.get(name)} on rank {one['rank']} and {others.get(name)} on rank "
-        f"{other['rank']}"
-        for name in facts | others
-        if facts.get(name) != others.get(name)
-    ]
-    if not differences:
-        return None
-    return (
-        f"The ranks disagree on their {subject}: {'; '.join(differences)}. "
-        "Give them all the same installation, environment and flags."
-    )
+def _first_difference(subject: str, reports: list[dict[str, Any]]) -> str | None:
+    first, facts = reports[0]["rank"], reports[0]["facts"]
+    for report in reports[1:]:
+        rank, others = report["rank"], report["facts"]
+        differences = [
+            f"{name} is {facts.get(name)} on rank {first} and {others.get(name)} on rank {rank}"
+            for name in facts | others
+            if facts.get(name) != others.get(name)
+        ]
+        if differences:
+            return (
+                f"The ranks disagree on their {subject}: {'; '.join(differences)}. "
+                "Give them all the same installation, environment and flags."
+            )
+    return None

@@ -7,7 +7,6 @@ busy ones. Every rank works out the same tasks, without communication.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -91,11 +90,9 @@ def tasks_for(call: Call, balancing_cost: Cost | None) -> tuple[Task, ...] | Non
 
 def loads(call: Call, tasks: tuple[Task, ...] | None) -> list[int]:
     """Returns each rank's multiply-adds, including the linears around attention."""
-    queries, pairs = call.queries, Counter[int]()
+    queries, pairs = call.queries, [0] * len(call.projections)
     if tasks is None:
-        pairs.update(
-            {r: len(heads) * queries.pairs for r, heads in enumerate(call.layout.heads_by_rank)}
-        )
+        pairs = [len(heads) * queries.pairs for heads in call.layout.heads_by_rank]
     for task in tasks or ():
         per_head = queries.pairs_before(task.rows.stop) - queries.pairs_before(task.rows.start)
         pairs[task.worker] += len(task.heads) * per_head

@@ -24,6 +24,7 @@ class Target:
         self.path, self.owner, self.name = path, owner, name
         self.original: Callable[..., Any] = getattr(owner, name)
         self.is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+        self.is_method = isinstance(owner, type) and not self.is_static
         self.is_inherited = name not in vars(owner)
         parameters = _signature(owner, name).parameters.values()
         self.positions = {
@@ -34,10 +35,6 @@ class Target:
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters)
-
-    @property
-    def is_method(self) -> bool:
-        return isinstance(self.owner, type) and not self.is_static
 
 
 class Call:

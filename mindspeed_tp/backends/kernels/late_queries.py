@@ -41,16 +41,14 @@ class LateQueries(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, lse = ctx.saved_tensors
-        queries, keys, values = zip(
-            *(
-                _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                    gradient, query, k, v, output, lse, 0.0, causal, scale=ctx.scale
-                )
-                for k, v, causal in _parts(query, key, value)
-            ),
-            strict=True,
+        (earlier_q, earlier_k, earlier_v), (own_q, own_k, own_v) = (
+            _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                gradient, query, k, v, output, lse, 0.0, causal, scale=ctx.scale
+            )
+            for k, v, causal in _parts(query, key, value)
         )
-        return queries[0].add_(queries[1]), torch.cat(keys, 2), torch.cat(values, 2), None
+        keys, values = torch.cat([earlier_k, own_k], 2), torch.cat([earlier_v, own_v], 2)
+        return earlier_q.add_(own_q), keys, values, None
 
 
 def _parts(query: Tensor, key: Tensor, value: Tensor) -> list[tuple[Tensor, Tensor, bool]]:
