@@ -146,8 +146,7 @@ def require(part: str) -> None:
 def _lacks(names: list[str], outcome: str = "patched nothing") -> PatchError:
     return PatchError(
         f"mindspeed-tp {outcome}, because megatron-core {megatron_version()} lacks "
-        f"{', '.join(names)}. Install another of the versions in mindspeed-tp's README, such as "
-        "0.16.1."
+        f"{', '.join(names)}. Install another version from docs/backends.md, such as 0.16.1."
     )
 
 
