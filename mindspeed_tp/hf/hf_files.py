@@ -51,23 +51,14 @@ def weight_files(folder: Path) -> list[Path]:
 
 def new_weight_files(folder: Path, headers: dict[str, Header], max_shard_size: int) -> Writer:
     """Creates files of up to `max_shard_size` bytes. A larger tensor gets its own file."""
-    shards: list[dict[str, Header]] = [{}]
-    filled = 0
-    for name, header in headers.items():
-        if shards[-1] and filled + header.nbytes > max_shard_size:
-            shards.append({})
-            filled = 0
-        shards[-1][name] = header
-        filled += header.nbytes
-    if len(shards) == 1:
-        return Writer({folder / WEIGHTS: headers})
-    files = {
-        folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard
-        for number, shard in enumerate(shards, 1)
-    }
-    index = {
-        "metadata": {"total_size": sum(header.nbytes for header in headers.values())},
-        "weight_map": {name: file.name for file, shard in files.items() for name in shard},
-    }
-    (folder / INDEX).write_text(json.dumps(index, indent=2))
-    return Writer(files)
+    split = hub.optional_import("huggingface_hub", "hf").split_state_dict_into_shards_factory(
+        headers,
+        get_storage_size=lambda header: header.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+    )
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
+    files = split.filename_to_tensors.items()
+    return Writer({folder / file: {name: headers[name] for name in names} for file, names in files})
