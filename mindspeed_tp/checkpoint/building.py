@@ -47,7 +47,9 @@ def _config(architecture: Architecture, options: Settings, of_user: Settings) ->
         "transformer_impl": "local",
         "perform_initialization": False,
     }
+    kind = ConfigWithYarn if architecture["position_embedding_type"] == "yarn" else ConfigWithExtras
     if architecture.sizes.shape.latent:
+        kind = LatentConfigWithExtras
         # Set both even if unset, since the config class has other defaults than the flags.
         options |= {name: architecture[name] for name in ("rotary_base", "q_lora_rank")}
     sizes = _group_sizes(architecture)
@@ -57,9 +59,6 @@ def _config(architecture: Architecture, options: Settings, of_user: Settings) ->
                 f"{name} is {of_user[name]}, but Megatron's process groups have {size}. "
                 "Give it to initialize_model_parallel instead."
             )
-    kind = ConfigWithYarn if architecture["position_embedding_type"] == "yarn" else ConfigWithExtras
-    if architecture.sizes.shape.latent:
-        kind = LatentConfigWithExtras
     # Pass the extras even if there are none, or those of the job's flags would apply.
     return kind(**options | of_user | sizes, mindspeed_tp_extras=architecture.extras)
 
@@ -79,10 +78,8 @@ def _group_sizes(architecture: Architecture) -> Settings:
         "pipeline_model_parallel_size": parallel_state.get_pipeline_model_parallel_world_size(),
         "virtual_pipeline_model_parallel_size": chunks,
     }
-    return sizes | (_expert_groups(architecture) if architecture.sizes.shape.experts else {})
-
-
-def _expert_groups(architecture: Architecture) -> Settings:
+    if not architecture.sizes.shape.experts:
+        return sizes
     ranks = parallel_state.get_expert_tensor_parallel_world_size()
     if architecture["expert_tensor_parallel_size"] not in (None, ranks):
         raise UnsupportedError(
@@ -90,7 +87,7 @@ def _expert_groups(architecture: Architecture) -> Settings:
             "Call initialize_model_parallel with expert_tensor_parallel_size=1, and spread the "
             "experts by expert_model_parallel_size."
         )
-    return {
+    return sizes | {
         "expert_tensor_parallel_size": ranks,
         "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
     }

@@ -49,10 +49,8 @@ def export_hf(
     overwrite: bool = False,
 ) -> None:
     """Writes a folder for `from_pretrained`. `like` gives the config and tokenizer."""
-    limit, iteration = (
-        hf_files.parse_size(max_shard_size),
-        torch_dist.iteration_folder(Path(checkpoint)),
-    )
+    limit = hf_files.parse_size(max_shard_size)
+    iteration = torch_dist.iteration_folder(Path(checkpoint))
     if like is None:
         like = iteration.resolve().parent / TEMPLATE_FOLDER
         if not like.is_dir():

@@ -43,7 +43,7 @@ def load_hf(model: Module | Sequence[Module], source: str | Path) -> None:
     shards, weights = _Shards(model), Source(source)
     weights.mapping.check_fits(shards.shapes, "The model")
     for entry in weights.mapping.entries(weights.naming, stored=shards.shapes):
-        if pieces := shards.pieces(entry):
+        if pieces := shards.pieces[entry.key, entry.place]:
             whole = weights.read(entry)
             for piece, region, _ in pieces:
                 values = whole[region]
@@ -118,7 +118,8 @@ class _Shards:
             number: unwrap_model(chunk).sharded_state_dict() for number, chunk in enumerate(chunks)
         }
         mapping.apply_factories(described)
-        self._pieces = defaultdict(list)
+        #: By key and place: each local shard, its slices, and whether it is the main replica.
+        self.pieces = defaultdict(list)
         local = {}
         for shard in dict_utils.nested_values(described):
             if isinstance(shard, mapping.ShardedTensor):
@@ -127,21 +128,17 @@ class _Shards:
                 starts = shard.global_offset[stacked:]
                 region = tuple(slice(a, a + n) for a, n in zip(starts, data.shape, strict=True))
                 main = mapping.is_main_replica(shard.replica_id)
-                self._pieces[shard.key, shard.global_offset[:stacked]].append((data, region, main))
+                self.pieces[shard.key, shard.global_offset[:stacked]].append((data, region, main))
                 local[shard.key] = tuple(shard.global_shape), shard.dtype
         of_all_ranks: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(of_all_ranks, local)
         self.shapes = {key: shape for each in of_all_ranks for key, (shape, _) in each.items()}
         self.dtypes = {key: dtype for each in of_all_ranks for key, (_, dtype) in each.items()}
 
-    def pieces(self, entry: Entry) -> list[tuple[Tensor, tuple[slice, ...], bool]]:
-        """Returns each local shard, its slices of the entry, and whether it is the main replica."""
-        return self._pieces[entry.key, entry.place]
-
     def gather(self, key: str, place: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
         """Returns the whole tensor on rank 0, trimmed to `shape`. All ranks must call it."""
         whole = torch.zeros(shape, dtype=self.dtypes[key], device=torch.cuda.current_device())
-        for piece, region, main in self._pieces[key, place]:
+        for piece, region, main in self.pieces[key, place]:
             if main:
                 whole[region] = piece[: len(whole[region])]
         # Each byte is set on one rank only, so summing bytes changes no bit.

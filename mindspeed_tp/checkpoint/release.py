@@ -29,27 +29,12 @@ def write(
     read: Callable[[Entry], Tensor],
 ) -> None:
     """Writes the weights so that `--load root` starts training from them, at iteration 0."""
-    by_index, items = {}, []
-    for entry in entries:
-        chunk = chunk_of(entry)
-        size, index = Size(entry.stack + entry.shape), MetadataIndex(entry.key, chunk.offsets)
-        data = TensorWriteData(chunk, TensorProperties(dtypes[entry.key]), size)
-        items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-        by_index[index] = entry
-    empty = (key for entry in entries for key in _extra_states(entry))
-    items += [dcp.WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in empty]
-    torch.save([None], nothing := io.BytesIO())
-
-    def resolve(index: MetadataIndex) -> Tensor | io.BytesIO:
-        entry = by_index.get(index)
-        return read(entry).contiguous().view(chunk_of(entry).sizes) if entry else nothing
-
-    folder = root / "release"
+    folder, planner = root / "release", _OneAtATime(entries, dtypes, read)
     writer = _InSmallFiles(folder, sync_files=False, per_thread_copy_ahead=0)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
-            dcp.save({}, storage_writer=writer, planner=_OneAtATime(items, resolve), no_dist=True)
+            dcp.save({}, storage_writer=writer, planner=planner, no_dist=True)
     except dcp.CheckpointException as failure:
         error, _ = failure.failures[0]
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
@@ -74,13 +59,23 @@ class _OneAtATime(dcp.DefaultSavePlanner):
     """Plans from shapes alone, and asks for each tensor only when it is written."""
 
     def __init__(
-        self, items: list[dcp.WriteItem], resolve: Callable[[MetadataIndex], Tensor | io.BytesIO]
+        self, entries: list[Entry], dtypes: dict[str, torch.dtype], read: Callable[[Entry], Tensor]
     ) -> None:
         super().__init__()
-        self._items, self._resolve = items, resolve
+        self._entries = {MetadataIndex(each.key, chunk_of(each).offsets): each for each in entries}
+        self._dtypes, self._read = dtypes, read
+        self._empty_state = io.BytesIO()
+        torch.save([None], self._empty_state)
 
     def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan(self._items, planner_data={})
+        items = []
+        for index, entry in self._entries.items():
+            properties = TensorProperties(self._dtypes[entry.key])
+            data = TensorWriteData(chunk_of(entry), properties, Size(entry.stack + entry.shape))
+            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+        empty = (key for entry in self._entries.values() for key in _extra_states(entry))
+        items += [dcp.WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in empty]
+        return dcp.SavePlan(items, planner_data={})
 
     def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[Any, dcp.Metadata]:
         """Skips torch's search for overlapping chunks, which is quadratic in the experts."""
@@ -88,7 +83,9 @@ class _OneAtATime(dcp.DefaultSavePlanner):
         return plans, replace(metadata, planner_data={})
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor | io.BytesIO:
-        return self._resolve(write_item.index)
+        if entry := self._entries.get(write_item.index):
+            return self._read(entry).contiguous().view(chunk_of(entry).sizes)
+        return self._empty_state
 
 
 class _InSmallFiles(dcp.FileSystemWriter):

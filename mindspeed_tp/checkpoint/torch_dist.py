@@ -48,11 +48,9 @@ def read_metadata(folder: Path) -> dcp.Metadata:
         metadata = dcp.FileSystemReader(folder).read_metadata()
     except Exception as error:  # Unpickling a damaged file can raise anything.
         raise ValueError(f"{folder / '.metadata'} cannot be read: {error!r}.") from error
-    ends: dict[str, int] = {}
+    ends: dict[str, int] = defaultdict(int)
     for place in metadata.storage_data.values():
-        ends[place.relative_path] = max(
-            ends.get(place.relative_path, 0), place.offset + place.length
-        )
+        ends[place.relative_path] = max(ends[place.relative_path], place.offset + place.length)
     for name, end in ends.items():
         size = (folder / name).stat().st_size if (folder / name).is_file() else None
         if size is None or size < end:

@@ -103,14 +103,12 @@ def _values_in(args: Any, name: str) -> list[Any]:
 
 
 def _difference(found: list[Any], model: Architecture, name: str) -> str | None:
-    option, wanted = OPTIONS[name], model[name]
+    option, wanted, layers = OPTIONS[name], model[name], model.sizes.layers
     if option.role is not Role.MATHS or not model.is_affected_by(name):
         return None
     for value in found or [None] * (name in ONLY_IF_GIVEN):
         value = option.default if value is None else value
-        if option.canonical(value, model.sizes.layers) != option.canonical(
-            wanted, model.sizes.layers
-        ):
+        if option.canonical(value, layers) != option.canonical(wanted, layers):
             return f"--{flag_of(name)} ({as_text(value)}), not {as_text(wanted)}"
     return None
 
