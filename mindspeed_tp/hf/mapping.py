@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -18,7 +18,7 @@ from mindspeed_tp.hf.architecture import Architecture
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families import FAMILIES
 from mindspeed_tp.hf.families.family import EXPERT, Family
-from mindspeed_tp.hf.tensors import EXPERTS, LAYERS, OUTPUT, WORDS, Shapes
+from mindspeed_tp.hf.tensors import EXPERTS, LAYERS, OUTPUT, WORDS, Shapes, require_shapes
 from mindspeed_tp.hf.transforms import SAME, Transform
 from mindspeed_tp.layout import ModelShape
 from mindspeed_tp.layout.alternatives import round_up
@@ -57,9 +57,6 @@ class Entry:
     row: int | None
     transform: Transform = field(compare=False)
     model: ModelShape = field(compare=False)
-
-    def join(self, read: Callable[[str, int | None], Tensor]) -> Tensor:
-        return self.transform.join([read(name, self.row) for name in self.names], self.model)
 
     def split(self, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         return zip(self.names, self.transform.split(tensor, self.model), strict=True)
@@ -144,15 +141,12 @@ class Mapping:
             for unit in (1, multiple)
             for ranks in range(1, self.architecture.sizes.shape.heads + 1)
         }
-        problems = []
-        for key in sorted(expected.keys() | shapes.keys()):
-            found, wanted = shapes.get(key), expected.get(key)
-            if found and wanted and key in (WORDS, OUTPUT) and found[0] in paddings:
-                found = (wanted[0], *found[1:])
-            if found != wanted:
-                problems.append(f"{key} is {found or 'absent'}, not {wanted or 'absent'}")
-        if problems:
-            raise ValueError(f"{holder} does not fit the config.json: {'; '.join(problems[:4])}.")
+        unpadded = {
+            key: (expected[key][0], *shapes[key][1:])
+            for key in {WORDS, OUTPUT} & shapes.keys() & expected.keys()
+            if shapes[key][0] in paddings
+        }
+        require_shapes(shapes | unpadded, expected, f"{holder} does not fit the config.json")
 
 
 def _family_of(config: dict[str, Any]) -> Family:

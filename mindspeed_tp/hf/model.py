@@ -19,7 +19,7 @@ from mindspeed_tp import environment
 from mindspeed_tp.hf import companions, hf_files, hub, published
 from mindspeed_tp.hf.mapping import LM_HEAD, Entry, Mapping, Naming
 from mindspeed_tp.hf.tensor_files import DTYPES, Header, Stored, Writer, tensors_in
-from mindspeed_tp.hf.tensors import WORDS
+from mindspeed_tp.hf.tensors import WORDS, require_shapes
 
 NAMING, _BUFFERS = "mindspeed_tp_naming.json", "buffers.safetensors"
 _NAMING_FORMAT = 1
@@ -69,15 +69,7 @@ class Source:
         words = next(entry for entry in self.entries if entry.key == WORDS)
         if self.naming.tied_copy:
             expected[LM_HEAD] = words.shape
-        problems = [
-            f"{name} is {found.get(name, 'absent')}, not {expected.get(name, 'absent')}"
-            for name in sorted(expected.keys() | found.keys())
-            if found.get(name) != expected.get(name)
-        ]
-        if problems:
-            raise ValueError(
-                f"{self.folder} does not fit its config.json: {'; '.join(problems[:4])}."
-            )
+        require_shapes(found, expected, f"{self.folder} does not fit its config.json")
         if self.naming.tied_copy and not self._weights[LM_HEAD].read().equal(self.read(words)):
             raise ValueError(
                 f"{LM_HEAD} differs from the embedding: set tie_word_embeddings to false."
@@ -99,20 +91,17 @@ class Source:
         return {key: reduce(torch.promote_types, dtypes) for key, dtypes in by_key.items()}
 
     def read(self, entry: Entry) -> Tensor:
-        return entry.join(lambda name, row: self._weights[name].read(row))
+        parts = [self._weights[name].read(entry.row) for name in entry.names]
+        return entry.transform.join(parts, entry.model)
 
     def write_template(self, folder: Path) -> None:
         """Writes what an export needs beside the weights: config, tokenizer and tensor names."""
         folder.mkdir()
         companions.copy(self.folder, folder)
         _write_config(self.mapping.config, folder)
-        naming = {
-            "format": _NAMING_FORMAT,
-            "base": self.naming.base,
-            "tied_copy": self.naming.tied_copy,
-        }
-        if self.naming.fused_experts:  # Left out if false, so that the file equals older copies.
-            naming["fused_experts"] = True
+        naming = {"format": _NAMING_FORMAT, **self.naming._asdict()}
+        if not self.naming.fused_experts:  # Left out, so that the file equals older copies.
+            del naming["fused_experts"]
         (folder / NAMING).write_text(json.dumps(naming))
         if self._buffers:
             _copy(self._buffers, Writer({folder / _BUFFERS: _headers(self._buffers)}))

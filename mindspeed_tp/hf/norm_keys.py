@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import NamedTuple
 
-
-class Names(NamedTuple):
-    local: str
-    fused: str
-
-
-ATTENTION_NORM = Names("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
-MLP_NORM = Names("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+# Each pair has the local name first, and the fused name second.
+ATTENTION_NORM = ("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
+MLP_NORM = ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
 LATENT_NORMS = (
-    Names("self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),
-    Names("self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"),
+    ("self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),
+    ("self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"),
 )
 
 

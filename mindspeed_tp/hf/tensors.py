@@ -19,6 +19,17 @@ ATTENTION, MLP, ROUTER = "self_attention.", "mlp.", "mlp.router."
 EXPERTS, SHARED = "mlp.experts.experts.", "mlp.shared_experts."
 
 
+def require_shapes(found: Shapes, expected: Shapes, message: str) -> None:
+    """Raises with `message` and the first few differences, if there are any."""
+    problems = [
+        f"{name} is {found.get(name, 'absent')}, not {expected.get(name, 'absent')}"
+        for name in sorted(expected.keys() | found.keys())
+        if found.get(name) != expected.get(name)
+    ]
+    if problems:
+        raise ValueError(f"{message}: {'; '.join(problems[:4])}.")
+
+
 def names_its_layer(key: str) -> bool:
     return re.match(rf"{re.escape(LAYERS)}\d", key) is not None
 
