@@ -11,7 +11,6 @@ from mindspeed_tp.hf.families import (
     mistral,
     phi,
     qwen,
-    qwen_moe,
     smollm,
 )
 
@@ -22,8 +21,8 @@ FAMILIES = {
     "mixtral": mistral.MIXTRAL,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
-    "qwen2_moe": qwen_moe.QWEN2_MOE,
-    "qwen3_moe": qwen_moe.QWEN3_MOE,
+    "qwen2_moe": qwen.QWEN2_MOE,
+    "qwen3_moe": qwen.QWEN3_MOE,
     "deepseek_v3": deepseek.DEEPSEEK_V3,
     "glm": glm.GLM,
     "glm4": glm.GLM4,
