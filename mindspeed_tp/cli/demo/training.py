@@ -37,9 +37,7 @@ def losses_beside_one_rank(job: Job) -> tuple[list[float], list[float]]:
     parallel_state.initialize_model_parallel(dist.get_world_size())
     sharded = train(job)
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(1)
-    with stock_megatron():
-        return sharded, train(job)
+    return sharded, train_stock(job, title="")
 
 
 def train_sharded(job: Job) -> list[float]:
@@ -54,10 +52,10 @@ def train_sharded(job: Job) -> list[float]:
     return train(job, f"TP {ranks}")
 
 
-def train_stock(job: Job) -> list[float]:
+def train_stock(job: Job, title: str = "stock, 1 rank") -> list[float]:
     parallel_state.initialize_model_parallel(1)
     with stock_megatron():
-        return train(job, "stock, 1 rank")
+        return train(job, title)
 
 
 def _stock_error(job: Job) -> str:

@@ -124,7 +124,8 @@ def run(flags: argparse.Namespace) -> int:
         "left_out": left_out,
     }
     if flags.plot:
-        if _is_config(Path(flags.plot), flags):
+        plot, from_config = Path(flags.plot), not _has_megatrons_flags(flags)
+        if from_config and plot.exists() and plot.samefile(hub.config_file(flags.model)):
             raise ValueError(f"--plot {flags.plot} is the model's config. Choose another file.")
         from mindspeed_tp.cli.plan.picture import draw
 
@@ -186,11 +187,6 @@ def _sizes(model: ModelSizes) -> dict[str, Any]:
     if shape.latent:
         sizes["latent"] = shape.latent._asdict()
     return sizes
-
-
-def _is_config(file: Path, flags: argparse.Namespace) -> bool:
-    from_config = flags.model and not flags.other_flags
-    return bool(from_config) and file.exists() and file.samefile(hub.config_file(flags.model))
 
 
 def _has_megatrons_flags(flags: argparse.Namespace) -> bool:

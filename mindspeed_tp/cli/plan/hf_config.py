@@ -138,8 +138,6 @@ def _measure(config: Config) -> ModelSizes | None:
     hub.optional_import("transformers", "hf", f"Planning model_type {model_type}")
     from mindspeed_tp.cli.plan import meta_model
 
-    if not meta_model.is_causal_lm(model_type):
-        return None
     if model_type == "mpt":  # Its remote code obeys these keys, and transformers does not.
         config.require("expansion_ratio", 4, None)
         if config.gives("attn_config"):

@@ -16,17 +16,14 @@ from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.layout import ModelShape, limits
 
 
-def is_causal_lm(model_type: str) -> bool:
-    """Returns whether the installed transformers has a causal language model of this type."""
-    auto = hub.optional_import("transformers.models.auto.modeling_auto", "hf")
-    return model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-
-def measure(config: Config) -> ModelSizes:
-    """Returns the sizes of the model that transformers builds from `config`.
+def measure(config: Config) -> ModelSizes | None:
+    """Returns the sizes of the causal language model that transformers builds, if it has one.
 
     Refuses the model unless these sizes account for every one of its matrices.
     """
+    auto = hub.optional_import("transformers.models.auto.modeling_auto", "hf")
+    if config["model_type"] not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return None
     loaded = completion.load(config.values)
     if loaded.is_encoder_decoder:
         raise _refusal(config, "an encoder and a decoder")

@@ -17,7 +17,7 @@ def as_text(report: dict[str, Any]) -> str:
     parts += [_ranks_table(entry, model) for entry in report["plans"]]
     parts.append(
         f"Predicted device use at sequence {report['sequence_length']}, from FLOPs alone\n"
-        f"{_device_use_table(report['plans'])}"
+        + _table([_device_use_row(entry) for entry in report["plans"]])
     )
     if any(entry["layers"] == "unaligned" for entry in report["plans"]):
         parts.append(
@@ -69,8 +69,7 @@ def _ranks_table(entry: dict[str, Any], model: dict[str, Any]) -> str:
             title += f", with the vocabulary padded to {padded}"
     rows = [_rank_row(rank, held, model) for rank, held in enumerate(entry["ranks"])]
     devices = f" on {len(rows)} devices" if len(rows) > entry["tp"] else ""
-    cells = table(list(rows[0]), (list(row.values()) for row in rows))
-    return f"TP {entry['tp']}{devices}: {title}\n{cells}"
+    return f"TP {entry['tp']}{devices}: {title}\n{_table(rows)}"
 
 
 def _rank_row(rank: int, held: dict[str, Any], model: dict[str, Any]) -> dict[str, object]:
@@ -94,29 +93,20 @@ def _rank_row(rank: int, held: dict[str, Any], model: dict[str, Any]) -> dict[st
     }
 
 
-def _device_use_table(plans: list[dict[str, Any]]) -> str:
-    rows = [
-        (
-            entry["tp"],
-            f"{entry['device_use']:.0%}",
-            "{device_use_without:.0%} / {device_use_with:.0%}".format(**entry["sharing"]),
-            "{device_use:.0%} ({heads}/{groups})".format(**entry["padded"]),
-            _smaller(entry["largest_dividing"]),
-        )
-        for entry in plans
-    ]
-    header = (
-        "mindspeed-tp",
-        "balancing off / on",
-        "padded (heads/groups)",
-        "largest TP that divides",
-    )
-    return table(("TP", *header), rows)
+def _device_use_row(entry: dict[str, Any]) -> dict[str, object]:
+    both, smaller = entry["sharing"], entry["largest_dividing"]
+    experts = f", EP {smaller['ep']}" if "ep" in smaller else ""
+    return {
+        "TP": entry["tp"],
+        "mindspeed-tp": f"{entry['device_use']:.0%}",
+        "balancing off / on": "{device_use_without:.0%} / {device_use_with:.0%}".format(**both),
+        "padded (heads/groups)": "{device_use:.0%} ({heads}/{groups})".format(**entry["padded"]),
+        "largest TP that divides": f"{smaller['device_use']:.0%} (TP {smaller['tp']}{experts})",
+    }
 
 
-def _smaller(job: dict[str, Any]) -> str:
-    experts = f", EP {job['ep']}" if "ep" in job else ""
-    return f"{job['device_use']:.0%} (TP {job['tp']}{experts})"
+def _table(rows: list[dict[str, object]]) -> str:
+    return table(list(rows[0]), (list(row.values()) for row in rows))
 
 
 def _millions(count: int) -> str:
