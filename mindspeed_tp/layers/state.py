@@ -6,7 +6,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
-from weakref import WeakSet, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch.utils.hooks import RemovableHandle
 
@@ -17,7 +17,7 @@ from mindspeed_tp.layout.decision import Unaligned
 ATTRIBUTE = "tp_state"
 
 #: All objects that have a state, and those of them whose parameters are not in the index yet.
-layers: WeakSet[Any] = WeakSet()
+layers: WeakKeyDictionary[Any, None] = WeakKeyDictionary()  # ordered alike on all ranks
 unindexed_layers: WeakSet[Any] = WeakSet()
 
 
@@ -47,7 +47,7 @@ class LayerState:
     token_split: Split | None = None
 
     def __post_init__(self) -> None:
-        layers.add(self.layer())
+        layers[self.layer()] = None
         unindexed_layers.add(self.layer())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LayerState:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import Tensor
+from torch.nn import Parameter
 
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.checkpoints import Entry, pieces_of, placed_by, with_section_keys
@@ -22,7 +23,8 @@ from mindspeed_tp_patches.policy import modules
 )
 def place_shard(call: Call, tensor: Tensor) -> Entry:
     """All split parameters pass through here: linears, tied copies, sinks and bare parameters."""
-    spec = parameters.spec_of(tensor)
+    # A search for a tensor that no layer has would visit every layer.
+    spec = parameters.spec_of(tensor) if isinstance(tensor, Parameter) else None
     return call() if spec is None or spec.is_stock else placed_by(spec, call())
 
 
