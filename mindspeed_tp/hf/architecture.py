@@ -21,7 +21,13 @@ class Architecture:
     @classmethod
     def of(cls, sizes: ModelSizes, settings: Settings) -> Architecture:
         """Combines the options that follow from `sizes` with the family's other `settings`."""
-        both = _of_sizes(sizes) | settings
+        shape, fields = sizes.shape, dict(sizes.fields)
+        fields["swiglu"] = fields.pop("gated_linear_unit")
+        if shape.groups == shape.heads:  # Both are Megatron's defaults, which need no flag.
+            del fields["num_query_groups"]
+        if not shape.has_dense_mlp:
+            del fields["moe_layer_freq"]
+        both = fields | settings
         return cls(sizes, {name: value for name, value in both.items() if value is not None})
 
     def __getitem__(self, name: str) -> Any:
@@ -56,36 +62,3 @@ class Architecture:
         """Returns the model's flags for Megatron's `pretrain_gpt.py`."""
         words = [word for each in self.options().items() for word in as_words(*each)]
         return words + self.extras.as_flags()
-
-
-def _of_sizes(sizes: ModelSizes) -> Settings:
-    shape = sizes.shape
-    settings: Settings = {
-        "num_layers": sizes.layers,
-        "hidden_size": shape.hidden,
-        "ffn_hidden_size": shape.ffn,
-        "num_attention_heads": shape.heads,
-        "kv_channels": shape.head_size,
-        "num_query_groups": None if shape.groups == shape.heads else shape.groups,
-        "vocab_size": shape.vocabulary,
-        "share_embeddings_and_output_weights": sizes.tied,
-        "swiglu": shape.gated,
-    }
-    if latent := shape.latent:
-        settings |= {
-            "multi_latent_attention": True,
-            "q_lora_rank": latent.query_down,
-            "kv_lora_rank": latent.key_value_down - latent.rotary_key,
-            "qk_head_dim": latent.query_per_head - latent.rotary_key,
-            "qk_pos_emb_head_dim": latent.rotary_key,
-            "v_head_dim": latent.value_per_head,
-        }
-    if experts := shape.experts:
-        settings |= {
-            "num_moe_experts": experts.number,
-            "moe_ffn_hidden_size": experts.width,
-            "moe_layer_freq": None if experts.in_every_layer else list(sizes.layer_kinds),
-            "moe_shared_expert_intermediate_size": experts.shared_width,
-            "moe_router_topk": sizes.top_k,
-        }
-    return settings

@@ -97,7 +97,7 @@ class Mapping:
     def entries(self, naming: Naming, stored: Collection[str] | None = None) -> list[Entry]:
         """Lists all entries in the model's order, under the keys in `stored` or else TE's."""
         model = self.architecture
-        kinds = model.sizes.layer_kinds or (0,) * model.sizes.layers
+        kinds = model.sizes.fields.get("moe_layer_freq", [0] * model.sizes.layers)
         stacks = len(set(kinds)) == 1
         if stored is not None:
             stacks = stacks and not any(map(tensors.names_its_layer, stored))

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import Any
 
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.layout import ModelShape, cost, limits
 from mindspeed_tp.layout.cost import WeightCounts
-from mindspeed_tp.layout.model import Experts, Latent
 
-TIED = "tie_word_embeddings"
+#: Whether the output layer uses the embedding's weight, in Hugging Face's words and in Megatron's.
+TIED, TIED_FIELD = "tie_word_embeddings", "share_embeddings_and_output_weights"
 _GROUPS, _HEAD_SIZE, _TOP_K = "num_key_value_heads", "head_dim", "num_experts_per_tok"
 
 
@@ -23,52 +25,60 @@ _GROUPS, _HEAD_SIZE, _TOP_K = "num_key_value_heads", "head_dim", "num_experts_pe
 class ModelSizes:
     """The sizes of a whole model, from a Hugging Face config or from Megatron's flags."""
 
-    shape: ModelShape
-    layers: int
-    #: Whether the output layer uses the embedding's weight.
-    tied: bool
-    #: The number of parameters in matrices that are never split, such as position embeddings.
-    replicated: int = 0
+    #: By the names of Megatron's config, with `vocab_size` and `TIED_FIELD` beside them.
+    fields: dict[str, Any]
+    #: The parameters in matrices outside the layers that are never split, such as for positions.
+    other_parameters: int = 0
     #: A sentence for each thing that the input left open and that was assumed.
     assumed: tuple[str, ...] = ()
-    #: For each layer, 1 if it has experts and 0 if not. Empty for a dense model.
-    layer_kinds: tuple[int, ...] = ()
-    #: The number of experts that each token is routed to.
-    top_k: int = 0
+
+    @cached_property
+    def shape(self) -> ModelShape:
+        return ModelShape.of_config(SimpleNamespace(**self.fields), 1, self.fields["vocab_size"])
 
     @property
+    def layers(self) -> int:
+        return self.fields["num_layers"]
+
+    @property
+    def tied(self) -> bool:
+        return self.fields[TIED_FIELD]
+
+    @property
+    def top_k(self) -> int:
+        return self.fields.get("moe_router_topk", 0)
+
+    @cached_property
     def expert_layers(self) -> int:
-        return sum(self.layer_kinds)
+        return sum(self.fields.get("moe_layer_freq", ()))
+
+    @property
+    def replicated(self) -> int:
+        """The number of parameters in all matrices that are never split."""
+        routers = self.expert_layers * cost.router(self.shape)
+        return self.other_parameters + routers + self.layers * cost.down_projections(self.shape)
+
+    def changed(self, **fields: Any) -> ModelSizes:
+        return replace(self, fields=self.fields | fields)
 
     def with_experts(
         self, number: int, width: int, shared_width: int | None, kinds: Iterable[int], top_k: int
     ) -> ModelSizes:
         """Returns a copy with `number` experts in each layer whose entry in `kinds` is true."""
-        kinds = tuple(map(int, kinds))
-        if not any(kinds):
+        if not any(kinds := list(map(int, kinds))):
             return self
         if top_k > number:
             raise ValueError(
                 f"Each token would be routed to {top_k} of {number} experts. Lower "
                 "--moe-router-topk, or num_experts_per_tok in config.json."
             )
-        experts = Experts(width, 1, shared_width or None, all(kinds), number)
-        shape = replace(self.shape, experts=experts)
-        routers = self.replicated + sum(kinds) * cost.router(shape)
-        return replace(self, shape=shape, replicated=routers, layer_kinds=kinds, top_k=top_k)
-
-    def with_latent_attention(
-        self, query_rank: int | None, kv_rank: int, plain: int, rotary: int, value: int
-    ) -> ModelSizes:
-        """Returns a copy with multi-latent attention.
-
-        A head's key has `plain` features without RoPE and `rotary` features with it. Its value
-        has `value` features. `query_rank` is None if queries have no down-projection.
-        """
-        latent = Latent(query_rank, kv_rank + rotary, plain + rotary, plain + value, value)
-        shape = replace(self.shape, groups=self.shape.heads, output_gate=False, latent=latent)
-        down = self.replicated + self.layers * cost.down_projections(shape)
-        return replace(self, shape=shape, replicated=down)
+        return self.changed(
+            num_moe_experts=number,
+            moe_ffn_hidden_size=width,
+            moe_shared_expert_intermediate_size=shared_width or None,
+            moe_layer_freq=kinds,
+            moe_router_topk=top_k,
+        )
 
     def assuming(self, *sentences: str) -> ModelSizes:
         return replace(self, assumed=(*self.assumed, *sentences))
@@ -126,23 +136,20 @@ def read(config: Config, keys: SizeKeys) -> ModelSizes:
     heads = config.size(*keys.heads, limit=limits.MAX_HEADS)
     if hidden < heads and not config.gives(*keys.head_size):
         raise ValueError(f"{config.file} has {heads} heads, but a hidden size of only {hidden}.")
-    shape = ModelShape(
-        hidden=hidden,
-        heads=heads,
-        groups=size(keys.groups, derived=heads),
-        head_size=size(keys.head_size, derived=hidden // heads),
-        ffn=size(keys.ffn, derived=None if keys.gated else 4 * hidden),
-        gated=keys.gated,
-        vocabulary=config.size(*keys.vocabulary),
-    )
+    fields = {
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_query_groups": size(keys.groups, derived=heads),
+        "kv_channels": size(keys.head_size, derived=hidden // heads),
+        "ffn_hidden_size": size(keys.ffn, derived=None if keys.gated else 4 * hidden),
+        "gated_linear_unit": keys.gated,
+        "vocab_size": config.size(*keys.vocabulary),
+        "num_layers": config.size(*keys.layers, limit=limits.MAX_LAYERS),
+    }
     if TIED not in keys.optional:
         config.require_key(TIED)
-    model = ModelSizes(
-        shape,
-        layers=config.size(*keys.layers, limit=limits.MAX_LAYERS),
-        tied=config.switch(TIED, default=TIED in keys.optional),
-        replicated=config.size(*keys.positions) * hidden if keys.positions else 0,
-    )
+    fields[TIED_FIELD] = config.switch(TIED, default=TIED in keys.optional)
+    model = ModelSizes(fields, config.size(*keys.positions) * hidden if keys.positions else 0)
     return keys.read_experts(config, model) if keys.read_experts else model
 
 
@@ -184,12 +191,13 @@ def _experts_after_dense_layers(config: Config, model: ModelSizes) -> ModelSizes
 
 def _latent_attention_and_experts(config: Config, model: ModelSizes) -> ModelSizes:
     config.require_key("q_lora_rank")
-    model = model.with_latent_attention(
-        query_rank=config.size_or_null("q_lora_rank"),
-        kv_rank=config.size("kv_lora_rank"),
-        plain=config.size("qk_nope_head_dim"),
-        rotary=config.size("qk_rope_head_dim"),
-        value=config.size("v_head_dim"),
+    model = model.changed(
+        multi_latent_attention=True,
+        q_lora_rank=config.size_or_null("q_lora_rank"),
+        kv_lora_rank=config.size("kv_lora_rank"),
+        qk_head_dim=config.size("qk_nope_head_dim"),
+        qk_pos_emb_head_dim=config.size("qk_rope_head_dim"),
+        v_head_dim=config.size("v_head_dim"),
     )
     return _experts_after_dense_layers(config, model)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mindspeed_tp.layout import axes
 from mindspeed_tp.layout.heads import HeadLayout
@@ -23,6 +23,20 @@ class Experts(NamedTuple):
     #: The expert-parallel size.
     parallel: int = 1
 
+    @classmethod
+    def of_config(cls, config: Any, ranks: int) -> Experts:
+        every = config.moe_layer_freq  # a period, or a 0 or a 1 for each layer
+        return cls(
+            width=config.moe_ffn_hidden_size or config.ffn_hidden_size,
+            ranks=getattr(config, "expert_tensor_parallel_size", None) or ranks,
+            shared_width=getattr(config, "moe_shared_expert_intermediate_size", None) or None,
+            in_every_layer=1 in (every, config.num_layers)
+            if isinstance(every, int)
+            else all(every),
+            number=config.num_moe_experts,
+            parallel=getattr(config, "expert_model_parallel_size", 1),
+        )
+
     @property
     def counts(self) -> Split:
         """How many experts each rank of the expert-parallel group has."""
@@ -38,6 +52,12 @@ class Latent(NamedTuple):
     query_per_head: int
     key_value_per_head: int
     value_per_head: int
+
+    @classmethod
+    def of_config(cls, config: Any) -> Latent:
+        plain, rotary, value = config.qk_head_dim, config.qk_pos_emb_head_dim, config.v_head_dim
+        key_value_down = config.kv_lora_rank + rotary
+        return cls(config.q_lora_rank, key_value_down, plain + rotary, plain + value, value)
 
     @property
     def rotary_key(self) -> int:
@@ -63,6 +83,28 @@ class ModelShape:
     mtp: bool = False
     #: The name and the size of each axis that a further kind of layer has added.
     other_axes: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def of_config(cls, config: Any, ranks: int, vocabulary: int | None) -> ModelShape:
+        """Reads a `TransformerConfig`, or anything with its field names, for the TP size `ranks`.
+
+        Flags and Hugging Face configs are translated to those names, and then read here too.
+        """
+        latent = getattr(config, "multi_latent_attention", False)
+        has_experts = getattr(config, "num_moe_experts", None)
+        return cls(
+            hidden=config.hidden_size,
+            heads=config.num_attention_heads,
+            groups=config.num_attention_heads if latent else config.num_query_groups,
+            head_size=config.kv_channels,
+            ffn=config.ffn_hidden_size,
+            gated=config.gated_linear_unit,
+            vocabulary=vocabulary,
+            output_gate=getattr(config, "attention_output_gate", False) and not latent,
+            experts=Experts.of_config(config, ranks) if has_experts else None,
+            latent=Latent.of_config(config) if latent else None,
+            mtp=bool(getattr(config, "mtp_num_layers", None)),
+        )
 
     @property
     def widths_per_head(self) -> tuple[int, ...]:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest import mock
 
 import torch
 
 from mindspeed_tp.backends.cpu.random import streams
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, patch, temporary
 
 RANDOM = "megatron.core.tensor_parallel.random"
 
@@ -49,7 +48,7 @@ def call_module(call: Call, module: object) -> object:
 )
 def offload(call: Call, optimizer: torch.optim.Optimizer, offload_fraction: float) -> object:
     on_device = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    with mock.patch.object(torch.Tensor, "is_cuda", property(lambda t: id(t) in on_device)):
+    with temporary.attributes(torch.Tensor, is_cuda=property(lambda t: id(t) in on_device)):
         return call(offload_fraction=1.0)
 
 

@@ -14,7 +14,6 @@ from torch.distributed import ProcessGroup
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layout import ModelShape, axes, fp8, refusals
 from mindspeed_tp.layout.decision import Unaligned, decide, plan_in_units
-from mindspeed_tp.layout.model import Experts, Latent
 from mindspeed_tp.layout.options import ALIBI, GATE, SOFT_CAP, Options, those_that_hold
 from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp.layout.refusals import Setting
@@ -129,40 +128,5 @@ def decision_of_attention(
 
 
 def shape_of(config: TransformerConfig, ranks: int, vocabulary: int | None = None) -> ModelShape:
-    latent = config.multi_latent_attention
-    return ModelShape(
-        hidden=config.hidden_size,
-        heads=config.num_attention_heads,
-        groups=config.num_attention_heads if latent else config.num_query_groups,
-        head_size=config.kv_channels,
-        ffn=config.ffn_hidden_size,
-        gated=config.gated_linear_unit,
-        vocabulary=vocabulary,
-        output_gate=getattr(config, "attention_output_gate", False) and not latent,
-        experts=_experts_of(config, ranks) if config.num_moe_experts else None,
-        latent=_latent_of(config) if latent else None,
-        mtp=bool(config.mtp_num_layers),
-        other_axes=tuple((axis, n) for axis, size in OTHER_AXES.items() if (n := size(config))),
-    )
-
-
-def _experts_of(config: TransformerConfig, ranks: int) -> Experts:
-    every = config.moe_layer_freq
-    return Experts(
-        width=config.moe_ffn_hidden_size or config.ffn_hidden_size,
-        ranks=config.expert_tensor_parallel_size or ranks,
-        shared_width=config.moe_shared_expert_intermediate_size,
-        in_every_layer=1 in (every, config.num_layers) if isinstance(every, int) else all(every),
-        number=config.num_moe_experts,
-        parallel=config.expert_model_parallel_size,
-    )
-
-
-def _latent_of(config: TransformerConfig) -> Latent:
-    return Latent(
-        query_down=config.q_lora_rank,
-        key_value_down=config.kv_lora_rank + config.qk_pos_emb_head_dim,
-        query_per_head=config.qk_head_dim + config.qk_pos_emb_head_dim,
-        key_value_per_head=config.qk_head_dim + config.v_head_dim,
-        value_per_head=config.v_head_dim,
-    )
+    other_axes = tuple((axis, n) for axis, size in OTHER_AXES.items() if (n := size(config)))
+    return replace(ModelShape.of_config(config, ranks, vocabulary), other_axes=other_axes)

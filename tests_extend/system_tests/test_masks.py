@@ -138,13 +138,13 @@ def test_a_mask_on_a_device_is_read_again_only_after_an_edit():
 
     mask = torch.zeros(3).as_subclass(OnADevice)
     with forward_context.changed(masks={}):
-        assert masks.once([mask], "sum", lambda: 1) == 1
-        assert masks.once([mask.detach()], "sum", lambda: 2) == 1
+        assert masks.cached_for([mask], "sum", lambda: 1) == 1
+        assert masks.cached_for([mask.detach()], "sum", lambda: 2) == 1
         mask[0] = 1
-        assert masks.once([mask], "sum", lambda: 3) == 3
+        assert masks.cached_for([mask], "sum", lambda: 3) == 3
         with torch.inference_mode():
             unversioned = mask.clone()
-        assert [masks.once([unversioned], "sum", lambda n=n: n) for n in (4, 5)] == [4, 5]
+        assert [masks.cached_for([unversioned], "sum", lambda n=n: n) for n in (4, 5)] == [4, 5]
 
 
 @without_te

@@ -13,6 +13,7 @@ from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness.cases import EVEN, MLA, MOE, Case, Parallel
 from tests_extend.harness.direct import model_and_batch
 from tests_extend.harness.models import make_config, make_model
+from tests_extend.harness.shards import local_name
 from tests_extend.harness.training import Trainer, assert_matches_one_rank
 from tests_extend.unit_tests.common import DistributedTest
 
@@ -38,7 +39,7 @@ class TestNames(DistributedTest):
         assert not [key for key in keys if "input_layernorm" in key or "local_experts" in key]
 
     @pytest.mark.parametrize("case", CASES, ids=["dense", "latent experts"])
-    def test_the_local_specs_keys_load_and_its_paths_resolve(self, case):
+    def test_the_local_specs_keys_load(self, case):
         local, batch = model_and_batch(case)
         use_parallel(seed=5)
         model = make_model(asked := case.but(te_spec=True), make_config(asked, 2, sequence=True))
@@ -46,9 +47,10 @@ class TestNames(DistributedTest):
         model.load_state_dict(saved)
         assert saved.keys() == local.state_dict().keys()
         assert_close(model(**batch), local(**batch))
+        loaded = {local_name(name): each for name, each in model.named_parameters()}
         for name, parameter in local.named_parameters():
             if "down_proj" not in name:  # TE's spec has these whole.
-                assert torch.equal(model.get_parameter(name), parameter), name
+                assert torch.equal(loaded[name], parameter), name
 
     def test_a_key_that_is_really_missing_is_still_reported(self):
         model, _ = model_and_batch(Case(te_spec=True))

@@ -28,12 +28,12 @@ def test_demo_on_an_old_megatron_says_so_in_one_line(old_megatron):
     # A CUDA build of torch logs this on a machine without a GPU.
     (line,) = (each for each in output.splitlines() if "No CUDA runtime" not in each)
     assert NEEDED in line
-    assert "Install another of the versions" in line
+    assert "Install another version from docs/backends.md" in line
 
 
 def test_doctor_on_an_old_megatron_starts_no_ranks(old_megatron):
     output = run(*CLI, "doctor", "--ranks=2", code=1, PYTHONPATH=old_megatron)
-    assert "Install another of the versions" in output
+    assert "Install another version from docs/backends.md" in output
     assert output.endswith("Faults: megatron.\n")
     assert "Traceback" not in output
 

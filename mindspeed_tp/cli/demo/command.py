@@ -10,8 +10,8 @@ from contextlib import closing
 from mindspeed_tp.cli.demo.job import Job
 from mindspeed_tp.cli.text import positive, span, table
 from mindspeed_tp.errors import PatchError, UnsupportedError
-from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.layout import ModelLayout, ModelShape, Split, limits
+from mindspeed_tp.layout.cost import WeightCounts
 from mindspeed_tp.layout.decision import Unaligned, decide
 from mindspeed_tp.layout.options import Options
 
@@ -77,7 +77,10 @@ def run(flags: argparse.Namespace) -> int:
 def _require_memory(job: Job) -> None:
     # A lower bound in float32: four copies of each parameter, and one sequence's activations.
     shape = job.shape
-    parameters = ModelSizes(shape, job.layers, tied=False).split_parameters()
+    counts = WeightCounts.of_stock(shape, 1)
+    parameters = (
+        job.layers * (counts.attention.total + counts.mlp.total) + 2 * counts.vocabulary.total
+    )
     activations = job.length * (job.layers * (shape.hidden + shape.ffn) + (shape.vocabulary or 0))
     needed = 4 * (4 * parameters + activations)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

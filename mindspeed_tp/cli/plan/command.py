@@ -96,6 +96,7 @@ def run(flags: argparse.Namespace) -> int:
     limits.require_at_most(limits.MAX_WIDTH, flags.seq_length, "--seq-length")
     limits.require_at_most(limits.MAX_WIDTH, flags.micro_batch_size, "--micro-batch-size")
     model, options = _read_input(flags)
+    model = model.changed(expert_model_parallel_size=flags.ep)
     limits.check_heads(model.shape.heads, model.shape.groups)
     if flags.ep > 1 and not model.shape.experts:
         model = model.assuming(f"--ep {flags.ep} has no effect, since the model has no experts.")
@@ -144,7 +145,7 @@ def _plans(
     step = Step(
         model.layers, flags.seq_length, flags.micro_batch_size, model.expert_layers, model.top_k
     )
-    models = {tp: _with_groups(model, flags.etp or tp, flags.ep) for tp in flags.tp}
+    models = {tp: model.changed(expert_tensor_parallel_size=flags.etp or tp) for tp in flags.tp}
     rows = {tp: device_count(each.shape, tp) for tp, each in models.items()}
     required = [tp for tp in flags.tp if tp <= model.shape.heads] or [flags.tp[0]]
     _require_short(required, rows)
@@ -166,11 +167,6 @@ def _require_short(sizes: Sequence[int], rows: dict[int, int]) -> None:
             f"--tp {sizes[0]}-{sizes[-1]} comes to {total:,} ranks in all, above the limit "
             f"of {MAX_ROWS:,} for one report. Give a shorter range."
         )
-
-
-def _with_groups(model: ModelSizes, expert_tp: int, ep: int) -> ModelSizes:
-    experts = model.shape.experts and model.shape.experts._replace(ranks=expert_tp, parallel=ep)
-    return replace(model, shape=replace(model.shape, experts=experts))
 
 
 def _sizes(model: ModelSizes) -> dict[str, Any]:

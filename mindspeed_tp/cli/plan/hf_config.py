@@ -160,7 +160,7 @@ def _guess(config: Config, model_type: str) -> ModelSizes:
         keys = _GUESSED_KEYS
         model = sizes.read(config.with_defaults({TIED: False}), keys)
     if config.switch("multi_query"):
-        model = replace(model, shape=replace(model.shape, groups=1))
+        model = model.changed(num_query_groups=1)
     return model.assuming(*_assumptions(config, model_type, keys, model))
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from mindspeed_tp.cli.plan.layer_pattern import layer_kinds
 from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.hf.sizes import ModelSizes
-from mindspeed_tp.layout import ModelShape, fp8, limits
+from mindspeed_tp.hf.sizes import TIED_FIELD, ModelSizes
+from mindspeed_tp.layout import fp8, limits
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.options import Options
 from mindspeed_tp.layout.refusals import Setting
@@ -144,45 +144,34 @@ def model_of(flags: argparse.Namespace) -> ModelSizes:
             f"--hidden-size {hidden} does not divide into {heads} heads. Add --kv-channels."
         )
 
+    rotary = 64 if flags.qk_pos_emb_head_dim is None else flags.qk_pos_emb_head_dim
     default_ffn = int(4 * hidden * 2 / 3 / 64) * 64 if flags.swiglu else 4 * hidden
-    shape = ModelShape(
-        hidden=hidden,
-        heads=heads,
-        groups=(flags.num_query_groups or 1) if flags.group_query_attention else heads,
-        head_size=flags.kv_channels or hidden // heads,
-        ffn=flags.ffn_hidden_size or default_ffn,
-        gated=flags.swiglu or flags.quick_geglu,
-        vocabulary=flags.padded_vocab_size or round_up(flags.vocab_size, _multiple(flags)),
-        output_gate=flags.attention_output_gate,
-    )
+    fields = {
+        "num_layers": flags.num_layers,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_query_groups": (flags.num_query_groups or 1) if flags.group_query_attention else heads,
+        "kv_channels": flags.kv_channels or hidden // heads,
+        "ffn_hidden_size": flags.ffn_hidden_size or default_ffn,
+        "gated_linear_unit": flags.swiglu or flags.quick_geglu,
+        "vocab_size": flags.padded_vocab_size or round_up(flags.vocab_size, _multiple(flags)),
+        TIED_FIELD: not flags.untie_embeddings_and_output_weights,
+        "attention_output_gate": flags.attention_output_gate,
+        "multi_latent_attention": flags.multi_latent_attention,
+        "q_lora_rank": flags.q_lora_rank or None,
+        "kv_lora_rank": flags.kv_lora_rank or 32,
+        "qk_head_dim": flags.qk_head_dim or 128,
+        "qk_pos_emb_head_dim": rotary,
+        "v_head_dim": flags.v_head_dim or 128,
+    }
     assumed = [sentence for flag, sentence in _ASSUMED.items() if _is_on(flags, flag)]
     if (stages := flags.pipeline_model_parallel_size or 1) > 1:
         assumed.append(f"A rank's figures are the sum over all {stages} pipeline stages.")
-    model = ModelSizes(
-        shape,
-        flags.num_layers,
-        tied=not flags.untie_embeddings_and_output_weights,
-        replicated=_learned_positions(flags) * hidden,
-        assumed=tuple(assumed),
-    )
-    if flags.multi_latent_attention:
-        model = _with_latent_attention(model, flags)
-    return _with_experts(model, flags) if flags.num_experts else model
-
-
-def _with_latent_attention(model: ModelSizes, flags: argparse.Namespace) -> ModelSizes:
-    if flags.transformer_impl == "local":
-        model = model.assuming("Every rank has the whole down-projections, as in TE's spec.")
-    return model.with_latent_attention(
-        query_rank=flags.q_lora_rank or None,
-        kv_rank=flags.kv_lora_rank or 32,
-        plain=flags.qk_head_dim or 128,
-        rotary=64 if flags.qk_pos_emb_head_dim is None else flags.qk_pos_emb_head_dim,
-        value=flags.v_head_dim or 128,
-    )
-
-
-def _with_experts(model: ModelSizes, flags: argparse.Namespace) -> ModelSizes:
+    if flags.multi_latent_attention and flags.transformer_impl == "local":
+        assumed.append("Every rank has the whole down-projections, as in TE's spec.")
+    model = ModelSizes(fields, _learned_positions(flags) * hidden, tuple(assumed))
+    if not flags.num_experts:
+        return model
     return model.with_experts(
         number=flags.num_experts,
         width=flags.moe_ffn_hidden_size or model.shape.ffn,

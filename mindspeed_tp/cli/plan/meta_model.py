@@ -12,8 +12,8 @@ from torch import nn
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf import completion, hub
 from mindspeed_tp.hf.config import Config
-from mindspeed_tp.hf.sizes import ModelSizes
-from mindspeed_tp.layout import ModelShape, limits
+from mindspeed_tp.hf.sizes import TIED_FIELD, ModelSizes
+from mindspeed_tp.layout import limits
 
 
 def measure(config: Config) -> ModelSizes | None:
@@ -37,15 +37,15 @@ def measure(config: Config) -> ModelSizes | None:
     hidden, vocabulary = main.size("hidden_size"), main.size("vocab_size")
     heads = main.size("num_attention_heads", limit=limits.MAX_HEADS)
     depth = main.size("num_hidden_layers", limit=limits.MAX_LAYERS)
-    # `_layer_shape` tells queries from keys by their width, so keys must not be the wider.
+    # `_layer_sizes` tells queries from keys by their width, so keys must not be the wider.
     if isinstance(groups := getattr(text, "num_key_value_heads", None), int) and groups > heads:
         limits.check_heads(heads, groups)
 
     model = _build(loaded)
     lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
     layers = next((each for each in lists if len(each) == depth), nn.ModuleList())
-    shapes = {_layer_shape(config, layer, hidden, heads, vocabulary) for layer in layers}
-    if len(shapes) != 1:
+    found = [_layer_sizes(config, layer, hidden, heads) for layer in layers]
+    if not found or any(each != found[0] for each in found):
         raise _refusal(config, "layers that differ in size, or are shared")
 
     words, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
@@ -53,14 +53,16 @@ def measure(config: Config) -> ModelSizes | None:
         keys = [key for key, value in config.values.items() if value in unexpected]
         sized_by = f"{' or '.join(keys) or unexpected}, not by vocab_size and hidden_size"
         raise _refusal(config, f"an output layer sized by {sized_by}")
-    sizes = ModelSizes(shapes.pop(), depth, tied=output is words)
+    sizes = ModelSizes(
+        found[0] | {"num_layers": depth, "vocab_size": vocabulary, TIED_FIELD: output is words}
+    )
     replicated = sum(each.numel() for each in _matrices(model).values()) - sizes.split_parameters()
     # Position and token type embeddings are replicated, as is BERT's dense layer before its logits.
     tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
     in_tables = sum(each.weight.numel() for each in tables) - vocabulary * hidden
     if replicated - in_tables not in (0, hidden**2):
         raise _refusal(config, "shared layers, or matrices outside its layers and embeddings")
-    return replace(sizes, replicated=replicated)
+    return replace(sizes, other_parameters=replicated)
 
 
 def _refusal(config: Config, feature: str) -> UnsupportedError:
@@ -83,9 +85,7 @@ def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
     }
 
 
-def _layer_shape(
-    config: Config, layer: nn.Module, hidden: int, heads: int, vocabulary: int
-) -> ModelShape:
+def _layer_sizes(config: Config, layer: nn.Module, hidden: int, heads: int) -> dict[str, Any]:
     """Returns the sizes of a layer of ordinary attention and a dense MLP, and refuses any other."""
     # For each matrix, the length of the side that is not the hidden size.
     attention: list[int] = []
@@ -115,12 +115,11 @@ def _layer_shape(
             gated = True
         case _:
             raise _refusal(config, f"MLP matrices of widths {mlp}")
-    return ModelShape(
-        hidden=hidden,
-        heads=heads,
-        groups=key // head_size,
-        head_size=head_size,
-        ffn=ffn,
-        gated=gated,
-        vocabulary=vocabulary,
-    )
+    return {
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_query_groups": key // head_size,
+        "kv_channels": head_size,
+        "ffn_hidden_size": ffn,
+        "gated_linear_unit": gated,
+    }
