@@ -6,7 +6,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 
-from mindspeed_tp.layers.parameters import specs_of
+from mindspeed_tp.layers.parameters import spec_of
 from mindspeed_tp.layers.shard_spec import strided
 from mindspeed_tp.layout import Split
 from tests_extend.harness.user_programs import WRAPPED
@@ -32,7 +32,7 @@ def named_shards(chunks):
                 yield _global_name(model, name), parameter, None, None
                 continue
             dim, stride = parameter.partition_dim, parameter.partition_stride
-            spec = specs_of(owner).get(name.rpartition(".")[2])
+            spec = spec_of(parameter)
             if spec is None or spec.is_stock:  # The oracle goes by stock's own attributes.
                 if ".experts." in name:  # TE does not mark these.
                     dim = int("linear_fc2" in name)

@@ -16,7 +16,7 @@ from megatron.core.resharding import refit
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layout.refusals import REFUSED, refused_settings
+from mindspeed_tp.layout.refusals import REFUSED, Needs, refused_settings
 from mindspeed_tp_patches.policy.decisions import decision_for
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import make_batch
@@ -67,10 +67,12 @@ def test_delayed_scaling_on_experts_that_do_not_divide():
 class TestRefusals(DistributedTest):
     def test_every_listed_config_field(self):
         use_parallel()
-        config, spec = make_config(Case(), 2), get_gpt_layer_local_spec()
-        for name in (name for entry in REFUSED.values() for name in entry.fields):
-            with refused(f"{name}=2.*9 heads, 3 KV groups.* on 2 ranks.*Turn it off"):
-                GPTModel(config_with(config, **{name: 2}), spec, 101, 13)
+        config, spec = make_config(Case(config=MOE), 2), get_gpt_layer_local_spec(4)
+        for entry in REFUSED.values():
+            sizes = "expert width 19" if entry.needs is Needs.EXPERTS else "9 heads, 3 KV groups"
+            for name in entry.fields:
+                with refused(f"{name}=2.*{sizes}.* on 2 ranks.*Turn it off"):
+                    GPTModel(config_with(config, **{name: 2}), spec, 101, 13)
 
     def test_a_feature_is_refused_only_once_a_length_is_uneven(self):
         model = model_of(EVEN, sequence=True)

@@ -327,7 +327,7 @@ class TestOnFourRanks(DistributedTest):
         rows = torch.ones(3, 2, 37).cuda()
         logits, _ = model.output_layer(rows)
         assert logits.size(-1) == 32
-        assert "ColumnProduct" in logits.grad_fn.name()
+        assert "ColumnGemm" in logits.grad_fn.name()
 
     def test_a_vocabulary_that_divides_keeps_stocks_width(self):
         model, batch = model_and_batch(UNEVEN.but(vocabulary=100))
