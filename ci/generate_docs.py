@@ -25,7 +25,7 @@ def refusals() -> str:
         (
             entry.feature,
             ", ".join(f"`{name}`" for name in [*entry.fields, *(entry.condition or ())[:1]]),
-            entry.needs.value,
+            entry.needs.value if entry.fields or entry.condition else "",
             entry.hint,
         )
         for entry in REFUSED.values()

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_tp.layout import Split
+from mindspeed_tp.layout import Split, axes
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class ShardSpec:
     #: The process group of those ranks, and the axis of the model's layout, if it lies along one.
     #: The layer fills in both when it is built.
     group: Any = None
-    axis: str | None = None
+    axis: str = axes.ANY
     #: Whether stock's code made these shards, so that they need no special handling.
     is_stock: bool = False
 

@@ -41,6 +41,8 @@ class LayerState:
     #: A transformer block: whether it has unaligned layers. None until the block has its hooks.
     has_unaligned_layers: bool | None = None
     belongs_to_model: bool = False
+    #: A block or a model: whether it has been validated for an uneven sequence.
+    has_validated_uneven_sequence: bool = False
     #: A mixture of experts: whether only some ranks train their experts. None until checked.
     only_some_ranks_train: bool | None = None
     #: The allgather dispatcher: how the tokens that it last gathered were split, if unevenly.

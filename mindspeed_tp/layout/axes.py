@@ -20,6 +20,9 @@ QUERY_LATENT, KV_LATENT = "query_latent", "kv_latent"
 MTP = "mtp_projection"
 #: The sequence, under sequence parallelism. It changes from call to call, so no layout has it.
 TOKENS = "tokens"
+#: These two stand in for an axis. The first conflicts with every feature that needs some axis
+#: equal, as for a layer whose axis is not known. The second, only with those that need all.
+ANY, NONE = "any", "none"
 
 OF_ATTENTION = frozenset({HEADS, QUERY_LATENT, KV_LATENT})
 OF_EXPERTS = frozenset({EXPERTS, EXPERT_WIDTH, SHARED_EXPERT_WIDTH})

@@ -35,8 +35,8 @@ class Unaligned:
     #: Settings that only stock's layers implement. The axes that they need keep those layers.
     stock_settings: tuple[Setting, ...] = ()
 
-    def covers(self, axis: str | None) -> bool:
-        """Whether the layers along `axis` are unaligned ones. None asks about all layers."""
+    def uses_unaligned(self, axis: str) -> bool:
+        """Whether the layers along `axis` are unaligned ones, and not left to stock."""
         return not any(setting.needs_equal(axis) for setting in self.stock_settings)
 
     @property

@@ -14,8 +14,8 @@ class Reason(NamedTuple):
     """One reason for the unaligned layers. By default it is a size that does not divide."""
 
     text: str
-    #: The axis whose layers must be unaligned ones. None stands for every axis.
-    axis: str | None = None
+    #: The axis whose layers must be unaligned ones.
+    axis: str = axes.ANY
     #: How the user can remove this reason.
     hint: str = _DIVIDE
 

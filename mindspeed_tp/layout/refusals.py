@@ -22,14 +22,14 @@ class Needs(Enum):
 
     ATTENTION = "the heads"
     EXPERTS = "the experts' number and widths"
-    LAYERS = "all but the vocabulary"
+    ALL_BUT_VOCABULARY = "all but the vocabulary"
     ALL = "all"
 
-    def includes(self, axis: str | None) -> bool:
-        if self is Needs.ALL or axis in (None, axes.TOKENS):
+    def includes(self, axis: str) -> bool:
+        if self is Needs.ALL or axis in (axes.ANY, axes.TOKENS):
             return True
-        if self is Needs.LAYERS:
-            return axis != axes.VOCABULARY
+        if self is Needs.ALL_BUT_VOCABULARY:
+            return axis not in (axes.VOCABULARY, axes.NONE)
         return axis in (axes.OF_ATTENTION if self is Needs.ATTENTION else axes.OF_EXPERTS)
 
 
@@ -39,8 +39,8 @@ class Setting(NamedTuple):
     key: str
     text: str
 
-    def needs_equal(self, axis: str | None) -> bool:
-        """Whether it needs stock's equal shards along `axis`. None stands for any axis."""
+    def needs_equal(self, axis: str) -> bool:
+        """Whether it needs stock's equal shards along `axis`."""
         return REFUSED[self.key].needs.includes(axis)
 
 
@@ -70,7 +70,7 @@ _FP8_ATTENTION = ("fp8_dot_product_attention", "fp8_multi_head_attention")
 REFUSED: dict[str, Refused] = {
     "context_variants": _option(
         "Context parallelism of changing size, or in another token order",
-        Needs.LAYERS,
+        Needs.ALL_BUT_VOCABULARY,
         hybrid_context_parallel=False,
         dynamic_context_parallel=False,
         attention_cp_layout="zigzag",
@@ -87,7 +87,7 @@ REFUSED: dict[str, Refused] = {
     ),
     "moe_variants": _option(
         "A variant of the mixture of experts",
-        Needs.LAYERS,
+        Needs.ALL_BUT_VOCABULARY,
         moe_latent_size=None,
         moe_num_hash_layers=0,
         moe_shortcut_connection=False,
@@ -137,20 +137,23 @@ REFUSED: dict[str, Refused] = {
     ),
     "attention_variants": _option(
         "Sparse attention, linear attention or Mamba",
-        Needs.LAYERS,
+        Needs.ALL_BUT_VOCABULARY,
         experimental_attention_variant=None,
         is_hybrid_model=False,
     ),
     "residual_variants": _option(
-        "A widened residual stream", Needs.LAYERS, enable_mhc_connections=False, wide_residual=None
+        "A widened residual stream",
+        Needs.ALL_BUT_VOCABULARY,
+        enable_mhc_connections=False,
+        wide_residual=None,
     ),
     "mup": _option("Maximal update parametrisation", Needs.ALL, use_mup=False),
     "heterogeneous": _option(
-        "A different shape per layer", Needs.LAYERS, heterogeneous_block_specs=False
+        "A different shape per layer", Needs.ALL_BUT_VOCABULARY, heterogeneous_block_specs=False
     ),
     "quantisation": _option(
         "FP4, FP8 parameters or other quantisation",
-        Needs.LAYERS,
+        Needs.ALL_BUT_VOCABULARY,
         fp8_param=False,
         fp4=None,
         use_kitchen=False,
@@ -164,13 +167,13 @@ REFUSED: dict[str, Refused] = {
     ),
     "te_communication": _option(
         "Transformer Engine's communication",
-        Needs.LAYERS,
+        Needs.ALL_BUT_VOCABULARY,
         tp_comm_overlap=False,
         symmetric_ar_type=None,
     ),
     "te_fusions": _option(
         "A fusion inside Transformer Engine's layers",
-        Needs.LAYERS,
+        Needs.ALL_BUT_VOCABULARY,
         fused_single_qkv_rope=False,
         fused_residual_rmsnorm=False,
         use_te_activation_func=False,
@@ -178,26 +181,29 @@ REFUSED: dict[str, Refused] = {
         use_grouped_gemm_for_dense_mlp=False,
     ),
     "delayed_gradients": _option(
-        "Delaying weight gradients", Needs.LAYERS, delay_wgrad_compute=False
+        "Delaying weight gradients", Needs.ALL_BUT_VOCABULARY, delay_wgrad_compute=False
     ),
     "deferred_gradients": _option(
         "Deferring the embedding's gradient", Needs.ALL, defer_embedding_wgrad_compute=False
     ),
     "activation_storage": _option(
         "Distributing or offloading activations",
-        Needs.LAYERS,
+        Needs.ALL_BUT_VOCABULARY,
         distribute_saved_activations=False,
         cpu_offloading=False,
         fine_grained_activation_offloading=False,
     ),
     "packing_scheduler": _option(
-        "A sequence packing scheduler", Needs.LAYERS, sequence_packing_scheduler=None
+        "A sequence packing scheduler", Needs.ALL_BUT_VOCABULARY, sequence_packing_scheduler=None
     ),
     "combined_schedule": _option(
         "The combined 1F1B schedule", Needs.ALL, overlap_moe_expert_parallel_comm=False
     ),
     "mlp_chunks": _option(
-        "Chunking the MLP", Needs.LAYERS, mlp_chunks_for_training=1, mlp_chunks_for_prefill=1
+        "Chunking the MLP",
+        Needs.ALL_BUT_VOCABULARY,
+        mlp_chunks_for_training=1,
+        mlp_chunks_for_prefill=1,
     ),
     "cuda_graphs": _option(
         "A CUDA graph",
@@ -219,20 +225,20 @@ REFUSED: dict[str, Refused] = {
     "test_mode": _option("Megatron's test mode", Needs.ATTENTION, test_mode=False),
     "inference_kernels": _option(
         "An inference kernel",
-        Needs.LAYERS,
+        Needs.ALL_BUT_VOCABULARY,
         flash_decode=False,
         use_inference_optimized_layers=False,
     ),
     "fp8_recipe": _combination(
         "FP8 with a scale for each block, or with a custom recipe",
-        Needs.LAYERS,
+        Needs.ALL_BUT_VOCABULARY,
         "Use the recipe delayed or tensorwise",
         "fp8_recipe",
         lambda config, _: config.fp8 and not fp8.units_of(config),
     ),
     "fp8_attention": _combination(
         "FP8 inside attention",
-        Needs.LAYERS,
+        Needs.ALL_BUT_VOCABULARY,
         f"Turn {' and '.join(_FP8_ATTENTION)} off",
         "fp8",
         lambda config, _: any(vars(config).get(name) for name in _FP8_ATTENTION),
@@ -267,14 +273,14 @@ REFUSED: dict[str, Refused] = {
     ),
     "mtp_with_context": _combination(
         "Multi-token prediction with context parallelism",
-        Needs.LAYERS,
+        Needs.ALL_BUT_VOCABULARY,
         "Turn one off",
         "mtp_num_layers",
         lambda config, _: config.context_parallel_size > 1,
     ),
-    "wide_residual": _combination(
+    "fp32_residual": _combination(
         "A float32 residual stream in half precision",
-        Needs.LAYERS,
+        Needs.ALL_BUT_VOCABULARY,
         "Turn it off",
         "fp32_residual_connection",
         lambda config, _: config.fp16 or config.bf16,
@@ -388,7 +394,7 @@ def refused_settings(config: object) -> Iterator[Setting]:
                 yield Setting(key, f"{name}={value!r}")
 
 
-def check_config(config: object, reasons: Reasons, axis: str | None = None) -> None:
+def check_config(config: object, reasons: Reasons, axis: str = axes.ANY) -> None:
     """Raises if `config` turns on a feature that needs stock's layers along `axis`."""
     for setting in refused_settings(config):
         if setting.needs_equal(axis):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,14 @@ from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedR
 from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layers.state import state_of
+from mindspeed_tp.layout import axes, refusals
+
+_FEATURES_OFF = {
+    name: off
+    for each in refusals.REFUSED.values()
+    if each.needs is not refusals.Needs.ALL
+    for name, off in each.fields.items()
+}
 
 
 def leaves_communication_to_caller(base: Any) -> bool:
@@ -48,6 +57,8 @@ def split_like(
     # An adapter is initialized even where the model's own weights are only loaded.
     config = config_with(base.config, perform_initialization=True)
     config.sequence_parallel = getattr(base, "sequence_parallel", False)
+    if spec.is_stock:  # Its base may run features that the unaligned layers lack, and it need not.
+        spec, config = replace(spec, axis=axes.NONE), config_with(config, **_FEATURES_OFF)
     options = {"config": config, "init_method": init_method, "shard_spec": spec}
     options |= {"bias": bias, "skip_bias_add": False, "is_expert": _is_expert(base)}
     if hasattr(base, "num_gemms") and not shared:

@@ -104,6 +104,8 @@ def _enter_block(block: TransformerBlock, args: tuple, kwargs: dict[str, Any]) -
         in_own_pass = context.model is not None and state_of(block).belongs_to_model
         if in_own_pass and context.sequence is None:
             validation.validate_forward(context.model, split, kwargs.get("inference_context"))
+        elif split is not None and not in_own_pass:
+            validation.check_block(block, split)
         if split is not None and (not context.given_length or context.encoder):
             context = sequence.context_with(split)
     forward_context.enter(block, context._replace(masks={}) if context.masks is None else context)

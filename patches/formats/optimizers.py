@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 #: In a state that was read from a distributed checkpoint: `BY_NAME`, or else whether the state is
 #: in the local spec's order.
-ANSWER_KEY = "mindspeed_tp_is_former"
+SAVED_ORDER_KEY = "mindspeed_tp_is_former"
 BY_NAME = "by name"
 _FORMATS_BY_NAME = ("fully_reshardable", "fully_sharded_model_space")
 
@@ -113,11 +113,11 @@ def read_order(
 ) -> StoredOrder | None:
     """Returns the order and split of the state about to be loaded, or None if they are current.
 
-    `loaded` is the dict that has `ANSWER_KEY`, if the state is from a distributed checkpoint.
+    `loaded` is the dict that has `SAVED_ORDER_KEY`, if the state is from a distributed checkpoint.
     """
     if (state := optimizer_state(optimizer)) is None:
         return None
-    state.stored_order, answer = None, loaded.get(ANSWER_KEY)
+    state.stored_order, answer = None, loaded.get(SAVED_ORDER_KEY)
     if answer == BY_NAME or loaded.get("param_state_sharding_type") in _FORMATS_BY_NAME:
         return None
     state.require_te_shape_for(groups)
@@ -134,7 +134,7 @@ def read_order(
 )
 def by_name(call: Call, optim_state_dict: dict) -> None:
     call()
-    optim_state_dict[ANSWER_KEY] = LocalNonpersistentObject(BY_NAME)
+    optim_state_dict[SAVED_ORDER_KEY] = LocalNonpersistentObject(BY_NAME)
 
 
 def request_order(optimizer: DistributedOptimizer, entries: dict[str, Any]) -> None:
@@ -142,7 +142,7 @@ def request_order(optimizer: DistributedOptimizer, entries: dict[str, Any]) -> N
     state = optimizer_state(optimizer)
     is_by_name = entries["param_state_sharding_type"] in _FORMATS_BY_NAME
     if state and (state.loaded_weights or state.has_uneven_vocabulary) and not is_by_name:
-        entries[ANSWER_KEY] = LocalNonpersistentObject(optimizer)
+        entries[SAVED_ORDER_KEY] = LocalNonpersistentObject(optimizer)
 
 
 def resolve_orders(
@@ -158,9 +158,9 @@ def resolve_orders(
     if isinstance(entries, (dict, list)):
         for part in entries.values() if isinstance(entries, dict) else entries:
             resolve_orders(part, stored, read, is_ours)
-    if not isinstance(entries, dict) or ANSWER_KEY not in entries:
+    if not isinstance(entries, dict) or SAVED_ORDER_KEY not in entries:
         return
-    optimizer = entries[ANSWER_KEY].unwrap()
+    optimizer = entries[SAVED_ORDER_KEY].unwrap()
     if isinstance(optimizer, str) or entries["optimizer"].unique_key not in stored:
         return
     state: OptimizerState = vars(optimizer)[ATTRIBUTE]
@@ -169,7 +169,7 @@ def resolve_orders(
     is_local_order = bool(state.loaded_weights and not has_key(groups, ORDER_KEY)) and (
         is_ours or (was_local and not _is_from_te(stored, read))
     )
-    entries[ANSWER_KEY] = LocalNonpersistentObject(is_local_order)
+    entries[SAVED_ORDER_KEY] = LocalNonpersistentObject(is_local_order)
     is_in_buckets = entries["param_state_sharding_type"] == "dp_reshardable"
     if is_in_buckets and state.order_of(groups, is_local_order):
         from mindspeed_tp_patches.migration.flat_buffers import whole_buckets

@@ -14,7 +14,7 @@ from mindspeed_tp.layers.state import layers
 from mindspeed_tp.layout.planner import LAYOUT_VERSION
 from mindspeed_tp.layout.record import ORDER_KEY, VERSION_KEY
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.formats.optimizers import ANSWER_KEY, OptimizerState, optimizer_state
+from mindspeed_tp_patches.formats.optimizers import SAVED_ORDER_KEY, OptimizerState, optimizer_state
 from mindspeed_tp_patches.policy.model_state import existing_state
 
 # It is named through Megatron's module, so that it is patched and restored with Megatron.
@@ -49,7 +49,7 @@ def save(call: Call, optimizer: Optimizer) -> dict[str, Any]:
 def load(call: Call, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     state = _state_of(optimizer)
     groups, saved = [each["params"] for each in optimizer.param_groups], state_dict["param_groups"]
-    is_by_name = ANSWER_KEY in state_dict or any(
+    is_by_name = SAVED_ORDER_KEY in state_dict or any(
         isinstance(key, str) for each in saved for key in each["params"]
     )
     if not state or is_by_name or list(map(len, groups)) != [len(each["params"]) for each in saved]:

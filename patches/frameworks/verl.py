@@ -76,7 +76,7 @@ def gather_before_broadcast(call: Call, tensor: Tensor | None) -> Tensor:
 @patch(f"{BRIDGE}:Bridge.export_weights", reason="It gathers experts, split or not.")
 def export_weights(call: Call, bridge: Any, models: list[Module]) -> Iterator[tuple[str, Tensor]]:
     decision = modules.decision_in(*models)
-    if not (decision and decision.shape.experts and decision.covers(axes.EXPERTS)):
+    if not (decision and decision.shape.experts and decision.uses_unaligned(axes.EXPERTS)):
         return call()
     with_whole_experts = copy.copy(bridge)
     with_whole_experts.mpu = replace(bridge.mpu, etp_size=1)

@@ -49,7 +49,7 @@ def other_model(call: Call, model: MegatronModule, config: TransformerConfig) ->
     if (state := existing_state(model)) and state.has_decided:
         return
     group = modules.tp_group(getattr(model, "tp_group", None))
-    unused = decisions.all_but(axes.HEADS)
+    unused = decisions.unused_except(axes.HEADS)
     decision = (
         None if group is None else decisions.decision_for(config, group.size(), unused=unused)
     )

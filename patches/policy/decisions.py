@@ -31,22 +31,22 @@ class Construction(NamedTuple):
     is_in_a_model: bool = False
     decision: Unaligned | None = None
     #: The axis of a linear or an embedding that this very constructor builds by naming its class.
-    axis: str | None = None
+    axis: str = axes.ANY
 
 
 _OUTSIDE = Construction()
 construction = ContextVar("construction", default=_OUTSIDE)
 
 
-def constructing(decision: Unaligned | None, axis: str | None = None) -> AbstractContextManager:
+def constructing(decision: Unaligned | None, axis: str = axes.ANY) -> AbstractContextManager:
     """Makes `decision` and `axis` visible to the constructors that run in the `with` block."""
     return temporary.value(construction, Construction(True, decision, axis))
 
 
-def current_decision(axis: str | None) -> Unaligned | None:
+def current_decision(axis: str) -> Unaligned | None:
     """Returns the decision of the model under construction, if `axis` gets the unaligned layers."""
     decision = construction.get().decision
-    return decision if decision and decision.covers(axis) else None
+    return decision if decision and decision.uses_unaligned(axis) else None
 
 
 def decision_for(
@@ -57,7 +57,10 @@ def decision_for(
     preferred: tuple[Reason, ...] = (),
     unused: frozenset[str] = frozenset(),
 ) -> Unaligned | None:
-    """Returns the layout with its reasons, or None for stock's layers. See `Options`."""
+    """Returns the layout with its reasons, or None for stock's layers.
+
+    The last three arguments are the fields of `Options` that the config does not tell.
+    """
     of_flags = job.options or Options()
     extras = extras_of(config)
     of_extras = those_that_hold(
@@ -94,7 +97,7 @@ def require_patches_for(shape: ModelShape) -> None:
             registry.require(part)
 
 
-def all_but(*used: str) -> frozenset[str]:
+def unused_except(*used: str) -> frozenset[str]:
     """Returns `Options.unused` for a part that is built by itself, and has only the axes `used`."""
     return frozenset({axes.HEADS, GATE, axes.FFN, axes.EXPERTS, axes.MTP, *OTHER_AXES} - set(used))
 
@@ -106,9 +109,9 @@ def decision_of_part(
     if group is None:
         return None
     decision = construction.get().decision or decision_for(
-        config, group.size(), unused=all_but(axis, *also_used)
+        config, group.size(), unused=unused_except(axis, *also_used)
     )
-    return decision if decision and decision.covers(axis) else None
+    return decision if decision and decision.uses_unaligned(axis) else None
 
 
 def decision_of_attention(

@@ -36,7 +36,9 @@ class Job:
     @property
     def masks_are_lengths(self) -> bool:
         """Whether the loader's masks travel as document lengths, which only our attention reads."""
-        return bool(self.decision and self.decision.covers(axes.HEADS)) or self.fuses_attention
+        return (
+            bool(self.decision and self.decision.uses_unaligned(axes.HEADS)) or self.fuses_attention
+        )
 
     @property
     def masks_have_documents(self) -> bool:

@@ -39,7 +39,6 @@ class ModelState(LayerState):
     #: Checks that have passed, so that later forward passes skip them.
     ranks_agree: bool = False
     has_compared_rows: bool = False
-    takes_uneven_sequences: bool = False
 
 
 def model_state(model: Module) -> ModelState:

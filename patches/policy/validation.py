@@ -5,9 +5,10 @@ from __future__ import annotations
 from megatron.core.inference.contexts import BaseInferenceContext
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt.gpt_model import GPTModel
+from megatron.core.transformer.transformer_block import TransformerBlock
 
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layers.state import decision_of
+from mindspeed_tp.layers.state import decision_of, state_of
 from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp.layout.reasons import Reason, Reasons
 from mindspeed_tp_patches.policy import decisions, specs
@@ -38,13 +39,20 @@ def _require_scheduled_length(split: Split, scheduled: int) -> None:
 
 
 def check_uneven_sequence(model: LanguageModule, split: Split) -> None:
-    if model_state(model).takes_uneven_sequences:
+    if state_of(model).has_validated_uneven_sequence:
         return
     reasons = Reasons.of_sequence(split.total, split.ranks)
     refusals.check_config(model.config, reasons)
     if not decision_of(model):
         _check_stock_layers(model, split, reasons)
-    model_state(model).takes_uneven_sequences = True
+    state_of(model).has_validated_uneven_sequence = True
+
+
+def check_block(block: TransformerBlock, split: Split) -> None:
+    """Raises if a block that no model has validated cannot take an uneven sequence."""
+    if not (split.even or state_of(block).has_validated_uneven_sequence):
+        refusals.check_config(block.config, Reasons.of_sequence(split.total, split.ranks))
+        state_of(block).has_validated_uneven_sequence = True
 
 
 def _check_stock_layers(model: LanguageModule, split: Split, reasons: Reasons) -> None:

@@ -18,14 +18,23 @@ from mindspeed_tp_patches.policy import modules
 
 
 @patch(
+    "megatron.core.utils:make_sharded_tensor_for_checkpoint",
+    reason="It stores a parameter as replicated if its layer does not list it as split.",
+)
+@patch(
     "megatron.core.utils:make_tp_sharded_tensor_for_checkpoint",
     reason="It places every split parameter as one of equal shards.",
 )
 def place_shard(call: Call, tensor: Tensor) -> Entry:
-    """All split parameters pass through here: linears, tied copies, sinks and bare parameters."""
-    # A search for a tensor that no layer has would visit every layer.
+    """All parameters pass through here: linears, tied copies, sinks and bare parameters."""
+    # Only parameters are looked up, because a miss indexes every layer again.
     spec = parameters.spec_of(tensor) if isinstance(tensor, Parameter) else None
-    return call() if spec is None or spec.is_stock else placed_by(spec, call())
+    if spec is None or spec.is_stock:
+        return call()
+    entry = call()
+    if "tp_axis" not in call.target.names:  # The other TP ranks hold no copies of this shard.
+        entry.replica_id = (entry.replica_id[0], 0, *entry.replica_id[2:])
+    return placed_by(spec, entry)
 
 
 @patch(

@@ -8,7 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+import torch.distributed as dist
 from megatron.core.transformer import TransformerConfig
+from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from mindspeed_tp.errors import UnsupportedError
@@ -16,7 +19,8 @@ from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layers.state import state_of
-from mindspeed_tp.layout import Split
+from mindspeed_tp.layout import Split, axes
+from mindspeed_tp.sharding.factors import copy_from_first_rank
 from mindspeed_tp_patches.engine import Call
 from mindspeed_tp_patches.policy import decisions, modules, specs
 
@@ -43,8 +47,9 @@ def build_along(axis: str, shard_specs: ShardSpecs, call: Call, layer: Module) -
     decision = decisions.decision_of_part(config, group, axis)
     split = Split.balanced(getattr(config, axis), group.size())
     split = decision.layout[axis] if decision else split
+    # Equal shards are saved by these specs too, or the sections would be stored rank by rank.
     declared = {
-        path: replace(spec, group=group, axis=axis, is_stock=decision is None)
+        path: replace(spec, group=group, axis=axis)
         for path, spec in shard_specs(split, config).items()
     }
     linears = {path: spec for path, spec in declared.items() if hasattr(submodules, path)}
@@ -66,7 +71,25 @@ def build_along(axis: str, shard_specs: ShardSpecs, call: Call, layer: Module) -
         owner_path, _, name = path.rpartition(".")
         owner = layer.get_submodule(owner_path)
         parameters.register(owner, parameters.specs_of(owner) | {name: declared[path]})
-    return _require_specs(layer) if decision else None
+    if decision:
+        _require_specs(layer)
+        _make_ranks_alike(layer, group)
+    return None
+
+
+def _make_ranks_alike(layer: Module, group: ProcessGroup) -> None:
+    """Gives all ranks the first one's random streams and whole parameters.
+
+    A constructor that draws a bare parameter draws unequally many numbers on the ranks. All that
+    they draw afterwards, such as a router's weight, would differ.
+    """
+    streams = [torch.get_rng_state(), torch.cuda.get_rng_state()]
+    dist.broadcast_object_list(streams, group=group, group_src=0)
+    torch.set_rng_state(streams[0])
+    torch.cuda.set_rng_state(streams[1])
+    for parameter in layer.parameters():
+        if parameters.spec_of(parameter) is None:
+            copy_from_first_rank(parameter, parameter.detach(), group)
 
 
 def _require_specs(layer: Module) -> None:
@@ -74,7 +97,10 @@ def _require_specs(layer: Module) -> None:
     for path, parameter in layer.named_parameters():
         owner_path, _, name = path.rpartition(".")
         spec = parameters.specs_of(layer.get_submodule(owner_path)).get(name)
-        if spec is None and getattr(parameter, "tensor_model_parallel", False):
+        # A linear that was given no spec has made one up, from its nominal size.
+        if (spec is None or spec.axis == axes.ANY) and getattr(
+            parameter, "tensor_model_parallel", False
+        ):
             raise UnsupportedError(
                 f"{type(layer).__name__} marks {path} as split, but gives it no ShardSpec. Add one."
             )

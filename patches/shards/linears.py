@@ -61,6 +61,7 @@ def build_layer(
     Otherwise `build_stock` builds it, and its equal shards are registered.
     """
     allocate, args, options = partial(call.original, module), call.args[1:], dict(call.kwargs)
+    # The calls so far: `ShardedLayer.__init__`, then a user's patch of this constructor, then this.
     if construct := state_of(module).construct:
         state_of(module).construct = None
         return construct(allocate, *args, **options)
@@ -69,7 +70,7 @@ def build_layer(
         return call()
 
     size, stride = call.argument(unaligned.split_argument), call.argument("stride", 1)
-    axis = _axis_of(call, size, group) if stride == 1 else None
+    axis = _axis_of(call, size, group) if stride == 1 else axes.ANY
     decision, divides = decisions.current_decision(axis), size // stride % group.size() == 0
     is_subclass = type(module) is not call.target.owner
     if is_subclass and decision and axis == axes.VOCABULARY:
@@ -81,22 +82,24 @@ def build_layer(
         build_stock(call, module)
         return _register_stock(module, unaligned, Split.balanced(size, group.size()), group, stride)
 
-    spec = replace(rows(decision.layout[axis]), axis=axis) if decision and axis else None
+    spec = None
+    if decision and axis != axes.ANY:
+        spec = replace(rows(decision.layout[axis]), axis=axis)
     module.__class__ = unaligned
     if call.target.owner in unaligned.__mro__:
         return module.construct(allocate, *args, spec=spec, **options)
     return module.__init__(*args, shard_spec=spec, **options)  # our own layer in place of TE's
 
 
-def _axis_of(call: Call, size: int, group: ProcessGroup) -> str | None:
+def _axis_of(call: Call, size: int, group: ProcessGroup) -> str:
     """Returns the axis that Megatron's name for the layer, or its owner's constructor, gives it.
 
-    Returns None if the layer's size is not that axis's: it is then another layer, such as a user's.
+    A layer of another size than that axis is some other layer, such as a user's.
     """
     _, decision, of_owner = decisions.construction.get()
     axis = _AXES.get(call.argument("tp_comm_buffer_name", None), of_owner)
-    split = decision.layout.splits.get(axis) if decision and axis else None
-    return axis if split and (split.total, split.ranks) == (size, group.size()) else None
+    split = decision.layout.splits.get(axis) if decision else None
+    return axis if split and (split.total, split.ranks) == (size, group.size()) else axes.ANY
 
 
 def _register_stock(

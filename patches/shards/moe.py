@@ -35,7 +35,9 @@ from mindspeed_tp_patches.upstream_fixes.experts import mark_experts
 LAYER = "megatron.core.transformer.moe.moe_layer:MoELayer"
 
 
-@patch(f"{LAYER}.__init__", part="MoE", reason="Refuses experts that cannot be split unevenly.")
+@patch(
+    f"{LAYER}.__init__", part="MoE", reason="It builds its experts and dispatcher for equal shards."
+)
 def build_moe(
     call: Call,
     module: MegatronModule,
@@ -45,7 +47,7 @@ def build_moe(
 ) -> None:
     decision = decisions.decision_of_part(config, modules.tp_group_of(pg_collection), axes.EXPERTS)
     if decision is None:
-        with decisions.constructing(None):
+        with decisions.constructing(None):  # Its experts must not see the model's decision.
             return call()
     if specs.class_in(submodules.experts) is getattr(experts, "GroupedMLP", None):
         absent.record("experts one by one")  # That class keeps all experts in one parameter.

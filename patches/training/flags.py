@@ -28,7 +28,7 @@ from mindspeed_tp_patches.training.saved_run import SavedRun
 
 TRAINING = "megatron.training"
 _UNEVEN_FILES = Reason(
-    "per-rank files with uneven shards", hint="convert those files to torch_dist"
+    "per-rank files with uneven shards", axes.NONE, "convert those files to torch_dist"
 )
 
 _MINDSPEED_FLAGS = {

@@ -61,9 +61,9 @@ def _describe(decision: Unaligned) -> str:
     heads = f"heads {attention.heads.sizes}, K/V {owned}"
     if attention.splits_heads:
         heads = f"a part of head {tuple(each.start for each in attention.heads_by_rank)}"
-    parts = [heads] if decision.covers(axes.HEADS) else []
+    parts = [heads] if decision.uses_unaligned(axes.HEADS) else []
     for name, axis in (("FFN", axes.FFN), ("vocabulary", axes.VOCABULARY)):
-        if axis in layout.splits and decision.covers(axis):
+        if axis in layout.splits and decision.uses_unaligned(axis):
             parts.append(f"{name} {layout[axis].sizes}")
     text = f"unaligned layers, by TP rank: {', '.join(parts)}"
     if axes.EXPERTS in layout.uneven:

@@ -3,6 +3,9 @@
 import pytest
 import torch
 from megatron.core import parallel_state
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.tensor_parallel import scatter_to_sequence_parallel_region
+from megatron.core.transformer.transformer_block import TransformerBlock
 
 from mindspeed_tp import UnsupportedError, sharding
 from mindspeed_tp.layers.parameters import spec_of
@@ -72,6 +75,22 @@ class TestAxes(DistributedTest):
         model = make_model(case, make_config(case, 2, sequence=True))
         with pytest.raises(UnsupportedError, match=r"capacity.*a sequence of 13"):
             model(**make_batch(case, 0, 0))
+
+    def test_so_it_is_in_a_block_outside_any_model(self):
+        use_parallel()
+        config = make_config(ODD_HEADS.but(config=CAPACITY), 2, sequence=True)
+        block = TransformerBlock(
+            config, get_gpt_layer_local_spec(4, normalization="RMSNorm")
+        ).cuda()
+        rows = scatter_to_sequence_parallel_region(torch.randn(13, 2, 32).cuda())
+        with pytest.raises(UnsupportedError, match=r"capacity.*a sequence of 13"):
+            block(rows, attention_mask=None)
+
+    def test_a_linear_that_kept_stocks_layer_takes_an_adapter(self):
+        model, _ = model_and_batch(ODD_VOCABULARY.but(config={"mlp_chunks_for_prefill": 2}))
+        base = model.decoder.layers[0].mlp.linear_fc1
+        adapter = sharding.linear_like(base, input_size=3)
+        assert sharding.rows(adapter.weight) == sharding.rows(base.weight)
 
     def test_a_spec_reaches_the_optimizers_float32_copies(self):
         trainer = Trainer(Case(config=LLAMA | BF16), Parallel(2))
