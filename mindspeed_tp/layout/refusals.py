@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -49,14 +49,14 @@ class Refused:
     feature: str
     hint: str = "Turn it off"
     needs: Needs = Needs.ALL
-    #: The config fields that turn the feature on, each with the value that leaves it off.
-    fields: Mapping[str, object] = field(default_factory=dict)
+    #: The config fields that turn the feature on.
+    fields: tuple[str, ...] = ()
     #: A field's name and a test of `(config, value)`. The field is refused only if that holds.
     condition: tuple[str, Callable[[Any, Any], object]] | None = None
 
 
-def _option(feature: str, needs: Needs, **fields: object) -> Refused:
-    return Refused(feature, needs=needs, fields=fields)
+def _option(feature: str, needs: Needs, fields: str) -> Refused:
+    return Refused(feature, needs=needs, fields=tuple(fields.split()))
 
 
 def _combination(
@@ -65,169 +65,127 @@ def _combination(
     return Refused(feature, hint, needs, condition=(name, holds))
 
 
+#: A field is off if it is absent, None, 0 or False, or if it has its value here.
+OFF: dict[str, object] = {
+    "attention_cp_layout": "zigzag",
+    "cuda_graph_impl": "none",
+    **dict.fromkeys(["mlp_chunks_for_training", "mlp_chunks_for_prefill"], 1),
+    **dict.fromkeys(["gtp_weight_remat_size", "expert_gtp_weight_remat_size"], 1),
+}
 _FP8_ATTENTION = ("fp8_dot_product_attention", "fp8_multi_head_attention")
 
 REFUSED: dict[str, Refused] = {
     "context_variants": _option(
         "Context parallelism of changing size, or in another token order",
         Needs.ALL_BUT_VOCABULARY,
-        hybrid_context_parallel=False,
-        dynamic_context_parallel=False,
-        attention_cp_layout="zigzag",
+        "hybrid_context_parallel dynamic_context_parallel attention_cp_layout",
     ),
     "moe_dropping": _option(
         "Dropping tokens or padding experts, which depends on the tokens of one rank",
         Needs.EXPERTS,
-        moe_expert_capacity_factor=None,
-        moe_expert_rank_capacity_factor=None,
-        moe_pad_expert_input_to_capacity=False,
-        moe_token_dropping=False,
-        moe_router_padding_for_quantization=False,
-        moe_router_padding_for_fp8=False,
+        """moe_expert_capacity_factor moe_expert_rank_capacity_factor
+        moe_pad_expert_input_to_capacity moe_token_dropping
+        moe_router_padding_for_quantization moe_router_padding_for_fp8""",
     ),
     "moe_variants": _option(
         "A variant of the mixture of experts",
         Needs.ALL_BUT_VOCABULARY,
-        moe_latent_size=None,
-        moe_num_hash_layers=0,
-        moe_shortcut_connection=False,
-        moe_virtual_expert_load_balance=False,
-        moe_enable_routing_replay=False,
-        moe_extended_tp=False,
+        """moe_latent_size moe_num_hash_layers moe_shortcut_connection
+        moe_virtual_expert_load_balance moe_enable_routing_replay moe_extended_tp""",
     ),
     "moe_kernels": _option(
         "A special kernel for the mixture of experts",
         Needs.EXPERTS,
-        moe_router_fusion=False,
-        moe_router_aux_loss_fusion=False,
-        moe_enable_deepep=False,
-        moe_megakernel_backend=None,
-        moe_paged_stash=False,
-        moe_use_grouped_tensor=False,
-        moe_single_grouped_weight=False,
-        moe_single_grouped_bias=False,
-        moe_mlp_glu_interleave_size=None,
-        moe_shared_expert_glu_interleave_size=None,
-        use_grouped_gemm_for_shared_expert=False,
-        moe_training_matches_inference=False,
-        overlap_dispatch_backward_with_experts_wgrad=False,
+        """moe_router_fusion moe_router_aux_loss_fusion moe_enable_deepep moe_megakernel_backend
+        moe_paged_stash moe_use_grouped_tensor moe_single_grouped_weight
+        moe_single_grouped_bias moe_mlp_glu_interleave_size
+        moe_shared_expert_glu_interleave_size use_grouped_gemm_for_shared_expert
+        moe_training_matches_inference overlap_dispatch_backward_with_experts_wgrad""",
     ),
     "mla_variants": _option(
         "Fused or absorbed multi-latent attention",
         Needs.ATTENTION,
-        mla_down_proj_fusion=False,
-        use_fused_mla_q_uproj=False,
-        use_fused_mla_kv_rope_quant=False,
-        cache_mla_latents=False,
+        "mla_down_proj_fusion use_fused_mla_q_uproj use_fused_mla_kv_rope_quant cache_mla_latents",
     ),
     "mtp_variants": _option(
         "A variant of multi-token prediction",
         Needs.ALL,
-        mtp_standalone=False,
-        mtp_kl_loss_weight=0,
-        mtp_hsm=False,
-        mtp_loss_early_backward=False,
-        freeze_base_model_for_mtp=False,
+        """mtp_standalone mtp_kl_loss_weight mtp_hsm mtp_loss_early_backward
+        freeze_base_model_for_mtp""",
     ),
     "attention_logits": _option(
-        "Clipping or logging attention logits",
-        Needs.ATTENTION,
-        qk_clip=False,
-        log_max_attention_logit=False,
+        "Clipping or logging attention logits", Needs.ATTENTION, "qk_clip log_max_attention_logit"
     ),
     "attention_variants": _option(
         "Sparse attention, linear attention or Mamba",
         Needs.ALL_BUT_VOCABULARY,
-        experimental_attention_variant=None,
-        is_hybrid_model=False,
+        "experimental_attention_variant is_hybrid_model",
     ),
     "residual_variants": _option(
         "A widened residual stream",
         Needs.ALL_BUT_VOCABULARY,
-        enable_mhc_connections=False,
-        wide_residual=None,
+        "enable_mhc_connections wide_residual",
     ),
-    "mup": _option("Maximal update parametrisation", Needs.ALL, use_mup=False),
+    "mup": _option("Maximal update parametrisation", Needs.ALL, "use_mup"),
     "heterogeneous": _option(
-        "A different shape per layer", Needs.ALL_BUT_VOCABULARY, heterogeneous_block_specs=False
+        "A different shape per layer", Needs.ALL_BUT_VOCABULARY, "heterogeneous_block_specs"
     ),
     "quantisation": _option(
         "FP4, FP8 parameters or other quantisation",
         Needs.ALL_BUT_VOCABULARY,
-        fp8_param=False,
-        fp4=None,
-        use_kitchen=False,
-        quant_recipe=None,
+        "fp8_param fp4 use_kitchen quant_recipe",
     ),
     "fp8_logits": _option(
-        "FP8 in the output layer or the loss",
-        Needs.ALL,
-        fp8_output_proj=False,
-        cross_entropy_mxfp8_grad=False,
+        "FP8 in the output layer or the loss", Needs.ALL, "fp8_output_proj cross_entropy_mxfp8_grad"
     ),
     "te_communication": _option(
         "Transformer Engine's communication",
         Needs.ALL_BUT_VOCABULARY,
-        tp_comm_overlap=False,
-        symmetric_ar_type=None,
+        "tp_comm_overlap symmetric_ar_type",
     ),
     "te_fusions": _option(
         "A fusion inside Transformer Engine's layers",
         Needs.ALL_BUT_VOCABULARY,
-        fused_single_qkv_rope=False,
-        fused_residual_rmsnorm=False,
-        use_te_activation_func=False,
-        use_transformer_engine_op_fuser=False,
-        use_grouped_gemm_for_dense_mlp=False,
+        """fused_single_qkv_rope fused_residual_rmsnorm use_te_activation_func
+        use_transformer_engine_op_fuser use_grouped_gemm_for_dense_mlp""",
     ),
     "delayed_gradients": _option(
-        "Delaying weight gradients", Needs.ALL_BUT_VOCABULARY, delay_wgrad_compute=False
+        "Delaying weight gradients", Needs.ALL_BUT_VOCABULARY, "delay_wgrad_compute"
     ),
     "deferred_gradients": _option(
-        "Deferring the embedding's gradient", Needs.ALL, defer_embedding_wgrad_compute=False
+        "Deferring the embedding's gradient", Needs.ALL, "defer_embedding_wgrad_compute"
     ),
     "activation_storage": _option(
         "Distributing or offloading activations",
         Needs.ALL_BUT_VOCABULARY,
-        distribute_saved_activations=False,
-        cpu_offloading=False,
-        fine_grained_activation_offloading=False,
+        "distribute_saved_activations cpu_offloading fine_grained_activation_offloading",
     ),
     "packing_scheduler": _option(
-        "A sequence packing scheduler", Needs.ALL_BUT_VOCABULARY, sequence_packing_scheduler=None
+        "A sequence packing scheduler", Needs.ALL_BUT_VOCABULARY, "sequence_packing_scheduler"
     ),
     "combined_schedule": _option(
-        "The combined 1F1B schedule", Needs.ALL, overlap_moe_expert_parallel_comm=False
+        "The combined 1F1B schedule", Needs.ALL, "overlap_moe_expert_parallel_comm"
     ),
     "mlp_chunks": _option(
         "Chunking the MLP",
         Needs.ALL_BUT_VOCABULARY,
-        mlp_chunks_for_training=1,
-        mlp_chunks_for_prefill=1,
+        "mlp_chunks_for_training mlp_chunks_for_prefill",
     ),
     "cuda_graphs": _option(
-        "A CUDA graph",
-        Needs.ALL,
-        cuda_graph_impl="none",
-        enable_cuda_graph=False,
-        external_cuda_graph=False,
+        "A CUDA graph", Needs.ALL, "cuda_graph_impl enable_cuda_graph external_cuda_graph"
     ),
     "gtp": _option(
         "Generalised tensor parallelism",
         Needs.ALL,
-        gtp_weight_remat_size=1,
-        expert_gtp_weight_remat_size=1,
+        "gtp_weight_remat_size expert_gtp_weight_remat_size",
     ),
-    "meta_device": _option(
-        "Building on the meta device", Needs.ALL, init_model_with_meta_device=False
-    ),
-    "batch_invariant": _option("Batch-invariant mode", Needs.ALL, batch_invariant_mode=False),
-    "test_mode": _option("Megatron's test mode", Needs.ATTENTION, test_mode=False),
+    "meta_device": _option("Building on the meta device", Needs.ALL, "init_model_with_meta_device"),
+    "batch_invariant": _option("Batch-invariant mode", Needs.ALL, "batch_invariant_mode"),
+    "test_mode": _option("Megatron's test mode", Needs.ATTENTION, "test_mode"),
     "inference_kernels": _option(
         "An inference kernel",
         Needs.ALL_BUT_VOCABULARY,
-        flash_decode=False,
-        use_inference_optimized_layers=False,
+        "flash_decode use_inference_optimized_layers",
     ),
     "fp8_recipe": _combination(
         "FP8 with a scale for each block, or with a custom recipe",
@@ -383,10 +341,8 @@ def refuse_any(key: str, reasons: Reasons, settings: Mapping[str, bool]) -> None
 def refused_settings(config: object) -> Iterator[Setting]:
     """Yields each feature of the table that a Megatron config turns on."""
     for key, refused in REFUSED.items():
-        for name, off in refused.fields.items():
-            # Fields come and go between Megatron versions; None and 0 mean off in all of them.
-            value = getattr(config, name, None)
-            if value and value != off:
+        for name in refused.fields:
+            if (value := getattr(config, name, None)) and value != OFF.get(name):
                 yield Setting(key, f"{name}={value!r}")
         if refused.condition:
             name, holds = refused.condition

@@ -30,10 +30,10 @@ from mindspeed_tp.layers.state import state_of
 from mindspeed_tp.layout import axes, refusals
 
 _FEATURES_OFF = {
-    name: off
+    name: refusals.OFF.get(name)
     for each in refusals.REFUSED.values()
     if each.needs is not refusals.Needs.ALL
-    for name, off in each.fields.items()
+    for name in each.fields
 }
 
 

@@ -42,24 +42,16 @@ def _for_te_classes() -> dict[type, tuple[type, type]]:
         return {}
     from mindspeed_tp.layers.te import linear
 
+    without_te = {
+        "TEColumnParallelLinear": UnalignedColumnParallelLinear,
+        "TELayerNormColumnParallelLinear": UnalignedLayerNormColumnParallelLinear,
+        "TERowParallelLinear": UnalignedRowParallelLinear,
+        "TEColumnParallelGroupedLinear": ColumnParallelGroupedLinear,
+        "TERowParallelGroupedLinear": RowParallelGroupedLinear,
+    }
     return {
-        te.TEColumnParallelLinear: (
-            linear.UnalignedTEColumnParallelLinear,
-            UnalignedColumnParallelLinear,
-        ),
-        te.TELayerNormColumnParallelLinear: (
-            linear.UnalignedTELayerNormColumnParallelLinear,
-            UnalignedLayerNormColumnParallelLinear,
-        ),
-        te.TERowParallelLinear: (linear.UnalignedTERowParallelLinear, UnalignedRowParallelLinear),
-        te.TEColumnParallelGroupedLinear: (
-            linear.UnalignedTEColumnParallelGroupedLinear,
-            ColumnParallelGroupedLinear,
-        ),
-        te.TERowParallelGroupedLinear: (
-            linear.UnalignedTERowParallelGroupedLinear,
-            RowParallelGroupedLinear,
-        ),
+        getattr(te, name): (getattr(linear, f"Unaligned{name}"), ours)
+        for name, ours in without_te.items()
     }
 
 

@@ -12,11 +12,11 @@ from mindspeed_tp.layers.parameters import spec_of
 from mindspeed_tp.layers.sharded import ShardedLayer
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import make_batch
-from tests_extend.harness.cases import BF16, EVEN, FULL_RECOMPUTE, LLAMA, MOE, Case, Parallel
+from tests_extend.harness.cases import BF16, EVEN, FULL_RECOMPUTE, LLAMA, MLA, MOE, Case, Parallel
 from tests_extend.harness.direct import model_and_batch
 from tests_extend.harness.models import make_config, make_model
 from tests_extend.harness.training import Trainer, assert_matches_one_rank
-from tests_extend.system_tests.test_checkpoints import SHARDED, stop_and_resume
+from tests_extend.system_tests.test_checkpoints import SHARDED, TIED, stop_and_resume
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = [pytest.mark.parity, pytest.mark.by_version]
@@ -28,19 +28,27 @@ SPREAD = FULL_RECOMPUTE | {"distribute_saved_activations": True}
 CAPACITY = MOE | {"moe_ffn_hidden_size": 20, "moe_expert_capacity_factor": 8.0}
 
 
-@pytest.mark.parametrize(
-    ("case", "parallel"),
-    [
-        (ODD_VOCABULARY.but(config=SPREAD), Parallel(2)),
-        (ODD_VOCABULARY.but(config={"mlp_chunks_for_prefill": 2}, te_spec=True), Parallel(2)),
-        (ODD_VOCABULARY.but(config=CAPACITY), Parallel(2, sequence=True)),
-        (ODD_HEADS.but(config=CAPACITY), Parallel(2, sequence=True)),
-        (EVEN.but(ffn=49, config={"test_mode": True}), Parallel(2)),
-    ],
-    ids=["vocabulary", "vocabulary, TE's spec", "vocabulary, experts", "heads", "ffn"],
-)
-def test_an_option_runs_beside_an_uneven_axis_that_it_does_not_need(case, parallel):
-    assert assert_matches_one_rank(case, parallel).unaligned
+CHUNKS = {"mlp_chunks_for_prefill": 2}
+PADDED = CAPACITY | {"moe_pad_expert_input_to_capacity": True, "moe_expert_capacity_factor": 2.0}
+MIXED = {
+    "vocabulary": ODD_VOCABULARY.but(config=SPREAD),
+    "vocabulary, BERT": ODD_VOCABULARY.but(config=CHUNKS, kind="bert"),
+}
+MIXED_WITH_SEQUENCE_PARALLELISM = {
+    "vocabulary, TE's spec": ODD_VOCABULARY.but(config=CHUNKS, te_spec=True),
+    "vocabulary, tied, MTP": ODD_VOCABULARY.but(config=CHUNKS | {"mtp_num_layers": 1}, model=TIED),
+    "vocabulary, experts": ODD_VOCABULARY.but(config=CAPACITY),
+    "heads, padded experts": ODD_HEADS.but(config=PADDED),
+    "heads and FFN": ODD_HEADS.but(ffn=49, config=CAPACITY | {"moe_layer_freq": 2}),
+    "latent heads": ODD_HEADS.but(config=CAPACITY | MLA),
+    "ffn": EVEN.but(ffn=49, config={"test_mode": True}),
+}
+
+
+@pytest.mark.parametrize("name", MIXED | MIXED_WITH_SEQUENCE_PARALLELISM)
+def test_an_option_runs_beside_an_uneven_axis_that_it_does_not_need(name):
+    case = (MIXED | MIXED_WITH_SEQUENCE_PARALLELISM)[name]
+    assert assert_matches_one_rank(case, Parallel(2, sequence=name not in MIXED)).unaligned
 
 
 def test_such_a_model_resumes_at_another_size(tmp_path):
@@ -60,7 +68,7 @@ class TestAxes(DistributedTest):
     def test_only_the_axes_that_an_option_needs_keep_stocks_layers(self):
         ends, attention = {"word_embeddings", "output_layer"}, {"linear_qkv", "linear_proj"}
         assert unaligned_layers(ODD_VOCABULARY) == ends | attention | {"linear_fc1", "linear_fc2"}
-        assert unaligned_layers(ODD_VOCABULARY.but(config={"mlp_chunks_for_prefill": 2})) == ends
+        assert unaligned_layers(ODD_VOCABULARY.but(config=CHUNKS)) == ends
         assert unaligned_layers(ODD_HEADS.but(config=CAPACITY)) == ends | attention
 
     def test_a_refusal_names_only_the_sizes_that_the_option_needs(self):
@@ -87,7 +95,7 @@ class TestAxes(DistributedTest):
             block(rows, attention_mask=None)
 
     def test_a_linear_that_kept_stocks_layer_takes_an_adapter(self):
-        model, _ = model_and_batch(ODD_VOCABULARY.but(config={"mlp_chunks_for_prefill": 2}))
+        model, _ = model_and_batch(ODD_VOCABULARY.but(config=CHUNKS))
         base = model.decoder.layers[0].mlp.linear_fc1
         adapter = sharding.linear_like(base, input_size=3)
         assert sharding.rows(adapter.weight) == sharding.rows(base.weight)

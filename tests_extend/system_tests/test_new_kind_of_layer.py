@@ -33,7 +33,7 @@ class Mixer(MegatronModule):
         super().__init__(config)
         self.tp_group, groups, hidden = pg_collection.tp, config.mixer_groups, config.hidden_size
         own = groups // self.tp_group.size()
-        self.sections = {"value": 4 * own, "key": 2 * own, "step": own}
+        self.sections = {"step": own, "key": 2 * own, "value": 4 * own}
         options = {"config": config, "init_method": config.init_method, "skip_bias_add": False}
         self.in_proj = build_module(submodules.in_proj, hidden, 7 * groups, bias=True, **options)
         options |= {"bias": False, "input_is_parallel": True}
@@ -42,7 +42,7 @@ class Mixer(MegatronModule):
         vars(self.decay).update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
 
     def forward(self, hidden_states, **_):
-        value, key, step = self.in_proj(hidden_states)[0].split([*self.sections.values()], -1)
+        step, key, value = self.in_proj(hidden_states)[0].split([*self.sections.values()], -1)
         gate = (key.unflatten(-1, (-1, 2)).prod(-1) + step * self.decay).sigmoid()
         return self.out_proj(value.cumsum(0) * gate.repeat_interleave(4, -1))
 
@@ -58,7 +58,7 @@ class Mixer(MegatronModule):
 
 
 def shard_specs(groups, config):
-    in_proj = rows(value=groups.scaled(4), key=groups.scaled(2), step=groups)
+    in_proj = rows(step=groups, key=groups.scaled(2), value=groups.scaled(4))
     return {"in_proj": in_proj, "out_proj": columns(groups.scaled(4)), "decay": rows(groups)}
 
 
