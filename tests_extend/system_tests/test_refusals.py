@@ -48,7 +48,7 @@ class WithoutBlocks(LanguageModule):
 def test_more_ranks_than_features_or_experts():
     with refused("1 attention heads of 3 features over 4 .* at most 3"):
         decision_for(make_config(Case(heads=1, groups=1, head_size=3), tp=4), 4)
-    with refused("4 experts out to 5 .* at most 4"):
+    with refused("4 experts over 5 .* at most 4"):
         decision_for(make_config(Case(config=MOE), expert_model_parallel_size=5), 1)
 
 
