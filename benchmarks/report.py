@@ -82,7 +82,7 @@ def _bf16(results: dict[str, Any]) -> str:
 def _counts(pairs: list[Any]) -> str:
     columns = {
         "Counted": "device_use",
-        "At CUDA's price": "predicted_use_on_cuda",
+        "At CUDA's cost": "predicted_use_on_cuda",
         "Without sharing": "predicted_use_without_sharing",
         "Padded": "predicted_padded_use",
         "Largest TP that divides": "largest_dividing_use",

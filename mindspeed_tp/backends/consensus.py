@@ -26,26 +26,26 @@ def require_same(
     subject: str, facts: Mapping[str, object], store: Store, members: list[int], rank: int
 ) -> None:
     """Raises on all `members` (global ranks) unless they all pass the same `facts`."""
-    judge = partial(_first_difference, subject)
-    if result := agree(subject, {"rank": rank, "facts": facts}, judge, store, members, rank):
+    combine = partial(_first_difference, subject)
+    if result := agree(subject, {"rank": rank, "facts": facts}, combine, store, members, rank):
         raise UnsupportedError(result)
 
 
 def agree(
     subject: str,
     finding: Any,
-    judge: Callable[[list], Any],
+    combine: Callable[[list], Any],
     store: Store,
     members: list[int],
     rank: int,
 ) -> Any:
-    """Calls `judge` on the first member with every member's `finding`. All return its result."""
+    """Calls `combine` on the first member with every member's `finding`. All return its result."""
     topic = f"mindspeed_tp/{subject}"
     reply_to = f"{topic}/{uuid.uuid4().hex}"
     message = json.dumps({"reply_to": reply_to, "finding": finding}, default=str)
     try:
         if rank == members[0]:
-            return json.loads(_answer(topic, json.loads(message), judge, store, members[1:]))
+            return json.loads(_answer(topic, json.loads(message), combine, store, members[1:]))
         return json.loads(_ask(topic, message, reply_to, store, rank, len(members)))
     except RuntimeError as error:  # how stores time out
         raise UnsupportedError(
@@ -55,11 +55,11 @@ def agree(
 
 
 def _answer(
-    topic: str, own: dict[str, Any], judge: Callable[[list], Any], store: Store, others: list[int]
+    topic: str, own: dict[str, Any], combine: Callable[[list], Any], store: Store, others: list[int]
 ) -> str:
     store.set(topic, own["reply_to"])
     messages = [json.loads(store.get(f"{own['reply_to']}/{rank}")) for rank in others]
-    result = json.dumps(judge([message["finding"] for message in (own, *messages)]))
+    result = json.dumps(combine([message["finding"] for message in (own, *messages)]))
     for message in messages:
         store.set(message["reply_to"], result)
     with suppress(RuntimeError):  # The store may live in this process, which may be about to end.

@@ -103,5 +103,5 @@ def split_batch(
     if DocumentMask.is_unread(mask):
         batch[KEY] = None  # in place, as the original works
     batch = call()
-    batch[KEY] = own if batch[KEY] is None else own.holding(batch[KEY])
+    batch[KEY] = own if batch[KEY] is None else own.with_matrix(batch[KEY])
     return batch

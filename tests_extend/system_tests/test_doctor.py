@@ -45,7 +45,7 @@ def checks_with_faults_on_one_rank():
         if dist.get_rank() == 1:
             patch.setattr(Padded, "gather", lambda self, x, *args: gather(self, x + 1, *args))
         findings = checks.strategies() + checks.fused_kernels()
-    return [finding.subject for finding in findings if finding.verdict == "FAIL"]
+    return [finding.subject for finding in findings if finding.status == "FAIL"]
 
 
 def test_every_rank_learns_of_one_ranks_fault():

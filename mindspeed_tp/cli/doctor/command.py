@@ -55,7 +55,7 @@ def _report(findings: Iterable[Finding]) -> list[str]:
     """Prints each finding at once, in case a later check crashes. Returns the failed subjects."""
     faults = []
     for finding in findings:
-        failed = finding.verdict == "FAIL"
+        failed = finding.status == "FAIL"
         if environment.is_first_rank():
             print(finding, flush=True)
         elif failed:  # The first rank may not have this fault.

@@ -10,11 +10,11 @@ from typing import Literal
 class Finding:
     subject: str
     detail: str
-    verdict: Literal["", "ok", "note", "FAIL"] = ""
+    status: Literal["", "ok", "note", "FAIL"] = ""
 
     @classmethod
     def of_check(cls, subject: str, detail: str, passed: bool) -> Finding:
         return cls(subject, detail, "ok" if passed else "FAIL")
 
     def __str__(self) -> str:
-        return f"{self.verdict:4}  {self.subject:27}  {self.detail}"
+        return f"{self.status:4}  {self.subject:27}  {self.detail}"

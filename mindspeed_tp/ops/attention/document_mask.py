@@ -78,7 +78,7 @@ class DocumentMask(Tensor):
         """Returns a new, unread mask for the same documents."""
         return DocumentMask(self.lengths, device, spans or self.spans, self.dim() == 4)
 
-    def holding(self, matrix: Tensor) -> DocumentMask:
+    def with_matrix(self, matrix: Tensor) -> DocumentMask:
         self._built.append(matrix)
         return self
 
@@ -94,7 +94,7 @@ class DocumentMask(Tensor):
         is_copy = function in (aten._to_copy.default, aten.clone.default)
         if is_copy and kwargs.get("dtype") in (None, torch.bool):
             copy = first.like(kwargs.get("device") or first.device)
-            return copy.holding(function(first.matrix(), **kwargs)) if first._built else copy
+            return copy.with_matrix(function(first.matrix(), **kwargs)) if first._built else copy
         args, kwargs = tree_map_only(cls, cls.matrix, (args, kwargs))
         return function(*args, **kwargs)
 
