@@ -15,7 +15,7 @@ _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 
 
 class _Watcher:
-    """An import hook for torch and Megatron. Importing wrapt's would slow every process down."""
+    """An import hook for torch and Megatron. wrapt has one, but importing wrapt slows start-up."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name == "megatron":
@@ -48,7 +48,7 @@ def _in_launcher() -> bool:
 
 
 def _has_gpu() -> bool:
-    """Whether there is a GPU. Detecting it now would freeze CUDA_VISIBLE_DEVICES too early."""
+    """Whether there is a GPU. Asking torch would freeze CUDA_VISIBLE_DEVICES too early."""
     return os.path.exists("/dev/nvidiactl") and os.environ.get("MINDSPEED_TP_DEVICE") != "cpu"
 
 

@@ -15,7 +15,7 @@ class Backend:
     collectives: str
     #: The glob of the files in /dev that show such hardware is present, usable or not.
     device_files: str | None
-    #: Apex, Triton and NVIDIA's tools.
+    #: Whether it runs Apex, Triton and NVIDIA's tools.
     runs_nvidia_libraries: bool = False
     runs_transformer_engine: bool = False
     #: Whether a check can fail on the device, so that it needs no host sync.

@@ -78,7 +78,6 @@ def detect(dev: Path = Path("/dev"), warn: bool = True) -> Backend:
 
 
 def _why_unusable(device: str) -> str | None:
-    """Returns the reason why `device` cannot be used, or None if it can."""
     if device == "npu":
         return _why_no_npu()
     if device == "cuda" and not torch.backends.cuda.is_built():

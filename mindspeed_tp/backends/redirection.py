@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 
 class Redirection(NamedTuple):
-    """Set `owner.name` to `replacement`."""
-
     owner: type | ModuleType
     name: str
     replacement: object

@@ -24,7 +24,7 @@ def require_one_model(loaded: Path | None, save: Path) -> None:
             conflict = _files_in(kept) != _files_in(loaded / TEMPLATE_FOLDER)
         else:
             conflict = (save / TRACKER).exists()
-    else:  # Only an import writes that file, so a folder that the user put there may stay.
+    else:  # Only an import writes `NAMING`, so a folder that the user put there may stay.
         conflict = (kept / NAMING).exists()
     if conflict:
         start = f"from {loaded}" if loaded else "from scratch"

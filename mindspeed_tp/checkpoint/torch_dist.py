@@ -22,7 +22,7 @@ from mindspeed_tp.hf.mapping import Entry
 from mindspeed_tp.hf.tensors import stacked_axes
 
 TRACKER = "latest_checkpointed_iteration.txt"
-# The modules of GPTModel. An export must take or refuse every tensor of theirs.
+# The modules of GPTModel. An export must convert or refuse each of their tensors.
 _MODEL = ("embedding.", "decoder.", "output_layer.", "mtp.")
 _TRAINING_STATE = re.compile(r"(^|\.)optimizer\.|^(rng_state|rerun_state_machine)|_extra_state")
 
@@ -135,7 +135,7 @@ class Reader:
     def _common_state(self) -> dict[str, Any]:
         if (self._folder / "common.pt").is_file():
             return torch.load(_read_verified(self._folder / "common.pt"), "cpu", weights_only=False)
-        for key in self._metadata.state_dict_metadata:  # Newer releases keep them among the shards.
+        for key in self._metadata.state_dict_metadata:  # Newer Megatron keeps it among the shards.
             if key.startswith("common_state/"):
                 return read_object(self._folder, self._metadata, key)
         return {}

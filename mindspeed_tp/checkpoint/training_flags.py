@@ -1,4 +1,4 @@
-"""Checks that the flags of a `megatron.training` run describe the model that an export claims.
+"""Checks that a `megatron.training` run's flags describe the model in the export's config.json.
 
 A flag that can change what a model computes is listed either here or in `hf/options.py`.
 test_export_flags.py lists all other flags as harmless.
@@ -57,7 +57,7 @@ _BY_A_LOSS = {"aux_loss", "seq_aux_loss", "global_aux_loss", "none"}
 
 
 def check(args: Any, model: Architecture, holder: str) -> None:
-    """Raises unless a run's `args` compute `model`. `holder` names the checkpoint in the error."""
+    """Raises unless a run's `args` match `model`. `holder` names the checkpoint in the error."""
     if used := _unsupported_flags(args, model):
         raise UnsupportedError(
             f"{holder} was trained with {', '.join(used)}, which export-hf cannot carry over: "
@@ -76,7 +76,7 @@ def check(args: Any, model: Architecture, holder: str) -> None:
 
 
 def check_built(gpt: Any, model: Architecture) -> None:
-    """Raises unless the options of the `GPTModel` and its config compute `model`."""
+    """Raises unless the options of the `GPTModel` and its config match `model`."""
     rope = getattr(gpt, "rotary_pos_emb", None)
     kept = vars(gpt.config) | {
         "position_embedding_type": gpt.position_embedding_type,

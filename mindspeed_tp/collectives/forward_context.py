@@ -33,12 +33,12 @@ class ForwardContext(NamedTuple):
     histories: dict[ProcessGroup, Any] | None = None
     #: Caches what was read from each mask, so that it costs one host sync per pass, not per layer.
     masks: dict[Hashable, tuple[object, Any]] | None = None
-    #: The length that a user has given to `sequence_length`, or else the split that is recorded.
+    #: The length that a user has given to `sequence_length`, and the split that a model recorded.
     #: Only `collectives/sequence.py` sets these two.
     given_length: int | None = None
     sequence: Split | None = None
     encoder: Encoder | None = None
-    #: In the allgather dispatcher: how the tokens of all ranks of its group are split.
+    #: In the allgather dispatcher: how the tokens are split over its group.
     dispatched_tokens: Split | None = None
     #: In the router: the factors of its z-loss, in the log and in the gradient.
     z_loss_factors: tuple[Tensor | float, Tensor | float] | None = None

@@ -1,7 +1,7 @@
 """Records whether each process group has carried uneven tensors.
 
-Stock's layers exchange no sizes, and a job that stock runs must not pay for that exchange. So sizes
-are exchanged only on a group that has already carried something uneven.
+A job that stock can run must not pay for an exchange of sizes. So stock's layers exchange them
+only on a group that has already carried something uneven.
 """
 
 from __future__ import annotations

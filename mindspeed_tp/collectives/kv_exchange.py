@@ -43,7 +43,7 @@ class KVExchange:
         self._in_flight = all_to_all(outgoing, self._readers, self._source, self._group)
 
     def send_gradient(self, key: Tensor, value: Tensor) -> None:
-        """Sends the gradients of this rank's last KV group to its owner, if that is another."""
+        """Sends the gradients of this rank's last KV group to the rank that owns it, if any."""
         outgoing = key.new_empty((sum(self._source), *key.shape[:-1], self._width))
         if len(outgoing):
             torch.cat([key, value], dim=-1, out=outgoing[0])

@@ -31,13 +31,13 @@ class Messages:
     def send(self, tensors: Sequence[tuple[int, Tensor]], *follows: Tensor) -> Tensor:
         """Starts to send each `(rank, tensor)`, in the dtype of `follows[0]`. Returns the link.
 
-        `follows` are not sent. They only view this call after them in the autograd graph.
+        `follows` are not sent. They only place this call after them in the autograd graph.
         """
         self.outgoing = [(peer, tensor.shape) for peer, tensor in tensors]
         return _Send.apply(self, *(tensor for _, tensor in tensors), *follows)
 
     def receive(self, sent: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Waits for the link from `send`. Returns a new link and the expected tensors."""
+        """Takes the link from `send` and waits. Returns a new link and the expected tensors."""
         link, *tensors = _Receive.apply(self, sent)
         return link, tensors
 

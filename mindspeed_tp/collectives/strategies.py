@@ -1,4 +1,4 @@
-"""All-gather and reduce-scatter of uneven rows, with a strategy to suit each library."""
+"""All-gather and reduce-scatter of uneven rows, with strategies for gloo, NCCL and HCCL."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ from mindspeed_tp.backends import backend_of
 
 @dataclass
 class Pending:
-    """A collective in flight. `wait` returns its result, which is a view only after a `peek`."""
+    """A collective in flight. `wait` blocks until it is done, and returns its result."""
 
     works: Sequence[dist.Work | Pending]
     finish: Callable[[], Tensor]

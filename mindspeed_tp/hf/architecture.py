@@ -23,7 +23,7 @@ class Architecture:
         """Combines the options that follow from `sizes` with the family's other `settings`."""
         shape, fields = sizes.shape, dict(sizes.fields)
         fields["swiglu"] = fields.pop("gated_linear_unit")
-        if shape.groups == shape.heads:  # Both are Megatron's defaults, which need no flag.
+        if shape.groups == shape.heads:  # Megatron's default needs no flag.
             del fields["num_query_groups"]
         if not shape.has_dense_mlp:
             del fields["moe_layer_freq"]
@@ -38,7 +38,6 @@ class Architecture:
         return Extras(**{name: each for name, each in self.settings.items() if name not in OPTIONS})
 
     def is_affected_by(self, name: str) -> bool:
-        """Returns whether the option has any effect on this model."""
         latent, experts = self.sizes.shape.latent, self.sizes.shape.experts
         parts = {
             "": True,

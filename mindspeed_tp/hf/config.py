@@ -100,7 +100,7 @@ class Config:
 
     def switch(self, key: str, default: bool = False) -> bool:
         value = self[key] if key in self.values else default
-        # Null may mean "off" or "the default", so it is clear only where the two agree.
+        # Null may mean "off" or "the default", so it is accepted only if the default is off.
         if value is None and not default:
             return False
         if value not in (True, False):

@@ -100,7 +100,7 @@ class Source:
         companions.copy(self.folder, folder)
         _write_config(self.mapping.config, folder)
         naming = {"format": _NAMING_FORMAT, **self.naming._asdict()}
-        if not self.naming.fused_experts:  # Left out, so that the file equals older copies.
+        if not self.naming.fused_experts:  # Omitted, so that the file equals older imports'.
             del naming["fused_experts"]
         (folder / NAMING).write_text(json.dumps(naming))
         if self._buffers:

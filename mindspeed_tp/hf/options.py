@@ -164,7 +164,7 @@ def as_words(name: str, value: Any) -> list[str]:
 
 
 def as_text(value: Any) -> str:
-    if isinstance(value, list):  # A shell would take `[0,1]` for the names of files.
+    if isinstance(value, list):  # A shell would expand `[0,1]` as a glob.
         return "+".join(f"[{kind}]*{len(list(run))}" for kind, run in groupby(value))
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
@@ -175,5 +175,5 @@ def pattern(name: str, kinds: list[int]) -> int | list[int] | None:
     period = kinds.index(option.each_nth) + 1 if option.each_nth in kinds else 0
     if option.canonical(period, len(kinds)) != kinds:
         return kinds
-    # Megatron takes a period of layers without RoPE only if it divides them.
+    # Megatron takes a period of layers without RoPE only if it divides the number of layers.
     return kinds if period and name == "no_rope_freq" and len(kinds) % period else period or None

@@ -20,8 +20,6 @@ _LENGTH_BYTES = 8
 
 
 class Header(NamedTuple):
-    """A tensor's entry in the header of a safetensors file."""
-
     dtype: str
     shape: tuple[int, ...]
     nbytes: int
@@ -35,7 +33,7 @@ class Header(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A tensor in a file. It is read directly, since safetensors keeps what it reads mapped."""
+    """A tensor in a file. It is read directly, since safetensors would keep the file mapped."""
 
     header: Header
     file: Path

@@ -75,7 +75,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
             context_parallel_size=1,
             softmax_type="vanilla",
             attn_logit_softcapping=None,
-            apply_query_key_layer_scaling=False,  # The softmax would only undo it.
+            apply_query_key_layer_scaling=False,  # The softmax would undo this scaling.
         )
         super().__init__(nominal, pg_collection=pg_collection, **options)
         self.config, self.layout, self.rules = config, layout.attention, rules(self.window)

@@ -34,7 +34,7 @@ class ShardedExperts(ShardedLayer):
     def _allocation_config(
         self, config: ModelParallelConfig, spec: ShardSpec
     ) -> ModelParallelConfig:
-        """Skips the refusals, since grouped experts are also used among stock's layers."""
+        """Refuses no feature, since grouped experts are also used among stock's layers."""
         return config_with(config, perform_initialization=False)
 
     def _set_spec(self, spec: ShardSpec) -> None:

@@ -54,7 +54,7 @@ class _UnalignedLinear(ShardedLinear):
 
     @property
     def _peers(self) -> ProcessGroup | None:
-        """The group to communicate in. None on one rank, and where a dispatcher communicates."""
+        """The group to communicate in. None on one rank, or if an MoE dispatcher communicates."""
         alone = self.tp_group.size() == 1 or self.explicit_expert_comm
         return None if alone else self.tp_group
 

@@ -26,7 +26,7 @@ from mindspeed_tp.ops.attention.masks import (
 _CAUSAL_TYPES = ("causal", "causal_bottom_right", "padding_causal")
 _PADDING_TYPES = ("padding", "padding_causal")
 _TYPES = (*_CAUSAL_TYPES, "padding", "arbitrary", "no_mask")
-#: With the others, TE's fused kernels do not look at the mask.
+#: With any other type, TE's fused kernels do not look at the mask.
 _TYPES_THAT_NEED_THEIR_MASK = (*_PADDING_TYPES, "arbitrary")
 
 
@@ -82,7 +82,7 @@ class MaskRules(ABC):
         return cached_for([masked], how, lambda: self._with_tensor(masked, kind, grid, batch))
 
     def _with_documents(self, masked: DocumentMask) -> Mask:
-        """Returns what `_with_tensor` would, from the documents' lengths alone."""
+        """Returns the same mask as `_with_tensor`, from the documents' lengths alone."""
         documents = masked.lengths if max(map(len, masked.lengths)) > 1 else None
         if self.window:
             return Mask(window=(self.window[0], 0), documents=documents)

@@ -41,7 +41,7 @@ def register_stock(
 
 
 def specs_of(layer: object) -> dict[str, ShardSpec]:
-    """Returns the specs of the layer's own parameters, by their names."""
+    """Returns the specs of the layer's own split parameters, by name."""
     return _declared_by(layer) or {}
 
 

@@ -24,8 +24,7 @@ class ShardSpec:
     ranges: tuple[tuple[range, ...], ...]
     #: The name and the size of each section along `dim`, if there are several.
     sections: dict[str, int] = field(default_factory=dict)
-    #: The process group of those ranks, and the axis of the model's layout, if it lies along one.
-    #: The layer fills in both when it is built.
+    #: The ranks' process group, and the layout's axis, if any. Both are set as the layer is built.
     group: Any = None
     axis: str = axes.ANY
     #: Whether stock's code made these shards, so that they need no special handling.
@@ -41,7 +40,6 @@ class ShardSpec:
 
     @property
     def own(self) -> tuple[range, ...]:
-        """This rank's ranges."""
         return self.ranges[self.group.rank()]
 
     @property

@@ -28,7 +28,7 @@ from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.layout.split_registry import FeatureKind, FeatureSplit
 from mindspeed_tp.ops.user_code import is_user_code
 
-# The patches are installed once this module is imported, by the adaptor or by `gpt_from_hf`.
+# This package is in `sys.modules` once the adaptor or `gpt_from_hf` has installed the patches.
 _ADAPTOR = "mindspeed_tp_patches"
 
 #: A spec, or a function that makes one from the size that Megatron asks for.
@@ -66,7 +66,7 @@ def nominal_sizes(ranks: int, **own_sizes: int) -> dict[str, int]:
 def unless_patched(forward: Forward) -> Forward:
     """Decorates our `forward`, so that Megatron's runs in its place if a user has patched that.
 
-    With the adaptor, Megatron's code is right on an uneven shard too. It only overlaps less.
+    With the adaptor, Megatron's code is right on uneven shards too, but overlaps less traffic.
     """
 
     @functools.wraps(forward)
@@ -162,7 +162,7 @@ class ShardedLayer:
     def _valid_spec(
         self, spec: ShardSpec | None, size: int, stride: int, group: ProcessGroup
     ) -> ShardSpec:
-        """Returns `spec` for `group`, or the default spec if none is given."""
+        """Checks `spec` and binds it to `group`. With no spec, it splits as evenly as possible."""
         ranks = group.size()
         if spec is None:
             if size % stride:
@@ -187,7 +187,6 @@ class ShardedLayer:
 
     @property
     def shard_spec(self) -> ShardSpec:
-        """The spec of the weight."""
         return cast(ShardSpec, parameters.weight_spec(self))
 
     @classmethod
@@ -202,7 +201,7 @@ class ShardedLayer:
         return is_user_code(super().forward)  # type: ignore[misc]
 
     def register_forward_hook(self, hook: Callable[..., object], **options: Any) -> Any:
-        """Also registers the layer's width, so that a hook's gather is not taken for logits."""
+        """Also registers the layer's width, so that what a hook gathers is not taken for logits."""
         spec = self.shard_spec
         if spec.dim == 0 and spec.split.even and not state_of(self).logits_width:
             registry_of(spec.group).record(FeatureSplit(spec.split, FeatureKind.INNER))

@@ -16,7 +16,7 @@ from mindspeed_tp.layout.decision import Unaligned
 
 ATTRIBUTE = "tp_state"
 
-#: All objects that have a state, and those of them whose parameters are not in the index yet.
+#: All objects that have a state, and those that `parameters.py` has not indexed yet.
 layers: WeakKeyDictionary[Any, None] = WeakKeyDictionary()  # ordered alike on all ranks
 unindexed_layers: WeakSet[Any] = WeakSet()
 

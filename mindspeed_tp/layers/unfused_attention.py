@@ -17,7 +17,7 @@ from mindspeed_tp.ops.attention.masks import Grid, Mask, Packing, Window
 class UnfusedAttention(DotProductAttention):
     """Stock's attention, changed so that its softmax applies only the mask that it is given."""
 
-    #: This rank's heads, and the number on all ranks.
+    #: This rank's heads, and the number of heads in the whole model.
     heads: range
     all_heads: int
     heads_are_even = True

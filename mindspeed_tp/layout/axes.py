@@ -20,8 +20,8 @@ QUERY_LATENT, KV_LATENT = "query_latent", "kv_latent"
 MTP = "mtp_projection"
 #: The sequence, under sequence parallelism. It changes from call to call, so no layout has it.
 TOKENS = "tokens"
-#: These two stand in for an axis. The first conflicts with every feature that needs some axis
-#: equal, as for a layer whose axis is not known. The second, only with those that need all.
+#: Placeholders for an axis. `ANY`, as for a layer whose axis is unknown, conflicts with every
+#: feature in `refusals.py`. `NONE` conflicts only with the features that need all axes equal.
 ANY, NONE = "any", "none"
 
 OF_ATTENTION = frozenset({HEADS, QUERY_LATENT, KV_LATENT})

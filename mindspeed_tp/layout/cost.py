@@ -63,7 +63,7 @@ class WeightCounts(NamedTuple):
     attention: Split
     mlp: Split
     shared_experts: Split
-    #: Of one expert, over the experts' own tensor-parallel group.
+    #: The weights of one expert, over the experts' own tensor-parallel group.
     expert: Split
     vocabulary: Split
 

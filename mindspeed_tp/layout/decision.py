@@ -32,7 +32,7 @@ class Unaligned:
     reasons: Reasons
     #: What FP8 needs each width to be a multiple of.
     unit: int = 1
-    #: Settings that only stock's layers implement. The axes that they need keep those layers.
+    #: Settings that only stock's layers implement. The axes that they need equal stay stock's.
     stock_settings: tuple[Setting, ...] = ()
 
     def uses_unaligned(self, axis: str) -> bool:
@@ -52,9 +52,7 @@ class Unaligned:
 def decide(shape: ModelShape, ranks: int, options: Options) -> Stock | Unaligned:
     """Chooses the layers for `shape` on `ranks` tensor-parallel ranks, from its arguments alone.
 
-    Raises:
-        UnsupportedError: If the shape cannot be split, or if a setting needs an axis to be equal
-            that is not.
+    Raises `UnsupportedError` if it cannot be split, or if a setting needs an uneven axis equal.
     """
     on_stock = stock_shape(shape, ranks, options)
     reasons = _sizes_that_stock_cannot_split(_in_use(on_stock, ranks, options), ranks, options)

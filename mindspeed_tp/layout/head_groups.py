@@ -15,10 +15,11 @@ _KERNEL_UNIT = 8  # An accelerator's fast GEMMs need widths that are multiples o
 
 @dataclass(frozen=True)
 class HeadGroupLayout(HeadLayout):
-    """Splits each head over a head group of neighbouring ranks. `heads` counts it on the first.
+    """Splits each head over a head group of neighbouring ranks.
 
     All ranks of a head group get the head's Q, K and V, and each has some of its columns in the
-    output projection. The fused QKV rows are split without regard to heads.
+    output projection. The fused QKV rows are split without regard to heads. `heads` has a 1 for
+    the first rank of each head group, and a 0 for the others.
     """
 
     splits_heads: ClassVar[bool] = True

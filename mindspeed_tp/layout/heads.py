@@ -76,7 +76,7 @@ class HeadLayout:
 
     @cached_property
     def kv_parts(self) -> tuple[tuple[KVGroupPart, ...], ...]:
-        """For each rank, the groups that it has query heads of."""
+        """For each rank, its part of each KV group in which it has query heads."""
         return tuple(map(self._kv_parts, self.heads_by_rank))
 
     def _kv_parts(self, heads: range) -> tuple[KVGroupPart, ...]:

@@ -6,7 +6,7 @@ from mindspeed_tp.errors import UnsupportedError
 
 MAX_HEADS = 1024
 MAX_LAYERS = 10_000
-#: The tensor-parallel size.
+#: A tensor- or expert-parallel size.
 MAX_RANKS = 1024
 #: The ranks that a command starts by itself, all on one machine.
 MAX_LOCAL_RANKS = 128

@@ -19,12 +19,12 @@ class Cost(NamedTuple):
     """What load balancing costs, in the multiply-adds that a rank could have done meanwhile."""
 
     per_byte: int
-    #: For the exchanges' latency, and the further kernel launches.
+    #: The latency of the exchanges and of the extra kernel launches.
     per_call: int
 
 
 FREE = Cost(0, 0)
-#: By device. The manual's page on attention load balancing derives them.
+#: The cost on each device. docs/load-balancing.md derives these numbers.
 COSTS = {
     "cpu": Cost(15, 50 * 10**6),
     "cuda": Cost(700, 30 * 10**9),
@@ -43,7 +43,7 @@ class Call(NamedTuple):
     """The sizes of one call of core attention."""
 
     layout: HeadLayout
-    #: Each rank's multiply-adds for a token in the linears around it.
+    #: Each rank's multiply-adds for a token in the linears around core attention.
     projections: tuple[int, ...]
     queries: Queries
     batch: int
@@ -104,7 +104,7 @@ class Delivery(NamedTuple):
 
     task: Task
     receiver: int
-    #: Among the features of all heads.
+    #: The features that it takes, numbered across all heads.
     features: range
 
 

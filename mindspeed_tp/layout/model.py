@@ -81,7 +81,7 @@ class ModelShape:
     latent: Latent | None = None
     #: Whether it has multi-token prediction.
     mtp: bool = False
-    #: The name and the size of each axis that a further kind of layer has added.
+    #: The name and the size of each axis that a new kind of layer has added.
     other_axes: tuple[tuple[str, int], ...] = ()
 
     @classmethod

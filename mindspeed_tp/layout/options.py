@@ -1,4 +1,4 @@
-"""Everything beside a model's sizes that decides which layers it gets."""
+"""Everything besides a model's sizes that decides which layers it gets."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ def _attention(shape: ModelShape, ranks: int, unit: int) -> HeadLayout:
 
 
 def _other_splits(shape: ModelShape, main: dict[str, Split], unit: int) -> dict[str, Split]:
-    """Plans the axes beside the heads, the FFN and the vocabulary, which `main` has.
+    """Plans the remaining axes. `main` has the splits of the heads, the FFN and the vocabulary.
 
     An MLP that is just as wide as the FFN gets the FFN's split, and a projection that is just as
     wide as the vocabulary gets the vocabulary's. Megatron's scatter is given only a tensor, and
@@ -164,7 +164,7 @@ def _greedy_boundaries(prefix: list[int], ranks: int, limit: int) -> list[int]:
 
 
 def split_aligned(total: int, loads: list[int], least_unit: int = 1) -> Split:
-    """Splits `total` in the largest aligned units that cost under 1% of balance.
+    """Splits `total` in the largest aligned units that widen the widest shard by under 1%.
 
     Spare units go to the ranks with the smallest `loads`, and the remainder to the last rank.
     """

@@ -36,7 +36,7 @@ _STORED_NAMES = {
     axes.QUERY_LATENT: "latent_query_down",
     axes.KV_LATENT: "latent_key_value_down",
 }
-#: For each parameter, by its name without any numbers of layers: each rank's `[start, stop]` rows.
+#: For each parameter, by its name without layer or expert numbers: each rank's `[start, stop]`s.
 Shards = Mapping[str, list[list[list[int]]]]
 
 
@@ -106,7 +106,7 @@ def _is_per_rank(record: dict, with_optimizer: bool) -> bool:
 
 
 def _main_splits(layout: ModelLayout | None) -> dict[str, Split]:
-    """Returns what the key `shards` holds, in every release."""
+    """Returns the splits under the record's key `shards`, which every release has written."""
     if layout is None:
         return {}
     others = (axis for axis in (axes.FFN, axes.VOCABULARY) if axis in layout.splits)
@@ -114,7 +114,7 @@ def _main_splits(layout: ModelLayout | None) -> dict[str, Split]:
 
 
 def _all_splits(layout: ModelLayout) -> dict[str, Split]:
-    """Returns what the key `splits` holds."""
+    """Returns the splits under the record's key `splits`, which 0.1.0 did not write."""
     splits = {_STORED_NAMES.get(axis, axis): split for axis, split in layout.splits.items()}
     if not layout.shape.has_dense_mlp:
         del splits[axes.FFN]
@@ -122,7 +122,7 @@ def _all_splits(layout: ModelLayout) -> dict[str, Split]:
 
 
 def _uneven(ranks: int, splits: Mapping[str, Split]) -> dict[str, Any]:
-    """Equal shards are left out, since stock's layers have them too."""
+    """Returns the TP size and the uneven splits. Even ones follow from the TP size."""
     return {"tp": ranks, **{name: list(s.sizes) for name, s in splits.items() if not s.even}}
 
 

@@ -65,7 +65,7 @@ def _combination(
     return Refused(feature, hint, needs, condition=(name, holds))
 
 
-#: A field is off if it is absent, None, 0 or False, or if it has its value here.
+#: A field is off if it is absent, None, 0 or False, or if it has the value listed here.
 OFF: dict[str, object] = {
     "attention_cp_layout": "zigzag",
     "cuda_graph_impl": "none",

@@ -21,7 +21,7 @@ class FeatureKind(Enum):
     DIRECT = auto()
     #: Features that are never logits, such as those inside attention or an MLP.
     INNER = auto()
-    #: A tensor that a program has scattered, and whose shards are as wide as a model's logits.
+    #: A tensor that a user's code has scattered, and whose shards are as wide as a model's logits.
     SCATTERED = auto()
 
 

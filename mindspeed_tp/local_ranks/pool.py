@@ -154,7 +154,7 @@ def _serve(rank: int, size: int, device: str, folder: Path, pipe: Connection) ->
     warnings.simplefilter("ignore")
     import mindspeed_tp.local_ranks.preload  # noqa: F401
 
-    gc.freeze()  # Megatron collects often, and would walk all that was imported each time.
+    gc.freeze()  # Megatron often collects garbage, which would walk all imported objects.
     torch.set_num_threads(1)
     if sys.platform == "linux":  # With few cores, gloo's threads otherwise spin on each other.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

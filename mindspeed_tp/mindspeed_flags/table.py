@@ -120,7 +120,7 @@ def _llama3_rope(line: Line) -> None:
 
 
 def _variable_lengths(line: Line) -> None:
-    if "num-experts" not in line:  # Megatron's default refuses them, even with no experts.
+    if "num-experts" not in line:  # Even unused, the default dispatcher refuses this option.
         line.set("moe-token-dispatcher-type", "alltoall")
 
 

@@ -72,7 +72,7 @@ def translate(words: Sequence[str], known: Known) -> Translation:
     for name in filter(None, dict(line.groups).keys() - known.keys()):
         if name not in given:
             result.refuse("The translation needs it, so use a newer megatron-core", f"--{name}")
-        elif result.refused:  # Else argparse says so.
+        elif result.refused:  # With no other refusal, argparse reports the unknown flag.
             result.refuse("Neither Megatron nor MindSpeed has it. Check its spelling", f"--{name}")
     result.words = line.as_words()
     return result

@@ -27,7 +27,7 @@ class LossOptions:
 def token_losses(
     logits: Tensor, target: Tensor, options: LossOptions
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Computes the cross entropy of `logits` `[..., own classes]` against `target` `[...]`.
+    """Computes the cross entropy of `[..., own classes + padding]` logits for a `[...]` target.
 
     Returns -log p(target) and, for label smoothing, the weighted sum of -log p(class), both per
     token; and the number of classes on all ranks.

@@ -188,7 +188,7 @@ def autocast_dtype(input: Tensor) -> torch.dtype | None:
 
 
 def _accumulator(weight: Tensor, into_main_grad: bool) -> Tensor | None:
-    """Returns the parameter if it accumulates into `main_grad`, which a saved tensor may lose."""
+    """Returns `weight` if it accumulates into `main_grad`. A saved tensor may lose that field."""
     return weight if into_main_grad and hasattr(weight, "main_grad") else None
 
 

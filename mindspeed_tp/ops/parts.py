@@ -24,7 +24,7 @@ def rows_of(tensor: Tensor, ranges: Sequence[range]) -> tuple[Tensor, ...]:
 
 
 def joined(shape: Sequence[int], parts: Sequence[tuple[Region, Tensor]], follows: Tensor) -> Tensor:
-    """Builds a tensor from parts that fill it, with the dtype of `follows` and depending on it."""
+    """Joins parts that fill `shape`. The result has the dtype of `follows`, and depends on it."""
     regions, tensors = zip(*parts, strict=True)
     return _Joined.apply(shape, regions, follows, *tensors)
 
@@ -33,7 +33,7 @@ def zeros_from(shape: Sequence[int], *inputs: Tensor) -> Tensor:
     """Returns zeros that depend on `inputs` in the autograd graph, with zero gradients.
 
     A rank with nothing to compute thus still runs the collectives and the DDP hooks of the
-    backward pass, for which the other ranks wait. The result has the type of the first input.
+    backward pass, for which the other ranks wait. The result has the dtype of the first input.
     """
     return _ZerosFrom.apply(shape, *inputs)
 

@@ -41,7 +41,7 @@ def shard(parameter: Tensor, whole: Tensor) -> Tensor:
 def gather(parameter: Tensor, values: Tensor | None = None) -> Tensor:
     """Returns a copy of the whole tensor. All ranks of the parameter's TP group must call it.
 
-    `values`, such as the gradient, has the shard's shape and is gathered in its place.
+    `values`, such as the gradient, has the shard's shape and is gathered instead of the parameter.
     """
     spec, own = _spec(parameter), parameter if values is None else values
     _require_shape(own, parameter.shape, "values")

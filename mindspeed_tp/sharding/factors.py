@@ -57,7 +57,7 @@ def split_like(
     # An adapter is initialized even where the model's own weights are only loaded.
     config = config_with(base.config, perform_initialization=True)
     config.sequence_parallel = getattr(base, "sequence_parallel", False)
-    if spec.is_stock:  # Its base may run features that the unaligned layers lack, and it need not.
+    if spec.is_stock:  # The base may use features that our layers lack. The factor does without.
         spec, config = replace(spec, axis=axes.NONE), config_with(config, **_FEATURES_OFF)
     options = {"config": config, "init_method": init_method, "shard_spec": spec}
     options |= {"bias": bias, "skip_bias_add": False, "is_expert": _is_expert(base)}

@@ -1,4 +1,4 @@
-"""Applies the patches of frameworks such as verl when the user imports them. It imports none."""
+"""Patches frameworks such as verl once the user imports them. It imports none itself."""
 
 from __future__ import annotations
 

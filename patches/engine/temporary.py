@@ -1,4 +1,4 @@
-"""Context managers that change a value for the length of a `with` block."""
+"""Context managers that change a value for the duration of a `with` block."""
 
 from __future__ import annotations
 

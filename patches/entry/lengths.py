@@ -129,7 +129,7 @@ def _split_of_given_rows(
 
 
 def _first_rows_differ(model: LanguageModule, rows: Tensor, group: ProcessGroup) -> bool:
-    """Compares the ranks' row counts through the store, on the model's first call only."""
+    """Compares the ranks' row counts through the key-value store, on the first call only."""
     if model_state(model).has_compared_rows:
         return False
     model_state(model).has_compared_rows = True

@@ -1,4 +1,4 @@
-"""Tells in which order and split an optimizer's per-rank state was saved.
+"""Marks and detects the parameter order and the split of an optimizer's per-rank state.
 
 That state names no parameter. State in the order of TE's spec has `ORDER_KEY` in its parameter
 groups, unless stock saved it with TE. State for a vocabulary that does not divide has
@@ -45,7 +45,7 @@ class OptimizerState:
 
     @property
     def loaded_weights(self) -> list[LoadedWeights]:
-        """Returns the origin of the weights, for each of its models that has TE's spec."""
+        """The origin of the weights, for each of the optimizer's models that has TE's spec."""
         return [w for state in model_states_in(*self.chunks) if (w := state.loaded_weights)]
 
     @property
@@ -179,6 +179,6 @@ def resolve_orders(
 
 
 def _is_from_te(stored: Mapping[str, Any], read: Callable[[str], Any]) -> bool:
-    """Returns whether TE's layers saved it. The local ones store None as their extra state."""
+    """Whether TE's layers saved the checkpoint. Local ones store None as their extra state."""
     key = next((key for key in stored if ".linear_proj._extra_state/" in key), None)
     return key is not None and read(key) is not None

@@ -22,7 +22,7 @@ OPTIMIZER = "megatron.core.optimizer.optimizer:torch.optim.Optimizer"
 
 
 def _state_of(optimizer: Optimizer) -> OptimizerState | None:
-    """Finds the models that it trains. Returns None if there are none, or if Megatron wraps it."""
+    """Finds the optimizer's models. Returns None if it has none, or if Megatron wraps it."""
     if optimizer_state(optimizer):
         return None
     parameters = {each for group in optimizer.param_groups for each in group["params"]}

@@ -16,7 +16,7 @@ from mindspeed_tp_patches.policy.model_state import LoadedWeights, model_state
 
 
 def has_te_shape(model: Any) -> bool:
-    """Returns whether it has TE's fused norms, grouped experts or whole down-projections."""
+    """Whether the model has TE's fused norms, grouped experts or whole down-projections."""
     has_peers = model.config.tensor_model_parallel_size > 1
     for name, parameter in model.named_parameters():
         is_whole = not getattr(parameter, "tensor_model_parallel", False)
@@ -44,7 +44,7 @@ def add_load_hooks(model: Module, has_te_shape: bool, is_ours: bool) -> None:
 def _check_names(
     loaded: LoadedWeights, layer: Module, state: dict, prefix: str, metadata: dict, *_: object
 ) -> None:
-    # The local layers store None there, also in a distributed checkpoint, which has TE's keys.
+    # Local layers store None as extra state, even in a distributed checkpoint with TE's keys.
     if (extra := f"{prefix}self_attention.linear_proj._extra_state") in state:
         loaded.from_te = state[extra] is not None
     shapes = {prefix + name: parameter.shape for name, parameter in layer.named_parameters()}

@@ -66,7 +66,7 @@ def kind_of_layer(call: Call, mapping: Any, module: Module) -> str:
 
 
 def _parameter_of(mapping: Any, module: Module) -> Tensor | None:
-    """Returns the mapping's parameter if it is an uneven shard. The first expert stands for all."""
+    """Returns the mapping's parameter if it is an uneven shard. For experts, that of the first."""
     name = mapping._normalize_expert_param_name(mapping.megatron_param).rpartition(".")[2]
     uneven = parameters.unless_stock(parameters.specs_of(module).get(name))
     return getattr(module, name) if uneven else None

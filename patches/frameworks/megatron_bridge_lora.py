@@ -1,4 +1,4 @@
-"""Megatron-Bridge's LoRA, which splits both factors into equal shards, the LoRA rank too.
+"""Patches Megatron-Bridge's LoRA, which needs equal shards of both factors and of the LoRA rank.
 
 Here one factor has its base layer's shards, and every rank has the other whole. Checkpoints have
 the same tensors either way.

@@ -1,4 +1,4 @@
-"""Megatron-Bridge's norm over all heads, for MiniMax-M2. Its gradients depend on the TP size."""
+"""Fixes Megatron-Bridge's all-heads norm for MiniMax-M2, whose gradients depend on the TP size."""
 
 from __future__ import annotations
 

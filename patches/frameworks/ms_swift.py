@@ -84,7 +84,7 @@ def _logits_of_true_tokens(model: Any, *args: Any, **kwargs: Any) -> Tensor:
     reason="It starts a rank's vocabulary at rank x its weight's rows.",
 )
 def rerank(call: Call, model: Any, output_weight: Tensor | None) -> Tensor:
-    """The weight gets a row of zeros for each spare column of the logits."""
+    """Pads the weight with a row of zeros for each spare column of the logits."""
     weight = model.output_layer.weight if output_weight is None else output_weight
     spare = logits_width(model.vocab_size, model.pg_collection.tp.size()) - len(weight)
     return call(output_weight=F.pad(weight, (0, 0, 0, spare))) if spare else call()
@@ -145,7 +145,7 @@ def load_weight(
     mg_key: str,
     hf_scale_inv: Tensor | None,
 ) -> None:
-    """A list has a parameter for each of the rank's experts, and `hf_weight` has them all."""
+    """`mg_param` may list one parameter per local expert, and `hf_weight` then has them all."""
     weights = _listed(mg_param)
     spec = _uneven(weights[0])
     if spec is None:

@@ -63,7 +63,7 @@ def distil_on_ray(call: Call, loss: Any, model: Module | None) -> object:
 def align_vocabularies(
     call: Call, student_logits: Tensor, teacher_logits: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """As on one rank, a token that one model lacks gets the other's logit.
+    """Aligns two vocabularies. As on one rank, a token that one lacks gets the other's logit.
 
     The loss sums over the tokens, so any rank may have a token, as long as it has both its logits.
     """

@@ -21,7 +21,7 @@ def count_tokens(config: TransformerConfig) -> bool:
 
 
 def own_tokens(mask: Tensor, config: TransformerConfig, group: ProcessGroup) -> Tensor:
-    """Returns this rank's part of a `[batch, tokens]` mask, whose length divides the TP size."""
+    """Returns this rank's part of a `[batch, tokens]` mask. The TP size must divide `tokens`."""
     if not config.sequence_parallel:
         return mask
     return mask.chunk(group.size(), dim=1)[group.rank()].contiguous()

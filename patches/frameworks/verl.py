@@ -37,7 +37,7 @@ _VOCABULARY = ("lm_head.weight", "model.embed_tokens.weight")
 @patch(f"{BRIDGE}:Bridge.load_weights", reason="It scatters equal shards.")
 @torch.no_grad()
 def load_weights(call: Call, bridge: Any, models: list[Module], weights_path: str) -> None:
-    """Every rank reads one tensor at a time, and keeps its own rows."""
+    """Has every rank read one whole tensor at a time, and keep its own shard."""
     if not modules.reasons_in(*models):
         return call()
     files = bridge.safetensor_io = bridge._get_safetensor_io(weights_path)
@@ -59,7 +59,7 @@ def load_weights(call: Call, bridge: Any, models: list[Module], weights_path: st
 
 
 def _is_a_new_value_head(source: str, files: Any) -> bool:
-    """Returns whether `source` is a language model's head, which a critic's cannot load."""
+    """Returns whether `source` is a language model's head, which a value head cannot load."""
     return source in _VOCABULARY and (
         source not in files.index or len(files.load_one_hf_weight(source)) > 1
     )
@@ -67,7 +67,7 @@ def _is_a_new_value_head(source: str, files: Any) -> bool:
 
 @patch(f"{BRIDGE}:broadcast_from_megatron_pp", only_here=True, reason="Its caller gathers evenly.")
 def gather_before_broadcast(call: Call, tensor: Tensor | None) -> Tensor:
-    """The whole tensor is not marked as split, so mbridge gathers it no further."""
+    """Gathers an uneven shard. The result is not marked as split, so mbridge leaves it alone."""
     if tensor is not None and (spec := parameters.spec_of(tensor)) and not spec.is_stock:
         return call(tensor=spec.gather(tensor))
     return call()
@@ -88,7 +88,7 @@ def export_weights(call: Call, bridge: Any, models: list[Module]) -> Iterator[tu
     reason="By default the optimizer's state loads only at the TP size that saved it.",
 )
 def choose_format(call: Call, manager: Any) -> dict[str, object]:
-    """A checkpoint records its format, and is loaded by that."""
+    """Chooses the reshardable format. Loading follows the format that a checkpoint records."""
     if modules.reasons_in(*manager.model):
         options = getattr(manager.config, manager.role, manager.config).megatron
         options.dist_ckpt_optim_fully_reshardable = True
@@ -146,7 +146,7 @@ def mask_padding(call: Call, engine: Any, model: Module) -> object:
 @patch(f"{PACKING}:preprocess_bshd_engine", releases=ROUTER_TAKES_A_PADDING_MASK, reason=PADDING)
 @patch(f"{PACKING}:preprocess_thd_engine", releases=ROUTER_TAKES_A_PADDING_MASK, reason=PADDING)
 def find_padding(call: Call, input_ids: Tensor) -> object:
-    """Finds the padding on a step's first call, by laying out ones: padding stays zero."""
+    """Finds the padding on a step's first call, by packing ones: only padding stays zero."""
     if (masks := _padding.get()) is not None and not masks:
         masks.append(call(input_ids=torch.ones_like(input_ids), pre_process=True)[0] == 0)
     return call()

@@ -38,7 +38,7 @@ def check_job(call: Call) -> None:
 
 
 def check_model(model: LanguageModule) -> None:
-    """Compares the TP ranks' models at the first forward pass: not all ranks may build one."""
+    """Compares the TP ranks' models at the first forward pass: a rank may build one alone."""
     if (group := modules.tp_group_of(model.pg_collection)) is None:
         return
     facts = asdict(decisions.shape_of(model.config, group.size(), model.vocab_size))

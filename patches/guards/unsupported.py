@@ -38,7 +38,7 @@ def _refuse(key: str, *models: Module | None, setting: str | None = None) -> Non
 @patch(f"{CORE}.models.common.vision_module.vision_module:VisionModule.__init__", reason=OTHERS)
 @patch(f"{LANGUAGE}.__init__", reason=OTHERS)
 def other_model(call: Call, model: MegatronModule, config: TransformerConfig) -> None:
-    """Checks a model other than GPT, BERT and T5. Each `TransformerBlock` in it decides alone."""
+    """Checks a model other than GPT, BERT and T5. Each of its blocks chooses its own layers."""
     call()
     flags = [word for word in extras_of(config).as_flags() if word.startswith("--")]
     if flags and isinstance(model, LanguageModule) and not isinstance(model, GPTModel):

@@ -42,7 +42,7 @@ def _moved(saved: dict[str, Any], buffer: Any, order: StoredOrder) -> dict[str, 
     """Returns one buffer's master weights and moments in the current order and split."""
     chunk: Any = next(c for c in order.chunks if buffer.params[0] in set(c.parameters()))
     names = sorted(saved.keys() - {"numel_unpadded"})
-    # A list has the buckets of `dp_reshardable`.
+    # The format `dp_reshardable` gives a list of buckets.
     flats = {n: torch.cat(saved[n]) if isinstance(saved[n], list) else saved[n] for n in names}
     stored, stored_size = order.as_stored(list(buffer.params)), len(flats[names[0]])
 

@@ -34,7 +34,7 @@ class Reshard(NamedTuple):
     now: ShardSpec | None = None
 
     def move(self, stored_shard: Tensor) -> Tensor:
-        """Gathers the stored reshards, and returns this rank's new one. All ranks must call it."""
+        """Gathers the stored shards, and returns this rank's new one. All ranks must call it."""
         whole = self.stored.gather(stored_shard)
         return self.now.shard(whole) if self.now else whole
 

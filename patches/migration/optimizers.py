@@ -47,7 +47,6 @@ class StoredOrder:
 
     @cached_property
     def local_parameters(self) -> dict[Parameter, Reshard | None]:
-        """Returns the parameters of all chunks in the local spec's order."""
         return dict(chain(*(names.local_parameters(chunk).items() for chunk in self.chunks)))
 
     def in_local_order(self, parameters: list[Parameter]) -> list[Parameter]:

@@ -25,7 +25,7 @@ def is_local_order(
     saved: dict[str, Any],
     names: set[bool | None],
 ) -> bool:
-    """Tells the state's order from its shapes, or else from `names` (see `had_local_names`)."""
+    """Tells the state's order from its shapes, or else from `names`: each `had_local_names`."""
     fits_te = _fits(order, groups, saved, is_local=False)
     if fits_te and names == {False}:
         return False

@@ -1,4 +1,4 @@
-"""Combines a value from every rank through the process group's store, without a collective."""
+"""Combines a value from every rank through the group's key-value store, with no collective."""
 
 from __future__ import annotations
 

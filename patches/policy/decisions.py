@@ -20,7 +20,7 @@ from mindspeed_tp.layout.refusals import Setting
 from mindspeed_tp_patches.engine import frameworks, registry, temporary, versions
 from mindspeed_tp_patches.policy.job import extras_of, job
 
-#: The axes that further kinds of layer add, each with a function that reads its size from a config.
+#: The axes that new kinds of layer add, each with a function that reads its size from a config.
 #: That function returns None for a model without such layers.
 OTHER_AXES: dict[str, Callable[[TransformerConfig], int | None]] = {}
 
@@ -30,7 +30,7 @@ class Construction(NamedTuple):
 
     is_in_a_model: bool = False
     decision: Unaligned | None = None
-    #: The axis of a linear or an embedding that this very constructor builds by naming its class.
+    #: The axis of any linear or embedding that this constructor builds directly, not from a spec.
     axis: str = axes.ANY
 
 
@@ -59,7 +59,7 @@ def decision_for(
 ) -> Unaligned | None:
     """Returns the layout with its reasons, or None for stock's layers.
 
-    The last three arguments are the fields of `Options` that the config does not tell.
+    The last three arguments are the fields of `Options` that do not follow from the config.
     """
     of_flags = job.options or Options()
     extras = extras_of(config)

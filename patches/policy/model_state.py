@@ -50,7 +50,7 @@ def model_state(model: Module) -> ModelState:
 
 
 def existing_state(module: Module) -> ModelState | None:
-    """Returns the module's `ModelState`, or None if it is not a model."""
+    """Returns the module's `ModelState` without creating one, or None if it has none."""
     state = vars(module).get(ATTRIBUTE)
     return state if isinstance(state, ModelState) else None
 

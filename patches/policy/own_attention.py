@@ -24,7 +24,7 @@ from mindspeed_tp_patches.policy import specs
 _LIBRARIES = ("megatron.core.", "torch.", "transformer_engine.", "apex.", "mindspeed_tp")
 #: The children of Megatron's attention that have a split of their own.
 _STOCK_PARTS = ("core_attention", "linear_qkv", "linear_q_down_proj", "linear_kv_down_proj")
-#: These reasons ask for what only our core attention can do.
+#: The reasons for the unaligned layers that only our core attention can satisfy.
 _NEED_OUR_ATTENTION = {
     options.ALIBI,
     options.SOFT_CAP,

@@ -101,7 +101,7 @@ def has_fused_norm(spec: object) -> bool:
 
 
 def skips_its_linears(mlp: object) -> bool:
-    """Returns whether it is a fused MLP of TE's, which bypasses its linears' `forward`."""
+    """Whether `mlp` is a fused MLP of TE's, which bypasses its linears' `forward`."""
     return type(mlp).__module__ == te.__name__ and hasattr(mlp, "linear_fc1")
 
 

@@ -84,7 +84,7 @@ def check_built(call: Call) -> object:
 def build_by_head(
     call: Call, module: Attention, decision: Unaligned, linears: Mapping[str, SpecOrMaker]
 ) -> None:
-    """Runs stock's constructor on the true config, with the `linears` that are split by head."""
+    """Runs stock's constructor on the true config. `linears` has each linear's spec, by name."""
     config, submodules = call.argument("config"), call.argument("submodules")
     heads = decision.layout.attention
     if heads.splits_heads and config.softmax_type == "learnable":

@@ -129,7 +129,7 @@ def number_experts(
 
 
 def _stack_shape(entry: Any) -> tuple[int, ...]:
-    """Returns the leading axes (layers, experts). What the experts share has no expert axis."""
+    """Returns the leading axes: layers, and then experts unless all experts share the entry."""
     if pieces := pieces_of(entry):
         return pieces.stack_shape
     return tuple(entry.global_shape[: getattr(entry, "prepend_axis_num", None)])

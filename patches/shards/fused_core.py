@@ -1,4 +1,4 @@
-"""Our fused core attention inside stock's layers, for a job that asks for flash attention."""
+"""Puts our core attention into stock's layers, for flash attention or masks on middle stages."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from mindspeed_tp_patches.extras import tanh_gelu
 from mindspeed_tp_patches.policy.job import extras_of
 
 WithBias = tuple[Tensor, Tensor | None]
-# TE's spec has those norms inside the linears.
+# TE's spec has the latents' norms inside the up-projections.
 _WITH_LATENT_NORMS = (".q_layernorm", ".kv_layernorm", ".linear_q_up_proj", ".linear_kv_up_proj")
 
 

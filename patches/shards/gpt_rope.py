@@ -64,7 +64,7 @@ def _yarn_frequencies(model: GPTModel, pairs: int) -> Tensor:
         scaling_factor=model.config.yarn_rotary_scaling_factor,
         **{name: getattr(model.config, f"yarn_{name}") for name in names.split()},
     )
-    angles, _ = yarn(2, packed_seq=True)  # If packed, context parallelism leaves them whole.
+    angles, _ = yarn(2, packed_seq=True)  # Packed, so context parallelism leaves them whole.
     return angles[1, 0, 0, :pairs]
 
 

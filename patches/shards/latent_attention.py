@@ -85,7 +85,7 @@ def _build_by_head(call: Call, module: Attention, decision: Unaligned, latent: L
     build_by_head(call.with_changes(submodules=submodules), module, decision, linears)
     if latent.query_down and decision.layout.ranks > 1:
         for parameter in module.q_layernorm.parameters():
-            # Megatron would sum these gradients for the norm's name, though each is complete.
+            # Going by its name, Megatron would sum this norm's gradients, though each is complete.
             parameter.average_gradients_across_tp_domain = not config.sequence_parallel
 
 
@@ -142,9 +142,9 @@ def _complete_down_projections(module: Attention, config: TransformerConfig) -> 
 
 
 def _whole(linear: Any, inputs: object, outputs: tuple[Tensor, None]) -> tuple[Tensor, None]:
-    """Gathers all features of this rank's tokens, as TE's replicated down-projections give.
+    """Gathers all features of this rank's tokens, to match TE's replicated down-projections.
 
-    Megatron's own path for a split one loses the other ranks' gradients of the rotary key.
+    For a split down-projection, stock loses the other ranks' gradients of the rotary key.
     """
     group = linear.shard_spec.group
     whole = functions.gather(outputs[0], linear.shard_spec.split, group, dim=-1)

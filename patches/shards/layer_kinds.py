@@ -78,10 +78,10 @@ def build_along(axis: str, shard_specs: ShardSpecs, call: Call, layer: Module) -
 
 
 def _make_ranks_alike(layer: Module, group: ProcessGroup) -> None:
-    """Gives all ranks the first one's random streams and whole parameters.
+    """Gives all ranks the first one's random streams and replicated parameters.
 
-    A constructor that draws a bare parameter draws unequally many numbers on the ranks. All that
-    they draw afterwards, such as a router's weight, would differ.
+    To initialize its own split parameters, the layer draws more random numbers on some ranks than
+    on others. Later draws, such as a router's weight, would then differ between the ranks.
     """
     streams = [torch.get_rng_state(), torch.cuda.get_rng_state()]
     dist.broadcast_object_list(streams, group=group, group_src=0)

@@ -61,7 +61,7 @@ def build_layer(
     Otherwise `build_stock` builds it, and its equal shards are registered.
     """
     allocate, args, options = partial(call.original, module), call.args[1:], dict(call.kwargs)
-    # The calls so far: `ShardedLayer.__init__`, then a user's patch of this constructor, then this.
+    # This is set if `ShardedLayer.__init__` got here through a user's patch of the constructor.
     if construct := state_of(module).construct:
         state_of(module).construct = None
         return construct(allocate, *args, **options)
@@ -92,9 +92,9 @@ def build_layer(
 
 
 def _axis_of(call: Call, size: int, group: ProcessGroup) -> str:
-    """Returns the axis that Megatron's name for the layer, or its owner's constructor, gives it.
+    """Returns the layer's axis, from its `tp_comm_buffer_name` or from its owner's constructor.
 
-    A layer of another size than that axis is some other layer, such as a user's.
+    A layer whose size differs from that axis's, such as a user's own, gets `axes.ANY`.
     """
     _, decision, of_owner = decisions.construction.get()
     axis = _AXES.get(call.argument("tp_comm_buffer_name", None), of_owner)

@@ -55,7 +55,7 @@ def load(
         with suppress(ValueError):
             for each in tensors:
                 each.key = norm_keys.as_stored(each.key, stored())
-    # verl has a folder of the pattern's name too, but no tracker.
+    # verl's checkpoints have a `huggingface` folder too, but no tracker.
     is_import = (folder.parent / TEMPLATE_FOLDER).is_dir() and (folder.parent / TRACKER).is_file()
     ours = (folder / RECORD).is_file() or is_import
     ours = ours or any(map(pieces_of, entries))
@@ -64,7 +64,7 @@ def load(
         "buffers": _error_of(lambda: _require_same_buffers(tensors, stored, folder)),
         "vocabulary": _error_of(lambda: _require_same_vocabulary(tensors, stored())),
     }
-    # Without this check of Megatron's, a rank may be loading alone.
+    # With this option off, a rank may be loading alone, and must not wait for the others.
     if validate_access_integrity:
         error = all_ranks.combine(
             "checkpoint", report, _first_error, call.argument("process_group", None)

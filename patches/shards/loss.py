@@ -67,7 +67,7 @@ def _kernels_of(model: LanguageModule) -> list[object]:
     plain = tensor_parallel.vocab_parallel_cross_entropy
     chosen = getattr(model, "vocab_parallel_cross_entropy", plain)
     if isinstance(chosen, partial) and "label_smoothing" not in chosen.keywords:
-        chosen = chosen.func  # Megatron binds options of TE's kernel so.
+        chosen = chosen.func  # Megatron wraps TE's kernel in a `partial`.
     home = getattr(inspect.unwrap(plain), "__globals__", {})
     node = home.get("_VocabParallelCrossEntropy")
     return [

@@ -134,8 +134,8 @@ def run_moe(
 def _only_some_ranks_train(module: MegatronModule, hidden_states: Tensor) -> bool:
     """Returns whether ranks with frozen experts would skip a backward pass that others wait for.
 
-    That can only be where all that comes before the experts is frozen. The ranks ask each other
-    once, since Megatron's DDP also fixes what is trained before the first step.
+    That happens only if everything before the experts is frozen. The ranks compare once, since
+    Megatron's DDP also assumes that the set of trained parameters never changes.
     """
     if not torch.is_grad_enabled() or hidden_states.requires_grad or _is_trained(module.router):
         return False

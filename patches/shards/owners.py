@@ -1,4 +1,4 @@
-"""Lets `mindspeed_tp.sharding` find the parameters that are not split, as fast as the others."""
+"""Registers every Megatron module, so that `sharding` finds replicated parameters quickly too."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ def recomputable(function: Callable[..., object]) -> Callable[..., object]:
         outputs = function(*inputs, **options)
         if type(outputs) is not tuple:
             return outputs
-        # Autograd would make the checkpoint the origin of the parameter itself.
+        # Autograd would otherwise give the parameter itself the checkpoint as its `grad_fn`.
         return tuple(each.clone() if isinstance(each, Parameter) else each for each in outputs)
 
     return bind_to_this_context(run)

@@ -92,7 +92,7 @@ def pad_rows(call: Call, linear: Any, x: Tensor) -> tuple:
     result = call(x=padding.pad(x))
     if not getattr(linear, "return_layernorm_output", False):
         return padding.compact(result[0]), result[1]
-    # LoRA asks for the norm's output, which has its place after the bias, or else before it.
+    # LoRA asks for the norm's output too: (output, bias, normed) or ((output, normed), None).
     output, bias, normed = result if len(result) == 3 else (result[0][0], None, result[0][1])
     output = padding.compact(output)
     normed = normed[: len(x)] if len(normed) == padding.size else padding.compact(normed)

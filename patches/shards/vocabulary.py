@@ -50,7 +50,7 @@ def register(model: LanguageModule, tokens: int) -> None:
 
 
 def _pad(layer: Any, args: tuple, kwargs: dict, outputs: WithBias) -> WithBias:
-    """Adds the spare columns, unless the logits are gathered, which their width cannot tell."""
+    """Adds the spare columns, unless the arguments say that the logits are gathered."""
     gathers = kwargs.get("runtime_gather_output", args[2] if len(args) > 2 else None)
     if layer.gather_output if gathers is None else gathers:
         return outputs
@@ -86,9 +86,7 @@ def finish_own_model(call: Call, model: LanguageModule) -> None:
     if last and last.dim == 0:
         tokens = last.split.total
         if vocabulary and vocabulary.split.total != tokens:
-            return (
-                call()
-            )  # This head has other classes, and keeps the split that it was built with.
+            return call()  # This head has other classes, and keeps its own split.
         split = FeatureSplit.of_vocabulary(tokens, last.group.size()).split
         for layer in (embedding, output):
             if isinstance(layer, ShardedLayer) and layer.shard_spec.split.total == tokens:

@@ -48,7 +48,7 @@ def add_extra_states(model: Module, has_tes_shape: bool) -> None:
 
 
 def _add_key(always: bool, module: Module, state: dict, prefix: str, metadata: object) -> None:
-    # A distributed checkpoint asks the module itself. A whole model of the local spec must keep
-    # stock's keys, because `load_state_dict` takes no others.
+    # A distributed checkpoint calls this module's `state_dict` with no prefix. That of a whole
+    # model of the local spec must keep stock's keys, because `load_state_dict` takes no others.
     if always or not prefix:
         state[prefix + _EXTRA_STATE] = None

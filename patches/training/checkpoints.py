@@ -36,8 +36,8 @@ def save(
     root = Path(call.argument("save", None) or flags.save or "")
     is_per_rank = (call.argument("ckpt_format", None) or flags.ckpt_format) == "torch"
     folder = root / f"iter_{iteration:07d}"
-    # The legacy format cannot resume without its record, so that goes before Megatron's tracker.
-    # The distributed formats want an empty folder.
+    # `--ckpt-format torch` cannot resume without the record, so that is written first. The
+    # distributed formats need an empty folder, and get it last.
     early = is_per_rank and not non_persistent_ckpt
     if first and early:
         _write_record(folder, model, flags, is_per_rank)
@@ -82,7 +82,7 @@ def _require_same_layout(
         record.require_same(saved.folder, decision.layout, shards, ranks, with_optimizer)
     except UnsupportedError as error:
         problem = str(error)
-    # Pipeline stages have different parameters, so only some of them may have found it.
+    # Pipeline stages have different parameters, so only some of them may see the mismatch.
     if problem := all_ranks.combine("layout", problem, all_ranks.first):
         raise UnsupportedError(problem)
     return None

@@ -28,7 +28,7 @@ _SWITCHES = [
     if name not in ("add_qkv_bias", "rope_scaling")  # Each can be said in two ways.
 ]
 _OUR_SWITCHES = [name.replace("_", "-") for name, off in vars(Extras()).items() if off is False]
-# A run may mean to change these, as it does for a longer context. Each has its default.
+# Flags that a run may change on purpose, as for a longer context, each with its default.
 _SETTINGS = {
     **{
         flag_of(name): "" if option.default is None else str(option.default)
@@ -123,7 +123,7 @@ def load_from(model: Source, args: Namespace, chosen_folder: str) -> None:
     parent = Path(chosen_folder or args.save or model.folder.absolute().parent)
     target = parent / f"imported-{digest}"
     parent.mkdir(parents=True, exist_ok=True)
-    # Not a barrier, whose time limit a large model would pass. Nodes may have disks of their own.
+    # A file lock, since a barrier would time out on a large model. Each node may have its own disk.
     with (parent / f".{target.name}.lock").open("a") as lock, suppress(FileExistsError):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():

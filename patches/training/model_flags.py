@@ -42,7 +42,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--softmax-scale": {"type": _positive, "help": "The factor of attention's logits."},
     "--mla-beta-fast": {"type": _positive, "dest": "beta_fast", "help": "YaRN's, for MLA."},
     "--mla-beta-slow": {"type": _positive, "dest": "beta_slow", "help": "YaRN's, for MLA."},
-    # Newer releases have all the rest.
+    # Newer releases of Megatron have all the flags below.
     **_extra("attn_logit_softcapping", "Turn each of attention's logits into X * tanh(logit / X)."),
     "--original-max-position-embeddings": {"type": int, "help": "YaRN's, for MLA."},
     "--yarn-original-max-position-embeddings": {"type": int},
@@ -58,7 +58,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
 def add_missing(parser: ArgumentParser) -> None:
     known, group = dict(parser._option_string_actions), parser.add_argument_group("imported models")
     for flag, options in _FLAGS.items():
-        # Without MLA this one is MindSpeed's, for Llama 3.
+        # Without MLA, this flag is MindSpeed's, for Llama 3's RoPE.
         is_free = (
             flag != "--original-max-position-embeddings" or "--multi-latent-attention" in sys.argv
         )

@@ -1,7 +1,7 @@
 """Refuses per-rank files that do not fit the job.
 
 Such a file holds one rank's tensors, and does not say which part of the model they are. Megatron
-compares only the TP and PP sizes, and loads the weights leniently, so other mismatches train on.
+compares only the TP and PP sizes, and loads the weights leniently, so it misses other mismatches.
 """
 
 from __future__ import annotations
@@ -65,8 +65,7 @@ def checking_weights(
 ) -> Iterator[None]:
     """Within the block, loading a chunk raises on all ranks if any rank's weights do not fit.
 
-    Args:
-        may_lack: Whether the model may have new parameters, as for fine-tuning.
+    `may_lack` says whether the files may lack some of the model's parameters, as in fine-tuning.
     """
     with ExitStack() as stack:
         for model in chunks:

@@ -56,7 +56,7 @@ class SavedRun:
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        """The saved state dict. Its tensors are left out, or mapped and not read."""
+        """The saved state dict. Its tensors are left out, or only memory-mapped."""
         if self.is_distributed:
             return dist_checkpointing.load_common_state_dict(str(self.folder))
         if not self.rank_files:

@@ -21,7 +21,7 @@ ROUTER = "megatron.core.transformer.moe.router:TopKRouter"
 
 @fixes(permalink("core/tensor_parallel/layers.py", 886))
 def mark_experts(module: MegatronModule) -> None:
-    """Has the gradients of experts with their own TP size reduced over the experts' groups."""
+    """Marks experts with their own TP size, so that DDP reduces them over the experts' groups."""
     if module.config.expert_tensor_parallel_size == module.config.tensor_model_parallel_size:
         return
     for parameter in module.parameters():
@@ -32,7 +32,7 @@ def mark_experts(module: MegatronModule) -> None:
 
 @fixes(permalink("core/transformer/moe/router.py", 505))
 def average_logged_z_loss(router: TopKRouter) -> None:
-    """Has the logged z-loss averaged over the ranks. Stock logs that of one rank's tokens."""
+    """Makes the log average the z-loss over the ranks. Stock logs that of one rank's tokens."""
     if not versions.ROUTER_LOGS_OWN_Z_LOSS.hold() or router.layer_number is None:
         return
     if versions.HAS_MOE_METRICS_TRACKER.hold():

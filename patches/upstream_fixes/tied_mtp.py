@@ -61,7 +61,7 @@ def save_unused_weight(
     output_layer_weight_key: str,
     first_stage_word_emb_key: str,
 ) -> None:
-    """The optimizer needs an entry for it, so it becomes one more replica, which is not stored."""
+    """Lists the unused weight as a replica, which is not stored: the optimizer needs an entry."""
     has_mtp = getattr(model, "mtp_process", False)
     unused = sharded_state_dict.pop(output_layer_weight_key, None) if has_mtp else None
     call()

@@ -21,7 +21,7 @@ class LateQueries(torch.autograd.Function):
     """Attends to the earlier keys without a mask, and causally to the queries' own keys.
 
     Inputs are `[batch, heads, sequence, size]`. The two outputs are weighted by their sums of
-    exponentials. Given the merged output and log-sum-exp, the kernel's backward suits each part.
+    exponentials. The kernel's backward runs on each part, with the merged output and log-sum-exp.
     """
 
     @staticmethod

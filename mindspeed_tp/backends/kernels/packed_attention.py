@@ -37,7 +37,7 @@ def fits(query: Tensor, value: Tensor, dropout: float, sequences: int, tokens: i
         return False
     if query.element_size() != 2 or dropout or not torch.backends.cuda.flash_sdp_enabled():
         return False
-    # On some GPUs, flash attention has no backward pass for the sizes up to 256.
+    # On some GPUs, flash attention has no backward pass for head sizes from 193 to 256.
     return size <= 192 and torch.cuda.get_device_capability(query.device)[0] >= 8
 
 

@@ -1,4 +1,4 @@
-"""Adds what HCCL lacks beside NCCL: reductions of some dtypes, and NCCL's group options."""
+"""Adds what NCCL has and HCCL lacks: reductions of some dtypes, and the group options."""
 
 from __future__ import annotations
 

@@ -1,1 +1,0 @@
-"""`mindspeed-tp doctor`."""

@@ -72,7 +72,7 @@ def _is_exact(strategy: Strategy, group: dist.ProcessGroup) -> bool:
     for length in (3 * ranks, 3 * ranks - 1, 2 * ranks + 1, 1):
         split = Split.of_sequence(length, ranks)
         for dtype in (torch.float32, torch.bfloat16):
-            # Small whole numbers, and two ranks' terms for each: even bfloat16 sums them exactly.
+            # Each sum has two terms, both small whole numbers, so even bfloat16 is exact.
             cells = torch.arange(length * 6).view(length, 2, 3)
             whole = (cells % 61).to(dtype)
             term = whole * ((cells % ranks == rank).int() + ((cells + 1) % ranks == rank))

@@ -31,7 +31,7 @@ _DOCUMENTS = (
 
 
 def errors() -> Iterator[tuple[str, dict[torch.dtype, float]]]:
-    """Yields each case's relative errors. Its name starts with its `MINDSPEED_TP_PLAIN` value."""
+    """Yields each case's name, and its relative error in each dtype."""
     for name, (kernel, shapes) in CASES.items():
         yield name, {dtype: _error(kernel, shapes, dtype) for dtype in TOLERANCE}
 
@@ -83,7 +83,7 @@ def _three_experts(into_main_grad: bool, tokens: Tensor, *weights: Tensor) -> Te
 
 
 def _as_main(tensor: Tensor) -> Tensor:
-    """Returns a copy in the dtype of the optimizer's main parameters."""
+    """Returns a copy in at least float32, like the optimizer's main parameters."""
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
 

@@ -141,7 +141,7 @@ def _plans(
     flags: argparse.Namespace,
     balancing_cost: load_balancing.Cost | None,
 ) -> tuple[list[dict[str, Any]], str | None]:
-    """Describes each TP size. Above the head count it may stop early, and then also returns why."""
+    """Returns an entry for each TP size, and why it stopped early above the head count, if so."""
     step = Step(
         model.layers, flags.seq_length, flags.micro_batch_size, model.expert_layers, model.top_k
     )

@@ -87,7 +87,7 @@ def _parameters(
     model: ModelSizes, weights: WeightCounts, device: int, place: Place
 ) -> dict[str, int]:
     """Counts a device's parameters and memory. A replicated one counts only on its first device."""
-    # Each kind, with the number of devices after which its copies begin.
+    # Each kind's count, and the number of devices that hold one copy of that kind.
     kinds = [
         (model.replicated, 1),
         (model.dense_parameters(weights, place.tp), weights.attention.ranks),
@@ -123,7 +123,7 @@ def _unaligned_shards(layout: ModelLayout, rank: int) -> dict[str, Any]:
 
 
 def _stock_shards(shape: ModelShape, ranks: int, rank: int) -> dict[str, Any]:
-    """Where ranks share a KV group, each holds an equal part of the group's QKV rows."""
+    """Describes a rank's equal shards. Ranks that share a KV group all list that group."""
     assert shape.vocabulary is not None
     heads, ffn, vocabulary = (
         Split.balanced(size, ranks).rows(rank)

@@ -58,7 +58,7 @@ _SWITCHES = (
     "--use-legacy-models",
 )
 _POSITIONS = ["learned_absolute", "rope", "yarn", "mrope", "relative", "alibi", "none"]
-# Each with its choices, where a misspelt name would silently change the plan.
+# Flags that take a name. The choices are listed where a typo would silently change the plan.
 _NAMES = {
     "--position-embedding-type": _POSITIONS,
     "--transformer-impl": ["local", "transformer_engine", "inference_optimized"],

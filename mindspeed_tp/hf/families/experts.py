@@ -1,4 +1,4 @@
-"""What the mixtures of experts share: their names, and their two kinds of router."""
+"""What the mixtures of experts share: their tensors' names, and their two kinds of router."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Qwen2 adds a QKV bias to Llama, and Qwen3 norms on queries and keys.
+"""Qwen2 adds a QKV bias to Llama, and Qwen3 adds norms on queries and keys.
 
 Both also come with experts. Qwen2-MoE has a shared expert too, with a gate of its own.
 """

@@ -69,7 +69,7 @@ def read_for_latents(rope: Config) -> Settings:
 def _yarn(rope: Config) -> Settings:
     """Reads YaRN. Megatron scales by `m(mscale) / m(mscale_all_dim)`, `m(x) = 1 + x * slope`."""
 
-    def number(key: str, default: float) -> float:  # transformers takes 0 for absent.
+    def number(key: str, default: float) -> float:  # transformers treats 0 as absent.
         return rope.number(key) if rope[key] else default
 
     if (factor := rope.number("factor")) < 1:

@@ -56,7 +56,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
             config,
             **nominal_sizes(layout.ranks, num_attention_heads=len(heads), num_query_groups=groups),
             window_size=None,
-            # TE requires this to match its variable. The result is the same either way.
+            # TE requires this to match its environment variable. It does not change the result.
             apply_query_key_layer_scaling=bool(int(os.getenv("NVTE_APPLY_QK_LAYER_SCALING", "0"))),
         )
         super().__init__(nominal, pg_collection=pg_collection, **options)
@@ -79,7 +79,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         packed_seq_params: PackedSeqParams | None = None,
     ) -> Tensor:
         """Maps `[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
-        # A plain attribute, since a parameter would list the sinks twice.
+        # A plain attribute: as a parameter of both modules, the sinks would be saved twice.
         object.__setattr__(self.by_torch, "softmax_offset", self.softmax_offset)
         inputs = query, key, value, attention_mask, attn_mask_type, attention_bias
         return self.by_torch.forward(*inputs, packed_seq_params, kernels=self._on_te)
@@ -113,8 +113,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
     ) -> Tensor:
         """Attends within each document, in one call to TE.
 
-        TE's backends treat padding differently, so it is passed as tokens that the causal mask
-        hides.
+        TE's backends differ on padding, so it is passed as tokens that the causal mask hides.
         """
         if len(documents) == 1:
             alone = documents[0].moved(-documents[0].keys.start)

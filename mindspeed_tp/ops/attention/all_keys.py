@@ -38,7 +38,7 @@ def of_packed(
         spare = padded // ranks - sum(map(len, spans))
         found.append(Document(range(start, start + tokens), spans, spare))
         start += padded
-    if peers:  # Each document is cut into chunks by itself.
+    if peers:  # Each document is split into chunks separately.
         by_document = gather_by_rank(key, value, peers).split([each.rows for each in found], dim=1)
         whole = torch.cat(list(map(in_token_order, by_document)))
         key, value = whole.split([key.size(-1), value.size(-1)], dim=-1)

@@ -55,7 +55,7 @@ class Mask:
     allowed: Tensor | None = None
     #: True for fully masked queries. `allowed` shows them all keys, to avoid NaN.
     blind: Tensor | None = None
-    #: Whether those output zeros. In stock's local attention they attend evenly to all keys.
+    #: Whether such queries give zeros. In stock's local attention they attend evenly to all keys.
     blind_give_zeros: bool = False
     #: With `causal` or a causal `window`, limits each query to its own document.
     documents: Lengths | None = None
@@ -127,7 +127,7 @@ def own_rows(masked: Tensor, grid: Grid) -> Tensor:
             f"attention_mask is {masked.dtype}; it must be torch.bool, True where a key is hidden."
         )
     spans, keys = grid.spans, grid.keys
-    if len(spans) > 1 and masked.shape[-2:] == (keys, keys):  # not cut for context parallelism
+    if len(spans) > 1 and masked.shape[-2:] == (keys, keys):  # It has all ranks' queries.
         masked = torch.cat([masked[..., span.start : span.stop, :] for span in spans], dim=-2)
     sizes = zip(reversed(masked.shape), (keys, grid.queries), strict=False)
     if masked.dim() > 4 or any(size not in (1, full) for size, full in sizes):
