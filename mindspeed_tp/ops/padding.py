@@ -18,7 +18,7 @@ class Padding(NamedTuple):
     size: int
 
     @property
-    def are_full(self) -> bool:
+    def is_empty(self) -> bool:
         return self.size * self.split.ranks == self.split.total
 
     @property

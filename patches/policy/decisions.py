@@ -77,7 +77,7 @@ def decision_for(
         unused=unused,
         sequence=of_flags.sequence if config.sequence_parallel else None,
         stock_shares_groups=versions.RANKS_CAN_SHARE_A_GROUP.hold(),
-        stock_splits_gates=versions.CUTS_GATES_OF_SHARED_GROUPS.hold(),
+        stock_splits_gates=versions.SPLITS_GATES_OF_SHARED_GROUPS.hold(),
     )
     decision = decide(shape_of(config, ranks, vocabulary), ranks, options.with_environment())
     if not isinstance(decision, Unaligned):

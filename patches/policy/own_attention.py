@@ -56,7 +56,7 @@ def _refusal_key(module: Attention, decision: Unaligned) -> str | None:
     """Returns a refusal's key if stock's split does not work for this attention, or else None."""
     shape, ranks = decision.shape, decision.reasons.ranks
     can_share = ranks % shape.groups == 0 and versions.RANKS_CAN_SHARE_A_GROUP.hold()
-    if shape.output_gate and not versions.CUTS_GATES_OF_SHARED_GROUPS.hold():
+    if shape.output_gate and not versions.SPLITS_GATES_OF_SHARED_GROUPS.hold():
         can_share &= not registry.is_patched(type(module).get_query_key_value_tensors)
     widths = [shape.heads * width for width in shape.widths_per_head]
     widths += [] if shape.latent else [shape.qkv_rows]

@@ -134,7 +134,7 @@ def all_gather_features(call: Call, input_: Tensor, group: ProcessGroup | None) 
 @patch(
     f"megatron.core.tensor_parallel.layers:{GATHER_FEATURES}",
     only_here=True,
-    reason="Here it gathers a layer's output, so it need not ask what other models have done.",
+    reason="A column layer's output may be uneven, but only if this pass has had uneven features.",
 )
 @never_compiled
 def gather_output(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:
@@ -150,7 +150,7 @@ def gather_output(call: Call, input_: Tensor, group: ProcessGroup | None) -> Ten
 @patch(
     "megatron.core.tensor_parallel.layers:scatter_to_tensor_model_parallel_region",
     only_here=True,
-    reason="Here it splits the input of a layer that was built directly, whatever other layers do.",
+    reason="A row layer's input follows that layer's own split, and not another's of its size.",
 )
 @never_compiled
 def scatter_input(call: Call, input_: Tensor, group: ProcessGroup | None) -> Tensor:

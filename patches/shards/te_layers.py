@@ -80,7 +80,7 @@ def pad_rows(call: Call, linear: Any, x: Tensor) -> tuple:
     """Pads each rank's rows of `x` with zeros to one size, and unpads the output."""
     mode = linear.parallel_mode if linear.sequence_parallel else None
     padding = _padding_for(linear, mode, x)
-    if padding.are_full:
+    if padding.is_empty:
         return call()
     if linear.config.tp_comm_overlap:  # Its buffers are made for one size.
         refusals.check_config(

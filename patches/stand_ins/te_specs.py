@@ -37,14 +37,14 @@ def _core_attentions(spec: Spec) -> set[object]:
     return {class_in(getattr(each, "core_attention", None)) for each in parts}
 
 
-def add_extra_states(model: Module, has_tes_shape: bool) -> None:
+def add_extra_states(model: Module, has_te_shape: bool) -> None:
     """Adds the `_extra_state` keys without which TE's norms and attention load no checkpoint."""
-    norms = ("layernorm", "enorm", "hnorm") if has_tes_shape else _STANDALONE_NORMS
+    norms = ("layernorm", "enorm", "hnorm") if has_te_shape else _STANDALONE_NORMS
     for name, module in model.named_modules():
         is_norm = name.endswith(norms) and any(True for _ in module.parameters())
-        is_attention = has_tes_shape and name.endswith("core_attention")
+        is_attention = has_te_shape and name.endswith("core_attention")
         if (is_norm or is_attention) and type(module).get_extra_state is Module.get_extra_state:
-            module._register_state_dict_hook(partial(_add_key, has_tes_shape))
+            module._register_state_dict_hook(partial(_add_key, has_te_shape))
 
 
 def _add_key(always: bool, module: Module, state: dict, prefix: str, metadata: object) -> None:
