@@ -95,13 +95,18 @@ def _enter_model(model: LanguageModule, args: tuple, kwargs: dict[str, Any]) -> 
         sequence.split_of_length(scheduled, group)  # The previous stage used this split.
 
 
+def _in_own_pass(block: TransformerBlock) -> bool:
+    """Whether the block is part of a model and runs inside a model's forward pass."""
+    return forward_context.current().model is not None and state_of(block).belongs_to_model
+
+
 @never_compiled
 def _enter_block(block: TransformerBlock, args: tuple, kwargs: dict[str, Any]) -> None:
     context = forward_context.current()
     if block.config.sequence_parallel:
         rows = kwargs.get("hidden_states", args[0] if args else None)
         split = split_for(block, rows if block.pre_process else block.input_tensor)
-        in_own_pass = context.model is not None and state_of(block).belongs_to_model
+        in_own_pass = _in_own_pass(block)
         if in_own_pass and context.sequence is None:
             validation.validate_forward(context.model, split, kwargs.get("inference_context"))
         elif split is not None and not in_own_pass:
@@ -141,7 +146,7 @@ def split_for(block: TransformerBlock, rows: object) -> Split | None:
         return None
     if known := sequence.known_split(group):
         return known
-    in_own_pass = context.model is not None and state_of(block).belongs_to_model
+    in_own_pass = _in_own_pass(block)
     splits = history.in_pass(group).sequence_splits
     if in_own_pass and not block.pre_process and len(splits) == 1:
         return next(iter(splits))

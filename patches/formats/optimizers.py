@@ -100,11 +100,12 @@ def mark(optimizer: MegatronOptimizer) -> None:
     """Writes the format keys into the parameter groups. A load replaces those, so call it again."""
     if (state := optimizer_state(optimizer)) is None:
         return
+    has_te_order, has_uneven_vocabulary = bool(state.loaded_weights), state.has_uneven_vocabulary
     for group in optimizer.optimizer.param_groups:
         group.pop(ORDER_KEY, None), group.pop(VERSION_KEY, None)
-        if state.loaded_weights:
+        if has_te_order:
             group[ORDER_KEY] = True
-        if state.has_uneven_vocabulary:
+        if has_uneven_vocabulary:
             group[VERSION_KEY] = LAYOUT_VERSION
 
 

@@ -36,11 +36,13 @@ def save(call: Call, optimizer: Optimizer) -> dict[str, Any]:
     saved, state = call(), _state_of(optimizer)
     if state is None:
         return saved
+    # With TE's own layers on equal shards, the state stays just as stock has it.
+    marks_order = any(w.was_local_in_first_release or not w.from_te for w in state.loaded_weights)
+    has_uneven_vocabulary = state.has_uneven_vocabulary
     for group in saved["param_groups"]:
-        # With TE's own layers on equal shards, the state stays just as stock has it.
-        if any(w.was_local_in_first_release or not w.from_te for w in state.loaded_weights):
+        if marks_order:
             group[ORDER_KEY] = True
-        if state.has_uneven_vocabulary:
+        if has_uneven_vocabulary:
             group[VERSION_KEY] = LAYOUT_VERSION
     return saved
 
