@@ -14,6 +14,7 @@ from tests_extend.harness.cases import Case
 from tests_extend.harness.models import make_config, make_model, perturb
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.rounding import OtherRounding, assert_each_close
+from tests_extend.harness.training import forget_logged_losses
 
 UNEVEN = Case(ffn=61)
 
@@ -22,6 +23,7 @@ def model_and_batch(case=UNEVEN, **options):
     """On all ranks of the job, with sequence parallelism where there are several."""
     ranks = use_parallel().size()
     MoEAuxLossAutoScaler.main_loss_backward_scale = None  # An earlier test's schedule has set it.
+    forget_logged_losses()
     model = make_model(case, make_config(case, ranks, ranks > 1), stock=ranks == 1, **options)
     perturb([model])
     return model, make_batch(case, 0, 0)

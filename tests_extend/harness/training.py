@@ -86,7 +86,7 @@ def _stage_models(case, config, parallel):
     ]
 
 
-def _forget_logged_losses():
+def forget_logged_losses():
     """Megatron keeps them in globals, sized for the first model."""
     if find_spec("megatron.core.transformer.moe.moe_logging"):
         from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
@@ -106,7 +106,7 @@ def _router_losses(config):
 class Trainer:
     def __init__(self, case, parallel, seed=1234):
         self.case, self.parallel = case, parallel
-        _forget_logged_losses()
+        forget_logged_losses()
         sizes = {
             "virtual_pipeline_model_parallel_size": parallel.chunks,
             "context_parallel_size": parallel.cp,
