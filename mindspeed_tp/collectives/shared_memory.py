@@ -81,6 +81,7 @@ def checked_barrier(like: Tensor, split: Split, group: ProcessGroup) -> Pending:
 
     def compare() -> Tensor:
         if not torch.equal(theirs, ours):
+            _pools.pop(group, None)  # The ranks have taken different buffers, so all start afresh.
             rows, sizes, _ = theirs.t().tolist()
             raise ValueError(
                 f"The tensor-parallel ranks disagree on what they exchange: by rank, {rows} rows "
