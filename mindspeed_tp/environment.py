@@ -3,11 +3,13 @@
 import logging
 import os
 from collections.abc import Collection
+from contextlib import suppress
 
 DEVICE = "MINDSPEED_TP_DEVICE"
 FORCE = "MINDSPEED_TP_FORCE"
 COLLECTIVES = "MINDSPEED_TP_COLLECTIVES"
 SHARE = "MINDSPEED_TP_SHARE"
+SHARED_GPU = "MINDSPEED_TP_SHARED_GPU"
 PLAIN = "MINDSPEED_TP_PLAIN"
 KERNELS = (
     "packed-attention",
@@ -39,9 +41,19 @@ def forced() -> bool:
     return _is_on(FORCE)
 
 
-def load_balancing() -> bool | None:
-    """Whether attention load balancing is forced on or off. With None, the cost model decides."""
-    return _is_on(SHARE) if os.environ.get(SHARE, "").strip() else None
+def load_balancing() -> bool | tuple[int, ...] | None:
+    """Returns whether attention load balancing is forced on or off, or its cost, or else None."""
+    value = os.environ.get(SHARE, "").strip().lower()
+    if value in ("", "0", "1", "false", "true"):
+        return _is_on(SHARE) if value else None
+    with suppress(ValueError, OverflowError):
+        cost = tuple(int(float(number)) for number in value.split(","))
+        if len(cost) == 4 and min(cost) >= 0:
+            return cost
+    raise ValueError(
+        f"{SHARE}={os.environ[SHARE]!r} is not valid. Set it to 0, to 1, or to the four numbers "
+        "that `mindspeed-tp doctor --ranks N` prints, or unset it."
+    )
 
 
 def plain_kernels() -> set[str]:

@@ -40,6 +40,7 @@ def install() -> None:
     # A mistyped value should stop the job now, not at the first model.
     environment.forced()
     environment.plain_kernels()
+    environment.load_balancing()
     device = current_backend().device
     if device == "cpu":
         _torch.apply(cpu.redirections())

@@ -7,15 +7,17 @@ import sys
 from collections.abc import Sequence
 
 from mindspeed_tp import __version__
-from mindspeed_tp.cli import hf, run
-from mindspeed_tp.cli.demo import command as demo
-from mindspeed_tp.cli.doctor import command as doctor
-from mindspeed_tp.cli.plan import command as plan
-from mindspeed_tp.cli.plan import pasted
 from mindspeed_tp.errors import DeviceError, PatchError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Imported here, so that doctor's checks of the kernels import where there is only torch.
+    from mindspeed_tp.cli import hf, run
+    from mindspeed_tp.cli.demo import command as demo
+    from mindspeed_tp.cli.doctor import command as doctor
+    from mindspeed_tp.cli.plan import command as plan
+    from mindspeed_tp.cli.plan import pasted
+
     parser = argparse.ArgumentParser(
         prog="mindspeed-tp",
         description="Tensor parallelism for Megatron models whose sizes do not divide the group.",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -31,13 +31,19 @@ class ForwardContext(NamedTuple):
     model: Module | None = None
     #: The `History` of each group in this model's pass.
     histories: dict[ProcessGroup, Any] | None = None
-    #: Caches what was read from each mask, so that it costs one host sync per pass, not per layer.
-    masks: dict[Hashable, tuple[object, Any]] | None = None
+    #: What `ops/pass_cache.py` keeps for this pass.
+    cache: dict[tuple, Any] | None = None
     #: The length that a user has given to `sequence_length`, and the split that a model recorded.
     #: Only `collectives/sequence.py` sets these two.
     given_length: int | None = None
     sequence: Split | None = None
+    #: In a block that has padded the sequence with spare rows: the split without them, and this
+    #: rank's size in it.
+    unpadded: Split | None = None
+    own_tokens: int = 0
     encoder: Encoder | None = None
+    #: In RoPE on Ascend: the model's angles, and the bounds by which Megatron packs them.
+    rope_inputs: tuple[Tensor, ...] = ()
     #: In the allgather dispatcher: how the tokens are split over its group.
     dispatched_tokens: Split | None = None
     #: In the router: the factors of its z-loss, in the log and in the gradient.
@@ -52,17 +58,15 @@ class ForwardContext(NamedTuple):
 
 _OUTSIDE = ForwardContext()
 _current = ContextVar("forward context", default=_OUTSIDE)
-
-
-def current() -> ForwardContext:
-    return _current.get()
+#: Returns the current context.
+current: Callable[[], ForwardContext] = _current.get
 
 
 def new_for(model: Module) -> ForwardContext:
     """Returns the context for a new pass of `model`. It inherits nothing from an enclosing pass."""
     outer = current()
     given_length = outer.given_length if outer.model is None else None
-    return ForwardContext(model, histories={}, masks={}, given_length=given_length)
+    return ForwardContext(model, histories={}, cache={}, given_length=given_length)
 
 
 @contextmanager

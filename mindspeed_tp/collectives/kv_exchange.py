@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -22,9 +22,10 @@ class KVExchange:
     `add_returned_gradient`.
     """
 
-    def __init__(self, layout: HeadLayout, group: ProcessGroup) -> None:
+    def __init__(self, layout: HeadLayout, group: ProcessGroup, tokens: int | None = None) -> None:
+        """Only the first `tokens` rows travel, since some ranks may lack the spare rows."""
         rank, sources = group.rank(), layout.kv_sources
-        self._group, self._width = group, 2 * layout.head_size
+        self._group, self._width, self._tokens = group, 2 * layout.head_size, slice(tokens)
         self._readers = [int(source == rank) for source in sources]
         self._source = [int(peer == sources[rank]) for peer in range(group.size())]
         # Only a rank's first group can have begun on earlier ranks.
@@ -37,15 +38,18 @@ class KVExchange:
         return self._in_flight is not None
 
     def send(self, fused: Tensor) -> None:
-        outgoing = fused.new_empty((sum(self._readers), *fused.shape[:-1], self._width))
+        outgoing = fused.new_empty(
+            (sum(self._readers), *fused[self._tokens].shape[:-1], self._width)
+        )
         if self.columns:
             outgoing.copy_(self._kv_columns(fused))
         self._in_flight = all_to_all(outgoing, self._readers, self._source, self._group)
 
     def send_gradient(self, key: Tensor, value: Tensor) -> None:
         """Sends the gradients of this rank's last KV group to the rank that owns it, if any."""
+        key, value = key[self._tokens], value[self._tokens]
         outgoing = key.new_empty((sum(self._source), *key.shape[:-1], self._width))
-        if len(outgoing):
+        if any(self._source):
             torch.cat([key, value], dim=-1, out=outgoing[0])
         self._in_flight = all_to_all(outgoing, self._source, self._readers, self._group)
 
@@ -55,11 +59,11 @@ class KVExchange:
         return pending.wait()
 
     def add_returned_gradient(self, fused_gradient: Tensor) -> None:
-        for returned in self.receive():
+        for returned in self.receive().unbind():
             self._kv_columns(fused_gradient).add_(returned)
 
     def _kv_columns(self, fused: Tensor) -> Tensor:
-        return fused[..., self.columns.start : self.columns.stop]
+        return fused[self._tokens, ..., self.columns.start : self.columns.stop]
 
 
 def unpack_qkv(
@@ -86,17 +90,20 @@ class _UnpackQKV(torch.autograd.Function):
     def forward(
         ctx: Any, fused: Tensor, layout: HeadLayout, rank: int, exchange: KVExchange | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.layout, ctx.rank, ctx.exchange, ctx.shape = layout, rank, exchange, fused.shape
-        ctx.gemm_overlaps = exchange is not None and exchange.started
-        if exchange and not exchange.started:
+        (rows, batch, width), size = fused.shape, layout.head_size
+        ctx.exchange, ctx.gemm_overlaps = exchange, exchange is not None and exchange.started
+        if exchange and not ctx.gemm_overlaps:
             exchange.send(fused)
-        parts = list(_parts(fused, layout, rank))
-        query = torch.cat([heads for heads, _ in parts], dim=2)
-        pairs = [pair for _, pair in parts if pair is not None]
-        if exchange:
-            pairs.extend(exchange.receive().unflatten(-1, (2, layout.head_size)))
-        key, value = (torch.stack([pair[:, :, i] for pair in pairs], dim=2) for i in (0, 1))
-        return query, key, value
+        ctx.blocks = layout.qkv_blocks[rank]
+        blocks = fused.view(rows, batch, width // size, size).split_with_sizes(ctx.blocks, 2)
+        queries, keys, values = blocks[0::3], blocks[1::3], blocks[2::3]
+        for arrived in exchange.receive().unbind() if exchange else ():
+            if spare := rows - arrived.size(0):
+                arrived = F.pad(arrived, (0, 0, 0, 0, 0, spare))
+            keys += (arrived[:, :, None, :size],)
+            values += (arrived[:, :, None, size:],)
+        # Attention saves V, and as a view it would keep Q and K from before RoPE alive.
+        return _joined(queries), _joined(keys), torch.cat(values, dim=2)
 
     @staticmethod
     @no_double_backward
@@ -105,22 +112,16 @@ class _UnpackQKV(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         if ctx.exchange:
             ctx.exchange.send_gradient(key[:, :, -1], value[:, :, -1])
-        fused = query.new_empty(ctx.shape)
-        parts = list(_parts(fused, ctx.layout, ctx.rank))
-        queries = query.split([heads.size(2) for heads, _ in parts], dim=2)
-        for index, (heads, pair) in enumerate(parts):
-            heads.copy_(queries[index])
-            if pair is not None:
-                pair[:, :, 0], pair[:, :, 1] = key[:, :, index], value[:, :, index]
+        queries = query.split_with_sizes(ctx.blocks[0::3], 2)
+        ones = [1] * len(queries)
+        groups = zip(
+            queries, key.split_with_sizes(ones, 2), value.split_with_sizes(ones, 2), strict=True
+        )
+        fused = _joined(sum(groups, ())[: len(ctx.blocks)]).flatten(2)
         if ctx.exchange and not ctx.gemm_overlaps:
             ctx.exchange.add_returned_gradient(fused)
         return fused, None, None, None
 
 
-def _parts(fused: Tensor, layout: HeadLayout, rank: int) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Yields views of each KV group's query heads, and of its K and V if this rank owns them."""
-    blocks, start = fused.unflatten(-1, (-1, layout.head_size)), 0
-    for part in layout.kv_parts[rank]:
-        stop = start + part.heads * layout.blocks_per_head
-        yield blocks[:, :, start:stop], blocks[:, :, stop : stop + 2] if part.owns_kv else None
-        start = stop + 2
+def _joined(heads: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat(heads, dim=2) if len(heads) > 1 else heads[0]

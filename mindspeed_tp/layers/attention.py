@@ -20,24 +20,28 @@ from torch import Tensor
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends import backend_of
+from mindspeed_tp.collectives import forward_context
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.mask_rules import MaskRules, TERules, checked
 from mindspeed_tp.layers.shard_spec import rows
 from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layers.unfused_attention import UnfusedAttention
 from mindspeed_tp.layout import ModelLayout, axes, cost, load_balancing, refusals
-from mindspeed_tp.layout.load_balancing import Call, Task
+from mindspeed_tp.layout.load_balancing import Call, Cost, Task
 from mindspeed_tp.layout.queries import Document, Queries, Spans, of_batch
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.ops import user_code
 from mindspeed_tp.ops.attention import alibi, all_keys
+from mindspeed_tp.ops.attention.document_mask import with_longer_last
 from mindspeed_tp.ops.attention.documents import one_by_one
 from mindspeed_tp.ops.attention.fused import FusedAttention, end_to_end, side_by_side
 from mindspeed_tp.ops.attention.load_balanced import attend_together
 from mindspeed_tp.ops.attention.masks import Grid, Mask, Packing, Window
 from mindspeed_tp.ops.attention.soft_cap import capped
 from mindspeed_tp.ops.gemm import autocast_dtype
+from mindspeed_tp.ops.padding import with_rows
 from mindspeed_tp.ops.parts import zeros_from
+from mindspeed_tp.ops.pass_cache import cached_for
 
 #: Megatron's name for the attention sinks, of which each head has one.
 SINKS = "softmax_offset"
@@ -88,7 +92,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         self.cp_group = cp_group if cp_group is not None and cp_group.size() > 1 else None
         self._alibi_slopes: Tensor | None = None
         self._projections = cost.projections(layout)
-        self._load_balancing = environment.load_balancing()
+        self.load_balancing = environment.load_balancing()
         self.softmax_offset = self._make_sinks()
         by_head = replace(rows(self.layout.heads), group=self.tp_group, axis=axes.HEADS)
         parameters.register(self, {SINKS: by_head})
@@ -144,12 +148,13 @@ class UnalignedDotProductAttention(UnfusedAttention):
         if attention_bias is not None:
             raise refusals.refusal("attention_bias", self.reasons)
         kernels, packing = kernels or self.on_torch, packed_seq_params
-        kind = self.rules.kind(self.own_mask_type(), attn_mask_type, cached=len(key) > len(query))
+        queries, keys = query.size(0), key.size(0)
+        kind = self.rules.kind(self.own_mask_type(), attn_mask_type, cached=keys > queries)
         if packing is None:
-            key, value, spans = all_keys.of_samples(len(query), key, value, self.cp_group)
-            grid = Grid(spans, len(key), self.cp_group)
+            key, value, spans = all_keys.of_samples(queries, key, value, self.cp_group)
+            grid = Grid(spans, key.size(0), self.cp_group)
             mask = self.rules.read(attention_mask, kind, grid, query.size(1))
-            documents: tuple[Document, ...] = (Document(range(len(key)), spans),)
+            documents: tuple[Document, ...] = (Document(range(grid.keys), spans),)
             return self._attend(kernels, mask, query, key, value, documents)
         if packing.qkv_format != "thd":
             raise refusals.refusal("packed_format", self.reasons)
@@ -159,7 +164,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         key, value, documents = all_keys.of_packed(
             packing, key[:, None], value[:, None], self.cp_group
         )
-        return self._attend(kernels, mask, query[:, None], key, value, documents)[:, 0]
+        return self._attend(kernels, mask, query[:, None], key, value, documents).squeeze(1)
 
     def _attend(
         self,
@@ -170,16 +175,26 @@ class UnalignedDotProductAttention(UnfusedAttention):
         value: Tensor,
         documents: tuple[Document, ...],
     ) -> Tensor:
-        inputs, found, rank = [query, key, value], documents, self.tp_group.rank()
+        is_hooked, tasks = self._has_user_hooks(), None
+        if balancing_cost := self._balancing_cost(mask, query, is_hooked):
+            # Some ranks may lack the spare rows, so the work is divided without them.
+            unpadded = forward_context.current().unpadded
+            spare = query.size(0) - unpadded.total if unpadded else 0
+            true_mask, true_documents = _without_last_rows(spare, mask, documents)
+            call = self._sizes_of(true_mask, query, value, true_documents)
+            if (tasks := load_balancing.tasks_for(call, balancing_cost)) and spare:
+                q, k, v = (each[:-spare] for each in (query, key, value))
+                with forward_context.changed(unpadded=None):
+                    output = self._attend(kernels, true_mask, q, k, v, true_documents)
+                return with_rows(output, query.size(0))
+
+        inputs, found = [query, key, value], _end_to_end(mask, documents)
         if mask.documents:
-            inputs, found = list(map(end_to_end, inputs)), of_batch(mask.documents, found[0].spans)
+            inputs = list(map(end_to_end, inputs))
         if self.softmax_offset is not None:
             inputs.append(self.softmax_offset)
         if dtype := autocast_dtype(query):
             inputs = [each.to(dtype) for each in inputs]
-        sizes = inputs[0].size(1), key.size(-1), value.size(-1), inputs[0].element_size()
-        call = Call(self.layout, self._projections, Queries(found, mask.reach), *sizes)
-
         if not any(each.spans for each in found):
             return self._own_columns(_zero_output(*inputs))
 
@@ -187,14 +202,13 @@ class UnalignedDotProductAttention(UnfusedAttention):
             has_queries = any(each.spans for each in task.documents)
             return kernels(mask, task, *tensors) if has_queries else _zero_output(*tensors)
 
-        is_hooked = self._has_user_hooks()
-        if tasks := self._tasks(call, query, is_hooked):
+        if tasks:
             output = attend_together(call, tasks, self.tp_group, inputs, compute)
         elif is_hooked:
             return self._attend_hooked(mask, query, key, value, documents)
         else:
-            queries, keys = range(len(inputs[0])), range(len(inputs[1]))
-            whole = Task(rank, rank, self.heads, queries, keys, found)
+            queries, keys, rank = inputs[0].size(0), inputs[1].size(0), self.tp_group.rank()
+            whole = Task(rank, rank, self.heads, range(queries), range(keys), found)
             output = self._own_columns(kernels(mask, whole, *inputs))
         if mask.documents:
             output = side_by_side(output, query.size(1))
@@ -204,15 +218,29 @@ class UnalignedDotProductAttention(UnfusedAttention):
         hooked = self._attend_hooked(mask, query, key, value, documents)
         return torch.where(hooked.new_ones((), dtype=torch.bool), hooked, output)
 
-    def _tasks(self, call: Call, query: Tensor, is_hooked: bool) -> tuple[Task, ...] | None:
+    def _balancing_cost(self, mask: Mask, query: Tensor, is_hooked: bool) -> Cost | None:
+        """Returns what load balancing costs this call, or None if it is off."""
+        if not self.layout.may_balance:
+            return None
         # If each rank of a head group computed the whole head, their dropout masks would differ.
-        must_balance = self.layout.splits_heads and self._dropout > 0
-        if must_balance and is_hooked:
-            raise refusals.refusal("dropout_in_head_groups", self.reasons)
-        balancing_cost = load_balancing.cost_on(
-            backend_of(query).device, must_balance or self._load_balancing
-        )
-        return load_balancing.tasks_for(call, balancing_cost)
+        if self.layout.splits_heads and self.dropout > 0:
+            if is_hooked:
+                raise refusals.refusal("dropout_in_head_groups", self.reasons)
+            return load_balancing.FREE
+        found = load_balancing.cost_on(backend_of(query).device, self.load_balancing)
+        config = self.config
+        if found and (mask.packed or config.variable_seq_lengths):
+            layers = max(config.num_layers // config.pipeline_model_parallel_size, 1)
+            return found.with_new_lengths(mask.packed, layers)
+        return found
+
+    def _sizes_of(
+        self, mask: Mask, query: Tensor, value: Tensor, documents: tuple[Document, ...]
+    ) -> Call:
+        queries = Queries(_end_to_end(mask, documents), mask.reach)
+        batch, dtype = 1 if mask.documents else query.size(1), autocast_dtype(query) or query.dtype
+        sizes = batch, query.size(-1), value.size(-1), dtype.itemsize
+        return Call(self.layout, self._projections, queries, *sizes)
 
     def _own_columns(self, output: Tensor) -> Tensor:
         """Keeps the features of a head group's output that this rank's projection takes."""
@@ -232,7 +260,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
     ) -> Tensor:
         sizes, slopes = self.layout.group_sizes(task.heads), self._slopes(task.heads, query)
         fused = FusedAttention(
-            sizes, self.softmax_scale, self._dropout, sinks, slopes, self.soft_cap
+            sizes, self.softmax_scale, self.dropout, sinks, slopes, self.soft_cap
         )
         mask = self.of_heads(mask, task.heads).of_rows(task.rows)
         with self._own_random_stream():
@@ -270,12 +298,12 @@ class UnalignedDotProductAttention(UnfusedAttention):
         return self._alibi_slopes[heads.start : heads.stop]
 
     @property
-    def _dropout(self) -> float:
+    def dropout(self) -> float:
         return self.attention_dropout.p if self.attention_dropout.training else 0.0
 
     def _own_random_stream(self) -> AbstractContextManager:
         """Forks the RNG for dropout, unless the block has done so for sequence parallelism."""
-        fork = self._dropout > 0 and not self.config.sequence_parallel
+        fork = self.dropout > 0 and not self.config.sequence_parallel
         return tensor_parallel.get_cuda_rng_tracker().fork() if fork else nullcontext()
 
     def _has_user_hooks(self) -> bool:
@@ -291,6 +319,25 @@ class UnalignedDotProductAttention(UnfusedAttention):
             or bool(softmax.window_size or softmax.scale)
             or user_code.runs_user_code(self.attention_dropout, torch.nn.Dropout)
         )
+
+
+def _end_to_end(mask: Mask, documents: tuple[Document, ...]) -> tuple[Document, ...]:
+    """Returns the mask's own documents, with the samples laid end to end, if it has any."""
+    if not (lengths := mask.documents):
+        return documents
+    return cached_for((), (lengths, documents), lambda: of_batch(lengths, documents[0].spans))
+
+
+def _without_last_rows(
+    spare: int, mask: Mask, documents: tuple[Document, ...]
+) -> tuple[Mask, tuple[Document, ...]]:
+    """Undoes a block's padding, which has lengthened each sample's last document by `spare`."""
+    if not spare:
+        return mask, documents
+    if mask.documents:
+        mask = replace(mask, documents=with_longer_last(mask.documents, -spare))
+    keys = documents[-1].keys[:-spare]
+    return mask, (*documents[:-1], Document(keys, (range(len(keys)),)))
 
 
 def _zero_output(query: Tensor, key: Tensor, value: Tensor, *sinks: Tensor) -> Tensor:

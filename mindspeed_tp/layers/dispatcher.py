@@ -9,6 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
 from torch import Tensor
 
+from mindspeed_tp.backends.from_host import to_device
 from mindspeed_tp.collectives import functions
 from mindspeed_tp.layout import Split
 
@@ -65,7 +66,7 @@ class UnevenExpertsDispatcher(MoETokenDispatcher):
                 functions.gather(each, self._gathered, self.tp_group, sum_gradients=True)
                 for each in (copies, probs)
             )
-        counts = self._arriving.flatten().to(copies.device, non_blocking=True)
+        counts = to_device(self._arriving.flatten(), copies.device)
         runs = torch.repeat_interleave(counts, output_size=len(copies))
         self._order = (runs % self.num_local_experts).float().argsort(stable=True)
         copies, probs = (each.index_select(0, self._order) for each in (copies, probs))

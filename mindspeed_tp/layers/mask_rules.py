@@ -18,10 +18,10 @@ from mindspeed_tp.ops.attention.masks import (
     Grid,
     Mask,
     Window,
-    cached_for,
     from_matrix,
     own_rows,
 )
+from mindspeed_tp.ops.pass_cache import cached_for
 
 _CAUSAL_TYPES = ("causal", "causal_bottom_right", "padding_causal")
 _PADDING_TYPES = ("padding", "padding_causal")
@@ -31,11 +31,11 @@ _TYPES_THAT_NEED_THEIR_MASK = (*_PADDING_TYPES, "arbitrary")
 
 
 def is_causal(kind: object) -> bool:
-    return isinstance(kind, AttnMaskType) and kind.name in _CAUSAL_TYPES
+    return isinstance(kind, AttnMaskType) and kind._name_ in _CAUSAL_TYPES  # `name` is slower.
 
 
 def checked(kind: object) -> AttnMaskType:
-    if not isinstance(kind, AttnMaskType) or kind.name not in _TYPES:
+    if not isinstance(kind, AttnMaskType) or kind._name_ not in _TYPES:
         raise UnsupportedError(
             f"attn_mask_type is {kind!r}. Use one of AttnMaskType's {', '.join(_TYPES)}."
         )
@@ -84,9 +84,8 @@ class MaskRules(ABC):
     def _with_documents(self, masked: DocumentMask) -> Mask:
         """Returns the same mask as `_with_tensor`, from the documents' lengths alone."""
         documents = masked.lengths if max(map(len, masked.lengths)) > 1 else None
-        if self.window:
-            return Mask(window=(self.window[0], 0), documents=documents)
-        return Mask(causal=True, documents=documents)
+        plain = Mask(window=(self.window[0], 0)) if self.window else Mask(causal=True)
+        return replace(plain, documents=documents, packed=documents is not None)
 
     def in_documents(self, masked: Tensor | None, kind: AttnMaskType) -> Mask:
         """Returns the mask for a packed sequence. As in TE, `masked` itself is not used."""
@@ -95,7 +94,7 @@ class MaskRules(ABC):
                 f"A packed sequence takes no attention_mask, so with the type {kind.name} each "
                 "token would see its whole document. Pass None if you want that, or a causal type."
             )
-        return self.without_tensor(kind)
+        return replace(self.without_tensor(kind), packed=True)
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,18 @@ class HeadLayout:
         """How many rows of the fused QKV weight each rank holds."""
         return Split(tuple(sum(map(len, ranges)) for ranges in self.qkv_ranges))
 
+    @cached_property
+    def qkv_blocks(self) -> tuple[tuple[int, ...], ...]:
+        """For each rank, the lengths of its runs of Q, K and V in turn, in units of `head_size`."""
+        return tuple(
+            tuple(
+                count
+                for part in parts
+                for count in (part.heads * self.blocks_per_head, *[1, 1] * part.owns_kv)
+            )
+            for parts in self.kv_parts
+        )
+
     def _qkv_rows(self, rank: int) -> tuple[range, ...]:
         size, first_head = self.heads_per_group, self.heads.starts[rank]
         per_group, runs = size * self.blocks_per_head + 2, list[range]()

@@ -19,24 +19,31 @@ class Cost(NamedTuple):
     """What load balancing costs, in the multiply-adds that a rank could have done meanwhile."""
 
     per_byte: int
-    #: The latency of the exchanges and of the extra kernel launches.
+    #: The latency of the exchanges, and the host's work for them and for the extra kernels.
     per_call: int
+    #: What the first call with new lengths adds, for packed documents and for whole sequences:
+    #: the plan, and the graphs that cuDNN builds.
+    per_new_pack: int = 0
+    per_new_length: int = 0
+
+    def with_new_lengths(self, packed: bool, layers: int) -> Cost:
+        """Returns the cost of a call whose lengths are new in each pass through `layers` layers."""
+        once = self.per_new_pack if packed else self.per_new_length
+        return Cost(self.per_byte, self.per_call + once // layers)
 
 
 FREE = Cost(0, 0)
-#: The cost on each device. docs/load-balancing.md derives these numbers.
-COSTS = {
-    "cpu": Cost(15, 50 * 10**6),
-    "cuda": Cost(700, 30 * 10**9),
-    "npu": Cost(2400, 15 * 10**9),
-}
+#: The default on each device, or None where nothing has been measured (docs/load-balancing.md).
+COSTS = {"cpu": Cost(30, 30 * 10**6, 30 * 10**6, 10 * 10**6), "cuda": None, "npu": None}
 
 
-def cost_on(device: str, is_on: bool | None) -> Cost | None:
-    """Returns the cost to assume, or None never to balance. `is_on` is the user's override."""
-    if is_on is None:
+def cost_on(device: str, setting: bool | tuple[int, ...] | None) -> Cost | None:
+    """Returns the cost to assume, or None never to balance. `setting` is the user's."""
+    if isinstance(setting, tuple):
+        return Cost(*setting)
+    if setting is None:
         return COSTS[device]
-    return FREE if is_on else None
+    return FREE if setting else None
 
 
 class Call(NamedTuple):

@@ -67,7 +67,7 @@ class Split:
     def ranks(self) -> int:
         return len(self.sizes)
 
-    @property
+    @cached_property
     def even(self) -> bool:
         return self.largest * self.ranks == self.total
 

@@ -27,6 +27,7 @@ import torch.distributed as dist
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.errors import DeviceError
+from mindspeed_tp.local_ranks import shared_gpu
 
 T = TypeVar("T")
 
@@ -51,6 +52,7 @@ class RankPool:
 
     def __init__(self, size: int) -> None:
         _require_enough_npus(size)
+        shared_gpu.backend()  # A mistyped value should stop this process, and not each rank.
         device = current_backend().device
         context = fork_context()
         self._folder = tempfile.TemporaryDirectory()
@@ -129,10 +131,18 @@ class RankPool:
 
 
 def take_device(local_rank: int, local_ranks: int) -> str:
-    """Selects this rank's device, and returns the group's backend: gloo if ranks share a GPU."""
+    """Selects this rank's device, and returns the backend for its process group."""
     _require_enough_npus(local_ranks)
     torch.cuda.set_device(local_rank % torch.cuda.device_count())
-    return current_backend().collectives if local_ranks <= torch.cuda.device_count() else "gloo"
+    return (
+        shared_gpu.prepare(local_rank)
+        if shares_a_gpu(local_ranks)
+        else current_backend().collectives
+    )
+
+
+def shares_a_gpu(local_ranks: int) -> bool:
+    return current_backend().device == "cuda" and local_ranks > torch.cuda.device_count()
 
 
 def _require_enough_npus(ranks: int) -> None:

@@ -46,3 +46,10 @@ class Padding(NamedTuple):
 def with_rows(x: Tensor, rows: int) -> Tensor:
     """Appends rows of zeros to `x`, up to `rows` in all."""
     return x if len(x) == rows else F.pad(x, (0, 0) * (x.dim() - 1) + (0, rows - len(x)))
+
+
+def with_last_row_repeated(x: Tensor, rows: int) -> Tensor:
+    """Like `with_rows`, but appends copies of the last row, if there is one."""
+    if len(x) in (0, rows):
+        return with_rows(x, rows)
+    return torch.cat([x, x[-1:].detach().expand(rows - len(x), *x.shape[1:])])

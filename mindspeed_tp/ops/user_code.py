@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import FunctionType, MethodType
 
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
 
-_KNOWN_PACKAGES = ("megatron", "mindspeed_tp", "mindspeed_tp_patches", "torch")
+KNOWN_PACKAGES = ("megatron", "mindspeed_tp", "mindspeed_tp_patches", "torch")
 
 
-def is_user_code(function: object) -> bool:
+def is_user_code(function: object, known: Container[str] = KNOWN_PACKAGES) -> bool:
     """Whether `function`, or one that it wraps, is from outside Megatron, torch and this plugin."""
     while function is not None:
         if type(function) is MethodType:
@@ -19,11 +19,15 @@ def is_user_code(function: object) -> bool:
         if type(function) is not FunctionType:
             return True
         # Not `__module__`, which a wrapper copies from what it wraps.
-        home = function.__globals__.get("__name__", "")
-        if home.partition(".")[0] not in _KNOWN_PACKAGES or home.startswith("megatron.bridge"):
+        if is_foreign(function.__globals__.get("__name__", ""), known):
             return True
         function = getattr(function, "__wrapped__", None)
     return False
+
+
+def is_foreign(module: str, known: Container[str]) -> bool:
+    """Whether the Python module of this name lies outside the `known` packages."""
+    return module.partition(".")[0] not in known or module.startswith("megatron.bridge")
 
 
 def runs_user_code(module: Module, built_as: type[Module]) -> bool:

@@ -8,7 +8,8 @@ from torch import Tensor
 from mindspeed_tp.backends.kernels import pointwise
 from mindspeed_tp.backends.kernels.available import chosen, serves
 from mindspeed_tp.backends.kernels.optimizer import FusedAdamW
-from mindspeed_tp.ops.attention.masks import cached_for
+from mindspeed_tp.collectives import forward_context
+from mindspeed_tp.ops.pass_cache import cached_for
 from mindspeed_tp_patches.engine import Call, patch, versions
 
 
@@ -58,12 +59,25 @@ def rotate(
     def factors() -> list[Tensor]:
         return [(each * mscale).to(t.dtype) for each in (freqs.cos(), freqs.sin())]
 
-    cos, sin = cached_for([freqs], ("rope", mscale, t.dtype), factors)
+    sources = forward_context.current().rope_inputs or (freqs,)
+    cos, sin = cached_for(sources, ("rope", freqs.shape, mscale, t.dtype), factors)
     rotary, rest = t[..., : freqs.size(-1)], t[..., freqs.size(-1) :]
     if multi_latent_attention or mla_rotary_interleaved:
         rotary = torch.cat([rotary[..., ::2], rotary[..., 1::2]], dim=-1)
     rotated = pointwise.rotate(rotary, cos, sin, rotary_interleaved)
     return torch.cat([rotated, rest], dim=-1) if rest.size(-1) else rotated
+
+
+@patch(
+    "megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb",
+    device="npu",
+    reason="For packed documents it makes new angles in each call, whose cosines are the same.",
+)
+def rotate_packed(call: Call, freqs: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    if cu_seqlens is None:
+        return call()
+    with forward_context.changed(rope_inputs=(freqs, cu_seqlens)):
+        return call()
 
 
 @patch(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mindspeed_tp.backends.kernels.available import serves
 from mindspeed_tp.backends.kernels.optimizer import joint_norm
-from mindspeed_tp.ops.attention.masks import on_host
+from mindspeed_tp.ops.pass_cache import on_host
 from mindspeed_tp_patches.engine import Call, patch, versions
 
 NORM = "megatron.core.utils:local_multi_tensor_l2_norm"

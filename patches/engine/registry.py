@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -180,12 +181,16 @@ def _lacking_arguments(declared: Patch, target: Target) -> str:
 def _redirection(declared: Patch, target: Target) -> Redirection:
     wrapper, read = declared.wrapper, _arguments_read(declared, target)
     instances = 1 if target.is_method else 0
+    places = [(target.positions.get(name, sys.maxsize), name, default) for name, default in read]
 
     @functools.wraps(target.original)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        call = Call(target, args, kwargs)
-        arguments = [call.argument(name, default) for name, default in read]
-        return wrapper(call, *args[:instances], *arguments)
+        call, arguments = Call(target, args, kwargs), list(args[:instances])
+        for position, name, default in places:  # Some patches run in every layer, so spare calls.
+            arguments.append(
+                args[position] if position < len(args) else call.argument(name, default)
+            )
+        return wrapper(call, *arguments)
 
     if declared.only_here:  # The patch manager rebinds only plain functions in other modules.
         return Redirection(target.owner, target.name, functools.partial(patched))

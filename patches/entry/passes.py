@@ -113,7 +113,7 @@ def _enter_block(block: TransformerBlock, args: tuple, kwargs: dict[str, Any]) -
             validation.check_block(block, split)
         if split is not None and (not context.given_length or context.encoder):
             context = sequence.context_with(split)
-    forward_context.enter(block, context._replace(masks={}) if context.masks is None else context)
+    forward_context.enter(block, context._replace(cache={}) if context.cache is None else context)
 
 
 _leave = never_compiled(forward_context.leave)

@@ -13,6 +13,7 @@ from megatron.core.utils import get_model_config
 from torch import Tensor
 from torch.nn import Module
 
+from mindspeed_tp.backends.from_host import to_device
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.ops.attention.assembly import assembled
@@ -133,7 +134,7 @@ def mask_padding(
     for length in lengths:  # Context parallelism pads each document, and TP only the last.
         mask[:, start : start + length] = False
         start += round_up(length, 2 * cp_size) if cp_size > 1 else length
-    mask = mask.to(ends.device, non_blocking=True)
+    mask = to_device(mask, ends.device)
     if cp_size > 1:
         mask = pkgutil.resolve_name("mcore_bridge:split_cp_inputs")(mask, ends, 1, cp_layout)
     mask = routers.own_tokens(mask, model.config, model.pg_collection.tp)

@@ -9,6 +9,7 @@ from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp.collectives import forward_context
 from mindspeed_tp.collectives.kv_exchange import KVExchange, separate_gates, unpack_qkv
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.attention import SINKS
@@ -72,7 +73,9 @@ def query_key_value(call: Call, module: SelfAttention, hidden_states: Tensor) ->
 def _of_whole_heads(
     linear: Any, hidden_states: Tensor, heads: HeadLayout, group: ProcessGroup
 ) -> tuple[Tensor, ...]:
-    exchange = KVExchange(heads, group) if heads.groups_span_ranks else None
+    unpadded = forward_context.current().unpadded
+    tokens = unpadded.total if unpadded else None
+    exchange = KVExchange(heads, group, tokens) if heads.groups_span_ranks else None
     # K and V can be sent during the GEMM only if no user code can change them after it.
     is_private = type(linear) in _OVERLAPPING and user_code.output_is_private(linear, type(linear))
     overlap = {"kv_exchange": exchange} if is_private and not linear.is_patched() else {}

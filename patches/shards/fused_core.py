@@ -44,6 +44,6 @@ def _fused_like(stock: DotProductAttention, attention: SelfAttention) -> Module:
         attention_type=stock.attention_type,
         softmax_scale=config.softmax_scale,
     )
-    fused.config, fused.softmax_offset, fused._load_balancing = config, stock.softmax_offset, False
+    fused.config, fused.softmax_offset, fused.load_balancing = config, stock.softmax_offset, False
     parameters.register(fused, parameters.specs_of(stock))
     return fused

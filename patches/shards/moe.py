@@ -16,11 +16,12 @@ from megatron.core.transformer.moe import experts
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
-from mindspeed_tp.collectives import sequence
+from mindspeed_tp.collectives import forward_context, sequence
 from mindspeed_tp.layers.like_te.experts import ColumnParallelGroupedLinear
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layers.state import state_of
 from mindspeed_tp.layout import Split, axes
+from mindspeed_tp.ops.padding import with_rows
 from mindspeed_tp_patches.engine import Call, patch, registry
 from mindspeed_tp_patches.policy import all_ranks, decisions, modules, specs
 from mindspeed_tp_patches.shards import mlp
@@ -128,7 +129,14 @@ def run_moe(
     if _only_some_ranks_train(module, hidden_states):
         hidden_states = hidden_states.detach().requires_grad_()
         call = call.with_changes(hidden_states=hidden_states)
-    return _with_a_token_on_each_rank(call, module, hidden_states, padding_mask)
+    context = forward_context.current()
+    if (unpadded := context.unpadded) is None:
+        return _with_a_token_on_each_rank(call, module, hidden_states, padding_mask)
+    # The router would count the block's spare rows, in its losses and against its capacity.
+    own, rows = context.own_tokens, len(hidden_states)
+    with forward_context.within(sequence.context_with(unpadded)._replace(unpadded=None)):
+        output, bias = call(hidden_states=hidden_states if own == rows else hidden_states[:own])
+    return with_rows(output, rows), bias
 
 
 def _only_some_ranks_train(module: MegatronModule, hidden_states: Tensor) -> bool:

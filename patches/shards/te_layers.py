@@ -12,14 +12,14 @@ from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import Tensor
 from torch.nn import Module
 
-from mindspeed_tp.collectives import sequence
+from mindspeed_tp.collectives import forward_context, sequence
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.like_te.linear import ReplicatedLinear
 from mindspeed_tp.layers.linear import COLUMN_DIMS, ROW_DIMS
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layout import Split, fp8, refusals
 from mindspeed_tp.layout.reasons import Reasons
-from mindspeed_tp.ops.padding import Padding, with_rows
+from mindspeed_tp.ops.padding import Padding, with_last_row_repeated, with_rows
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions, specs
 from mindspeed_tp_patches.shards.linears import DIVIDES, build_layer
@@ -77,9 +77,20 @@ def _own_layers_are_forced() -> bool:
 @patch(f"{TE}:TELayerNormColumnParallelLinear.forward", with_te=True, reason=EQUAL_ROWS)
 @patch(f"{TE}:TELinear.forward", with_te=True, reason=EQUAL_ROWS)
 def pad_rows(call: Call, linear: Any, x: Tensor) -> tuple:
-    """Pads each rank's rows of `x` with zeros to one size, and unpads the output."""
+    """Pads each rank's rows of `x` to one size, and unpads the output."""
+    from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
+
     mode = linear.parallel_mode if linear.sequence_parallel else None
-    padding = _padding_for(linear, mode, x)
+    context, in_fp8 = forward_context.current(), FP8GlobalStateManager.is_fp8_enabled()
+    split = context.sequence
+    is_even = (
+        split and split.even and x.size(0) == (split.total if mode == "row" else split.largest)
+    )
+    if not in_fp8 and (mode is None or is_even):
+        return call()
+    if in_fp8 and context.unpadded:
+        _overwrite_spare_rows(x, context.unpadded.total if mode == "row" else context.own_tokens)
+    padding = _padding_for(linear, mode, x, in_fp8)
     if padding.is_empty:
         return call()
     if linear.config.tp_comm_overlap:  # Its buffers are made for one size.
@@ -89,7 +100,8 @@ def pad_rows(call: Call, linear: Any, x: Tensor) -> tuple:
     if mode == "row":
         output, bias = call(x=padding.spread(x))
         return output[: padding.split.sizes[linear.tp_group.rank()]], bias
-    result = call(x=padding.pad(x))
+    # A norm would turn a row of zeros into its bias, which could raise an FP8 scale's maximum.
+    result = call(x=with_last_row_repeated(x, padding.size) if in_fp8 else padding.pad(x))
     if not getattr(linear, "return_layernorm_output", False):
         return padding.compact(result[0]), result[1]
     # LoRA asks for the norm's output too: (output, bias, normed) or ((output, normed), None).
@@ -99,9 +111,16 @@ def pad_rows(call: Call, linear: Any, x: Tensor) -> tuple:
     return (output, bias, normed) if len(result) == 3 else ((output, normed), None)
 
 
-def _padding_for(linear: Any, mode: str | None, x: Tensor) -> Padding:
-    from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
+def _overwrite_spare_rows(x: Tensor, tokens: int) -> None:
+    """Copies the last token into a block's spare rows, so that they change no FP8 scale.
 
+    Autograd need not know, since their gradient is zero.
+    """
+    if tokens < len(x):
+        x.data[tokens:] = x.data[tokens - 1]
+
+
+def _padding_for(linear: Any, mode: str | None, x: Tensor, in_fp8: bool) -> Padding:
     split, group = Split((len(x),)), linear.tp_group
     if mode == "row":
         split = sequence.split_to_return(len(x), group)
@@ -109,7 +128,7 @@ def _padding_for(linear: Any, mode: str | None, x: Tensor) -> Padding:
         split = sequence.split_of_local(x, group)
     elif mode == "column":
         split = sequence.uneven_split_of_local(x, group) or Split((len(x),) * group.size())
-    if not FP8GlobalStateManager.is_fp8_enabled():
+    if not in_fp8:
         return Padding(split, split.largest)
     tokens_per_row = prod(x.shape[1:-1])
     return Padding(

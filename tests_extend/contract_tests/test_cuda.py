@@ -10,11 +10,14 @@ from torch.nn.attention import SDPBackend
 import mindspeed_tp_patches
 from mindspeed_tp.backends.detection import BACKENDS
 from mindspeed_tp.backends.kernels import attention, gemm, packed_attention
+from mindspeed_tp.cli.doctor import attention as doctors_attention
+from mindspeed_tp.cli.doctor import kernels as doctor
 from mindspeed_tp_patches import installation
 from tests_extend.contract_tests.tracing import Trace, assert_ranks_agree, fake_tensors, trace_step
 from tests_extend.harness.cases import BF16, LLAMA, Case
 
 FUSED = LLAMA | BF16 | {"gradient_accumulation_fusion": True}
+FLASH, FLASH_BACKWARD = "_flash_attention_forward", "_flash_attention_backward"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -25,6 +28,8 @@ def cuda_backend():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(installation, "current_backend", lambda: BACKENDS["cuda"])
         patch.setattr(torch.cuda, "current_device", lambda: torch.device("cuda", 0))
+        patch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+        patch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
         mindspeed_tp_patches.install()
         assert untouched == (torch.zeros, torch.Tensor.cuda, torch.distributed.init_process_group)
         with torch.compiler.set_stance("force_eager"):
@@ -50,40 +55,107 @@ def test_a_training_step_syncs_only_for_the_gradient_norm(case, ranks, sequence)
     assert others <= {"_allgather_base_", "_reduce_scatter_base_", "allreduce_"}
 
 
-@pytest.fixture
-def hopper(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
-
-
-def test_32_packed_documents_take_a_call_for_each_run_of_groups(hopper):
+def test_32_packed_documents_take_a_call_for_each_run_of_groups():
     case = Case(heads=28, groups=7, layers=3, batch=1, lengths=(112,), config=FUSED)
     trace = trace_step(case, "cuda", 1, 3, True, documents=[3, 4] * 16)
-    assert trace.operators["_varlen_attn"] == trace.operators["_varlen_attn_backward"] == 3 * 3
+    assert trace.operators[FLASH] == trace.operators[FLASH_BACKWARD] == 3 * 3
     assert trace.syncs == 2
 
 
 @pytest.mark.parametrize("heads", [4, 2], ids=["lending", "more ranks than heads"])
-def test_shared_work_needs_no_matrix_and_no_sync(heads, hopper, monkeypatch):
+def test_shared_work_needs_no_matrix_and_no_sync(heads, monkeypatch):
     monkeypatch.setenv("MINDSPEED_TP_SHARE", "1")
     case = Case(heads=heads, groups=heads, hidden=11, lengths=(40,), config=FUSED)
     traces = [trace_step(case, "cuda", rank, 3, True) for rank in range(3)]
     assert_ranks_agree(traces)
     assert [(trace.syncs, trace.operators["tril_"]) for trace in traces] == [(1, 0)] * 3
-    assert any(trace.operators["_varlen_attn_backward"] for trace in traces)
+    assert any(trace.operators[FLASH_BACKWARD] for trace in traces)
 
 
-def test_a_window_needs_no_matrix(hopper):
+def test_a_window_needs_no_matrix():
     trace = trace_step(Case(config=FUSED | {"window_size": (5, 0)}), "cuda", 0, 2, True)
-    assert {tuple(call["window_size"]) for call in trace.calls["_varlen_attn"]} == {(5, 0)}
+    windows = {(call["window_size_left"], call["window_size_right"]) for call in trace.calls[FLASH]}
+    assert windows == {(5, 0)}
     assert not trace.operators["tril_"]
 
 
-@pytest.mark.parametrize(("dtype", "dropout"), [(torch.bfloat16, 0.1), (torch.float32, 0)])
-def test_what_flash_attention_lacks_takes_the_plain_path(dtype, dropout, hopper):
+@pytest.mark.parametrize("documents", [[13], [6, 1, 6]], ids=["one document", "three"])
+@pytest.mark.parametrize(
+    "changes", [{}, {"config": {"attention_dropout": 0.1}}, {"head_size": 256}], ids=str
+)
+def test_a_pack_takes_one_flash_call_and_never_cudnn(documents, changes):
+    """cuDNN, which torch's attention prefers on an H100, builds a graph for each new length."""
+    case = Case(heads=7, groups=1, layers=1, batch=1, config=FUSED).but(**changes)
+    trace = trace_step(case, "cuda", 0, 2, True, documents=documents)
+    assert trace.operators[FLASH] == trace.operators[FLASH_BACKWARD] == 1
+    assert not any("scaled_dot_product" in name or "softmax" in name for name in trace.operators)
+    (call,) = trace.calls[FLASH]
+    assert call["dropout_p"] == case.config.get("attention_dropout", 0)
+    assert call["key"].size(1) == 1 < call["query"].size(1)
+    assert trace.syncs == 2  # the gradient norm; the documents' bounds
+
+
+def test_a_pack_with_sinks_stays_on_flash_attention():
+    case = Case(heads=7, groups=1, layers=1, batch=1, config=FUSED | {"softmax_type": "learnable"})
+    trace = trace_step(case, "cuda", 0, 2, True, documents=[6, 7])
+    assert trace.operators[FLASH] == 2
+    assert not any("scaled_dot_product" in name or "softmax" in name for name in trace.operators)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "capability", "fits"),
+    [
+        (torch.float32, 8, (9, 0), False),
+        (torch.bfloat16, 8, (7, 5), False),
+        (torch.bfloat16, 192, (8, 6), True),
+        (torch.bfloat16, 200, (8, 6), False),
+        (torch.bfloat16, 264, (9, 0), False),
+    ],
+)
+def test_what_flash_attention_lacks_takes_the_plain_path(
+    dtype, size, capability, fits, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
     with fake_tensors():
-        query = torch.ones(9, 2, 8, device="cuda:0", dtype=dtype)
-        assert packed_attention.fits(query.bfloat16(), query.bfloat16(), 0, 2, 9)
-        assert not packed_attention.fits(query, query, dropout, 2, 9)
+        query = torch.ones(9, 2, size, device="cuda:0", dtype=dtype)
+        assert packed_attention.fits(query, query, 0.1, 2, 9) == fits
+
+
+@pytest.mark.parametrize("rank", [0, 5])
+def test_the_output_layers_matrices_have_aligned_rows(rank):
+    """Qwen's 151,936 tokens over 6 ranks are 25,323, and the fast GEMMs need multiples of 8."""
+    case = Case(
+        heads=6, groups=6, hidden=48, ffn=48, vocabulary=151936, lengths=(48,), config=FUSED
+    )
+    trace = trace_step(case, "cuda", rank, 6, True)
+    operands = [
+        each for call in trace.calls["mm"] for each in call.values() if torch.is_tensor(each)
+    ]
+    of_logits = [each for each in operands if max(each.shape) > 25000]
+    assert len(of_logits) >= 4
+    assert all(max(each.stride()) % 8 == each.storage_offset() % 8 == 0 for each in of_logits)
+
+
+def test_nothing_is_balanced_until_the_user_gives_a_cost(monkeypatch):
+    case = Case(heads=3, groups=3, head_size=128, layers=1, batch=1, lengths=(2**17,), config=FUSED)
+
+    def exchanges():
+        return [
+            name for name, _ in trace_step(case, "cuda", 0, 2, True).collectives if "toall" in name
+        ]
+
+    assert not exchanges()
+    monkeypatch.setenv("MINDSPEED_TP_SHARE", "700,3e11,0,0")
+    assert len(exchanges()) == 4
+
+
+def test_an_uneven_sequence_adds_no_kernel_to_a_layer():
+    def kernels(layers, length):
+        case = Case(heads=28, groups=4, layers=layers, lengths=(length,), config=FUSED)
+        trace = trace_step(case, "cuda", 7, 8, True)
+        return sum(trace.operators[name] for name in ("cat", "zero_", "copy_", "constant_pad_nd"))
+
+    assert kernels(3, 63) - kernels(1, 63) == kernels(3, 64) - kernels(1, 64)
 
 
 @pytest.mark.parametrize(("size", "value_size"), [(6, 6), (24, 16), (64, 64)])
@@ -132,7 +204,23 @@ def test_a_causal_mask_from_the_end_takes_no_memory():
     assert bias.untyped_storage().nbytes() <= 8
 
 
-def test_experts_take_one_grouped_product_each_way(hopper):
+@pytest.mark.parametrize("dtype", doctor.TOLERANCE)
+def test_doctors_cases_mix_no_devices_and_reach_every_kernel(dtype, monkeypatch):
+    # torch's own mask from the end is a tensor subclass, which has no fake form.
+    monkeypatch.setattr(attention, "_causal_from_the_end", lambda query, key: None)
+    options = {"device": "cuda:0", "dtype": dtype}
+    with fake_tensors(), Trace("cuda") as trace, torch.autograd.set_multithreading_enabled(False):
+        for case in doctors_attention.CASES.values():
+            inputs = [torch.ones(shape, **options).requires_grad_() for shape in case.shapes()]
+            doctors_attention.on_kernels(case, *inputs).sum().backward()
+        for kernel, shapes in doctor.CASES.values():
+            kernel(*(torch.ones(shape, **options) for shape in shapes))
+    if dtype == torch.bfloat16:
+        assert {FLASH_BACKWARD, "_grouped_mm", "_foreach_norm"} <= trace.operators.keys()
+        assert {call["query"].size(-1) for call in trace.calls[FLASH]} >= {64, 128, 192, 256}
+
+
+def test_experts_take_one_grouped_product_each_way():
     with fake_tensors(), Trace("cuda") as trace:
         tokens, *weights = (
             torch.ones(rows, 72, device="cuda:0", dtype=torch.bfloat16) for rows in (37, 40, 40, 40)

@@ -43,6 +43,7 @@ class Trace(TorchDispatchMode):
         self.calls = defaultdict(list)
         #: The values of those tensors on the device that the host will read, by their `id`.
         self.values = {}
+        self._pinned = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name, kwargs = function._opname, kwargs or {}
@@ -50,6 +51,11 @@ class Trace(TorchDispatchMode):
         on_device = any(tensor.device.type == self.device for tensor in tensors)
         if function.namespace == "c10d":
             self._note_collective(name, args, tensors)
+        elif name == "is_pinned":
+            return self._is_pinned(args[0])
+        elif name == "_pin_memory":  # The driver's stub has none to give.
+            self._pinned.append(args[0])
+            return args[0]
         elif tensors and not any(isinstance(tensor, FakeTensor) for tensor in tensors):
             if kwargs.get("device") is None:  # Values that have reached the host stay real.
                 with unset_fake_temporarily():
@@ -66,11 +72,29 @@ class Trace(TorchDispatchMode):
                 self.syncs += 1
                 if id(args[0]) in self.values:
                     return self.values[id(args[0])]
+        self.syncs += self._waits_to_send(name, args, kwargs)
         if name in WITHOUT_FAKE_FORM:
             return args[0]
         if name == "_to_copy" and not on_device:  # Older torch would really copy known values.
             args = (torch.empty(args[0].shape, dtype=args[0].dtype, device="cpu"),)
         return function(*args, **kwargs)
+
+    def _is_pinned(self, tensor):
+        return any(tensor is each for each in self._pinned)
+
+    def _waits_to_send(self, name, args, kwargs):
+        """Whether it is a blocking copy to the device. On Ascend any from unpinned memory is."""
+        if name == "_to_copy":
+            source, target, is_async = args[0], kwargs.get("device"), kwargs.get("non_blocking")
+        elif name == "copy_":
+            source, target, is_async = args[1], args[0].device, any(args[2:])
+        else:
+            return False
+        if not (
+            torch.is_tensor(source) and source.is_cpu and target and target.type == self.device
+        ):
+            return False
+        return not is_async or (self.device == "npu" and not self._is_pinned(source))
 
     def _note_collective(self, name, args, tensors):
         for tensor in tensors:

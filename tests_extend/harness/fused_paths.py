@@ -1,6 +1,6 @@
 """On the CPU, the code that leads to an accelerator's kernels, so that its values can be compared.
 
-The packed kernel is a stand-in, written from the documentation of torch's `varlen_attn`.
+The packed kernel is a stand-in, written from the source of torch's flash attention.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -28,10 +28,11 @@ _ENTRIES = {
 }
 
 
-def varlen_attn(q, k, v, q_ends, k_ends, most_q, most_k, *, scale, window_size, enable_gqa):
+def flash_attention(q, k, v, q_ends, k_ends, most_q, most_k, *, dropout_p, scale, **options):
+    window_size = options["window_size_left"], options["window_size_right"]
     assert (q_ends[-1], k_ends[-1]) == (len(q), len(k))
     assert (q_ends.diff().max(), k_ends.diff().max()) == (most_q, most_k)
-    assert q_ends.diff().min() > 0 and enable_gqa == (q.size(1) != k.size(1))
+    assert q_ends.diff().min() > 0 and options["is_causal"] == (window_size == (-1, 0))
     k, v = (each.repeat_interleave(q.size(1) // k.size(1), dim=1) for each in (k, v))
     before, after = (len(k) if reach == -1 else reach for reach in window_size)
     outputs = []
@@ -39,8 +40,10 @@ def varlen_attn(q, k, v, q_ends, k_ends, most_q, most_k, *, scale, window_size, 
         ahead = torch.arange(c - d, 0) - torch.arange(a - b, 0)[:, None]  # counted from the ends
         scores = torch.einsum("qhd,khd->hqk", q[a:b], k[c:d]) * scale
         weights = scores.masked_fill((ahead > after) | (ahead < -before), -torch.inf).softmax(-1)
-        outputs.append(torch.einsum("hqk,khd->qhd", weights, v[c:d]))
-    return torch.cat(outputs)
+        outputs.append(
+            torch.einsum("hqk,khd->qhd", torch.dropout(weights, dropout_p, True), v[c:d])
+        )
+    return [torch.cat(outputs)]
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class FusedPaths:
             for owner, name, replacement in (
                 (available, "_chosen", lambda device: KERNELS),
                 (npu, "chosen", lambda device: KERNELS),
-                (available, "varlen_attention", lambda: varlen_attn),
+                (packed_attention, "_flash_attention", flash_attention),
                 (packed_attention, "fits", lambda *_: True),
             ):
                 stack.enter_context(patch.object(owner, name, replacement))

@@ -4,12 +4,11 @@ import atexit
 import os
 
 import pytest
-import torch.distributed as dist
 
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.collectives import history, strategies
 from mindspeed_tp.local_ranks.pool import RankPool
-from tests_extend.harness import config_fields, shared_gpu
+from tests_extend.harness import config_fields
 
 TIMEOUT = 240  # for a hang; CI runs two suites side by side
 
@@ -43,8 +42,6 @@ def _job(function, args):
     inside_rank, environment = True, dict(os.environ)
     strategies.chosen.clear()  # Tests set the variable, and share their groups.
     history.histories.clear()
-    if current_backend().device == "cuda" and dist.get_backend() == "gloo":
-        shared_gpu.stage_transfers()
     (fields := config_fields.set_on_uneven_shards).clear()
     try:
         return function(*args), None, fields

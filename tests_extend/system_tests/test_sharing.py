@@ -1,6 +1,7 @@
 """Ranks that compute parts of each other's heads, against one rank."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.libraries import has_te
 from tests_extend.commons import use_parallel
 from tests_extend.harness.cases import FULL_RECOMPUTE, MLA, Case, Parallel
+from tests_extend.harness.counting import CollectiveCounter
+from tests_extend.harness.direct import model_and_batch
 from tests_extend.harness.fused_paths import FusedPaths
 from tests_extend.harness.load_balancing import SHARE, train_sharing
 from tests_extend.harness.models import make_config, make_model
@@ -143,3 +146,26 @@ def test_work_is_shared_where_it_pays_and_without_a_mask(length, variables, head
     largest, computed = zip(*run_on(2, measure, length, variables), strict=True)
     assert sorted(computed) == pytest.approx(heads, abs=0.05)
     assert max(largest) < 100
+
+
+def is_balanced(cost, packed, **config):
+    os.environ.update(MINDSPEED_TP_SHARE=cost, MINDSPEED_TP_COLLECTIVES="padded")
+    case = Case(heads=3, groups=3, hidden=8, batch=1, lengths=(40,), config=config)
+    model, batch = model_and_batch(case.but(packs=(((40, 40),),) if packed else ()))
+    with CollectiveCounter() as counter:
+        model(**batch)
+    return counter.counts["all_to_all"] > 0
+
+
+@pytest.mark.parametrize(
+    ("cost", "packed", "varies", "expected"),
+    [
+        ("0,1,1e9,1e9", False, False, True),
+        ("0,1,1e9,0", True, False, False),
+        ("0,1,0,1e9", True, True, True),
+        ("0,1,0,1e9", False, True, False),
+    ],
+)
+def test_new_lengths_are_charged_where_they_recur(cost, packed, varies, expected):
+    config = {"variable_seq_lengths": varies, "moe_token_dispatcher_type": "alltoall"}
+    assert run_on(2, partial(is_balanced, cost, packed, **config)) == [expected] * 2

@@ -10,8 +10,8 @@ from mindspeed_tp.collectives import functions, sequence_length, shared_memory
 from mindspeed_tp.collectives.strategies import STRATEGIES, strategy_for
 from mindspeed_tp.collectives.transfers import all_to_all_never_empty
 from mindspeed_tp.layout import Split
+from mindspeed_tp.local_ranks import shared_gpu
 from tests_extend.commons import initialize_model_parallel, use_parallel
-from tests_extend.harness import shared_gpu
 from tests_extend.harness.counting import CollectiveCounter
 from tests_extend.unit_tests.common import DistributedTest
 

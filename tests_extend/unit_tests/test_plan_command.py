@@ -100,6 +100,9 @@ def test_sharing_follows_the_device_the_sizes_and_the_variable(saved, report, mo
     monkeypatch.delenv("MINDSPEED_TP_DEVICE", raising=False)
     alone, shared = planned(), planned("--device=cpu")
     assert (alone[0], shared[0]) == (False, True) and shared[1] > alone[1]
+    assert not planned("--seq-length=131072")[0]  # No GPU's cost has been measured.
+    monkeypatch.setenv("MINDSPEED_TP_SHARE", "700,3e10,0,0")
+    assert planned() == alone
     assert (
         planned("--seq-length=32768")[0]
         and planned("--seq-length=16384", "--micro-batch-size=64")[0]

@@ -1,9 +1,11 @@
 """Who computes which part of attention, against a matrix of the keys that each query sees."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mindspeed_tp import environment
 from mindspeed_tp.layout import ModelShape, cost, load_balancing, plan
 from mindspeed_tp.layout.queries import Document, Queries, within
 from mindspeed_tp.layout.step import Step
@@ -74,3 +76,27 @@ def test_the_gain_must_pay_for_the_bytes_and_the_call():
         == tasks
     )
     assert load_balancing.tasks_for(call, load_balancing.Cost(per_byte=100, per_call=left)) is None
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("", None),
+        ("0", None),
+        (" True ", (0, 0, 0, 0)),
+        ("7e2, 3e10,0,1.5e3", (700, 3e10, 0, 1500)),
+    ],
+)
+def test_the_setting(value, expected, monkeypatch):
+    monkeypatch.setenv("MINDSPEED_TP_SHARE", value)
+    for device in ("cuda", "npu"):
+        assert load_balancing.cost_on(device, environment.load_balancing()) == expected
+
+
+@pytest.mark.parametrize(
+    "value", ["2", "700,3e10", "1,2,3,-4", "1,2,3,nan", "1,2,3,inf", "a,b,c,d"]
+)
+def test_a_bad_setting_names_the_way_out(value, monkeypatch):
+    monkeypatch.setenv("MINDSPEED_TP_SHARE", value)
+    with pytest.raises(ValueError, match="mindspeed-tp doctor --ranks N"):
+        environment.load_balancing()

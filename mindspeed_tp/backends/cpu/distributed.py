@@ -41,7 +41,7 @@ def _sending_an_alias(original: Callable[..., Any]) -> Callable[..., Any]:
     return isend
 
 
-def _averaging(original: Callable[..., Any]) -> Callable[..., Any]:
+def averaging(original: Callable[..., Any]) -> Callable[..., Any]:
     """Adds `ReduceOp.AVG`, which older gloo lacks and Megatron uses for logs and some norms."""
 
     @functools.wraps(original)
@@ -86,6 +86,6 @@ def redirections() -> list[Redirection]:
         "barrier": _on_gloo(dist.barrier),
     }
     if torch.__version__ < "2.13":
-        wrappers["all_reduce"] = _averaging(dist.all_reduce)
+        wrappers["all_reduce"] = averaging(dist.all_reduce)
     helper = wrap(dist.distributed_c10d, "_new_process_group_helper", _comparing_first)
     return helper + in_each((dist, dist.distributed_c10d), wrappers)

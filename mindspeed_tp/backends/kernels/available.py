@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-import inspect
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from types import ModuleType
@@ -34,7 +32,7 @@ def chosen(device: str) -> dict[str, str]:
         }
     elif device == "cuda":
         fused = {
-            "packed-attention": "varlen_attn" if varlen_attention() else None,
+            "packed-attention": "_flash_attention_forward" if _has_flash_attention() else None,
             "experts": "grouped_mm" if torch.__version__ >= "2.9" else None,
             "weight-gradients": "Apex's wgrad_gemm_accum_fp32" if apex() else None,
             "gradient-norm": "_foreach_norm",
@@ -75,14 +73,9 @@ def _cann_accumulates_gemms() -> bool:
     return False
 
 
-@cache
-def varlen_attention() -> Callable[..., Tensor] | None:
-    """Returns torch's `varlen_attn`, if it is new enough to take a scale, a window and GQA."""
-    with suppress(ImportError):
-        function = importlib.import_module("torch.nn.attention.varlen").varlen_attn
-        if {"scale", "window_size", "enable_gqa"} <= inspect.signature(function).parameters.keys():
-            return function
-    return None
+def _has_flash_attention() -> bool:
+    """Whether torch was built with flash attention. ROCm's form of it has other limits."""
+    return torch.backends.cuda.is_flash_attention_available() and not torch.version.hip
 
 
 @cache

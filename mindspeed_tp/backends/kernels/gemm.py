@@ -8,6 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from mindspeed_tp.backends.from_host import to_device
 from mindspeed_tp.backends.kernels.available import apex, on_npu, serves, torch_npu
 
 _NPU_MAX_GROUPS = 128
@@ -65,7 +66,7 @@ def accumulate_weight_gradient(main_grad: Tensor, gradient: Tensor, input: Tenso
 
 
 def _group_ends(counts: Sequence[int], like: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.tensor(list(accumulate(counts)), dtype=dtype).to(like.device, non_blocking=True)
+    return to_device(torch.tensor(list(accumulate(counts)), dtype=dtype, device="cpu"), like.device)
 
 
 def _fits_npu(op: str, groups: int, x: Tensor, other: Tensor) -> bool:

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from functools import cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mindspeed_tp.backends.from_host import to_device
 from mindspeed_tp.backends.kernels import available
 from mindspeed_tp.backends.kernels.attention import with_one_head_size
 
 #: Ascend's `sparse_mode`s that count from the last query and the last key.
 _CAUSAL_FROM_THE_END, _BAND_FROM_THE_END = 3, 4
 _NO_LIMIT = 2**31 - 1
+#: The compute capabilities of the A100, the H100 and the B200.
+_LARGE_GPUS = (8, 0), (9, 0), (10, 0)
+# Unlike `varlen_attn`, it takes dropout, and has had a window and grouped K/V since torch 2.6.
+_flash_attention = torch.ops.aten._flash_attention_forward
 
 
 class Ends(NamedTuple):
@@ -23,6 +29,12 @@ class Ends(NamedTuple):
     #: The same in int32, after a leading 0.
     on_device: Tensor
     longest: int
+
+    @classmethod
+    def of(cls, lengths: list[int], device: torch.device) -> Ends:
+        ends = list(accumulate(lengths))
+        with_zero = torch.tensor([0, *ends], dtype=torch.int32, device="cpu")
+        return cls(ends, to_device(with_zero, device), max(lengths))
 
 
 def fits(query: Tensor, value: Tensor, dropout: float, sequences: int, tokens: int) -> bool:
@@ -35,10 +47,11 @@ def fits(query: Tensor, value: Tensor, dropout: float, sequences: int, tokens: i
         return is_small and dropout < 1
     if query.device.type != "cuda" or not available.serves("packed-attention", query):
         return False
-    if query.element_size() != 2 or dropout or not torch.backends.cuda.flash_sdp_enabled():
+    if query.element_size() != 2 or dropout >= 1 or not torch.backends.cuda.flash_sdp_enabled():
         return False
-    # On some GPUs, flash attention has no backward pass for head sizes from 193 to 256.
-    return size <= 192 and torch.cuda.get_device_capability(query.device)[0] >= 8
+    # Above 192, the backward pass needs more shared memory than the other GPUs have.
+    capability = torch.cuda.get_device_capability(query.device)
+    return capability >= (8, 0) and size <= (256 if capability in _LARGE_GPUS else 192)
 
 
 def packed_attention(
@@ -68,14 +81,15 @@ def packed_attention(
             **_npu_sparsity(window, query.device),
         )[0]
     else:
-        attend = available.varlen_attention()
-        assert attend is not None
-        output = attend(
+        output = _flash_attention(
             *(query, key, value, queries.on_device, keys.on_device, queries.longest, keys.longest),
+            dropout_p=dropout,
+            is_causal=window == (-1, 0),
+            return_debug_mask=False,
             scale=scale,
-            window_size=window,
-            enable_gqa=query.size(1) != key.size(1),
-        )
+            window_size_left=window[0],
+            window_size_right=window[1],
+        )[0]
     return output[..., :value_size]
 
 

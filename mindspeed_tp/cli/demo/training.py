@@ -37,7 +37,9 @@ def losses_beside_one_rank(job: Job) -> tuple[list[float], list[float]]:
     parallel_state.initialize_model_parallel(dist.get_world_size())
     sharded = train(job)
     parallel_state.destroy_model_parallel()
-    return sharded, train_stock(job, title="")
+    on_one_rank = train_stock(job, title="")
+    parallel_state.destroy_model_parallel()
+    return sharded, on_one_rank
 
 
 def train_sharded(job: Job) -> list[float]:

@@ -2,47 +2,33 @@
 
 from __future__ import annotations
 
-import math
 import os
 import pkgutil
-import statistics
-import time
-from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from mindspeed_tp import environment
+from mindspeed_tp.backends import current_backend
 from mindspeed_tp.cli.demo import command as demo
 from mindspeed_tp.cli.demo import training
 from mindspeed_tp.cli.demo.job import Job
-from mindspeed_tp.cli.doctor import kernels
+from mindspeed_tp.cli.doctor import balancing, kernels
 from mindspeed_tp.cli.doctor.findings import Finding
+from mindspeed_tp.cli.doctor.ranks import median_seconds, world, worst
 from mindspeed_tp.collectives.strategies import ALL_STRATEGIES, STRATEGIES, Strategy, strategy_for
-from mindspeed_tp.collectives.transfers import Pending, all_to_all
+from mindspeed_tp.collectives.transfers import all_to_all
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import ModelShape, Split
+from mindspeed_tp.local_ranks.pool import shares_a_gpu
 from mindspeed_tp_patches.engine import versions
 
 _TIMED_SHAPE = (2049, 2048)
 _WRITER = "megatron.core.dist_checkpointing.strategies.filesystem_async:FileSystemWriterAsync"
 
 
-def _worst(error: float) -> float:
-    """Returns the largest error of any rank, counting NaN as infinity."""
-    worst = torch.tensor([math.inf if math.isnan(error) else error], dtype=torch.float32).cuda()
-    dist.all_reduce(worst, dist.ReduceOp.MAX)
-    return worst.item()
-
-
-def _world() -> dist.ProcessGroup:
-    assert dist.group.WORLD is not None
-    return dist.group.WORLD
-
-
 def strategies() -> list[Finding]:
-    group = _world()
+    group = world()
     sample = torch.zeros(1).cuda()
     findings = [Finding("ranks", f"{group.size()} over {dist.get_backend()}")]
     used = strategy_for(group, sample)
@@ -57,7 +43,7 @@ def strategies() -> list[Finding]:
         if name == "shared_memory" and not sample.is_cpu:
             continue
         try:
-            exact = not _worst(not _is_exact(strategy, group))
+            exact = not worst(not _is_exact(strategy, group))
         except UnsupportedError as error:
             findings.append(Finding(name, str(error), "FAIL"))
             continue
@@ -87,24 +73,13 @@ def _timings(strategy: Strategy, group: dist.ProcessGroup) -> str:
     split = Split.of_sequence(_TIMED_SHAPE[0], group.size())
     whole = torch.zeros(_TIMED_SHAPE).cuda()
     own = whole[: split.sizes[group.rank()]]
-    gather = _median_time(partial(strategy.gather, own, split, group))
-    scatter = _median_time(partial(strategy.reduce_scatter, whole, split, group))
+    gather = 1000 * median_seconds(lambda: strategy.gather(own, split, group).wait())
+    scatter = 1000 * median_seconds(lambda: strategy.reduce_scatter(whole, split, group).wait())
     return f"16 MiB: gather {gather:.2f} ms, reduce-scatter {scatter:.2f} ms"
 
 
-def _median_time(start: Callable[[], Pending]) -> float:
-    times = []
-    for _ in range(7):
-        _worst(0)  # a barrier
-        begun = time.perf_counter()
-        start().wait()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - begun)
-    return 1000 * _worst(statistics.median(times[2:]))
-
-
 def other_collectives() -> list[Finding]:
-    group = _world()
+    group = world()
     ranks, rank = group.size(), group.rank()
     # Send to the previous rank, as the K/V exchange does: the first and last have empty buffers.
     to, source = ([int(peer == rank + step) for peer in range(ranks)] for step in (-1, 1))
@@ -115,20 +90,15 @@ def other_collectives() -> list[Finding]:
         value = torch.tensor([rank == ranks - 1], dtype=dtype, device="cuda")
         dist.all_reduce(value, dist.ReduceOp.MAX)
         results[f"all-reduce of {str(dtype).removeprefix('torch.')}"] = value.item() == 1
-    all_ranks = {subject: not _worst(not passed) for subject, passed in results.items()}
+    all_ranks = {subject: not worst(not passed) for subject, passed in results.items()}
     return [Finding.of_check(s, "exact" if ok else "wrong", ok) for s, ok in all_ranks.items()]
 
 
 def fused_kernels() -> list[Finding]:
-    findings = []
-    for name, errors in kernels.errors():
-        errors = {dtype: _worst(error) for dtype, error in errors.items()}
-        detail = "off by " + ", ".join(f"{e:.0e} in {dtype}" for dtype, e in errors.items())
-        passed = all(error <= kernels.TOLERANCE[dtype] for dtype, error in errors.items())
-        if not passed and (op := name.partition(",")[0]) in environment.KERNELS:
-            detail += f"; {environment.PLAIN}={op} turns this kernel off"
-        findings.append(Finding.of_check(name, detail, passed))
-    return findings
+    return [
+        kernels.finding(name, {dtype: worst(e) for dtype, e in kernels.errors_of(name).items()})
+        for name in kernels.names()
+    ]
 
 
 def saving() -> list[Finding]:
@@ -142,7 +112,7 @@ def saving() -> list[Finding]:
     array = staged.numpy()
     if (child := os.fork()) == 0:
         os._exit(int(array.min() != 1))
-    passed = not _worst(os.waitpid(child, 0)[1] != 0)
+    passed = not worst(os.waitpid(child, 0)[1] != 0)
     detail = f"a forked writer {'reads' if passed else 'cannot read'} the copy on the host"
     return [Finding.of_check("saving", detail, passed)]
 
@@ -153,9 +123,30 @@ def small_model() -> list[Finding]:
     shape = ModelShape(72, 3 * groups, groups, 16, 48 * ranks + 1, True, 128 * ranks + 1)
     job = Job(shape, layers=2, length=16 * ranks + 1, steps=4)
     losses, expected = map(torch.tensor, training.losses_beside_one_rank(job))
-    gap = _worst((losses / expected - 1).abs().max().item())
+    gap = worst((losses / expected - 1).abs().max().item())
     detail = f"{shape.heads} heads in {groups} groups at TP {ranks}: {gap:.0e} from one rank's loss"
     return [Finding.of_check("model", detail, gap <= demo.TOLERANCE)]
 
 
-CHECKS = (strategies, other_collectives, fused_kernels, saving, small_model)
+def load_balancing() -> list[Finding]:
+    """Measures the cost of attention load balancing, and gives the setting for it."""
+    if dist.get_world_size() == 1:
+        return []
+    local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+    lacks_cores = current_backend().is_host and local_ranks > (os.cpu_count() or 1)
+    is_crowded = bool(worst(lacks_cores or shares_a_gpu(local_ranks)))
+    cost, speed = balancing.measure(is_crowded)
+    per_byte, per_call, per_pack, per_length = (1000 * each / speed for each in cost)
+    detail = (
+        f"{per_call:.1f} ms a call and {2**20 * per_byte:.2f} ms a MiB; "
+        f"new lengths add {per_pack:.1f} ms if packed, else {per_length:.1f} ms"
+    )
+    if is_crowded:
+        setting = Finding("its setting", "none, since the ranks share devices", "note")
+    else:
+        numbers = ",".join(f"{each:.2g}".replace("e+0", "e").replace("+", "") for each in cost)
+        setting = Finding("its setting", f"{environment.SHARE}={numbers}")
+    return [Finding("load balancing", detail), setting]
+
+
+CHECKS = (strategies, other_collectives, fused_kernels, saving, small_model, load_balancing)

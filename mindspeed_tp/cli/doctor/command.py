@@ -23,7 +23,8 @@ def register(commands: argparse._SubParsersAction) -> None:
         "doctor",
         help="check the installation and the devices",
         description="Reports the device, versions, patches and kernels. With --ranks, or under "
-        "torchrun, it also checks the collectives and a small model. Exits with 1 on a fault.",
+        "torchrun, it also checks the collectives and a small model, and measures the cost of "
+        "attention load balancing. Exits with 1 on a fault.",
     )
     parser.add_argument("--ranks", type=positive, metavar="N", help="start N ranks for the checks")
     parser.set_defaults(handler=run)

@@ -2,47 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from mindspeed_tp.backends.kernels import packed_attention, pointwise
-from mindspeed_tp.backends.kernels.attention import grouped_attention
+from mindspeed_tp import environment
+from mindspeed_tp.backends import current_backend
+from mindspeed_tp.backends.kernels import pointwise
 from mindspeed_tp.backends.kernels.available import serves
 from mindspeed_tp.backends.kernels.gemm import accumulate_weight_gradient
 from mindspeed_tp.backends.kernels.optimizer import FusedAdamW, joint_norm
-from mindspeed_tp.layout.queries import Document, Spans
-from mindspeed_tp.ops.attention import documents
-from mindspeed_tp.ops.attention.masks import CAUSAL, EVERYTHING, Grid, Window
+from mindspeed_tp.cli.doctor import attention
+from mindspeed_tp.cli.doctor.findings import Finding
 from mindspeed_tp.ops.gemm import expert_gemm
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 
 #: Maps a kernel's inputs to all the tensors that are compared.
 Kernel = Callable[..., list[Tensor]]
-# The first is longer than Ascend's 2048 x 2048 mask. The last has queries only at its end.
-_DOCUMENTS = (
-    Document(range(2100), (range(2100),)),
-    Document(range(2100, 2101), (range(1),)),
-    Document(range(2101, 2140), (range(22, 39),)),
-)
 
 
-def errors() -> Iterator[tuple[str, dict[torch.dtype, float]]]:
-    """Yields each case's name, and its relative error in each dtype."""
-    for name, (kernel, shapes) in CASES.items():
-        yield name, {dtype: _error(kernel, shapes, dtype) for dtype in TOLERANCE}
+def names() -> list[str]:
+    return [*attention.CASES, *CASES]
 
 
-def _error(kernel: Kernel, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> float:
+def errors_of(name: str) -> dict[torch.dtype, float]:
+    """Returns a case's largest relative error in each dtype."""
+    device = current_backend().device
+    if name in CASES:
+        return {dtype: _error(*_results(*CASES[name], dtype, device)) for dtype in TOLERANCE}
+    case = attention.CASES[name]
+    return {dtype: _error(*attention.results(case, dtype, device)) for dtype in TOLERANCE}
+
+
+def finding(name: str, errors: dict[torch.dtype, float]) -> Finding:
+    detail = "off by " + ", ".join(f"{error:.0e} in {dtype}" for dtype, error in errors.items())
+    passed = all(error <= TOLERANCE[dtype] for dtype, error in errors.items())
+    if not passed and (op := name.partition(",")[0]) in environment.KERNELS:
+        detail += f"; {environment.PLAIN}={op} turns this kernel off"
+    return Finding.of_check(name, detail, passed)
+
+
+def _results(
+    kernel: Kernel, shapes: list[tuple[int, ...]], dtype: torch.dtype, device: str
+) -> tuple[list[Tensor], list[Tensor]]:
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
-    exact = kernel(*(tensor.double() for tensor in inputs))
-    found = [each.detach().cpu().double() for each in kernel(*(each.cuda() for each in inputs))]
+    exact = kernel(*(each.double() for each in inputs))
+    return kernel(*(each.to(device) for each in inputs)), exact
+
+
+def _error(found: list[Tensor], exact: list[Tensor]) -> float:
+    pairs = zip((each.detach().cpu().double() for each in found), exact, strict=True)
     # An expert without tokens has a gradient of zero.
-    pairs = zip(found, exact, strict=True)
     relative = [(ours - true).norm() / true.norm().clamp(min=1e-30) for ours, true in pairs]
     return torch.stack(relative).max().item()
 
@@ -53,23 +67,6 @@ def _and_gradients(function: Callable[..., Tensor]) -> Kernel:
         return [output, *torch.autograd.grad(output.sin().sum(), inputs)]
 
     return results
-
-
-def _packed(window: Window, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    rows = documents.packed_rows(_DOCUMENTS, window, query, key)
-    if rows and packed_attention.fits(query, value, 0, len(_DOCUMENTS), len(key)):
-        queries, keys = rows
-        taken = queries.of(query), keys.of(key), keys.of(value)
-        output = packed_attention.packed_attention(*taken, queries.ends, keys.ends, window, 0, 0.2)
-        return output.flatten(1)
-
-    def with_mask_matrix(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
-        allowed = ~Grid(spans, len(k)).outside(window, q.device)[None, None]
-        q, k, v = (each.permute(1, 2, 0, 3) for each in (q, k, v))
-        return grouped_attention(q, k, v, allowed, False, 0, 0.2).permute(2, 0, 1, 3).flatten(2)
-
-    query, key, value = (each[:, None] for each in (query, key, value))
-    return documents.one_by_one(query, key, value, _DOCUMENTS, with_mask_matrix)[:, 0]
 
 
 def _rope(interleaved: bool, x: Tensor) -> Tensor:
@@ -113,15 +110,8 @@ def _updates(*initial: Tensor) -> list[Tensor]:
     return [weight - _as_main(start) for weight, start in zip(weights, initial, strict=True)]
 
 
-_causal = partial(grouped_attention, allowed=None, causal=True, dropout=0, scale=0.2)
-_PACKED: list[tuple[int, ...]] = [(2118, 2, 32), (2140, 1, 32), (2140, 1, 32)]
 _EXPERTS: list[tuple[int, ...]] = [(37, 72), (40, 72), (40, 72), (40, 72)]
 CASES: dict[str, tuple[Kernel, list[tuple[int, ...]]]] = {
-    "attention": (_and_gradients(_causal), [(2, 6, 37, 32), *[(2, 2, 37, 32)] * 2]),
-    "packed-attention, causal": (_and_gradients(partial(_packed, CAUSAL)), _PACKED),
-    "packed-attention, window": (_and_gradients(partial(_packed, (7, 0))), _PACKED),
-    "packed-attention, two-sided": (_and_gradients(partial(_packed, (7, 3))), _PACKED),
-    "packed-attention, unmasked": (_and_gradients(partial(_packed, EVERYTHING)), _PACKED),
     "rmsnorm": (_and_gradients(partial(pointwise.rms_norm, epsilon=1e-5)), [(37, 2, 72), (72,)]),
     "swiglu": (_and_gradients(pointwise.swiglu), [(37, 2, 106)]),
     "rope, halves": (_and_gradients(partial(_rope, False)), [(37, 2, 5, 24)]),

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from mindspeed_tp.cli.text import span, table
-from mindspeed_tp.environment import SHARE
+from mindspeed_tp.environment import SHARE, load_balancing
 from mindspeed_tp.layout.cost import BYTES_PER_PARAMETER
+from mindspeed_tp.layout.load_balancing import cost_on
 
 
 def as_text(report: dict[str, Any]) -> str:
@@ -20,10 +21,7 @@ def as_text(report: dict[str, Any]) -> str:
         + _table([_device_use_row(entry) for entry in report["plans"]])
     )
     if any(entry["layers"] == "unaligned" for entry in report["plans"]):
-        parts.append(
-            f"Attention load balancing is used where it is faster on {report['device']}.\n"
-            f"{SHARE}=0 or 1 turns that off or on everywhere."
-        )
+        parts.append(_about_load_balancing(report["device"]))
     if report["left_out"]:
         parts.append(report["left_out"])
     if replicated := model["replicated_parameters"]:
@@ -40,6 +38,21 @@ def as_text(report: dict[str, Any]) -> str:
         "with sequence parallelism."
     )
     return "\n\n".join(parts)
+
+
+def _about_load_balancing(device: str) -> str:
+    setting = load_balancing()
+    if isinstance(setting, bool):
+        return f"{SHARE} has turned attention load balancing {'on' if setting else 'off'}."
+    if cost_on(device, setting) is None:
+        return (
+            f"Attention load balancing is off on {device} until its cost is measured.\n"
+            f"`mindspeed-tp doctor --ranks N` does that, and prints a value for {SHARE}."
+        )
+    return (
+        f"Attention load balancing is used where it is faster on {device}.\n"
+        f"{SHARE}=0 or 1 turns that off or on everywhere."
+    )
 
 
 def _summary(model: dict[str, Any]) -> str:

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mindspeed_tp.backends.from_host import to_device
 from mindspeed_tp.layout.queries import Document
-from mindspeed_tp.ops.attention.masks import cached_for
+from mindspeed_tp.ops.pass_cache import cached_for
 
 _EXTRA_FEATURES = 8  # Fused kernels want a head size that is a multiple of 8.
 
@@ -47,4 +48,4 @@ def _positions(documents: tuple[Document, ...], key: Tensor) -> Tensor:
     """Returns each key's position within its document. Larger numbers would lose precision."""
     starts = [0, *(each.keys.start for each in documents), len(key)]
     runs = [torch.arange(stop - start, device="cpu") for start, stop in pairwise(starts)]
-    return torch.cat(runs).to(key.device, non_blocking=True)
+    return to_device(torch.cat(runs), key.device)

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
 
+from mindspeed_tp.backends.from_host import to_device
+
 #: For each sample, the lengths of its documents.
 Lengths = tuple[tuple[int, ...], ...]
 
@@ -21,9 +23,14 @@ def hidden_keys(lengths: Lengths, positions: Tensor) -> Tensor:
     `positions` is `[queries]`, and has each query's index among the keys.
     """
     numbers = [torch.tensor(each, device="cpu") for each in lengths]
-    document = torch.stack([torch.repeat_interleave(each) for each in numbers]).to(positions.device)
+    document = to_device(torch.stack(list(map(torch.repeat_interleave, numbers))), positions.device)
     future = torch.arange(document.size(1), device=positions.device) > positions[:, None]
     return (future | (document[:, positions, None] != document[:, None]))[:, None]
+
+
+def with_longer_last(lengths: Lengths, tokens: int) -> Lengths:
+    """Adds `tokens` to the last document of each sample."""
+    return tuple((*sample[:-1], sample[-1] + tokens) for sample in lengths)
 
 
 class DocumentMask(Tensor):
@@ -132,7 +139,7 @@ def share(
         if DocumentMask.is_unread(mask) and mask.shape == (samples, 1, length, length):
             for row, lengths in zip(rows, mask.lengths, strict=True):
                 row[: len(lengths)] = torch.tensor(lengths, device="cpu")
-    sent = table.cuda(non_blocking=True)
+    sent = table.pin_memory().cuda(non_blocking=True)
     if group.size() > 1:
         dist.broadcast(sent, dist.get_global_rank(group, 0), group)
     if group.rank() > 0:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mindspeed_tp.backends.from_host import to_device
 from mindspeed_tp.backends.kernels.packed_attention import Ends
 from mindspeed_tp.layout.queries import Document, Spans
-from mindspeed_tp.ops.attention.masks import EVERYTHING, Window, cached_for
+from mindspeed_tp.ops.attention.masks import EVERYTHING, Window
 from mindspeed_tp.ops.parts import rows_of
+from mindspeed_tp.ops.pass_cache import cached_for
 
 
 def one_by_one(
@@ -78,10 +79,8 @@ def packed_rows(
 
 
 def _rows(runs: list[range], tensor: Tensor) -> Rows:
-    ends = list(accumulate(map(len, runs)))
-    on_device = torch.tensor([0, *ends], dtype=torch.int32, device="cpu")
-    bounds = Ends(ends, on_device.to(tensor.device, non_blocking=True), max(map(len, runs)))
-    if ends[-1] == len(tensor) and [run.stop for run in runs] == ends:
+    bounds = Ends.of(list(map(len, runs)), tensor.device)
+    if runs[-1].stop == len(tensor) and [run.stop for run in runs] == bounds.on_host:
         return Rows(bounds, None)
     index = torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in runs])
-    return Rows(bounds, index.to(tensor.device, non_blocking=True))
+    return Rows(bounds, to_device(index, tensor.device))

@@ -43,7 +43,9 @@ class FusedAttention:
         first = documents[0]
         is_one = len(documents) == 1 and not first.padding and len(first.keys) == len(key)
         # For a window, or a causal mask that is not square, Ascend's attention needs a matrix.
-        is_plain = is_one and not (mask.window or (mask.causal and 1 < len(query) < len(key)))
+        needs_matrix = mask.window or (mask.causal and 1 < len(query) < len(key))
+        # On an H100 torch's attention takes cuDNN, which builds a graph for each new length.
+        is_plain = is_one and not (needs_matrix or mask.packed)
         output = None if is_plain else self._packed(mask, query, key, value, documents)
         if output is not None:
             return output
@@ -77,6 +79,7 @@ class FusedAttention:
         self, mask: Mask, query: Tensor, key: Tensor, value: Tensor, spans: Spans
     ) -> Tensor:
         counts, keys, masks = map(list, zip(*blocks(mask, spans, key), strict=True))
+        masks = [replace(each, packed=mask.packed and each.allowed is None) for each in masks]
         pieces = masks, _split(query, counts, 0), rows_of(key, keys), rows_of(value, keys)
         return _cat(list(map(self._block, *pieces)), 0)
 

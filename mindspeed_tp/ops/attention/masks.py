@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mindspeed_tp.collectives import forward_context
 from mindspeed_tp.layout.queries import Window
 from mindspeed_tp.ops.attention.document_mask import Lengths, hidden_keys
-
-T = TypeVar("T")
+from mindspeed_tp.ops.pass_cache import cached_for, on_host
 
 CAUSAL: Window = (-1, 0)
 EVERYTHING: Window = (-1, -1)
@@ -61,6 +59,8 @@ class Mask:
     documents: Lengths | None = None
     #: Whether it comes from the mask type alone, because the caller gave no tensor.
     implied: bool = False
+    #: Whether the call is on packed documents, whose lengths change from batch to batch.
+    packed: bool = False
 
     @property
     def reach(self) -> Window:
@@ -99,25 +99,6 @@ class Mask:
         if self.documents is None:
             return outside
         return outside | hidden_keys(self.documents, grid.positions(device)[:, 0])
-
-
-def cached_for(sources: Sequence[Tensor], how: Hashable, read: Callable[[], T]) -> T:
-    """Returns `read()`, cached under `how` for this forward pass until a source is edited."""
-    cache = forward_context.current().masks
-    # A host tensor costs no sync, and NumPy may have edited it. An inference tensor has no version.
-    if cache is None or any(source.is_cpu or source.is_inference() for source in sources):
-        return read()
-    # Recomputation passes a detached alias, so a tensor is known by its memory.
-    states = ((each.data_ptr(), each.shape, each.stride(), each._version) for each in sources)
-    identity = (*states, how)
-    if identity not in cache:
-        cache[identity] = sources, read()  # Holding the sources keeps their addresses unique.
-    return cache[identity][1]
-
-
-def on_host(bounds: Tensor) -> Tensor:
-    """Copies a tensor to the host, at most once per forward pass."""
-    return cached_for([bounds], "on the host", bounds.cpu)
 
 
 def own_rows(masked: Tensor, grid: Grid) -> Tensor:
@@ -179,21 +160,23 @@ class Packing(Protocol):
     cu_seqlens_q_padded: Tensor | None
 
 
-def read_documents(packing: Packing, tokens: int) -> list[tuple[int, int]]:
+def read_bounds(packing: Packing) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the documents' cumulative lengths, without their padding and with it."""
+    ends, padded = tuple(on_host(packing.cu_seqlens_q).tolist()), packing.cu_seqlens_q_padded
+    return ends, ends if padded is None else tuple(on_host(padded).tolist())
+
+
+def lengths_and_padding(
+    ends: Sequence[int], padded_ends: Sequence[int], tokens: int
+) -> list[tuple[int, int]]:
     """Returns the token count and the trailing padding of each document that has any rows."""
-    ends, padded = packing.cu_seqlens_q, packing.cu_seqlens_q_padded
-    padded = ends if padded is None else padded
-    return cached_for((ends, padded), tokens, lambda: _documents(ends, padded, tokens))
-
-
-def _documents(true_ends: Tensor, padded_ends: Tensor, tokens: int) -> list[tuple[int, int]]:
-    ends, padded = on_host(true_ends).tolist(), on_host(padded_ends).tolist()
+    padded = list(padded_ends)
     padded[-1] = tokens if padded[-1] <= tokens else -1
     lengths = [stop - start for start, stop in pairwise(ends)]
     documents = [(n, b - a - n) for n, (a, b) in zip(lengths, pairwise(padded), strict=True)]
     if padded[0] != 0 or min(min(document) for document in documents) < 0:
         raise ValueError(
-            f"cu_seqlens_q is {ends}; it must rise from 0 and, with any padding, stay within the "
-            f"{tokens} tokens of the whole sequence."
+            f"cu_seqlens_q is {list(ends)}; it must rise from 0 and, with any padding, stay "
+            f"within the {tokens} tokens of the whole sequence."
         )
     return [document for document in documents if sum(document)]

@@ -4,10 +4,14 @@ import pytest
 import torch
 from megatron.core.dist_checkpointing.strategies.filesystem_async import FileSystemWriterAsync
 
+from mindspeed_tp.backends.from_host import to_device
 from mindspeed_tp.backends.kernels import attention, available, packed_attention, pointwise
+from mindspeed_tp.cli.doctor import attention as doctors_attention
 from mindspeed_tp.cli.doctor import kernels as doctor
+from mindspeed_tp.collectives import forward_context
 from mindspeed_tp.environment import KERNELS
 from mindspeed_tp.ops.attention.document_mask import DocumentMask
+from mindspeed_tp.ops.pass_cache import cached_for
 from tests_extend.contract_tests.tracing import (
     Trace,
     assert_ranks_agree,
@@ -67,13 +71,33 @@ def test_32_packed_documents_take_a_call_for_each_run_of_groups(layers):
         assert call["actual_seq_qlen"][:3] == call["actual_seq_kvlen"][:3] == [3, 7, 10]
         assert call["atten_mask"].shape == (2048, 2048)
     assert trace.syncs == 3  # the documents' bounds too
+    assert trace.operators["cos"] == 1  # though Megatron makes new angles in each call
+
+
+def test_the_cache_forgets_a_tensor_that_is_freed():
+    """Some models make new angles in each layer."""
+    with fake_tensors(), forward_context.changed(cache={}):
+        kept = torch.ones(3, device="cuda")
+        cosines = cached_for([kept], "cos", kept.cos)
+        for _ in range(5):
+            cached_for([torch.ones(3, device="cuda")], "cos", kept.cos)
+        assert len(forward_context.current().cache) == 2
+        assert cached_for([kept.detach()], "cos", kept.cos) is cosines
+
+
+def test_a_copy_from_unpinned_memory_counts_as_a_sync():
+    with fake_tensors(), Trace("npu") as trace:
+        to_device(torch.ones(3), torch.device("npu:0"))
+        assert trace.syncs == 0
+        torch.ones(3).to("npu:0", non_blocking=True)
+    assert trace.syncs == 1
 
 
 def test_the_loaders_documents_cost_no_sync_and_no_matrix():
     mask = DocumentMask(((6, 7), (1, 9, 3)), "npu:0")
     trace = trace_step(HALF, "npu", 0, 2, True, mask=mask)
     assert {tuple(call["actual_seq_kvlen"]) for call in trace.calls[PACKED]} == {
-        (6, 13, 14, 23, 26)
+        (6, 14, 15, 24, 28)  # Each sample has a spare row.
     }
     assert trace.syncs == 2 and DocumentMask.is_unread(mask)
 
@@ -159,6 +183,10 @@ def test_doctor_reaches_every_kernel():
     with fake_tensors(), Trace("npu") as trace, torch.autograd.set_multithreading_enabled(False):
         for kernel, shapes in doctor.CASES.values():
             kernel(*(torch.ones(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes))
+        for case in doctors_attention.CASES.values():
+            options = {"device": "cuda", "dtype": torch.bfloat16, "requires_grad": True}
+            inputs = [torch.ones(shape, **options) for shape in case.shapes()]
+            doctors_attention.on_kernels(case, *inputs).sum().backward()
     assert set(available.chosen("npu").values()) <= set(trace.operators)
     modes = {call["sparse_mode"] for call in trace.calls[PACKED] if call["input_layout"] == "TND"}
     assert modes == {0, 3, 4}

@@ -1,5 +1,6 @@
 """FP8 on uneven shards, against stock on one rank. Each case has one fixed text and model."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
@@ -135,6 +136,32 @@ FEATURES = {
 @pytest.mark.parametrize("name", FEATURES)
 def test_features(name):
     assert_like_one_rank(FEATURES[name], Parallel(3, sequence=True))
+
+
+class LargeBiases:
+    """A norm turns a row of zeros into its bias. Here that is larger than any token's output."""
+
+    def __init__(self, is_watched):
+        self.is_watched = is_watched
+
+    def in_this_process(self):
+        return nullcontext()
+
+    def apply_to(self, model):
+        model.embedding.word_embeddings.weight.data[:, 0] = -50  # normalised, about -5.5
+        for name, parameter in model.named_parameters():
+            if name.endswith("layer_norm_bias"):
+                parameter.data[0] = 6
+        if self.is_watched:
+            model.decoder.layers[0].register_forward_hook(lambda *_: None)
+
+
+@pytest.mark.parametrize("is_watched", [False, True], ids=["padded once", "in each linear"])
+@pytest.mark.parametrize("config", [{}, LATENT], ids=["GQA", "MLA"])
+def test_spare_rows_change_no_scale(config, is_watched):
+    case = ON_THREE.but(config=config, program=LargeBiases(is_watched))
+    padded = {"MINDSPEED_TP_COLLECTIVES": "padded"}
+    assert_like_one_rank(case, Parallel(3, sequence=True, environment=padded))
 
 
 def test_current_scaling():

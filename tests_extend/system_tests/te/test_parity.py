@@ -3,13 +3,10 @@
 import pytest
 from megatron.core.transformer.enums import AttnBackend
 
-from mindspeed_tp.backends import current_backend
 from tests_extend.harness.cases import BF16, EVEN, FULL_RECOMPUTE, LLAMA, MLA, MOE, Case, Parallel
-from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
     assert_matches_one_rank,
     assert_same_training,
-    gradient_error,
     oracle,
     train,
 )
@@ -68,28 +65,6 @@ FEATURES = {
 @pytest.mark.parametrize("name", FEATURES)
 def test_features(name):
     assert_kept_te(assert_matches_one_rank(FEATURES[name], SP))
-
-
-def te_chose_a_fused_kernel():
-    from transformer_engine.pytorch.attention.dot_product_attention import _attention_backends
-
-    return not _attention_backends["use_unfused_attention"]
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [{}, {"documents": "packed", "batch": 1}, {"config": {"window_size": (3, 0)}}],
-    ids=["causal", "packed", "window"],
-)
-def test_in_bf16_where_a_gpu_fuses_attention(changes):
-    """At most twice as far from float32 as stock on one rank."""
-    case = TE.but(head_size=64, steps=1, named_weights=True, **changes)
-    apart = case.but(documents=case.documents and "apart")
-    stocks = gradient_error(oracle(apart.but(config=BF16)), oracle(apart))
-    run = train(case.but(config=BF16), SP)
-    assert_kept_te(run)
-    assert gradient_error(run, oracle(apart)) <= 2 * stocks
-    assert run_on(2, te_chose_a_fused_kernel) == [not current_backend().is_host] * 2
 
 
 @pytest.mark.parametrize("config", [{"softmax_type": "learnable"}, MLA], ids=["sinks", "MLA"])

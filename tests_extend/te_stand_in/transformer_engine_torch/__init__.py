@@ -6,6 +6,7 @@ Each rejects what the real one is known to reject. Any other kernel raises when 
 import enum
 
 from .attention import *  # noqa: F403
+from .cudnn import *  # noqa: F403
 from .fp8 import *  # noqa: F403
 from .norms import *  # noqa: F403
 from .optimizers import *  # noqa: F403
@@ -45,10 +46,6 @@ def __getattr__(name):
     if name.startswith("_"):
         raise AttributeError(name)
     return globals().setdefault(name, _AnyMembers(name, (), {}) if name[0].isupper() else absent)
-
-
-def get_fused_attn_backend(*args, **options):
-    return __getattr__("NVTE_Fused_Attn_Backend").NVTE_No_Backend
 
 
 def get_cublasLt_version():

@@ -1,4 +1,4 @@
-"""RoPE, and the packed format of TE's unfused attention. The fused ones have no stand-in."""
+"""RoPE, and the packed format of TE's unfused attention."""
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
