@@ -3,11 +3,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= ci/constraints.txt
+KIT_PYTHON ?= 3.12
+KIT_MACHINE ?= x86_64
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 SETUP := pyproject.toml setup.py $(CONSTRAINTS)
 
-.PHONY: demo test test-parity test-matrix fuzz test-environment bench lint docs
+.PHONY: demo test test-parity test-matrix fuzz test-environment bench gpu-kit lint docs
 
 demo: $(VENV)/.package
 	$(BIN)/mindspeed-tp demo $(ARGS)
@@ -27,8 +29,16 @@ fuzz: test-environment
 
 test-environment: $(VENV)/.test
 
-bench: test-environment
+bench: test-environment $(VENV)/transformer-engine
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The source and Megatron's wheel, for a machine with no network. KIT_PYTHON is its Python.
+gpu-kit:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest build/wheels \
+		--python-version $(KIT_PYTHON) --platform manylinux_2_28_$(KIT_MACHINE) \
+		megatron-core==$(if $(filter 3.10 3.11,$(KIT_PYTHON)),0.16.1,0.21.0)
+	tar --create --gzip --file build/gpu-kit.tar.gz --transform 's,^,gpu-kit/,' \
+		--exclude __pycache__ benchmarks ci mindspeed_tp patches tests_extend pyproject.toml build/wheels
 
 # The checkers do not follow setup.py's mapping of patches/ to mindspeed_tp_patches, so it is linked.
 lint: $(VENV)/.lint
@@ -49,4 +59,9 @@ $(VENV)/.package: $(SETUP)
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.package
 	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+# Transformer Engine's Python package, for the benchmark that counts the host's work on a CPU.
+$(VENV)/transformer-engine: $(VENV)/.test ci/te-imports.txt
+	$(INSTALL) --no-deps --upgrade --target $@ transformer-engine --requirement ci/te-imports.txt
 	touch $@

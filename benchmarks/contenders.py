@@ -17,7 +17,7 @@ from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layout import ModelShape, alternatives
-from mindspeed_tp.local_ranks.pool import RankPool
+from mindspeed_tp.local_ranks.pool import RankPool, shares_a_gpu
 
 OURS, ONE_RANK = "mindspeed-tp", "one rank, our kernels"
 PADDED, NOT_SHARING = "padded, our kernels", "mindspeed-tp, without sharing"
@@ -63,6 +63,8 @@ def ways_around(shape: ModelShape, layers: int, length: int, ranks: int) -> dict
         groups = alternatives.round_up(shape.groups, ranks)
         wider = replace(even, groups=groups, heads=alternatives.round_up(even.heads, groups))
         contenders["padded, DTensor"] = replace(contenders["padded, DTensor"], shape=wider)
+    if shares_a_gpu(ranks):  # DTensor's collectives are coalesced, which gloo lacks on a GPU.
+        del contenders["padded, DTensor"]
     if has_te():
         contenders[f"{OURS} with TE"] = replace(contenders[OURS], code="adaptor with te")
         contenders["padded, stock with TE"] = padded("stock with te", ranks)

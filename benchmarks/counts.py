@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks import one_rank
 from mindspeed_tp import environment
 from mindspeed_tp.collectives import sequence_length
 from mindspeed_tp.layout import ModelShape, Split, alternatives, load_balancing, plan, traffic, work
@@ -71,14 +71,9 @@ def _sent_bytes(name: str, args: Any) -> int:
 
 def count_rank(shape: ModelShape, ranks: int, rank: int, lengths: Sequence[int]) -> list[Trace]:
     """Forward and backward of one attention block, one MLP and the output layer, in bf16."""
-    from megatron.core import parallel_state
-
     from benchmarks.megatron_model import make_config, make_model
 
-    parallel_state.destroy_model_parallel()
-    dist.destroy_process_group()
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
-    parallel_state.initialize_model_parallel(ranks, create_gloo_process_groups=False)
+    one_rank.become(rank, ranks)
     os.environ[environment.FORCE] = "1"
     options = {"perform_initialization": False, "use_cpu_initialization": True}
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -149,14 +144,12 @@ def _beside_predictions(shape: ModelShape, step: Step, traces: Sequence[Trace]) 
     }
     useful = work.of_stock(shape, ranks, step).total
     padded = work.of_stock(alternatives.padded(shape, ranks), ranks, step)
-    on_cuda = work.of_layout(layout, step, load_balancing.COSTS["cuda"])
     return {
         "tp": ranks,
         "length": step.length,
         **counted,
         "prediction_errors": errors,
         "device_use": work.Work(counted["flops"]).device_use(flops_per_work * useful),
-        "predicted_use_on_cuda": on_cuda.device_use(useful),
         "predicted_use_without_sharing": work.of_layout(layout, step, None).device_use(useful),
         "predicted_padded_use": padded.device_use(useful),
         "largest_dividing_use": alternatives.largest_dividing(shape, ranks) / ranks,

@@ -23,6 +23,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from mindspeed_tp import environment
+from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layout import ModelShape
 
@@ -67,17 +68,14 @@ def make_model(config: Any, shape: ModelShape, length: int, te: bool = False) ->
     )
 
 
-def make_step(
-    shape: ModelShape, layers: int, text: torch.Tensor, dtype: torch.dtype, te: bool
-) -> Callable[[], None]:
-    ranks, length = dist.get_world_size(), text.size(1) - 1
-    parallel_state.initialize_model_parallel(ranks)
+def in_ddp(shape: ModelShape, layers: int, length: int, dtype: torch.dtype, te: bool) -> Any:
+    ranks = dist.get_world_size()
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     ours = environment.forced() or bool(shape.uneven_sizes(ranks))
     # On by default in Megatron's scripts. Stock's layers need Apex for it.
     fusion = ours or stock_layers._grad_accum_fusion_available
     fusions = {"gradient_accumulation_fusion": fusion}
-    if text.is_cuda:
+    if current_backend().device == "cuda":
         fusions |= {
             "bias_activation_fusion": True,
             "bias_dropout_fusion": True,
@@ -91,8 +89,15 @@ def make_step(
             part.fuse_wgrad_accumulation = True
     model = Float16Module(config, model) if config.bf16 else model
     ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
-    model = DistributedDataParallel(config, ddp, model)
-    optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-5, bf16=config.bf16), [model])
+    return DistributedDataParallel(config, ddp, model)
+
+
+def make_step(
+    shape: ModelShape, layers: int, text: torch.Tensor, dtype: torch.dtype, te: bool
+) -> Callable[[], None]:
+    parallel_state.initialize_model_parallel(dist.get_world_size())
+    model = in_ddp(shape, layers, length := text.size(1) - 1, dtype, te)
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-5, bf16=model.config.bf16), [model])
     positions = torch.arange(length, device=text.device)[None]
 
     def step() -> None:

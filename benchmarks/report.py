@@ -82,7 +82,6 @@ def _bf16(results: dict[str, Any]) -> str:
 def _counts(pairs: list[Any]) -> str:
     columns = {
         "Counted": "device_use",
-        "At CUDA's cost": "predicted_use_on_cuda",
         "Without sharing": "predicted_use_without_sharing",
         "Padded": "predicted_padded_use",
         "Largest TP that divides": "largest_dividing_use",
@@ -118,8 +117,44 @@ def _conversion(results: list[dict[str, Any]]) -> str:
     return _table(("Command", "Experts", "Model, GB", "Seconds beyond start-up", "Peak, GB"), rows)
 
 
+def _host(results: dict[str, Any]) -> str:
+    def row(name: str, stock: dict[str, float], ours: dict[str, float]) -> tuple[str, ...]:
+        calls = f"{ours['calls']:.0f}, {stock['calls']:.0f} ({ours['calls'] / stock['calls']:.2f}x)"
+        kinds = "launches", "other launches"
+        return name, calls, *(f"{ours[kind]:.0f}, {stock[kind]:.0f}" for kind in kinds)
+
+    header = (
+        "Input",
+        "A layer's Python calls",
+        "Its kernels and collectives",
+        "Those outside layers",
+    )
+    table = _table(header, (row(name, **each) for name, each in results.items()))
+    return f"Qwen2.5-7B's heads at TP 8 beside TE: our busiest rank, padded stock.\n\n{table}"
+
+
+def _rank(results: list[dict[str, Any]]) -> str:
+    slower = max(each["seconds"] for each in results if each["name"].startswith(OURS))
+    rows = (
+        (
+            each["name"],
+            f"{1000 * each['seconds']:.1f}",
+            f"{each['seconds'] / slower:.2f}",
+            f"{1000 * each['host_seconds']:.1f}",
+            each["syncs"],
+            f"{each['peak_bytes'] / MIB:.0f}",
+        )
+        for each in results
+    )
+    header = "Contender", "Step, ms", "Over our slower rank", "Host, ms", "Syncs", "Peak MiB"
+    title = "Forward and backward: {layers} layers, sequence {length}".format(**results[0])
+    return f"{title}, {'with' if results[0]['te'] else 'without'} TE\n\n{_table(header, rows)}"
+
+
 def as_markdown(suite: str, results: Any) -> str:
     writers: dict[str, Any] = {
+        "host": _host,
+        "rank": _rank,
         "profile": _profile,
         "bf16": _bf16,
         "dividing": _race,

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import json
+import os
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks import conversion, counts, parts, rounding
+from benchmarks import conversion, counts, parts, rounding, true_size
 from benchmarks.contenders import (
     CROWDED,
     ONE_RANK,
@@ -150,7 +155,24 @@ def counted(settings: Settings) -> Any:
         ]
 
 
+def host(settings: Settings) -> Any:
+    """Always on the CPU, with TE's Python package from `make bench` over the tests' stand-in."""
+    root, te = Path(__file__).parents[1], Path(sys.prefix, "transformer-engine")
+    folders = root / "tests_extend/te_stand_in", te, os.environ.get("PYTHONPATH")
+    path = os.pathsep.join(map(str, filter(None, folders)))
+    variables = os.environ | {"PYTHONPATH": path, environment.DEVICE: "cpu"}
+    command = sys.executable, "-W", "ignore", "-m", "benchmarks.host_work"
+    return json.loads(subprocess.check_output(command, cwd=root, env=variables).splitlines()[-1])
+
+
+def rank(settings: Settings) -> Any:
+    with closing(RankPool(1)) as pool:
+        return pool.run(true_size.measure, settings.rounds)[0]
+
+
 SUITES = {
+    "host": host,
+    "rank": rank,
     "padding": padding,
     "profile": time_shares,
     "layers": layers,

@@ -51,6 +51,17 @@ def test_our_te_layers_run_beside_padded_stock_with_te():
     assert [each["heads"] for each in results.values()] == [9, 12]
 
 
+@pytest.mark.te
+@pytest.mark.skipif(not has_te(), reason="needs Transformer Engine")
+def test_a_layer_costs_the_host_little_more_than_padded_stock(tmp_path):
+    output = run(sys.executable, "-m", "benchmarks", "--suites=host", "--out", tmp_path, cwd=ROOT)
+    assert "| 64 documents |" in output
+    for counts_of in json.loads((tmp_path / "results.json").read_text())["host"].values():
+        stock, ours = counts_of["stock"], counts_of["ours"]
+        assert stock["calls"] < ours["calls"] <= 1.1 * stock["calls"]
+        assert stock["launches"] < ours["launches"] <= stock["launches"] + 4
+
+
 def test_conversions_are_measured(monkeypatch):
     monkeypatch.setitem(conversion.CONFIG, "num_experts", 8)
     found = conversion.measure(rounds=1, depths=[1], forms=["fused"])
