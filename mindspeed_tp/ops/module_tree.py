@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from functools import lru_cache, partial
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from torch.nn import Module, ModuleList
@@ -19,8 +19,10 @@ _LIBRARIES = {*KNOWN_PACKAGES, "transformer_engine", "apex", *sys.stdlib_module_
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 #: The Python modules whose hooks treat each token by itself, or look only at parameters.
 _HARMLESS_HOOKS = ("mindspeed_tp", "megatron.core.distributed.")
-#: The methods that users also replace on an instance, or by something other than a function.
-_METHODS = {"forward", "__call__", "_forward_impl", "get_query_key_value_tensors"}
+#: The methods that count in any library's class, and even if they are no plain function.
+_METHODS = {"forward", "__call__", "_forward_impl"}
+#: The attributes under which a layer keeps a function from its config or its spec.
+_FUNCTIONS = {"activation_func", "self_attn_bda", "cross_attn_bda", "mlp_bda"}
 
 
 def parts_of(root: Module) -> list[Module]:
@@ -34,7 +36,7 @@ def parts_of(root: Module) -> list[Module]:
 
 
 def has_user_code(parts: list[Module]) -> bool:
-    """Whether any of these modules has a hook, a class or a method from outside the libraries."""
+    """Whether any of these modules has a hook, a class or a function from outside the libraries."""
     classes = {base for kind in set(map(type, parts)) for base in kind.__mro__}
     # torch's wrappers and hooks may recompute a part, outside this pass's forward context.
     containers = {type(part) for part in parts if part._modules} - {ModuleList}
@@ -54,15 +56,16 @@ def _has_hooks(parts: list[Module]) -> bool:
 
 
 def _has_replaced_methods(parts: list[Module], classes: set[type]) -> bool:
-    methods = [vars(part)[name] for part in parts for name in vars(part).keys() & _METHODS]
+    methods, names = [], _METHODS | _FUNCTIONS
     for kind in classes:
         is_megatrons = kind.__module__.startswith("megatron")
         for name, value in vars(kind).items():
-            if name in _METHODS or (
-                is_megatrons and name != "__init__" and type(value) is FunctionType
-            ):
+            is_its_method = is_megatrons and name != "__init__" and type(value) is FunctionType
+            if is_its_method or name in _METHODS:
                 methods.append(value.__wrapped__ if hasattr(value, "cache_info") else value)
-    functions = _functions(methods)
+                names.add(name)
+    methods += [vars(part)[name] for part in parts for name in vars(part).keys() & names]
+    functions = [each for each in _functions(methods) if type(each) is not BuiltinFunctionType]
     return set(map(type, functions)) != {FunctionType} or any(map(_is_users, set(functions)))
 
 

@@ -26,6 +26,7 @@ from mindspeed_tp.backends.from_host import to_device
 from mindspeed_tp.collectives import forward_context, sequence
 from mindspeed_tp.collectives.strategies import Padded, strategy_for
 from mindspeed_tp.layers.linear import gemm_is_patched
+from mindspeed_tp.layers.parameters import weight_spec
 from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import Split, fp8
 from mindspeed_tp.ops import module_tree, user_code
@@ -39,6 +40,7 @@ from mindspeed_tp_patches.entry.passes import BLOCK
 _BOUNDS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
 #: A module's `attn_mask_type`, if it has none, in Megatron and in Transformer Engine.
 _CAUSAL = (None, AttnMaskType.causal, "causal")
+_DOWN_PROJECTIONS = ("linear_q_down_proj", "linear_kv_down_proj")
 _LONGEST = ("max_seqlen_q", "max_seqlen_kv")
 
 
@@ -96,7 +98,7 @@ def _suits(call: Call, block: TransformerBlock, rows: object, split: Split) -> b
         and not gemm_is_patched(ColumnParallelLinear._forward_impl)
         and not user_code.is_user_code(call.original)
         and not module_tree.has_user_code(parts)
-        and all(_keeps_heads_whole(layer.self_attention, split.ranks) for layer in block.layers)
+        and all(_keeps_features_whole(layer.self_attention, split.ranks) for layer in block.layers)
     )
 
 
@@ -107,8 +109,10 @@ def _only_te_communicates(block: TransformerBlock, parts: list[Module]) -> bool:
     return not (has_local_linears or block.config.multi_latent_attention)
 
 
-def _keeps_heads_whole(attention: Any, ranks: int) -> bool:
+def _keeps_features_whole(attention: Any, ranks: int) -> bool:
     """If not, ranks exchange the features of all rows, and would have to agree on the padding."""
+    if any(map(weight_spec, filter(None, map(attention._modules.get, _DOWN_PROJECTIONS)))):
+        return False
     if decision := decision_of(attention):
         return not decision.layout.attention.splits_heads
     return hasattr(attention, "config") and attention.config.num_query_groups >= ranks
@@ -117,7 +121,7 @@ def _keeps_heads_whole(attention: Any, ranks: int) -> bool:
 def _padded_arguments(call: Call, split: Split, batch: int) -> dict[str, object]:
     """Returns the arguments of the block that change for the padded sequence."""
     tokens, spare, changes = split.total, split.largest - split.sizes[-1], dict[str, object]()
-    for name in {*call.target.names[1:], *call.kwargs} - {"hidden_states", "padding_mask"}:
+    for name in sorted({*call.target.names[1:], *call.kwargs} - {"hidden_states", "padding_mask"}):
         value = call.argument(name, None)
         if value is None:
             continue
@@ -139,7 +143,7 @@ def _padded_mask(mask: object, batch: int, tokens: int, spare: int) -> Tensor | 
         raise _CannotPad
     if DocumentMask.is_unread(mask) and len(mask) == batch:
         return DocumentMask(with_longer_last(mask.lengths, spare), mask.device)
-    # This is the one host sync that attention would otherwise spend on reading the mask.
+    # This is a host sync. Our attention would otherwise spend it on reading the mask.
     future = Grid((range(tokens),), tokens).outside(CAUSAL, mask.device)
     if mask.dtype != torch.bool or not torch.equal(mask, future.expand_as(mask)):
         raise _CannotPad

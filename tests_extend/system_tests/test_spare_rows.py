@@ -58,8 +58,8 @@ PADS = {
     "an output gate and norms": BASE.but(
         config={"attention_output_gate": True, "qk_layernorm": True}
     ),
-    "mla": BASE.but(config=MLA),
-    "packed mla": BASE.but(config=MLA, **PACKED),
+    "mla": BASE.but(config=MLA, te_spec=True),
+    "packed mla": BASE.but(config=MLA, te_spec=True, **PACKED),
     "mtp": BASE.but(config={"mtp_num_layers": 1}),
     "recomputed microbatches": BASE.but(lengths=(13, 7), config=FULL_RECOMPUTE | EXPERTS),
 }
@@ -82,7 +82,15 @@ def test_a_pipeline_under_hooks_that_gather_parameters():
     check(BASE.but(lengths=(13, 13), named_weights=True), parallel, [True] * 4)
 
 
+def with_a_penalty(x):
+    """An activation whose gradient has a term for each row that it sees."""
+    x.register_hook(lambda gradient: gradient + 1e-3)
+    return torch.tanh(x)
+
+
 DOES_NOT_PAD = {
+    "mla with split down-projections": BASE.but(config=MLA, te_spec=False),
+    "a user's activation": BASE.but(config={"activation_func": with_a_penalty}, te_spec=False),
     "not causal": BASE.but(mask_type="no_mask"),
     "a mask matrix": BASE.but(mask="left padding"),
     "bert": BASE.but(kind="bert"),
@@ -107,16 +115,23 @@ def test_a_users_code_sees_no_spare_rows(kind):
 @dataclass(frozen=True)
 class WatchedOnOneRank:
     rank: int
+    lengths: tuple = (41,)
 
     def in_this_process(self):
         return torch.enable_grad()
 
     def apply_to(self, model):
         if dist.get_rank() == self.rank and dist.get_world_size() > 1:
-            model.decoder.layers[0].self_attention.linear_qkv.register_forward_hook(self.check)
+            model.decoder.layers[0].self_attention.linear_proj.register_forward_hook(self.check)
 
     def check(self, module, inputs, outputs):
-        assert len(outputs[0]) == 41
+        assert len(inputs[0]) in self.lengths
+
+
+@pytest.mark.parametrize("name", PADS)
+def test_the_ranks_need_not_agree(name):
+    program = WatchedOnOneRank(0, PADS[name].lengths)
+    check(PADS[name].but(program=program), TWO, [False, True])
 
 
 @pytest.mark.parametrize("rank", [0, 2])
