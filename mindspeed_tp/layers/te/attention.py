@@ -119,6 +119,8 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
             return None
         has_dropout = self.training and self.attention_dropout > 0
         if mask.packed:
+            if query.element_size() == 2 and not calls.fuses_packs(has_sinks):
+                return None
             how = task.documents, mask.reach, has_dropout, query.device
             return cached_for((), how, lambda: calls.for_pack(*how))
         return calls.for_sequence(

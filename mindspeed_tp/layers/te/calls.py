@@ -6,12 +6,15 @@ On an H100, TE gives most calls to cuDNN, including some that cuDNN then rejects
 from __future__ import annotations
 
 from enum import Enum
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
+from transformer_engine.pytorch.attention.dot_product_attention.utils import FlashAttentionUtils
+from transformer_engine.pytorch.utils import get_cudnn_version, get_device_compute_capability
 
 from mindspeed_tp.backends.from_host import to_device
 from mindspeed_tp.backends.kernels.packed_attention import Ends
@@ -53,6 +56,15 @@ def for_sequence(
         return TECall(MaskType.causal, window, range(keys))
     # cuDNN has no dropout under a mask that is aligned with the last key.
     return None if has_dropout else TECall(MaskType.causal_bottom_right, window, range(keys))
+
+
+@cache
+def fuses_packs(has_sinks: bool) -> bool:
+    """Whether TE has a fused kernel for packs. Its unfused code needs the square of the length."""
+    if has_sinks and get_cudnn_version() < (9, 18, 0):
+        return False
+    has_flash_attention = FlashAttentionUtils.is_installed and not has_sinks
+    return has_flash_attention or get_device_compute_capability() >= (9, 0)
 
 
 def for_pack(

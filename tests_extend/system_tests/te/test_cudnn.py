@@ -32,6 +32,7 @@ INPUTS = {
     "window": {"config": {"window_size": (3, 0)}},
     "documents and a window": DOCUMENTS | {"config": {"window_size": (3, 0)}},
     "sinks": {"config": {"softmax_type": "learnable"}},
+    "one document and sinks": ONE_DOCUMENT | {"config": {"softmax_type": "learnable"}},
 }
 #: It drops nothing here, and yet takes the paths of dropout.
 HARMLESS_DROPOUT = {"attention_dropout": 1e-9}
@@ -46,6 +47,7 @@ def assert_rounds_like_stock(run, case):
 
 
 def te_chose_a_fused_kernel():
+    """Or it has not chosen again, since the calls went to torch."""
     from transformer_engine.pytorch.attention.dot_product_attention import _attention_backends
 
     return not _attention_backends["use_unfused_attention"]
