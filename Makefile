@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= ci/constraints.txt
+KIT ?= build/gpu-kit.tar.gz
 KIT_PYTHON ?= 3.12
 KIT_MACHINE ?= x86_64
 BIN := $(VENV)/bin
@@ -37,8 +38,8 @@ gpu-kit:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest build/wheels \
 		--python-version $(KIT_PYTHON) --platform manylinux_2_28_$(KIT_MACHINE) \
 		megatron-core==$(if $(filter 3.10 3.11,$(KIT_PYTHON)),0.16.1,0.21.0)
-	tar --create --gzip --file build/gpu-kit.tar.gz --transform 's,^,gpu-kit/,' \
-		--exclude __pycache__ benchmarks ci mindspeed_tp patches tests_extend pyproject.toml build/wheels
+	tar --create --gzip --file $(KIT) --exclude __pycache__ \
+		benchmarks ci mindspeed_tp patches tests_extend pyproject.toml build/wheels
 
 # The checkers do not follow setup.py's mapping of patches/ to mindspeed_tp_patches, so it is linked.
 lint: $(VENV)/.lint

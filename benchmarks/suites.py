@@ -171,8 +171,6 @@ def rank(settings: Settings) -> Any:
 
 
 SUITES = {
-    "host": host,
-    "rank": rank,
     "padding": padding,
     "profile": time_shares,
     "layers": layers,
@@ -183,4 +181,6 @@ SUITES = {
     "bf16": bf16,
     "counts": counted,
     "conversion": conversions,
+    "rank": rank,
+    "host": host,
 }

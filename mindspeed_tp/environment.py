@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Collection
 from contextlib import suppress
+from math import floor
 
 DEVICE = "MINDSPEED_TP_DEVICE"
 FORCE = "MINDSPEED_TP_FORCE"
@@ -47,7 +48,7 @@ def load_balancing() -> bool | tuple[int, ...] | None:
     if value in ("", "0", "1", "false", "true"):
         return _is_on(SHARE) if value else None
     with suppress(ValueError, OverflowError):
-        cost = tuple(int(float(number)) for number in value.split(","))
+        cost = tuple(floor(float(number)) for number in value.split(","))
         if len(cost) == 4 and min(cost) >= 0:
             return cost
     raise ValueError(

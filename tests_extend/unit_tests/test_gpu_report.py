@@ -68,9 +68,10 @@ def rehearse(python, tmp_path, with_wheel):
         f"KIT_PYTHON={version}",
         f"KIT_MACHINE={os.uname().machine}",
     )
-    run("make", "gpu-kit", *settings, cwd=ROOT)
-    assert (ROOT / "build/gpu-kit.tar.gz").stat().st_size < 2**25
-    run("tar", "xf", ROOT / "build/gpu-kit.tar.gz", cwd=tmp_path)
+    kit = tmp_path / "gpu-kit.tar.gz"
+    run("make", "gpu-kit", *settings, f"KIT={kit}", cwd=ROOT)
+    assert kit.stat().st_size < 2**25
+    shutil.unpack_archive(kit, tmp_path / "gpu-kit")
     if not with_wheel:
         shutil.rmtree(tmp_path / "gpu-kit/build/wheels")
     variables = {"MINDSPEED_TP_DEVICE": "cpu", "PYTHONPATH": None, "OUTCOMES_FILE": None}
