@@ -24,9 +24,11 @@ def refusals() -> str:
     rows = (
         (
             entry.feature,
-            ", ".join(f"`{name}`" for name in [*entry.fields, *(entry.condition or ())[:1]]),
-            entry.needs.value if entry.fields or entry.condition else "",
-            entry.hint,
+            ", ".join(f"`{name}`" for name in entry.names),
+            entry.needs.value if entry.names else "",
+            "Nothing: it is replaced, unless an uneven sequence comes unannounced"
+            if entry.instead
+            else entry.hint or "Use sizes that divide",
         )
         for entry in REFUSED.values()
     )

@@ -44,6 +44,8 @@ class ForwardContext(NamedTuple):
     encoder: Encoder | None = None
     #: In RoPE on Ascend: the model's angles, and the bounds by which Megatron packs them.
     rope_inputs: tuple[Tensor, ...] = ()
+    #: In a mixture of experts: whether this rank's one row is padding.
+    has_no_token: bool = False
     #: In the allgather dispatcher: how the tokens are split over its group.
     dispatched_tokens: Split | None = None
     #: In the router: the factors of its z-loss, in the log and in the gradient.

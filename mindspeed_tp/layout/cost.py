@@ -31,6 +31,10 @@ def ffn_column_cost(shape: ModelShape) -> int:
     return (3 if shape.gated else 2) * shape.hidden
 
 
+def expert_column_cost(shape: ModelShape) -> int:
+    return (3 if shape.gated else 2) * shape.expert_input
+
+
 def attention_inputs(shape: ModelShape) -> tuple[int, ...]:
     """Returns the width that is not split, for each attention linear that is split by head."""
     if latent := shape.latent:
@@ -53,8 +57,9 @@ def down_projections(shape: ModelShape) -> int:
 
 
 def router(shape: ModelShape) -> int:
-    """Returns the cost of the MoE router, which each rank has whole."""
-    return shape.hidden * shape.experts.number if shape.experts else 0
+    """Returns the cost of the MoE router and any latent projections, which each rank has whole."""
+    experts = shape.experts
+    return shape.hidden * (experts.number + 2 * (experts.latent_size or 0)) if experts else 0
 
 
 class WeightCounts(NamedTuple):
@@ -74,7 +79,9 @@ class WeightCounts(NamedTuple):
             attention=Split(projections(layout)),
             mlp=layout[axes.FFN].scaled(column),
             shared_experts=layout.splits.get(axes.SHARED_EXPERT_WIDTH, nothing).scaled(column),
-            expert=layout.splits.get(axes.EXPERT_WIDTH, nothing).scaled(column),
+            expert=layout.splits.get(axes.EXPERT_WIDTH, nothing).scaled(
+                expert_column_cost(layout.shape)
+            ),
             vocabulary=layout.splits.get(axes.VOCABULARY, nothing).scaled(layout.shape.hidden),
         )
 
@@ -90,6 +97,6 @@ class WeightCounts(NamedTuple):
             attention=Split.balanced(attention, ranks),
             mlp=Split.balanced(shape.ffn * column, ranks),
             shared_experts=Split.balanced((experts.shared_width or 0) * column, ranks),
-            expert=Split.balanced(experts.width * column, experts.ranks),
+            expert=Split.balanced(experts.width * expert_column_cost(shape), experts.ranks),
             vocabulary=Split.balanced((shape.vocabulary or 0) * shape.hidden, ranks),
         )

@@ -12,7 +12,7 @@ from mindspeed_tp.layout.model import ModelLayout, ModelShape
 from mindspeed_tp.layout.options import FORCED, GATE, UNALIGNED_FLAG, Options
 from mindspeed_tp.layout.planner import plan
 from mindspeed_tp.layout.reasons import Reason, Reasons
-from mindspeed_tp.layout.refusals import Setting, refusal
+from mindspeed_tp.layout.refusals import Conflict, Setting, refuse_all
 from mindspeed_tp.layout.split import Split
 
 
@@ -34,6 +34,8 @@ class Unaligned:
     unit: int = 1
     #: Settings that only stock's layers implement. The axes that they need equal stay stock's.
     stock_settings: tuple[Setting, ...] = ()
+    #: Settings that change only speed and cannot hold. Each says what replaces it.
+    replaced: tuple[Conflict, ...] = ()
 
     def uses_unaligned(self, axis: str) -> bool:
         """Whether the layers along `axis` are unaligned ones, and not left to stock."""
@@ -64,12 +66,18 @@ def decide(shape: ModelShape, ranks: int, options: Options) -> Stock | Unaligned
     if not reasons:
         return Stock(on_stock)
     reasons = list(dict.fromkeys(reasons))
+    stock_settings, replaced, refused = list[Setting](), list[Conflict](), list[Conflict]()
     for setting in options.refused:
-        if conflicts := tuple(each for each in reasons if setting.needs_equal(each.axis)):
-            plan(shape, ranks)  # A shape that cannot be split is reported first.
-            raise refusal(setting.key, Reasons(conflicts, ranks), setting.text)
-    layout = plan_in_units(shape, ranks, options.unit)
-    return Unaligned(layout, Reasons(tuple(reasons), ranks), options.unit, options.refused)
+        if uneven := tuple(each for each in reasons if setting.needs_equal(each.axis)):
+            conflicts = replaced if setting.instead else refused
+            conflicts.append(Conflict(setting, Reasons(uneven, ranks)))
+        else:
+            stock_settings.append(setting)
+    if refused:
+        plan(shape, ranks)  # A shape that cannot be split is reported first.
+        refuse_all(refused)
+    layout, why = plan_in_units(shape, ranks, options.unit), Reasons(tuple(reasons), ranks)
+    return Unaligned(layout, why, options.unit, tuple(stock_settings), tuple(replaced))
 
 
 def _in_use(shape: ModelShape, ranks: int, options: Options) -> ModelShape:
@@ -136,6 +144,8 @@ def stock_shape(shape: ModelShape, ranks: int, options: Options) -> ModelShape:
 def _misfit(layout: ModelLayout, unit: int) -> str | None:
     """Describes the first width that is no multiple of `unit`, for an error message."""
     whole = {"the hidden size": layout.shape.hidden}
+    if (experts := layout.shape.experts) and experts.latent_size:
+        whole["the experts' latent size"] = experts.latent_size
     if latent := layout.shape.latent:
         whole["the compressed query"] = latent.query_down or 0
         whole["the compressed key and value, with the rotary key,"] = latent.key_value_down

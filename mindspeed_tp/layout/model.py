@@ -22,6 +22,8 @@ class Experts(NamedTuple):
     number: int = 1
     #: The expert-parallel size.
     parallel: int = 1
+    #: The experts' input and output width, where tokens are projected down for them.
+    latent_size: int | None = None
 
     @classmethod
     def of_config(cls, config: Any, ranks: int) -> Experts:
@@ -35,6 +37,7 @@ class Experts(NamedTuple):
             else all(every),
             number=config.num_moe_experts,
             parallel=getattr(config, "expert_model_parallel_size", 1),
+            latent_size=getattr(config, "moe_latent_size", None) or None,
         )
 
     @property
@@ -118,6 +121,11 @@ class ModelShape:
         if latent := self.latent:
             return latent.query_per_head, latent.value_per_head
         return self.head_size, self.head_size
+
+    @property
+    def expert_input(self) -> int:
+        """The width of the tokens that travel to the routed experts."""
+        return (self.experts and self.experts.latent_size) or self.hidden
 
     @property
     def has_dense_mlp(self) -> bool:

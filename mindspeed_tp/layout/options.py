@@ -14,10 +14,17 @@ _USE_TE = "use Transformer Engine's attention"
 FORCED = Reason(f"{environment.FORCE}=1", hint=f"unset {environment.FORCE}")
 UNALIGNED_FLAG = Reason("--unaligned-linear", hint="leave out --unaligned-linear")
 TE_SPEC = Reason("TE's spec without TE", hint="use the local spec (`--transformer-impl local`)")
-ALIBI = Reason("ALiBi", HEADS, "do without ALiBi")
-SOFT_CAP = Reason("capped attention logits", HEADS, "do without that cap")
+ALIBI = Reason("ALiBi", HEADS, hint="")
+SOFT_CAP = Reason("capped attention logits", HEADS, hint="")
 LATENT_ATTENTION = Reason("latent attention without TE", HEADS, _USE_TE)
 CONTEXT_PARALLELISM = Reason("context parallelism without TE", HEADS, _USE_TE)
+
+#: The flags that are no fields of the config, each with its key in `refusals.REFUSED`.
+_REFUSED_FLAGS = {
+    "use_torch_fsdp2": "fsdp",
+    "use_megatron_fsdp": "fsdp",
+    "use_legacy_models": "other_models",
+}
 
 #: In `Options.unused`, this says that no layer runs stock's own code for the output gate.
 GATE = "gate"
@@ -55,18 +62,31 @@ class Options:
             LATENT_ATTENTION: "multi_latent_attention" in given,
             CONTEXT_PARALLELISM: cp_size > 1,
         }
-        other_model = given.keys() & {"use_torch_fsdp2", "use_megatron_fsdp", "use_legacy_models"}
-        is_supported = not other_model and given.get("optimizer", "adam") in ("adam", "sgd")
-        may_prefer = is_supported and not (asks_for_te and has_te)
+        refused = [
+            Setting(key, f"--{name.replace('_', '-')}")
+            for name, key in _REFUSED_FLAGS.items()
+            if name in given
+        ]
+        if setting := refused_optimizer(given.get("optimizer", "adam"), given.get("muon_tp_mode")):
+            refused.append(setting)
         return cls(
             required=those_that_hold(required),
-            preferred=those_that_hold(preferred) if may_prefer else (),
+            preferred=() if asks_for_te and has_te else those_that_hold(preferred),
+            refused=tuple(refused),
             sequence=sequence_of(flags),
         )
 
     def with_environment(self) -> Options:
         forced = (FORCED,) if environment.forced() else ()
         return replace(self, required=(*self.required, *forced))
+
+
+def refused_optimizer(name: str, muon_tp_mode: str | None) -> Setting | None:
+    if name not in ("adam", "sgd", "muon", "dist_muon"):
+        return Setting("other_optimizers", f"optimizer={name!r}")
+    if "muon" in name and muon_tp_mode == "layer_sharded":
+        return Setting("other_optimizers", f"muon_tp_mode={muon_tp_mode!r}")
+    return None
 
 
 def sequence_of(flags: Namespace) -> int | None:

@@ -16,7 +16,7 @@ class Reason(NamedTuple):
     text: str
     #: The axis whose layers must be unaligned ones.
     axis: str = axes.ANY
-    #: How the user can remove this reason.
+    #: How the user can remove this reason. A part of the model's architecture has no hint.
     hint: str = _DIVIDE
 
     @classmethod
@@ -49,4 +49,4 @@ class Reasons(NamedTuple):
         return f"on the unaligned layers (chosen for {listed})"
 
     def hint(self) -> str:
-        return " and ".join(dict.fromkeys(reason.hint for reason in self.items))
+        return " and ".join(dict.fromkeys(reason.hint for reason in self.items if reason.hint))

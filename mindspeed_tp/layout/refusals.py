@@ -1,14 +1,14 @@
 """The features that the unaligned layers lack, and the axes that each of them needs equal.
 
 A feature is refused only if one of those axes is uneven. Otherwise the layers along them stay
-stock's, and run it with stock's code. A feature leaves this table when it gains a parity test.
+stock's, and run it with stock's code. One that changes only speed is replaced, and not refused. A
+feature leaves this table when it gains a parity test.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -43,20 +43,50 @@ class Setting(NamedTuple):
         """Whether it needs stock's equal shards along `axis`."""
         return REFUSED[self.key].needs.includes(axis)
 
+    @property
+    def instead(self) -> Mapping[str, object]:
+        return REFUSED[self.key].instead
+
+
+class Conflict(NamedTuple):
+    """A setting, and the uneven axes that it needs equal."""
+
+    setting: Setting
+    reasons: Reasons
+
+    def as_log_line(self) -> str:
+        values = ", ".join(f"{name}={value!r}" for name, value in self.setting.instead.items())
+        return (
+            f"mindspeed-tp sets {values}, which changes only the speed: "
+            f"{self.setting.text} does not run {self.reasons.where()}."
+        )
+
 
 @dataclass(frozen=True)
 class Refused:
     feature: str
+    #: A way out. A part of the model's architecture has none but sizes that divide.
     hint: str = "Turn it off"
     needs: Needs = Needs.ALL
     #: The config fields that turn the feature on.
     fields: tuple[str, ...] = ()
     #: A field's name and a test of `(config, value)`. The field is refused only if that holds.
     condition: tuple[str, Callable[[Any, Any], object]] | None = None
+    #: The config's values that replace a feature which changes only speed.
+    instead: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """All config fields that can turn the feature on."""
+        return (*self.fields, self.condition[0]) if self.condition else self.fields
 
 
 def _option(feature: str, needs: Needs, fields: str) -> Refused:
     return Refused(feature, needs=needs, fields=tuple(fields.split()))
+
+
+def _architecture(feature: str, needs: Needs, fields: str) -> Refused:
+    return Refused(feature, "", needs, tuple(fields.split()))
 
 
 def _combination(
@@ -72,7 +102,14 @@ OFF: dict[str, object] = {
     **dict.fromkeys(["mlp_chunks_for_training", "mlp_chunks_for_prefill"], 1),
     **dict.fromkeys(["gtp_weight_remat_size", "expert_gtp_weight_remat_size"], 1),
 }
-_FP8_ATTENTION = ("fp8_dot_product_attention", "fp8_multi_head_attention")
+#: The fields that `megatron.training` sets from a flag of another name.
+FLAGS = {
+    "fp8_param": "fp8_param_gather",
+    "cpu_offloading": "cpu_offloading_num_layers",
+    "use_kitchen": "kitchen_config_file",
+    "quant_recipe": "te_precision_config_file",
+}
+FP8_ATTENTION = ("fp8_dot_product_attention", "fp8_multi_head_attention")
 
 REFUSED: dict[str, Refused] = {
     "context_variants": _option(
@@ -80,34 +117,31 @@ REFUSED: dict[str, Refused] = {
         Needs.ALL_BUT_VOCABULARY,
         "hybrid_context_parallel dynamic_context_parallel attention_cp_layout",
     ),
-    "moe_dropping": _option(
-        "Dropping tokens or padding experts, which depends on the tokens of one rank",
-        Needs.EXPERTS,
-        """moe_expert_capacity_factor moe_expert_rank_capacity_factor
-        moe_pad_expert_input_to_capacity moe_token_dropping
-        moe_router_padding_for_quantization moe_router_padding_for_fp8""",
-    ),
-    "moe_variants": _option(
+    "moe_variants": _architecture(
         "A variant of the mixture of experts",
         Needs.ALL_BUT_VOCABULARY,
-        """moe_latent_size moe_num_hash_layers moe_shortcut_connection
-        moe_virtual_expert_load_balance moe_enable_routing_replay moe_extended_tp""",
+        "moe_num_hash_layers moe_shortcut_connection",
     ),
     "moe_kernels": _option(
         "A special kernel for the mixture of experts",
         Needs.EXPERTS,
-        """moe_router_fusion moe_router_aux_loss_fusion moe_enable_deepep moe_megakernel_backend
+        """moe_expert_rank_capacity_factor moe_token_dropping moe_megakernel_backend
         moe_paged_stash moe_use_grouped_tensor moe_single_grouped_weight
         moe_single_grouped_bias moe_mlp_glu_interleave_size
         moe_shared_expert_glu_interleave_size use_grouped_gemm_for_shared_expert
         moe_training_matches_inference overlap_dispatch_backward_with_experts_wgrad""",
+    ),
+    "moe_placement": _option(
+        "Another placement of the experts",
+        Needs.ALL_BUT_VOCABULARY,
+        "moe_virtual_expert_load_balance moe_extended_tp",
     ),
     "mla_variants": _option(
         "Fused or absorbed multi-latent attention",
         Needs.ATTENTION,
         "mla_down_proj_fusion use_fused_mla_q_uproj use_fused_mla_kv_rope_quant cache_mla_latents",
     ),
-    "mtp_variants": _option(
+    "mtp_variants": _architecture(
         "A variant of multi-token prediction",
         Needs.ALL,
         """mtp_standalone mtp_kl_loss_weight mtp_hsm mtp_loss_early_backward
@@ -116,18 +150,17 @@ REFUSED: dict[str, Refused] = {
     "attention_logits": _option(
         "Clipping or logging attention logits", Needs.ATTENTION, "qk_clip log_max_attention_logit"
     ),
-    "attention_variants": _option(
+    "attention_variants": _architecture(
         "Sparse attention, linear attention or Mamba",
         Needs.ALL_BUT_VOCABULARY,
         "experimental_attention_variant is_hybrid_model",
     ),
-    "residual_variants": _option(
+    "residual_variants": _architecture(
         "A widened residual stream",
         Needs.ALL_BUT_VOCABULARY,
         "enable_mhc_connections wide_residual",
     ),
-    "mup": _option("Maximal update parametrisation", Needs.ALL, "use_mup"),
-    "heterogeneous": _option(
+    "heterogeneous": _architecture(
         "A different shape per layer", Needs.ALL_BUT_VOCABULARY, "heterogeneous_block_specs"
     ),
     "quantisation": _option(
@@ -197,9 +230,9 @@ REFUSED: dict[str, Refused] = {
     "fp8_attention": _combination(
         "FP8 inside attention",
         Needs.ALL_BUT_VOCABULARY,
-        f"Turn {' and '.join(_FP8_ATTENTION)} off",
+        f"Turn {' and '.join(FP8_ATTENTION)} off",
         "fp8",
-        lambda config, _: any(vars(config).get(name) for name in _FP8_ATTENTION),
+        lambda config, _: any(vars(config).get(name) for name in FP8_ATTENTION),
     ),
     "fp8_uneven_experts": _combination(
         "FP8 with delayed scaling, on experts that do not divide the expert-parallel size",
@@ -215,33 +248,35 @@ REFUSED: dict[str, Refused] = {
         "FP8 on layers other than Transformer Engine's",
         "Use TE's spec with TE installed, and do not force the unaligned layers",
     ),
-    "moe_flex": _combination(
-        "The flex dispatcher",
+    "moe_flex": Refused(
+        "A backend of the flex dispatcher other than DeepEP",
+        "Use the backend deepep, or the dispatcher alltoall",
         Needs.EXPERTS,
-        "Use alltoall or allgather",
-        "moe_token_dispatcher_type",
-        lambda config, kind: config.num_moe_experts and kind == "flex",
+        condition=(
+            "moe_flex_dispatcher_backend",
+            lambda config, backend: (
+                config.num_moe_experts
+                and config.moe_token_dispatcher_type == "flex"
+                and backend != "deepep"
+            ),
+        ),
+        instead={"moe_token_dispatcher_type": "alltoall"},
     ),
     "moe_balancing": _combination(
-        "Sinkhorn or quantile balancing, which depends on the tokens of one rank",
+        "Quantile balancing",
         Needs.EXPERTS,
-        "Use an auxiliary loss or the expert bias",
+        "",
         "moe_router_load_balancing_type",
-        lambda config, kind: config.num_moe_experts and re.search("sinkhorn|quantile", str(kind)),
+        lambda config, kind: config.num_moe_experts and "quantile" in str(kind),
     ),
-    "mtp_with_context": _combination(
-        "Multi-token prediction with context parallelism",
-        Needs.ALL_BUT_VOCABULARY,
-        "Turn one off",
-        "mtp_num_layers",
-        lambda config, _: config.context_parallel_size > 1,
-    ),
-    "fp32_residual": _combination(
-        "A float32 residual stream in half precision",
-        Needs.ALL_BUT_VOCABULARY,
-        "Turn it off",
-        "fp32_residual_connection",
-        lambda config, _: config.fp16 or config.bf16,
+    "sinks_in_head_groups": _combination(
+        "Learned attention sinks on more ranks than heads",
+        Needs.ATTENTION,
+        "Use no more ranks than heads",
+        "softmax_type",
+        lambda config, kind: (
+            kind == "learnable" and config.num_attention_heads < config.tensor_model_parallel_size
+        ),
     ),
     "inference": Refused(
         "Generation with dynamic batching, BERT, T5, context parallelism or a sequence-parallel "
@@ -250,14 +285,12 @@ REFUSED: dict[str, Refused] = {
         "legacy=True",
     ),
     "encoder_options": Refused(
-        "BERT or T5 with context parallelism, or T5 with relative positions or a pipeline"
+        "BERT or T5 with context parallelism, or T5 with relative positions or a pipeline", ""
     ),
-    "cross_attention": Refused("Cross attention with a sliding window or context parallelism"),
+    "cross_attention": Refused("Cross attention with a sliding window or context parallelism", ""),
     "soft_cap": Refused(
-        "Capped attention logits with ALiBi, sinks, or a function in place of the softmax module"
-    ),
-    "sinks_in_head_groups": Refused(
-        "Learned attention sinks on more ranks than heads", "Use no more ranks than heads"
+        "Capped attention logits with ALiBi, sinks, or a function in place of the softmax module",
+        "",
     ),
     "dropout_in_head_groups": Refused(
         "A hook or patch inside attention, with attention dropout on more ranks than heads",
@@ -272,7 +305,7 @@ REFUSED: dict[str, Refused] = {
         "Upcycle at a size that divides, and resume from that checkpoint",
     ),
     "packed_format": Refused("A packed sequence in another format than thd", "Use thd"),
-    "attention_bias": Refused("An attention_bias", "Leave it out"),
+    "attention_bias": Refused("An attention_bias", ""),
     "logit_dtype": Refused("An output_dtype or logit_dtype", "Cast the output instead"),
     "other_models": Refused(
         "A model that is not made of Megatron's TransformerBlock",
@@ -315,7 +348,10 @@ REFUSED: dict[str, Refused] = {
         "A patch of SelfAttention.get_query_key_value_tensors from before the adaptor's import",
         "Import the adaptor first",
     ),
-    "other_optimizers": Refused("Muon, or another optimizer on whole matrices", "Use Adam or SGD"),
+    "other_optimizers": Refused(
+        "Another optimizer, or Muon that is sharded by layer",
+        "Use Adam, SGD, or Muon in another mode",
+    ),
     "fsdp": Refused("FSDP", "Use Megatron's DistributedDataParallel"),
     "resharding": Refused("Online resharding", "Move the weights through a checkpoint"),
 }
@@ -325,10 +361,18 @@ def refusal(key: str, reasons: Reasons, setting: str | None = None) -> Unsupport
     """Returns the error for using `REFUSED[key]` on a model that is unaligned for `reasons`."""
     refused = REFUSED[key]
     feature = f"{refused.feature} ({setting})" if setting else refused.feature
-    otherwise = f", or {reasons.hint()}" if reasons.items else ""
-    return UnsupportedError(
-        f"{feature} is not supported {reasons.where()}. {refused.hint}{otherwise}."
-    )
+    hints = ", or ".join(filter(None, (refused.hint, reasons.hint())))
+    way_out = f" {hints[0].upper()}{hints[1:]}." if hints else ""
+    return UnsupportedError(f"{feature} is not supported {reasons.where()}.{way_out}")
+
+
+def refuse_all(conflicts: Sequence[Conflict]) -> None:
+    """Raises one error that names all of the conflicts, if there are any."""
+    lines = [str(refusal(setting.key, reasons, setting.text)) for setting, reasons in conflicts]
+    if len(lines) > 1:
+        raise UnsupportedError("\n- ".join([f"{len(lines)} settings are refused:", *lines]))
+    if lines:
+        raise UnsupportedError(lines[0])
 
 
 def refuse_any(key: str, reasons: Reasons, settings: Mapping[str, bool]) -> None:
@@ -336,6 +380,10 @@ def refuse_any(key: str, reasons: Reasons, settings: Mapping[str, bool]) -> None
     for setting, is_on in settings.items():
         if is_on:
             raise refusal(key, reasons, setting)
+
+
+def fields_from_flags(flags: object) -> dict[str, object]:
+    return {name: getattr(flags, flag, None) for name, flag in FLAGS.items()}
 
 
 def refused_settings(config: object) -> Iterator[Setting]:
@@ -352,6 +400,5 @@ def refused_settings(config: object) -> Iterator[Setting]:
 
 def check_config(config: object, reasons: Reasons, axis: str = axes.ANY) -> None:
     """Raises if `config` turns on a feature that needs stock's layers along `axis`."""
-    for setting in refused_settings(config):
-        if setting.needs_equal(axis):
-            raise refusal(setting.key, reasons, setting.text)
+    settings = refused_settings(config)
+    refuse_all([Conflict(each, reasons) for each in settings if each.needs_equal(axis)])

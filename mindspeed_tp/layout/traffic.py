@@ -54,7 +54,7 @@ def _with_collectives(for_heads: Sequence[int], shape: ModelShape, step: Step) -
     }
     if experts := shape.experts:
         copies = step.length * step.batch / ranks * step.top_k
-        per_copy = step.expert_layers * shape.hidden * BF16_BYTES
+        per_copy = step.expert_layers * shape.expert_input * BF16_BYTES
         blocks["experts"] = [
             round(copies * per_copy * _trips(experts, each.ep)) for each in devices
         ]

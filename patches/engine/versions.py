@@ -74,6 +74,7 @@ LOSS_TRACKER_FORGETS_MTP = Releases(before="0.17")
 HAS_MOE_METRICS_TRACKER = Releases(since="0.18")
 ROUTER_COUNTS_AFTER_SUMMING = Releases(before="0.20")
 ROUTER_MASKS_ALONG_EXPERTS = Releases(before="0.20")
+EXPERTS_TRUST_ROUTER_PADDING = Releases(since="0.18")
 NAMES_EXPERTS_IN_METRICS = Releases(since="0.20")
 
 # Other models
@@ -81,7 +82,9 @@ LLAVA_NEEDS_AN_EVEN_SEQUENCE = Releases(before="0.19")
 
 # Optimizers and wrappers
 OPTIMIZER_READS_PADDED_OFFSETS = Releases(before="0.20")
+HAS_MUON = Releases(since="0.16")
 MUON_HAS_OWN_BUILDER = Releases(before="0.17")
+MUON_OWNERS_FOLLOW_THE_BUFFER = Releases(since="0.18")
 FSDP_IS_A_CLASS = Releases(before="0.21")
 FSDP_IS_A_FUNCTION = Releases(since="0.21")
 

@@ -9,7 +9,6 @@ from functools import cache, partial
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt.gpt_model import GPTModel
-from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch.nn import Module
@@ -91,18 +90,6 @@ def fsdp_class(call: Call, wrapper: Module, module: Module) -> None:
 @patch(FSDP, releases=versions.FSDP_IS_A_FUNCTION, reason="Refuses FSDP.")
 def fsdp_function(call: Call, module: Module) -> Module:
     _refuse("fsdp", module)
-    return call()
-
-
-@patch(
-    f"{CORE}.optimizer.muon:get_megatron_muon_optimizer",
-    releases=versions.MUON_HAS_OWN_BUILDER,
-    reason="Refuses Muon.",
-)
-@patch(f"{CORE}.optimizer:get_megatron_optimizer", reason="Refuses all but Adam and SGD.")
-def optimizer(call: Call, config: OptimizerConfig, model_chunks: list[Module]) -> object:
-    if config.optimizer not in ("adam", "sgd") or "muon" in call.target.name:
-        _refuse("other_optimizers", *model_chunks, setting=f"optimizer={config.optimizer!r}")
     return call()
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from megatron.core.transformer import TransformerConfig
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp import environment
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layout import ModelShape, axes, fp8, refusals
 from mindspeed_tp.layout.decision import Unaligned, decide, plan_in_units
@@ -66,7 +67,7 @@ def decision_for(
     of_extras = those_that_hold(
         {ALIBI: extras.alibi, SOFT_CAP: bool(extras.attn_logit_softcapping)}
     )
-    refused, units = tuple(refusals.refused_settings(config)), fp8.units_of(config)
+    refused, units = (*refusals.refused_settings(config), *of_flags.refused), fp8.units_of(config)
     if units and not has_te():
         refused, units = (*refused, Setting("fp8_layers", f"fp8={config.fp8!r}")), None
     options = Options(
@@ -88,6 +89,10 @@ def decision_for(
         # Their converters number a rank's experts from its rank times their count.
         names = ", ".join(sorted(frameworks.progress.packages))
         raise refusals.refusal("uneven_experts_in_frameworks", decision.reasons, names)
+    if isinstance(config, TransformerConfig):  # The flags' decision may yet be undone.
+        for conflict in decision.replaced:
+            vars(config).update(conflict.setting.instead)
+            environment.warn_once_per_job(conflict.as_log_line())
     return decision
 
 

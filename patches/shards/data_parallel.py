@@ -71,7 +71,7 @@ def _replicated(chunks: list[DistributedDataParallel]) -> Iterator[tuple[Any, An
 
 
 def _zero_outside_own_slice(gradient: Tensor, bucket: Tensor, group: dist.ProcessGroup) -> None:
-    size = bucket.numel() // group.size()
+    size = -(-bucket.numel() // group.size())  # Muon's compact buckets need not divide.
     start = bucket.storage_offset() + group.rank() * size - gradient.storage_offset()
     gradient.view(-1)[: max(start, 0)] = 0
     gradient.view(-1)[max(start + size, 0) :] = 0

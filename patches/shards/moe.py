@@ -24,7 +24,7 @@ from mindspeed_tp.layout import Split, axes
 from mindspeed_tp.ops.padding import with_rows
 from mindspeed_tp_patches.engine import Call, patch, registry
 from mindspeed_tp_patches.policy import all_ranks, decisions, modules, specs
-from mindspeed_tp_patches.shards import mlp
+from mindspeed_tp_patches.shards import dispatcher_options, mlp
 from mindspeed_tp_patches.shards.expert_counts import (
     own_random_stream,
     uneven_counts,
@@ -47,6 +47,8 @@ def build_moe(
     pg_collection: ProcessGroupCollection | None,
 ) -> None:
     decision = decisions.decision_of_part(config, modules.tp_group_of(pg_collection), axes.EXPERTS)
+    counts = uneven_counts(decision)
+    dispatcher_options.replace_deepep_if_it_cannot_run(config, counts)
     if decision is None:
         with decisions.constructing(None):  # Its experts must not see the model's decision.
             return call()
@@ -54,7 +56,6 @@ def build_moe(
         absent.record("experts one by one")  # That class keeps all experts in one parameter.
         linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
         submodules = replace(submodules, experts=ModuleSpec(experts.SequentialMLP, {}, linears))
-    counts = uneven_counts(decision)
     with (
         decisions.constructing(decision),
         with_own_dispatcher(module, config, counts, pg_collection) if counts else nullcontext(),
@@ -132,6 +133,7 @@ def run_moe(
     context = forward_context.current()
     if (unpadded := context.unpadded) is None:
         return _with_a_token_on_each_rank(call, module, hidden_states, padding_mask)
+    dispatcher_options.allow_uneven_tokens(module, unpadded)
     # The router would count the block's spare rows, in its losses and against its capacity.
     own, rows = context.own_tokens, len(hidden_states)
     with forward_context.within(sequence.context_with(unpadded)._replace(unpadded=None)):
@@ -168,6 +170,7 @@ def _with_a_token_on_each_rank(
         split = sequence.uneven_split_of_local(hidden_states, module.tp_group)
     if split is None:
         return call()
+    dispatcher_options.allow_uneven_tokens(module, split)
     if 0 not in split.sizes:
         with sequence.recorded(split):
             return call()
@@ -175,7 +178,10 @@ def _with_a_token_on_each_rank(
     if padding_mask is None:
         padding_mask = hidden_states.new_zeros((batch, rows), dtype=torch.bool)
     spare = int(rows == 0)
-    with sequence.recorded(Split(tuple(max(size, 1) for size in split.sizes))):
+    with (
+        sequence.recorded(Split(tuple(max(size, 1) for size in split.sizes))),
+        forward_context.changed(has_no_token=rows == 0),
+    ):
         output, bias = call(
             hidden_states=F.pad(hidden_states, (0, 0, 0, 0, 0, spare)),
             padding_mask=F.pad(padding_mask, (0, spare), value=True),

@@ -1,7 +1,8 @@
-"""Corrects the router's losses, which assume that all ranks have equally many tokens."""
+"""Corrects the router's losses and its replay, which assume equally many tokens on all ranks."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -83,3 +84,24 @@ def z_loss(call: Call) -> Tensor:
         return loss
     in_log, in_gradient = factors
     return in_log * loss.detach() + in_gradient * (loss - loss.detach())
+
+
+@patch(
+    "megatron.core.transformer.moe.router_replay:RouterReplay.get_replay_topk",
+    part="MoE",
+    reason="A rank with no token has a row of padding, which is neither recorded nor replayed.",
+)
+def replay(
+    call: Call,
+    _: object,
+    scores: Tensor,
+    topk: int,
+    num_groups: int | None,
+    group_topk: int | None,
+    default_compute_topk: Callable[..., tuple[Tensor, Tensor]],
+) -> tuple[Tensor, Tensor]:
+    if not forward_context.current().has_no_token:
+        return call()
+    probs, indices = default_compute_topk(scores, topk, num_groups, group_topk)
+    call(scores=scores[:0], default_compute_topk=lambda *_, **__: (probs[:0], indices[:0]))
+    return probs, indices

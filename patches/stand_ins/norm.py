@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from torch import Tensor
 from torch.nn import LayerNorm
 
 from mindspeed_tp.backends import current_backend
@@ -17,7 +18,7 @@ _ZERO_CENTERED = {"LayerNorm": ZeroCenteredLayerNorm, "RMSNorm": ZeroCenteredRMS
 @patch(
     "megatron.core.ops.norm.torch_norm:WrappedTorchNorm.__new__",
     "megatron.core.transformer.torch_norm:WrappedTorchNorm.__new__",
-    reason="It refuses sequence parallelism, zero-centred weights and Apex's kernel options.",
+    reason="It lacks sequence parallelism, zero-centred weights, a float32 residual and more.",
 )
 def build_norm(call: Call, config: TransformerConfig, hidden_size: int, eps: float) -> object:
     if config.layernorm_zero_centered_gamma and config.normalization in _ZERO_CENTERED:
@@ -27,11 +28,18 @@ def build_norm(call: Call, config: TransformerConfig, hidden_size: int, eps: flo
         norm = call(config=config_with(config, **dict.fromkeys(refused, False)))
         if config.normalization == "RMSNorm" and current_backend().has_own_rms_norm:
             norm = FusedRMSNorm(norm.normalized_shape, norm.eps)
+    if config.fp32_residual_connection:
+        norm.register_forward_pre_hook(_in_the_weights_dtype)
     if config.sequence_parallel:
         for parameter in norm.parameters():
             # Each rank sees some of the tokens; Megatron sums the gradients that carry this mark.
             parameter.sequence_parallel = True
     return norm
+
+
+def _in_the_weights_dtype(norm: LayerNorm, inputs: tuple[Tensor, ...]) -> Tensor:
+    """The linear after the norm takes no float32 input in half precision."""
+    return inputs[0].to(norm.weight.dtype)
 
 
 @patch(

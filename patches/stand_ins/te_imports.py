@@ -21,6 +21,12 @@ _STAND_INS: dict[str, dict[str, object]] = {
     "models.gpt.gpt_layer_specs": _PROVIDER | {"TENorm": WrappedTorchNorm, "TEFusedMLP": MLP},
     "models.gpt.moe_module_specs": _PROVIDER,
     "tensor_parallel.inference_layers": {},
+    # There, `HAVE_TE` guards only the latent projections.
+    "transformer.moe.moe_layer": {
+        "HAVE_TE": True,
+        "TELinear": ReplicatedLinear,
+        "TENorm": WrappedTorchNorm,
+    },
     "transformer.moe.moe_utils": {"te_general_gemm": None},
     "transformer.multi_latent_attention": {"HAVE_TE": False, "TELinear": ReplicatedLinear},
     "transformer.multi_token_prediction": _PROVIDER,

@@ -92,8 +92,6 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     is_local = args.non_persistent_ckpt_type == "local"
     if decision and not (is_local or getattr(args, "no_dist_ckpt_optim_fully_reshardable", False)):
         job.provisional.change_flag("dist_ckpt_optim_fully_reshardable", True)
-    if decision and getattr(args, "use_legacy_models", False):
-        raise refusals.refusal("other_models", decision.reasons, "--use-legacy-models")
     return result
 
 
@@ -171,6 +169,7 @@ def _as_config(args: argparse.Namespace) -> argparse.Namespace:
         "num_query_groups": groups,
         "num_moe_experts": args.num_experts,
         "gated_linear_unit": is_gated(args),
+        **refusals.fields_from_flags(args),
     }
     return argparse.Namespace(**vars(args) | renamed)
 

@@ -73,6 +73,8 @@ class Case:
     kind: object = "gpt"
     #: Tells a mixture of experts that the last tokens of each row are padding.
     padding_mask: bool = False
+    #: The TP size on whose ranks' rows the oracle drops, balances and pads routes, one by one.
+    routed_on: int | None = None
     config: dict = field(default_factory=dict)
     model: dict = field(default_factory=dict)
     optimizer: dict = field(default_factory=dict)

@@ -7,29 +7,31 @@ set_on_uneven_shards = set()
 TESTED = """
     activation_func add_bias_linear add_qkv_bias apply_query_key_layer_scaling
     apply_residual_connection_post_layernorm apply_rope_fusion attention_dropout
-    attn_logit_softcapping
-    attention_output_gate batch_p2p_comm bf16 bias_activation_fusion bias_dropout_fusion
-    calculate_per_token_loss context_parallel_size cross_entropy_fusion_impl
+    attention_output_gate attn_logit_softcapping batch_p2p_comm bf16 bias_activation_fusion
+    bias_dropout_fusion calculate_per_token_loss context_parallel_size cross_entropy_fusion_impl
     cross_entropy_loss_fusion deallocate_pipeline_outputs deterministic_mode
     expert_model_parallel_size expert_tensor_parallel_size ffn_hidden_size finalize_model_grads_func
     fp16 fp32_residual_connection fp8 fp8_recipe gated_linear_unit gradient_accumulation_fusion
     hetereogenous_dist_checkpoint hidden_dropout hidden_size init_method_std kv_channels
     kv_lora_rank layernorm_zero_centered_gamma masked_softmax_fusion moe_apply_probs_on_input
-    moe_aux_loss_coeff moe_ffn_hidden_size moe_grouped_gemm moe_layer_freq
-    moe_router_bias_update_rate moe_router_dtype moe_router_enable_expert_bias moe_router_group_topk
-    moe_router_load_balancing_type moe_router_num_groups moe_router_pre_softmax
-    moe_router_score_function moe_router_topk moe_router_topk_scaling_factor moe_shared_expert_gate
-    moe_shared_expert_intermediate_size moe_shared_expert_overlap moe_token_dispatcher_type
-    moe_z_loss_coeff mrope_section mtp_detach_heads mtp_loss_scaling_factor mtp_num_layers
-    mtp_use_repeated_layer multi_latent_attention no_rope_freq normalization num_attention_heads
-    num_layers
-    num_moe_experts num_query_groups original_max_position_embeddings overlap_p2p_comm params_dtype
-    perform_initialization persist_layer_norm pipeline_dtype pipeline_model_parallel_size
-    q_lora_rank qk_head_dim qk_l2_norm qk_layernorm qk_pos_emb_head_dim recompute_granularity
-    recompute_method recompute_modules recompute_num_layers rope_type rotary_interleaved
-    sequence_parallel softmax_scale softmax_type tensor_model_parallel_size
-    transformer_impl use_cpu_initialization v_head_dim variable_seq_lengths
-    virtual_pipeline_model_parallel_size window_attn_skip_freq window_size
+    moe_aux_loss_coeff moe_enable_routing_replay moe_expert_capacity_factor moe_ffn_hidden_size
+    moe_grouped_gemm moe_latent_size moe_layer_freq moe_pad_expert_input_to_capacity
+    moe_router_aux_loss_fusion moe_router_bias_update_rate moe_router_dtype
+    moe_router_enable_expert_bias moe_router_fusion moe_router_group_topk
+    moe_router_load_balancing_type moe_router_num_groups moe_router_padding_for_quantization
+    moe_router_pre_softmax moe_router_score_function moe_router_topk moe_router_topk_scaling_factor
+    moe_shared_expert_gate moe_shared_expert_intermediate_size moe_shared_expert_overlap
+    moe_token_dispatcher_type moe_token_drop_policy moe_use_norm_before_up_proj moe_z_loss_coeff
+    mrope_section mtp_detach_heads mtp_loss_scaling_factor mtp_num_layers mtp_use_repeated_layer
+    multi_latent_attention mup_base_head_dim mup_base_hidden_size mup_embedding_mult mup_output_mult
+    no_rope_freq normalization num_attention_heads num_layers num_moe_experts num_query_groups
+    original_max_position_embeddings overlap_p2p_comm params_dtype perform_initialization
+    persist_layer_norm pipeline_dtype pipeline_model_parallel_size q_lora_rank qk_head_dim
+    qk_l2_norm qk_layernorm qk_pos_emb_head_dim recompute_granularity recompute_method
+    recompute_modules recompute_num_layers rope_type rotary_interleaved sequence_parallel
+    softmax_scale softmax_type tensor_model_parallel_size transformer_impl use_cpu_initialization
+    use_mup v_head_dim variable_seq_lengths virtual_pipeline_model_parallel_size
+    window_attn_skip_freq window_size
 """
 
 #: By the reason why the split does not matter to them.
@@ -62,7 +64,8 @@ UNAFFECTED = {
     "the choice or precision of a kernel inside one rank": """
         attention_backend attention_softmax_in_fp32 autocast_dtype clone_scatter_output_in_embedding
         disable_bf16_reduced_precision_matmul disable_parameter_transpose_cache enable_autocast
-        flash_attention_version memory_efficient_layer_norm moe_permute_fusion
+        flash_attention_version memory_efficient_layer_norm moe_deepep_num_sms
+        moe_flex_dispatcher_num_sms moe_permute_fusion
     """,
     "which layers use FP8, and how its scales follow from values that all ranks share": """
         first_last_layers_bf16 fp8_amax_compute_algo fp8_amax_history_len fp8_interval fp8_margin
@@ -73,7 +76,14 @@ UNAFFECTED = {
         mtp_ce_loss_weight mtp_normalize_loss_by_main_tokens
     """,
     "an old name of a tested option, or without effect": """
-        async_tensor_model_parallel_allreduce moe_layer_recompute moe_use_legacy_grouped_gemm
+        async_tensor_model_parallel_allreduce moe_enable_deepep moe_layer_recompute
+        moe_router_padding_for_fp8 moe_use_legacy_grouped_gemm
+    """,
+    "a factor of muP, from sizes that all ranks share": """
+        mup_attn_scale_power mup_width_mult
+    """,
+    "which optimizer a parameter gets that all ranks have whole": """
+        moe_router_skip_muon
     """,
     "how the data loader pads": """
         max_seq_length_per_sample pad_packed_seq_alignment
@@ -85,20 +95,16 @@ REFUSED_WITH = {
     "context_variants": """
         max_seqlen_per_dp_cp_rank min_dynamic_context_parallel_size
     """,
-    "moe_dropping": """
-        moe_token_drop_policy
-    """,
     "moe_variants": """
         hash_moe_vocab_size moe_shortcut_disable_mtp moe_shortcut_parallel moe_shortcut_post_norm
-        moe_use_norm_before_up_proj
     """,
     "moe_kernels": """
         moe_megakernel_backend_config moe_paged_stash_buffer_size_factor_cpu
         moe_paged_stash_buffer_size_factor_cuda moe_paged_stash_page_size
     """,
     "moe_flex": """
-        moe_combine_bwd_dtype moe_deepep_num_sms moe_dispatch_fwd_dtype moe_flex_dispatcher_backend
-        moe_flex_dispatcher_num_sms moe_hybridep_num_blocks_permute
+        moe_combine_bwd_dtype moe_dispatch_fwd_dtype moe_flex_dispatcher_backend
+        moe_hybridep_num_blocks_permute
         moe_hybridep_num_blocks_unpermute moe_hybridep_num_sms moe_hybridep_num_sms_preprocessing
         moe_hybridep_pad_uneven_dispatch_inputs moe_hybridep_routing_map_mode
         moe_ncclep_static_shape moe_ncclep_zero_copy moe_permute_fusion_into_hybridep
@@ -137,10 +143,6 @@ REFUSED_WITH = {
         mhc_learned_output_contract mhc_norm_eps_inside_sqrt mhc_num_residual_streams
         mhc_recompute_attn_cuda_graph_split mhc_recompute_layer_num mhc_sinkhorn_iterations
         residual_stream_recompute_num_layers use_fused_mhc
-    """,
-    "mup": """
-        mup_attn_scale_power mup_base_head_dim mup_base_hidden_size mup_embedding_mult
-        mup_output_mult mup_width_mult
     """,
     "cuda_graphs": """
         cuda_graph_modules cuda_graph_pair_hybrid_layers cuda_graph_retain_backward_graph
@@ -191,8 +193,5 @@ REFUSED_WITH = {
         inference_fuse_tp_communication inference_grouped_gemm_backend
         inference_moe_disable_fused_quant_kernels inference_moe_nvfp4_recipe
         inference_moe_router_backend inference_moe_token_dispatcher_type nccl_all_reduce_for_prefill
-    """,
-    "other_optimizers": """
-        moe_router_skip_muon
     """,
 }

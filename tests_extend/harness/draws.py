@@ -1,6 +1,7 @@
 """Random shapes, layouts and combinations of features."""
 
 import random
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from megatron.core.transformer.multi_token_prediction import SUPPORTED_ATTN_MASK
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.collectives.strategies import STRATEGIES
 from mindspeed_tp.layout.refusals import REFUSED
+from mindspeed_tp_patches.engine.versions import Releases
 from tests_extend.harness.cases import FULL_RECOMPUTE, MLA, MOE, Case, Parallel
 from tests_extend.harness.te_attention import UNREADABLE, refuses_mask
 from tests_extend.harness.user_programs import KINDS, WRAPPERS, Program
@@ -46,9 +48,11 @@ EXPERT_CONFIGS = [
     {"moe_router_load_balancing_type": "seq_aux_loss"},
     {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True},
 ]
-# Stock computes these from one rank's tokens, whatever the shape, so they need an uneven one.
-REFUSED_EXPERT_CONFIGS = [
+# Stock computes these from each rank's tokens, and so does the oracle.
+ROUTING_BY_RANK = [
     {"moe_expert_capacity_factor": 1.0},
+    {"moe_expert_capacity_factor": 0.6, "moe_token_drop_policy": "position"},
+    {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True},
     {"moe_router_load_balancing_type": "sinkhorn", "moe_aux_loss_coeff": 0},
 ]
 MASKS = [None, None, "causal", "keys only", "left padding", "random"]
@@ -155,6 +159,32 @@ def _another_layout(case, parallel, chance):
     return chance.choice(fitting) if fitting else None
 
 
+def mtp_ignores_the_context_split(config):
+    """Before 0.21, stock divides that loss by each context-parallel rank's own tokens."""
+    is_a_plain_sum = config.get("calculate_per_token_loss") and Releases(before="0.17").hold()
+    return is_a_plain_sum or Releases(since="0.21").hold()
+
+
+def _with_recipe_options(job, chance):
+    case, parallel, resumed = job
+    if parallel.cp > 1 and not mtp_ignores_the_context_split(case.config):
+        case = replace(case, config={k: v for k, v in case.config.items() if "mtp" not in k})
+    if case.kind == "gpt" and Releases(since="0.17").hold() and _one_in(chance, 6):
+        case = case.but(config={"use_mup": True, "mup_base_hidden_size": 8, "mup_output_mult": 2.0})
+    if "num_moe_experts" not in case.config:
+        return Job(case, parallel, resumed)
+    if has_te() and case.te_spec and _one_in(chance, 3):
+        case = case.but(config={"moe_latent_size": 12})
+    if parallel.cp == 1 and not case.packs and _one_in(chance, 2):
+        config = chance.choice(ROUTING_BY_RANK) | {"moe_token_dispatcher_type": "alltoall"}
+        # With padding to capacity, stock needs replicas of one length.
+        lengths = case.lengths[:1] * len(case.lengths)
+        case, resumed = case.but(config=config, routed_on=parallel.tp, lengths=lengths), None
+    elif has_te() and _one_in(chance, 2):
+        case = case.but(config={"moe_router_fusion": True})
+    return Job(case, parallel, resumed)
+
+
 def draw(number):
     """The `Job` with this number. About a quarter have weights that divide."""
     chance = random.Random(number)
@@ -176,8 +206,6 @@ def draw(number):
         config |= MLA | {"rotary_interleaved": False, "attention_output_gate": False}
     if kind == "experts":
         config |= MOE | _some(chance, EXPERT_CONFIGS, 3)
-        if not divides and _one_in(chance, 8):
-            config |= chance.choice(REFUSED_EXPERT_CONFIGS) | {"moe_ffn_hidden_size": 19}
         whole_experts = {"expert_tp": 1} | ({"ep": 2} if tp % 2 == 0 else {})
         sizes |= chance.choice([{}, whole_experts, {"ep": sizes.get("dp", 1)}])
         devices = tp * sizes.get("dp", 1)
@@ -233,16 +261,15 @@ def draw(number):
     )
     case = _beside_te(_as_a_user_runs_it(case, sizes, chance), parallel)
     case = _with_packs(_with_own_loss(case, chance), parallel, chance)
-    return Job(case, parallel, _another_layout(case, parallel, chance))
+    return _with_recipe_options(
+        Job(case, parallel, _another_layout(case, parallel, chance)), chance
+    )
 
 
 def allowed_refusals(case, parallel):
     """Words of the refusals that docs/support.md has for this job."""
     config, encoder, context = case.config, case.kind != "gpt", parallel.cp > 1
     applies = {
-        "moe_dropping": "moe_expert_capacity_factor" in config,
-        "moe_balancing": config.get("moe_router_load_balancing_type") == "sinkhorn",
-        "mtp_with_context": context and "mtp_num_layers" in config,
         "encoder_options": encoder and context,
         "cross_attention": case.kind == "t5" and "window_size" in config,
         "sinks_in_head_groups": case.heads < parallel.tp

@@ -25,6 +25,7 @@ from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelpe
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp_patches import stock_megatron
+from mindspeed_tp_patches.engine import versions
 from tests_extend.commons import use_parallel
 from tests_extend.harness import shards, te_attention
 from tests_extend.harness.batches import forward_step, make_batch, with_own_loss
@@ -32,6 +33,7 @@ from tests_extend.harness.cases import Parallel
 from tests_extend.harness.models import make_config, make_model, perturb
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.rounding import OtherRounding, assert_each_close
+from tests_extend.harness.routing import routing_apart
 
 
 @dataclass
@@ -62,7 +64,14 @@ def wrap_and_optimize(config, models, ddp_options, optimizer_options):
         "params_dtype": config.params_dtype,
         "use_distributed_optimizer": ddp.use_distributed_optimizer,
     }
-    optimizer = get_megatron_optimizer(OptimizerConfig(**settings | optimizer_options), chunks)
+    build, name = get_megatron_optimizer, optimizer_options.get("optimizer", "")
+    if "muon" in name and versions.MUON_HAS_OWN_BUILDER.hold():
+        from megatron.core.optimizer.muon import get_megatron_muon_optimizer
+
+        build = partial(
+            get_megatron_muon_optimizer, layer_wise_distributed_optimizer="dist" in name
+        )
+    optimizer = build(OptimizerConfig(**settings | optimizer_options), chunks)
     config.grad_scale_func = optimizer.scale_loss
     if ddp.overlap_grad_reduce:
         config.no_sync_func = (
@@ -231,6 +240,7 @@ def set_up(case, parallel):
     kept = ["stand_ins.norm"] if parallel.sequence or case.kind in ("clip", "llava") else []
     with (
         stock_megatron(*kept) if parallel.stock else nullcontext(),
+        routing_apart(case) if parallel.stock and case.routed_on else nullcontext(),
         case.program.in_this_process() if case.program else nullcontext(),
     ):
         yield

@@ -24,12 +24,10 @@ pytestmark = [pytest.mark.parity, pytest.mark.by_version]
 ODD_VOCABULARY = EVEN.but(vocabulary=97)
 ODD_HEADS = EVEN.but(heads=9, groups=3)
 SPREAD = FULL_RECOMPUTE | {"distribute_saved_activations": True}
-# No expert is ever full, so that the result does not depend on the tokens of one rank.
-CAPACITY = MOE | {"moe_ffn_hidden_size": 20, "moe_expert_capacity_factor": 8.0}
-
+# Megatron never reads this field, which is refused with the experts' other special kernels.
+STOCK_EXPERTS = MOE | {"moe_ffn_hidden_size": 20, "moe_token_dropping": True}
 
 CHUNKS = {"mlp_chunks_for_prefill": 2}
-PADDED = CAPACITY | {"moe_pad_expert_input_to_capacity": True, "moe_expert_capacity_factor": 2.0}
 MIXED = {
     "vocabulary": ODD_VOCABULARY.but(config=SPREAD),
     "vocabulary, BERT": ODD_VOCABULARY.but(config=CHUNKS, kind="bert"),
@@ -37,10 +35,9 @@ MIXED = {
 MIXED_WITH_SEQUENCE_PARALLELISM = {
     "vocabulary, TE's spec": ODD_VOCABULARY.but(config=CHUNKS, te_spec=True),
     "vocabulary, tied, MTP": ODD_VOCABULARY.but(config=CHUNKS | {"mtp_num_layers": 1}, model=TIED),
-    "vocabulary, experts": ODD_VOCABULARY.but(config=CAPACITY),
-    "heads, padded experts": ODD_HEADS.but(config=PADDED),
-    "heads and FFN": ODD_HEADS.but(ffn=49, config=CAPACITY | {"moe_layer_freq": 2}),
-    "latent heads": ODD_HEADS.but(config=CAPACITY | MLA),
+    "vocabulary, experts": ODD_VOCABULARY.but(config=STOCK_EXPERTS),
+    "heads and FFN": ODD_HEADS.but(ffn=49, config=STOCK_EXPERTS | {"moe_layer_freq": 2}),
+    "latent heads": ODD_HEADS.but(config=STOCK_EXPERTS | MLA),
     "ffn": EVEN.but(ffn=49, config={"test_mode": True}),
 }
 
@@ -69,29 +66,31 @@ class TestAxes(DistributedTest):
         ends, attention = {"word_embeddings", "output_layer"}, {"linear_qkv", "linear_proj"}
         assert unaligned_layers(ODD_VOCABULARY) == ends | attention | {"linear_fc1", "linear_fc2"}
         assert unaligned_layers(ODD_VOCABULARY.but(config=CHUNKS)) == ends
-        assert unaligned_layers(ODD_HEADS.but(config=CAPACITY)) == ends | attention
+        assert unaligned_layers(ODD_HEADS.but(config=STOCK_EXPERTS)) == ends | attention
 
     def test_a_refusal_names_only_the_sizes_that_the_option_needs(self):
         use_parallel()
-        case = Case(config=CAPACITY | {"moe_ffn_hidden_size": 19})
-        with pytest.raises(UnsupportedError, match=r"capacity.*\(expert width 19 on 2 ranks\)"):
+        case = Case(config=STOCK_EXPERTS | {"moe_ffn_hidden_size": 19})
+        with pytest.raises(
+            UnsupportedError, match=r"moe_token_dropping.*\(expert width 19 on 2 ranks\)"
+        ):
             make_model(case, make_config(case, 2))
 
     def test_an_uneven_sequence_is_still_refused_when_it_comes(self):
         use_parallel()
-        case = ODD_HEADS.but(config=CAPACITY, lengths=(13,))
+        case = ODD_HEADS.but(config=STOCK_EXPERTS, lengths=(13,))
         model = make_model(case, make_config(case, 2, sequence=True))
-        with pytest.raises(UnsupportedError, match=r"capacity.*a sequence of 13"):
+        with pytest.raises(UnsupportedError, match=r"moe_token_dropping.*a sequence of 13"):
             model(**make_batch(case, 0, 0))
 
     def test_so_it_is_in_a_block_outside_any_model(self):
         use_parallel()
-        config = make_config(ODD_HEADS.but(config=CAPACITY), 2, sequence=True)
+        config = make_config(ODD_HEADS.but(config=STOCK_EXPERTS), 2, sequence=True)
         block = TransformerBlock(
             config, get_gpt_layer_local_spec(4, normalization="RMSNorm")
         ).cuda()
         rows = scatter_to_sequence_parallel_region(torch.randn(13, 2, 32).cuda())
-        with pytest.raises(UnsupportedError, match=r"capacity.*a sequence of 13"):
+        with pytest.raises(UnsupportedError, match=r"moe_token_dropping.*a sequence of 13"):
             block(rows, attention_mask=None)
 
     def test_a_linear_that_kept_stocks_layer_takes_an_adapter(self):

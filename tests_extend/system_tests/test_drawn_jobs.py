@@ -42,6 +42,7 @@ def kinds_of(case, parallel, resumed):
         "lending": shares and case.heads > tp and case.heads % tp,
         "more ranks than heads": shares and case.heads < tp,
         "uneven experts": case.config.get("num_moe_experts", 0) % parallel.ep,
+        "routing by rank": case.routed_on,
         "padded packs": case.packs,
         "rank x width": case.own_loss and case.vocabulary % tp,
         "a rank with no vocabulary": case.vocabulary % tp and case.vocabulary <= 8 * (tp - 1),
@@ -130,7 +131,7 @@ def check(job):
             assert_resumes(case, resumed, folder, expected, reruns)
     outcomes = ["compared", f"with {case.program.kind if case.program else 'no program'}"]
     outcomes += [kind for kind, has_it in kinds_of(*job).items() if has_it]
-    if is_causal(case) and not case.packs:
+    if is_causal(case) and not (case.packs or case.routed_on):  # Those routers see later tokens.
         assert_causal(case, parallel)
         outcomes.append("shown to be causal")
     return outcomes

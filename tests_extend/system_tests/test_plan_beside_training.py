@@ -38,3 +38,12 @@ def test_each_rank_holds_what_plan_says(capsys, flags, layers):
     counts = re.findall(r"number of parameters on .*? rank \((\d+),[ \d,]*\): (\d+)", output)
     held = [int(count) - NORM_ENTRIES for _, count in sorted(counts)]
     assert held == [rank["memory_bytes"] // 18 for rank in entry["ranks"]]
+
+
+def test_plan_lists_the_refusals_that_training_raises(capsys):
+    flags = f"{FLAGS} --test-mode --optimizer soap --mlp-chunks-for-prefill 2"
+    assert main(["plan", *f"{flags} --tp 5".split()]) == 2
+    listed = capsys.readouterr().err.partition("3 settings are refused:")[2]
+    output = pretrain(f"{flags} --kv-channels 16", tp=5, bare=True, code=1)
+    assert listed.count("\n- ") == 3 and listed.strip() in re.sub(r"\[rank\d\]: ", "", output)
+    assert "building GPT model" not in output

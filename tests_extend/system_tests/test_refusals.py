@@ -20,7 +20,7 @@ from mindspeed_tp.layout.refusals import REFUSED, Needs, refused_settings
 from mindspeed_tp_patches.policy.decisions import decision_for
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import make_batch
-from tests_extend.harness.cases import BF16, EVEN, MOE, Case
+from tests_extend.harness.cases import EVEN, MOE, Case
 from tests_extend.harness.models import make_config, make_model
 from tests_extend.unit_tests.common import DistributedTest
 
@@ -71,7 +71,7 @@ class TestRefusals(DistributedTest):
         for entry in REFUSED.values():
             sizes = "expert width 19" if entry.needs is Needs.EXPERTS else "9 heads, 3 KV groups"
             for name in entry.fields:
-                with refused(f"{name}=2.*{sizes}.* on 2 ranks.*Turn it off"):
+                with refused(f"{name}=2.*{sizes}.* on 2 ranks.*{entry.hint}"):
                     GPTModel(config_with(config, **{name: 2}), spec, 101, 13)
 
     def test_a_feature_is_refused_only_once_a_length_is_uneven(self):
@@ -87,20 +87,17 @@ class TestRefusals(DistributedTest):
         with refused(r"\(dynamic batching\)"):
             model_of(Case())(**make_batch(Case(), 0, 0), **{argument: dynamic})
 
-    @pytest.mark.parametrize(
-        "change",
-        [
-            {"moe_token_dispatcher_type": "flex"},
-            {"moe_router_load_balancing_type": "sinkhorn"},
-            {"moe_router_load_balancing_type": ["aux_loss", "quantile_balancing"]},
-            {"mtp_num_layers": 1, "context_parallel_size": 2},
-        ],
-    )
-    def test_combinations(self, change):
+    def test_all_refusals_come_in_one_message(self):
         use_parallel()
-        config = config_with(make_config(Case(config=MOE), 2), **change)
-        with refused(f"{next(iter(change))}="):
+        changes = {"moe_router_load_balancing_type": ["quantile_balancing"], "test_mode": True}
+        config = config_with(make_config(Case(config=MOE), 2), **changes)
+        with refused("^2 settings are refused:\n") as raised:
             GPTModel(config, get_gpt_layer_local_spec(4), 101, 13)
+        _, option, architecture = str(raised.value).splitlines()
+        assert "(test_mode=True)" in option and "Turn it off, or choose a tensor" in option
+        assert architecture.endswith(
+            "(expert width 19 on 2 ranks). Choose a tensor-parallel size that divides every size."
+        )
 
     @pytest.mark.parametrize(
         ("kind", "change", "options", "message"),
@@ -122,10 +119,9 @@ class TestRefusals(DistributedTest):
         with refused(message):
             make_model(case, make_config(case, 2), **options)
 
-    @pytest.mark.parametrize(("kind", "change"), [("gpt", {"mtp_num_layers": 1}), ("t5", {})])
-    def test_context_parallelism_is_refused_in_our_words_where_sizes_divide(self, kind, change):
+    def test_context_parallelism_is_refused_in_our_words_where_sizes_divide(self):
         with refused("context parallelism"):
-            model_of(EVEN.but(kind=kind, groups=8), context_parallel_size=2, **change)
+            model_of(EVEN.but(kind="t5", groups=8), context_parallel_size=2)
 
     def test_masks_that_stock_rejects_too(self):
         model, batch = model_of(Case()), make_batch(Case(mask="causal"), 0, 0)
@@ -136,10 +132,6 @@ class TestRefusals(DistributedTest):
 
         with pytest.raises(ValueError, match="has 5 heads; give it 1, or all 9"):
             model(**batch | {"attention_mask": torch.eye(13).bool().cuda().expand(1, 5, -1, -1)})
-
-    def test_float32_residuals_in_half_precision(self):
-        with refused("fp32_residual_connection"):
-            model_of(Case(config=BF16), fp32_residual_connection=True)
 
     def test_fp8_is_not_dropped_with_te(self):
         use_parallel()
@@ -169,9 +161,8 @@ class TestRefusals(DistributedTest):
             )
         with refused("FSDP"):
             TorchFullyShardedDataParallel(config, DistributedDataParallelConfig(), model)
-        with refused("optimizer='muon'"):
-            get_megatron_optimizer(OptimizerConfig(optimizer="muon"), [model])
-        with refused("optimizer='muon'"):
-            muon.get_megatron_muon_optimizer(OptimizerConfig(optimizer="muon"), [model])
+        for build in (get_megatron_optimizer, muon.get_megatron_muon_optimizer):
+            with refused("optimizer='soap'"):
+                build(OptimizerConfig(optimizer="soap"), [model])
         with refused("resharding"):
             refit.reshard_model_weights([model], None, None)

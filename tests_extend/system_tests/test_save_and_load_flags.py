@@ -89,10 +89,11 @@ def test_the_legacy_format_resumes_at_its_layout_or_after_a_conversion(tmp_path)
 
 @pytest.mark.long
 def test_per_rank_files_resume_where_an_option_keeps_stocks_experts(tmp_path):
-    flags = f"""{EXPERTS} --moe-ffn-hidden-size 32 --moe-expert-capacity-factor 2 --seq-length 30
+    flags = f"""{EXPERTS} --moe-ffn-hidden-size 32 --seq-length 30
+        --use-grouped-gemm-for-shared-expert
         --ckpt-format torch --save {tmp_path} --load {tmp_path} --save-interval 2"""
     output = pretrain(flags, tp=2)
-    assert "stock's layers for moe_expert_capacity_factor=2.0" in output
+    assert "stock's layers for use_grouped_gemm_for_shared_expert=True" in output
     stored = json.loads((tmp_path / "iter_0000002" / RECORD).read_text())["parameters"]
     assert "decoder.layers.self_attention.linear_qkv.weight" in stored
     go_back_to_step_2(tmp_path)

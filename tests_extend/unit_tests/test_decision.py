@@ -69,14 +69,14 @@ def test_a_preference_gives_way_to_a_refused_option():
         (
             EVEN,
             (options.ALIBI,),
-            "(chosen for ALiBi on 4 ranks). Turn it off, or do without ALiBi.",
+            "(chosen for ALiBi on 4 ranks). Turn it off.",
         ),
         (EVEN, (options.FORCED,), "Turn it off, or unset MINDSPEED_TP_FORCE."),
         (
             replace(EVEN, ffn=50),
             (options.ALIBI,),
             "with uneven shards (FFN width 50, ALiBi on 4 ranks). Turn it off, or choose a "
-            "tensor-parallel size that divides every size and do without ALiBi.",
+            "tensor-parallel size that divides every size.",
         ),
     ],
 )
@@ -98,8 +98,12 @@ def test_the_environment_counts_only_through_the_options(monkeypatch):
         ({}, True, Options()),
         ({"use_flash_attn": True}, True, Options()),
         ({}, False, Options(preferred=(options.TE_SPEC,))),
-        ({"optimizer": "muon"}, False, Options()),
-        ({"use_torch_fsdp2": True}, False, Options()),
+        (
+            {"optimizer": "soap"},
+            True,
+            Options(refused=(Setting("other_optimizers", "optimizer='soap'"),)),
+        ),
+        ({"use_torch_fsdp2": True}, True, Options(refused=(Setting("fsdp", "--use-torch-fsdp2"),))),
         ({"transformer_impl": "local"}, False, Options()),
         ({"alibi": True}, True, Options(required=(options.ALIBI,))),
         (

@@ -223,6 +223,24 @@ def test_flags_that_divide_keep_stocks_layers_and_pad_the_vocabulary(report):
     assert "Transformer Engine is installed" in result["assumed"][0]
 
 
+def test_an_option_that_only_changes_speed_is_replaced(report):
+    flex = "--moe-token-dispatcher-type flex --moe-flex-dispatcher-backend hybridep"
+    flags = f"{GPT_FLAGS} --num-experts 8 {flex} --cuda-graph-impl none --tp 2".split()
+    assert report(*flags)["plans"][0]["replaced"] == []
+    (line,) = report(*flags, "--ep=3")["plans"][0]["replaced"]
+    assert "moe_token_dispatcher_type='alltoall'" in line and "expert-parallel size 3" in line
+
+
+def test_latent_experts_are_counted_at_their_own_width(report):
+    flags = f"{GPT_FLAGS} --num-experts 8 --moe-ffn-hidden-size 50 --tp 3 --ep 2".split()
+    plain, latent = report(*flags), report(*flags, "--moe-latent-size=64")
+    hidden, layers = plain["model"]["hidden"], plain["model"]["layers"]
+    added = layers * (2 * hidden * 64 - 8 * 2 * 50 * (hidden - 64))
+    assert latent["model"]["parameters"] == plain["model"]["parameters"] + added
+    sent = [each["plans"][0]["ranks"][0]["sent_bytes"]["experts"] for each in (plain, latent)]
+    assert sent[1] / sent[0] == pytest.approx(64 / hidden)
+
+
 def test_the_decoders_sequence_decides_the_layers(report):
     flags = f"{GPT_FLAGS} --tp 2 --sequence-parallel --seq-length 577".split()
     assert report(*flags)["plans"][0]["layers"] == "unaligned"
@@ -242,7 +260,9 @@ def test_forcing_applies_to_a_config_too(saved, report, monkeypatch):
     ("flags", "message"),
     [
         ("--num-experts 2 --moe-router-topk 4", "routed to 4 of 2 experts"),
-        ("--num-experts 8 --moe-latent-size 4", "--moe-latent-size adds"),
+        ("--tp 5 --test-mode --use-megatron-fsdp", "2 settings are refused"),
+        ("--tp 5 --cuda-graph-impl local", "(cuda_graph_impl='local')"),
+        ("--tp 13 --softmax-type learnable", "sinks on more ranks than heads"),
         ("--num-experts 8 --moe-layer-freq [1]*3", "for each of the 2 layers"),
         ("--num-experts 8 --moe-layer-freq exit(7)", "is 'exit(7)'"),
         ("--mtp-num-layers=1", "--mtp-num-layers adds"),

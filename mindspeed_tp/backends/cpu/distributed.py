@@ -59,6 +59,30 @@ def averaging(original: Callable[..., Any]) -> Callable[..., Any]:
     return all_reduce
 
 
+def _of_any_sizes(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Gathers unequal tensors by one broadcast for each rank, as NCCL does and gloo does not."""
+
+    @functools.wraps(original)
+    def all_gather(
+        tensor_list: list[Tensor],
+        tensor: Tensor,
+        group: dist.ProcessGroup | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        if len({each.shape for each in tensor_list}) <= 1:
+            return original(tensor_list, tensor, group, async_op)
+        tensor_list[dist.get_rank(group)].detach().copy_(tensor.detach())
+        *earlier, last = (
+            dist.broadcast(each, group=group, async_op=True, group_src=rank)
+            for rank, each in enumerate(tensor_list)
+        )
+        for work in earlier if async_op else (*earlier, last):
+            work.wait()
+        return last if async_op else None
+
+    return all_gather
+
+
 def _comparing_first(original: Callable[..., Any]) -> Callable[..., Any]:
     """Compares the ranks' set-up before gloo connects, which would hang if a rank is on a GPU.
 
@@ -83,6 +107,7 @@ def redirections() -> list[Redirection]:
         "init_process_group": _on_gloo(dist.init_process_group, default="nccl"),
         "new_group": _on_gloo(dist.new_group),
         "isend": _sending_an_alias(dist.isend),
+        "all_gather": _of_any_sizes(dist.all_gather),
         "barrier": _on_gloo(dist.barrier),
     }
     if torch.__version__ < "2.13":

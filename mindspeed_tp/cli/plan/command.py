@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_tp import environment
-from mindspeed_tp.cli.plan import hf_config, megatron_flags, pasted, tables
+from mindspeed_tp.cli.plan import hf_config, megatron_flags, pasted, refused_flags, tables
 from mindspeed_tp.cli.plan.description import describe
 from mindspeed_tp.cli.plan.megatron_flags import options_of
 from mindspeed_tp.cli.text import positive
@@ -79,6 +79,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         help="show the unaligned layers even where all sizes divide",
     )
     megatron_flags.add_to(parser)
+    refused_flags.add_to(parser)
     parser.set_defaults(handler=run, other_flags=[])
 
 
@@ -153,7 +154,8 @@ def _plans(
     for tp in flags.tp:
         try:
             _require_short(range(flags.tp[0], tp + 1), rows)
-            plans.append(describe(models[tp], options, tp, step, balancing_cost))
+            at_this_size = refused_flags.with_refused(options, flags, models[tp], tp)
+            plans.append(describe(models[tp], at_this_size, tp, step, balancing_cost))
         except UnsupportedError as error:
             if tp in required:
                 raise
@@ -180,6 +182,8 @@ def _sizes(model: ModelSizes) -> dict[str, Any]:
             "shared_ffn": experts.shared_width or 0,
             "layers": model.expert_layers,
         }
+        if experts.latent_size:
+            sizes["experts"]["latent_size"] = experts.latent_size
     if shape.latent:
         sizes["latent"] = shape.latent._asdict()
     return sizes

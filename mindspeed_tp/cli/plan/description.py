@@ -29,9 +29,10 @@ def describe(
     balancing_cost: load_balancing.Cost | None,
 ) -> dict[str, Any]:
     decision = decide(model.shape, ranks, options)
-    shape, reasons = decision.shape, []
+    shape, reasons, replaced = decision.shape, [], []
     if isinstance(decision, Unaligned):
         layout, reasons = decision.layout, [reason.text for reason in decision.reasons.items]
+        replaced = [conflict.as_log_line() for conflict in decision.replaced]
         weights = WeightCounts.of_layout(layout)
         sent = traffic.of_layout(layout, step, balancing_cost)
         done, never, always = (
@@ -54,6 +55,7 @@ def describe(
         "divides": stock_takes_it and (not shape.experts or shape.experts.counts.even),
         "layers": "unaligned" if reasons else "stock",
         "unaligned_because": reasons,
+        "replaced": replaced,
         "device_use": done.device_use(useful),
         "sharing": {
             "on": done != never,

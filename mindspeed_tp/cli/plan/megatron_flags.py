@@ -14,7 +14,6 @@ from mindspeed_tp.hf.sizes import TIED_FIELD, ModelSizes
 from mindspeed_tp.layout import fp8, limits
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.options import Options
-from mindspeed_tp.layout.refusals import Setting
 
 _REQUIRED = ("--num-layers", "--hidden-size", "--num-attention-heads")
 _SIZES = (
@@ -35,6 +34,7 @@ _OF_EXPERTS_AND_LATENTS = (
     "--num-experts",
     "--moe-ffn-hidden-size",
     "--moe-shared-expert-intermediate-size",
+    "--moe-latent-size",
     "--moe-router-topk",
     "--q-lora-rank",
     "--kv-lora-rank",
@@ -63,13 +63,13 @@ _NAMES = {
     "--position-embedding-type": _POSITIONS,
     "--transformer-impl": ["local", "transformer_engine", "inference_optimized"],
     "--optimizer": None,
+    "--muon-tp-mode": None,
     "--moe-layer-freq": None,
 }
 
 _UNPADDED = "a vocabulary that only --padded-vocab-size can state"
 # The flags that plan refuses, under the feature that they add.
 _REFUSED = {
-    "experts that work in a latent space": "--moe-latent-size",
     "multi-token prediction": "--mtp-num-layers",
     "another kind of attention": "--experimental-attention-variant --linear-attention-type",
     "layers that differ": """--is-hybrid-model --hybrid-layer-pattern --hybrid-override-pattern
@@ -172,7 +172,7 @@ def model_of(flags: argparse.Namespace) -> ModelSizes:
     model = ModelSizes(fields, _learned_positions(flags) * hidden, tuple(assumed))
     if not flags.num_experts:
         return model
-    return model.with_experts(
+    return model.changed(moe_latent_size=flags.moe_latent_size).with_experts(
         number=flags.num_experts,
         width=flags.moe_ffn_hidden_size or model.shape.ffn,
         shared_width=flags.moe_shared_expert_intermediate_size,
@@ -213,8 +213,4 @@ def options_of(flags: argparse.Namespace, has_te: bool) -> Options:
     options = replace(Options.of_flags(flags, has_te), vocabulary_multiple=multiple)
     if units := fp8.units_of(flags):
         options = replace(options, unit=units.width)
-    elif flags.fp8:
-        options = replace(
-            options, refused=(Setting("fp8_recipe", f"--fp8-recipe {flags.fp8_recipe}"),)
-        )
     return options.with_environment()

@@ -22,6 +22,7 @@ def as_text(report: dict[str, Any]) -> str:
     )
     if any(entry["layers"] == "unaligned" for entry in report["plans"]):
         parts.append(_about_load_balancing(report["device"]))
+    parts += [line for entry in report["plans"] for line in entry["replaced"]]
     if report["left_out"]:
         parts.append(report["left_out"])
     if replicated := model["replicated_parameters"]:

@@ -59,6 +59,8 @@ class _NormFirst:
 
     def forward(self, input_: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
         weight, bias = self.layer_norm_weight, self.layer_norm_bias
+        if self.config.fp32_residual_connection:
+            input_ = input_.to(weight.dtype)
         if bias is None:
             x = norm.rms_norm(input_, weight, self.eps, self.zero_centered_gamma)
         else:
@@ -86,15 +88,20 @@ class ReplicatedLinear(EmptyExtraState, MegatronModule):
         init_method: InitMethod,
         parallel_mode: str | None,
         bias: bool,
+        skip_bias_add: bool = False,
         **_: object,
     ) -> None:
-        if bias or parallel_mode != "duplicated":
-            raise ValueError("Without TE, TELinear needs parallel_mode='duplicated' and no bias.")
+        if (bias and skip_bias_add) or parallel_mode != "duplicated":
+            raise ValueError(
+                "Without TE, TELinear needs parallel_mode='duplicated', and adds its own bias."
+            )
         super().__init__(config)
-        self.weight, self.bias = new_parameter(config, output_size, input_size), None
-        self.weight.allreduce, self.weight.sequence_parallel = True, config.sequence_parallel
+        self.weight = new_parameter(config, output_size, input_size)
+        self.bias = new_parameter(config, output_size) if bias else None
+        for parameter in self._parameters.values():
+            vars(parameter).update(allreduce=True, sequence_parallel=config.sequence_parallel)
         reset_parameters(self, init_method)
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         fusion = self.config.gradient_accumulation_fusion
-        return column_gemm(x, self.weight, None, None, None, fusion), None
+        return column_gemm(x, self.weight, self.bias, None, None, fusion), None

@@ -11,6 +11,7 @@ from .fp8 import *  # noqa: F403
 from .norms import *  # noqa: F403
 from .optimizers import *  # noqa: F403
 from .products import *  # noqa: F403
+from .router import *  # noqa: F403
 
 FP8FwdTensors = enum.IntEnum(
     "FP8FwdTensors",
