@@ -27,13 +27,19 @@ def in_token_order(by_rank: Tensor) -> Tensor:
     return torch.cat([early, late.flip(0)]).flatten(0, 1)
 
 
+def check_length(length: int, ranks: int) -> None:
+    chunks = 2 * ranks
+    if ranks > 1 and length % chunks:
+        raise ValueError(
+            f"Context parallelism on {ranks} ranks cuts a sequence into {chunks} equal chunks, but "
+            f"this one has {length} tokens. Pad it to a multiple of {chunks}, such as "
+            f"{length + -length % chunks}."
+        )
+
+
 def own_positions(length: int, group: ProcessGroup) -> tuple[range, ...]:
     """Returns the positions of this rank's two chunks in a sequence of `length` tokens."""
+    check_length(length, group.size())
     chunks = 2 * group.size()
-    if length % chunks:
-        raise ValueError(
-            f"Context parallelism on {group.size()} ranks cuts a sequence into {chunks} equal "
-            f"chunks, but this one has {length} tokens. Pad it to a multiple of {chunks}."
-        )
     size, rank = length // chunks, group.rank()
     return tuple(range(n * size, (n + 1) * size) for n in (rank, chunks - 1 - rank))

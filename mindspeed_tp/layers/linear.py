@@ -62,6 +62,9 @@ class _UnalignedLinear(ShardedLinear):
         multiply = vars(self).get("_forward_impl") or super()._forward_impl  # type: ignore[misc]
         return super().is_patched() or gemm_is_patched(multiply)
 
+    def backward_dw(self) -> None:
+        """A schedule calls this for TE's delayed weight gradients. Ours are never delayed."""
+
     def _require_consecutive(self, option: str) -> None:
         if not self.shard_spec.is_consecutive:
             raise UnsupportedError(

@@ -71,7 +71,7 @@ def decide(shape: ModelShape, ranks: int, options: Options) -> Stock | Unaligned
         if uneven := tuple(each for each in reasons if setting.needs_equal(each.axis)):
             conflicts = replaced if setting.instead else refused
             conflicts.append(Conflict(setting, Reasons(uneven, ranks)))
-        else:
+        elif not setting.needs_only_tokens:
             stock_settings.append(setting)
     if refused:
         plan(shape, ranks)  # A shape that cannot be split is reported first.

@@ -20,12 +20,15 @@ from mindspeed_tp.layout.reasons import Reasons
 class Needs(Enum):
     """The axes that a feature needs equal. All features in the table need equal tokens too."""
 
+    TOKENS = "only the tokens"
     ATTENTION = "the heads"
     EXPERTS = "the experts' number and widths"
     ALL_BUT_VOCABULARY = "all but the vocabulary"
     ALL = "all"
 
     def includes(self, axis: str) -> bool:
+        if self is Needs.TOKENS:
+            return axis == axes.TOKENS
         if self is Needs.ALL or axis in (axes.ANY, axes.TOKENS):
             return True
         if self is Needs.ALL_BUT_VOCABULARY:
@@ -42,6 +45,10 @@ class Setting(NamedTuple):
     def needs_equal(self, axis: str) -> bool:
         """Whether it needs stock's equal shards along `axis`."""
         return REFUSED[self.key].needs.includes(axis)
+
+    @property
+    def needs_only_tokens(self) -> bool:
+        return REFUSED[self.key].needs is Needs.TOKENS
 
     @property
     def instead(self) -> Mapping[str, object]:
@@ -129,7 +136,7 @@ REFUSED: dict[str, Refused] = {
         moe_paged_stash moe_use_grouped_tensor moe_single_grouped_weight
         moe_single_grouped_bias moe_mlp_glu_interleave_size
         moe_shared_expert_glu_interleave_size use_grouped_gemm_for_shared_expert
-        moe_training_matches_inference overlap_dispatch_backward_with_experts_wgrad""",
+        moe_training_matches_inference""",
     ),
     "moe_placement": _option(
         "Another placement of the experts",
@@ -171,19 +178,20 @@ REFUSED: dict[str, Refused] = {
     "fp8_logits": _option(
         "FP8 in the output layer or the loss", Needs.ALL, "fp8_output_proj cross_entropy_mxfp8_grad"
     ),
+    "te_overlap": Refused(
+        "Transformer Engine's overlap of communication",
+        needs=Needs.TOKENS,
+        fields=("tp_comm_overlap",),
+        instead={"tp_comm_overlap": False},
+    ),
     "te_communication": _option(
-        "Transformer Engine's communication",
-        Needs.ALL_BUT_VOCABULARY,
-        "tp_comm_overlap symmetric_ar_type",
+        "An all-reduce in symmetric memory", Needs.ALL_BUT_VOCABULARY, "symmetric_ar_type"
     ),
     "te_fusions": _option(
         "A fusion inside Transformer Engine's layers",
         Needs.ALL_BUT_VOCABULARY,
         """fused_single_qkv_rope fused_residual_rmsnorm use_te_activation_func
         use_transformer_engine_op_fuser use_grouped_gemm_for_dense_mlp""",
-    ),
-    "delayed_gradients": _option(
-        "Delaying weight gradients", Needs.ALL_BUT_VOCABULARY, "delay_wgrad_compute"
     ),
     "deferred_gradients": _option(
         "Deferring the embedding's gradient", Needs.ALL, "defer_embedding_wgrad_compute"
@@ -195,9 +203,6 @@ REFUSED: dict[str, Refused] = {
     ),
     "packing_scheduler": _option(
         "A sequence packing scheduler", Needs.ALL_BUT_VOCABULARY, "sequence_packing_scheduler"
-    ),
-    "combined_schedule": _option(
-        "The combined 1F1B schedule", Needs.ALL, "overlap_moe_expert_parallel_comm"
     ),
     "mlp_chunks": _option(
         "Chunking the MLP",
@@ -277,6 +282,9 @@ REFUSED: dict[str, Refused] = {
         lambda config, kind: (
             kind == "learnable" and config.num_attention_heads < config.tensor_model_parallel_size
         ),
+    ),
+    "combined_schedule": Refused(
+        "The combined 1F1B schedule on fewer tokens than ranks", "Pad the sequence"
     ),
     "inference": Refused(
         "Generation with dynamic batching, BERT, T5, context parallelism or a sequence-parallel "

@@ -22,7 +22,7 @@ from mindspeed_tp.collectives import functions
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.initialization import InitMethod
 from mindspeed_tp.layers.like_te import experts
-from mindspeed_tp.layers.like_te.linear import EmptyExtraState, new_parameter
+from mindspeed_tp.layers.like_te.linear import LikeMegatronsLinears, new_parameter
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
 from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layers.sharded import config_with
@@ -148,7 +148,7 @@ def dropout_on_shards(base: Any, dropout: Module) -> Module:
     return dropout
 
 
-class WholeFactor(EmptyExtraState, MegatronModule):
+class WholeFactor(LikeMegatronsLinears, MegatronModule):
     """The LoRA factor on the side where `base` is not split. Every rank has it whole."""
 
     def __init__(self, base: Any, input_size: int, output_size: int, group: ProcessGroup) -> None:

@@ -6,7 +6,8 @@ both 13 and 14 tokens. The arguments of a model's `forward` have the true length
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from megatron.core.inference.contexts import BaseInferenceContext
 from megatron.core.models.common.language_module.language_module import LanguageModule
@@ -41,6 +42,20 @@ def one_sequence(
     labels: Tensor | None = None,
     lm_labels: Tensor | None = None,
 ) -> object:
+    targets = lm_labels if labels is None else labels
+    with pass_of(model, input_ids, decoder_input, targets, inference_context or inference_params):
+        return call()
+
+
+@contextmanager
+def pass_of(
+    model: LanguageModule,
+    input_ids: Tensor,
+    decoder_input: Tensor | None,
+    labels: Tensor | None,
+    inference_context: BaseInferenceContext | None,
+) -> Iterator[None]:
+    """Enters the forward context of a pass over one sequence, with the sequence's split."""
     with _context_of(model):
         split, scheduled = None, model_state(model).scheduled_length
         if group := passes.sequence_group(model):
@@ -50,11 +65,10 @@ def one_sequence(
             elif rows is None:
                 split = sequence.split_of_length(input_ids.size(1), group)
             else:
-                targets = lm_labels if labels is None else labels
-                split = _split_of_given_rows(model, rows, input_ids, targets, group)
-        validation.validate_forward(model, split, inference_context or inference_params)
+                split = _split_of_given_rows(model, rows, input_ids, labels, group)
+        validation.validate_forward(model, split, inference_context)
         with sequence.recorded(split):
-            return call()
+            yield
 
 
 @patch(f"{T5}.forward", reason=REASON, part="T5")

@@ -89,7 +89,7 @@ def decision_for(
         # Their converters number a rank's experts from its rank times their count.
         names = ", ".join(sorted(frameworks.progress.packages))
         raise refusals.refusal("uneven_experts_in_frameworks", decision.reasons, names)
-    if isinstance(config, TransformerConfig):  # The flags' decision may yet be undone.
+    if isinstance(config, TransformerConfig):  # and not a copy of the flags
         for conflict in decision.replaced:
             vars(config).update(conflict.setting.instead)
             environment.warn_once_per_job(conflict.as_log_line())

@@ -7,6 +7,7 @@ from megatron.core.transformer import TransformerConfig
 from mindspeed_tp.layers.sharded import nominal_sizes
 from mindspeed_tp.layout.limits import check_heads
 from mindspeed_tp_patches.engine import Call, frameworks, patch, temporary, versions
+from mindspeed_tp_patches.shards import stages
 from mindspeed_tp_patches.stand_ins import absent
 
 
@@ -17,6 +18,7 @@ from mindspeed_tp_patches.stand_ins import absent
 def validate(call: Call, config: TransformerConfig) -> None:
     frameworks.catch_up()
     absent.relax_options(config)
+    stages.before_validation(config)
     ranks, heads = config.tensor_model_parallel_size, config.num_attention_heads
     groups = heads if config.num_query_groups is None else config.num_query_groups
     shares_groups = ranks % groups == 0 and versions.RANKS_CAN_SHARE_A_GROUP.hold()

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends import libraries
 
+#: The options that overlap TE's own GEMMs. Megatron's training reads them from the flags too.
+OVERLAPS = (
+    "tp_comm_overlap",
+    "delay_wgrad_compute",
+    "overlap_dispatch_backward_with_experts_wgrad",
+)
 # Option: (a library other than TE that provides it, the value that needs one, the fallback).
 _OPTIONS = {
     "apply_rope_fusion": (None, True, False),
@@ -16,6 +23,7 @@ _OPTIONS = {
     "moe_router_fusion": (None, True, False),
     "moe_router_aux_loss_fusion": (None, True, False),
     "persist_layer_norm": ("apex", True, False),
+    **dict.fromkeys(OVERLAPS, (None, True, False)),
 }
 
 _changes: dict[str, None] = {}
@@ -35,10 +43,11 @@ def report() -> None:
 _warn = cache(environment.warn_once_per_job)
 
 
-def relax_options(config: object) -> None:
+def relax_options(config: object, names: Iterable[str] = _OPTIONS) -> None:
     if libraries.has_te():
         return
-    for name, (module, fused, fallback) in _OPTIONS.items():
+    for name in names:
+        module, fused, fallback = _OPTIONS[name]
         if getattr(config, name, None) == fused and not (module and libraries.has(module)):
             setattr(config, name, fallback)
             record(f"{name}={fallback}")

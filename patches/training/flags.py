@@ -11,6 +11,7 @@ from typing import Any
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.collectives import context_parallel
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layers.sharded import config_with
@@ -22,6 +23,7 @@ from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.policy import decisions
 from mindspeed_tp_patches.policy.job import job
 from mindspeed_tp_patches.policy.provisional import Provisional
+from mindspeed_tp_patches.shards import stages
 from mindspeed_tp_patches.stand_ins import absent
 from mindspeed_tp_patches.training import model_flags
 from mindspeed_tp_patches.training.saved_run import SavedRun
@@ -68,6 +70,10 @@ def add_flags(call: Call) -> argparse.ArgumentParser:
 )
 def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     _adapt_to_device(args)
+    absent.relax_options(args, absent.OVERLAPS)
+    stages.lay_out_flags(args)
+    if length := args.seq_length:
+        context_parallel.check_length(length, args.context_parallel_size)
     grouped = args.moe_grouped_gemm
     # For grouped experts, Megatron asks for a GPU's compute capability.
     args.moe_grouped_gemm &= current_backend().runs_nvidia_libraries
@@ -87,6 +93,11 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     decision = _decide_provisionally(config, vocabulary, job.options)
     job.decision, job.resets_attention_mask = decision, args.reset_attention_mask
     job.provisional = Provisional(args, decisions.shape_of(config, ranks))
+    for conflict in (
+        decision.replaced if decision else ()
+    ):  # Megatron sets some up before the model.
+        vars(args).update(conflict.setting.instead)
+        environment.warn_once_per_job(conflict.as_log_line())
     _choose_core_attention(args, config)
     # Megatron's local checkpoints take per-rank formats only.
     is_local = args.non_persistent_ckpt_type == "local"
@@ -130,8 +141,8 @@ def _adapt_to_checkpoint(args: argparse.Namespace) -> None:
 
 def _choose_core_attention(args: argparse.Namespace, config: object) -> None:
     """Gives stock's layers our attention for flash attention, or for masks on middle stages."""
-    stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
-    needs_documents = args.reset_attention_mask and stages > 2
+    chunks = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
+    needs_documents = args.reset_attention_mask and chunks > 2
     is_local = args.transformer_impl == "local" or not has_te()
     can_fuse = is_local and not any(refusals.refused_settings(config))
     job.fuses_attention = can_fuse and (args.use_flash_attn or needs_documents)

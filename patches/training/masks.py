@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+import torch
 from megatron.core import parallel_state
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -85,19 +86,22 @@ def share_batch(
     return call(create_attention_mask_in_dataloader=False) | {KEY: masks[0]}
 
 
-@patch("megatron.core.utils:get_batch_on_this_cp_rank", reason="It splits the mask as a matrix.")
+@patch(
+    "megatron.core.utils:get_batch_on_this_cp_rank",
+    reason="It splits the mask as a matrix, and fails obscurely on a length that does not fit.",
+)
 def split_batch(
     call: Call,
     batch: dict[str, Any],
     cp_group: ProcessGroup | None = None,
     use_contiguous_cp: bool = False,
 ) -> dict[str, Any]:
-    mask = batch.get(KEY)
-    is_packed = batch.get("cu_seqlens") is not None
-    if not isinstance(mask, DocumentMask) or use_contiguous_cp or is_packed:
+    if use_contiguous_cp or batch.get("cu_seqlens") is not None:
         return call()
-    group = cp_group or parallel_state.get_context_parallel_group()
-    if group.size() == 1:
+    group, mask = cp_group or parallel_state.get_context_parallel_group(), batch.get(KEY)
+    for rows in filter(torch.is_tensor, map(batch.get, ("tokens", "input_ids", "labels"))):
+        context_parallel.check_length(rows.size(1), group.size())
+    if group.size() == 1 or not isinstance(mask, DocumentMask):
         return call()
     own = mask.like(mask.device, context_parallel.own_positions(mask.size(-1), group))
     if DocumentMask.is_unread(mask):

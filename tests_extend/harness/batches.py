@@ -97,16 +97,21 @@ def own_positions(lengths):
     return torch.cat([each[n] for each in chunks for n in (rank, -1 - rank)]).cuda()
 
 
+def own_context(batch):
+    """This context-parallel rank's part, as Megatron cuts it."""
+    names = inspect.signature(utils.get_batch_on_this_cp_rank).parameters
+    options = dict.fromkeys(names.keys() & {"is_hybrid_cp", "dynamic_cp"}, False)
+    options["cp_group"] = parallel_state.get_context_parallel_group()
+    return utils.get_batch_on_this_cp_rank(batch, **options)
+
+
 def _own_context(batch, counted):
     packing, mask = batch.get("packed_seq_params"), batch["attention_mask"]
     lengths = packing.cu_seqlens_q_padded.diff().tolist() if packing else [batch["labels"].size(1)]
     own = own_positions([length for length in lengths if length])
     cut = {name: batch[name][:, own] for name in batch.keys() & _PER_TOKEN}
     if isinstance(mask, DocumentMask):
-        names = inspect.signature(utils.get_batch_on_this_cp_rank).parameters
-        options = dict.fromkeys(names.keys() & {"is_hybrid_cp", "dynamic_cp"}, False)
-        options["cp_group"] = parallel_state.get_context_parallel_group()
-        cut |= utils.get_batch_on_this_cp_rank({"attention_mask": mask}, **options)
+        cut |= own_context({"attention_mask": mask})
     elif mask is not None and mask.dim() == 4 and mask.size(2) > 1:
         cut["attention_mask"] = mask[:, :, own]
     return batch | cut, counted if counted is ... else counted[:, own]
@@ -232,8 +237,9 @@ def _run(case, model, batch):
     return loss_by_rank_times_width(model(**batch | {"labels": None}), batch["labels"])
 
 
-def forward_step(case, batches, model):
-    batch, run = next(batches), partial(_run, case, model)
+def forward_step(case, batches, model, return_schedule_plan=False):
+    batch = next(batches)
+    run = partial(_run, case, model.build_schedule_plan if return_schedule_plan else model)
     tokens = batch.get("labels", batch.get("lm_labels", batch.get("x"))).numel()
     if case.documents in ("packed", "padded"):
         batch = _packed(batch, padded=case.documents == "padded")

@@ -9,7 +9,7 @@ TESTED = """
     apply_residual_connection_post_layernorm apply_rope_fusion attention_dropout
     attention_output_gate attn_logit_softcapping batch_p2p_comm bf16 bias_activation_fusion
     bias_dropout_fusion calculate_per_token_loss context_parallel_size cross_entropy_fusion_impl
-    cross_entropy_loss_fusion deallocate_pipeline_outputs deterministic_mode
+    cross_entropy_loss_fusion deallocate_pipeline_outputs delay_wgrad_compute deterministic_mode
     expert_model_parallel_size expert_tensor_parallel_size ffn_hidden_size finalize_model_grads_func
     fp16 fp32_residual_connection fp8 fp8_recipe gated_linear_unit gradient_accumulation_fusion
     hetereogenous_dist_checkpoint hidden_dropout hidden_size init_method_std kv_channels
@@ -25,7 +25,8 @@ TESTED = """
     mrope_section mtp_detach_heads mtp_loss_scaling_factor mtp_num_layers mtp_use_repeated_layer
     multi_latent_attention mup_base_head_dim mup_base_hidden_size mup_embedding_mult mup_output_mult
     no_rope_freq normalization num_attention_heads num_layers num_moe_experts num_query_groups
-    original_max_position_embeddings overlap_p2p_comm params_dtype perform_initialization
+    original_max_position_embeddings overlap_dispatch_backward_with_experts_wgrad
+    overlap_moe_expert_parallel_comm overlap_p2p_comm params_dtype perform_initialization
     persist_layer_norm pipeline_dtype pipeline_model_parallel_size q_lora_rank qk_head_dim
     qk_l2_norm qk_layernorm qk_pos_emb_head_dim recompute_granularity recompute_method
     recompute_modules recompute_num_layers rope_type rotary_interleaved sequence_parallel
@@ -84,6 +85,9 @@ UNAFFECTED = {
     """,
     "which optimizer a parameter gets that all ranks have whole": """
         moe_router_skip_muon
+    """,
+    "when the combined schedule frees memory, and its stream's priority": """
+        ep_overlap_early_attn_memory_release high_priority_a2a_comm_stream
     """,
     "how the data loader pads": """
         max_seq_length_per_sample pad_packed_seq_alignment
@@ -160,7 +164,7 @@ REFUSED_WITH = {
     "fp8_attention": """
         fp8_dot_product_attention fp8_multi_head_attention
     """,
-    "te_communication": """
+    "te_overlap": """
         tp_comm_atomic_ag tp_comm_atomic_rs tp_comm_bootstrap_backend tp_comm_bulk_dgrad
         tp_comm_bulk_wgrad tp_comm_overlap_ag tp_comm_overlap_disable_fc1
         tp_comm_overlap_disable_qkv tp_comm_overlap_rs tp_comm_overlap_rs_dgrad tp_comm_split_ag
@@ -175,9 +179,6 @@ REFUSED_WITH = {
         cpu_offloading_retain_pinned_cpu_buffers cpu_offloading_weights
         delta_offload_bytes_across_pp_ranks fine_grained_offloading_buffer_size_gib
         fine_grained_offloading_max_inflight_offloads min_offloaded_tensor_size offload_modules
-    """,
-    "combined_schedule": """
-        ep_overlap_early_attn_memory_release high_priority_a2a_comm_stream
     """,
     "gtp": """
         expert_tensor_parallel_num_weight_shards gtp_expert_remat_nccl_ub gtp_remat_nccl_ub

@@ -5,9 +5,14 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp_patches.engine.versions import Releases
+from tests_extend.commons import use_parallel
+from tests_extend.harness.batches import own_context
 from tests_extend.harness.cases import BF16, LLAMA, MOE, Case, Parallel
 from tests_extend.harness.draws import mtp_ignores_the_context_split
+from tests_extend.harness.launch_scripts import logged, needs_training, pretrain
+from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
     assert_matches_one_rank,
     assert_same_training,
@@ -15,7 +20,7 @@ from tests_extend.harness.training import (
     oracle,
     train,
 )
-from tests_extend.system_tests.test_expert_options import FIELDS
+from tests_extend.system_tests.test_expert_options import FIELDS, with_log
 
 pytestmark = [pytest.mark.parity, pytest.mark.by_version, pytest.mark.te]
 MTP = Case(config={"mtp_num_layers": 2, "mtp_loss_scaling_factor": 1.0}, lengths=(20,), steps=2)
@@ -70,3 +75,58 @@ def test_a_float32_residual(te_spec, config, pp):
     case = half.but(config={"fp32_residual_connection": True}, program=WatchesTheResidual())
     run = train(case, Parallel(2, pp=pp, sequence=True))
     assert gradient_error(run, oracle(exact)) <= 2 * gradient_error(oracle(half), oracle(exact))
+
+
+@pytest.mark.skipif(has_te(), reason="te/test_overlap.py has these.")
+def test_without_te_the_combined_schedule_runs_and_its_overlaps_are_off():
+    case = Case(config=MOE | BF16, te_spec=True, lengths=(13, 7), optimizer={"clip_grad": 1e9})
+    names = "overlap_moe_expert_parallel_comm", "delay_wgrad_compute", "tp_comm_overlap"
+    parallel = Parallel(2, sequence=True, ep=2, expert_tp=1)
+    run = train(case.but(config=dict.fromkeys(names, True)), parallel)
+    assert_same_training(run, train(case, parallel))
+
+
+UNEVEN_STAGES = {
+    "5 on 2": (5, {}, Parallel(2, pp=2, sequence=True), [3, 2]),
+    "4 on 3, on stock's layers": (4, {"mtp_num_layers": 1}, Parallel(pp=3), [1, 2, 1]),
+    "in chunks": (6, MOE | {"moe_layer_freq": 2}, Parallel(pp=2, chunks=2), [1, 2, 2, 1]),
+    "with the loss as a layer": (
+        4,
+        {"account_for_loss_in_pipeline_split": True},
+        Parallel(pp=2),
+        [3, 1],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNEVEN_STAGES)
+def test_layers_that_do_not_divide_by_the_stages(name):
+    layers, config, parallel, counts = UNEVEN_STAGES[name]
+    case = Case(layers=layers, lengths=(13, 13), steps=2, named_weights=True, config=config)
+    run, (line,) = with_log(case, parallel)
+    on_one_rank = case.but(config={"account_for_loss_in_pipeline_split": False})
+    assert_same_training(run, oracle(on_one_rank))
+    assert line.endswith(f"{layers} layers over {len(counts)} pipeline stages as {counts}.")
+
+
+def split_for_context_parallelism(length):
+    use_parallel(1, context_parallel_size=2)
+    with pytest.raises(ValueError, match=r"into 4 equal chunks.* 13 tokens.* such as 16"):
+        own_context({"tokens": torch.zeros(2, length)})
+
+
+def test_a_length_that_does_not_fit_context_parallelism():
+    run_on(2, split_for_context_parallelism, 13)
+
+
+@needs_training
+@pytest.mark.training
+@pytest.mark.long
+def test_a_launch_script_with_layers_and_tokens_that_do_not_divide():
+    flags = "--num-layers 5 --tp-comm-overlap --num-layers-per-virtual-pipeline-stage 2"
+    output = pretrain(flags, tp=2, pp=2)
+    assert output.count("splits 5 layers over 4 pipeline stages as [1, 2, 1, 1]") == 1
+    assert output.count("tp_comm_overlap=False") == 1
+    assert ("a sequence of 31" in output) == has_te()
+    assert logged(output)[3] < logged(output)[0]
+    assert "such as 32" in pretrain("--context-parallel-size 2", dp=2, code=1)

@@ -70,7 +70,7 @@ class TestRefusals(DistributedTest):
         config, spec = make_config(Case(config=MOE), 2), get_gpt_layer_local_spec(4)
         for entry in REFUSED.values():
             sizes = "expert width 19" if entry.needs is Needs.EXPERTS else "9 heads, 3 KV groups"
-            for name in entry.fields:
+            for name in () if entry.instead else entry.fields:
                 with refused(f"{name}=2.*{sizes}.* on 2 ranks.*{entry.hint}"):
                     GPTModel(config_with(config, **{name: 2}), spec, 101, 13)
 

@@ -11,12 +11,12 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from mindspeed_tp.layers.grouped import ShardedExperts
-from mindspeed_tp.layers.like_te.linear import EmptyExtraState, new_parameter
+from mindspeed_tp.layers.like_te.linear import LikeMegatronsLinears, new_parameter
 from mindspeed_tp.layers.linear import COLUMN_DIMS, ROW_DIMS
 from mindspeed_tp.ops.gemm import expert_gemm
 
 
-class _GroupedLinear(EmptyExtraState, torch.nn.Module):
+class _GroupedLinear(LikeMegatronsLinears, torch.nn.Module):
     """Stands in for TE's grouped linear, with equal shards. The dispatcher communicates."""
 
     split_dims: ClassVar[dict[str, int]]

@@ -24,8 +24,10 @@ def new_parameter(config: TransformerConfig, *shape: int) -> Any:
     return Parameter(torch.zeros(shape, dtype=config.params_dtype, device=device))
 
 
-class EmptyExtraState:
-    """A mixin for the `_extra_state` key, which checkpoints of Megatron's linears have."""
+class LikeMegatronsLinears:
+    """A mixin for the `_extra_state` key of their checkpoints, and for what a schedule calls."""
+
+    def backward_dw(self) -> None: ...
 
     def get_extra_state(self) -> None: ...
 
@@ -76,7 +78,7 @@ class UnalignedLayerNormColumnParallelLinear(_NormFirst, UnalignedColumnParallel
     """A norm and a column-parallel linear, for shards of any size."""
 
 
-class ReplicatedLinear(EmptyExtraState, MegatronModule):
+class ReplicatedLinear(LikeMegatronsLinears, MegatronModule):
     """Stands in for a `TELinear` in the mode `duplicated`: every rank has the whole weight."""
 
     def __init__(

@@ -10,6 +10,7 @@ from .cudnn import *  # noqa: F403
 from .fp8 import *  # noqa: F403
 from .norms import *  # noqa: F403
 from .optimizers import *  # noqa: F403
+from .overlap import *  # noqa: F403
 from .products import *  # noqa: F403
 from .router import *  # noqa: F403
 

@@ -1,6 +1,7 @@
 """cuBLAS goes by columns, so its `A @ B` is torch's `B @ A`."""
 
 from .fp8 import TORCH_TYPES, as_float, is_fp8, quantize
+from .overlap import CommOverlapType
 
 
 def _product(a, transpose_a, b, transpose_b):
@@ -28,14 +29,20 @@ def _write(out, result, accumulate):
 def generic_gemm(a, transpose_a, b, transpose_b, out, quantizer, dtype, bias, *more, **options):
     _, gelu, _, is_backward, _, _, accumulate, _ = more
     assert not gelu
-    assert options["comm_overlap"] is None
+    buffer, collective = options["comm_overlap"], options["comm_type"]
+    if buffer and collective == CommOverlapType.AG:
+        buffer.gather()
     result = options["alpha"] * _product(a, transpose_a, b, transpose_b)
     result, bias_gradient = _with_bias(result, b, bias, is_backward)
     if out is None:
         out = quantize(result.to(a.dtype if dtype is None else TORCH_TYPES[int(dtype)]), quantizer)
     else:
         _write(out, result, accumulate)
-    return out, bias_gradient, None, None
+    if buffer and collective == CommOverlapType.RS:
+        # In bulk, the buffer holds another GEMM's result.
+        whole = buffer.whole if options["bulk_overlap"] else out
+        buffer.reduce_scatter(whole, options["extra_output"])
+    return out, bias_gradient, None, options["extra_output"]
 
 
 def te_general_grouped_gemm(a, transpose_a, b, transpose_b, outs, dtype, counts, biases, *more):

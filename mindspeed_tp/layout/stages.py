@@ -1,0 +1,24 @@
+"""Splits layers over pipeline stages whose number they do not divide."""
+
+from __future__ import annotations
+
+
+def layers_by_stage(layers: int, stages: int, *, embedding: bool, loss: bool) -> list[int] | None:
+    """Returns each stage's layers, or None if they divide or are too few to give each stage one.
+
+    `embedding` and `loss` say whether those count as a layer of the first and of the last stage.
+    They cost time in any case, so those two stages are the last to get one layer more.
+    """
+    each, spare = divmod(layers + embedding + loss, stages)
+    if spare == 0 or each == 0:
+        return None
+    longer = [*range(1, stages - 1), 0][:spare]
+    counts = [each + (stage in longer) for stage in range(stages)]
+    counts[0] -= embedding
+    counts[-1] -= loss
+    return counts
+
+
+def as_layout(counts: list[int], mtp_layers: int) -> str:
+    """Returns Megatron's `pipeline_model_parallel_layout`, such as `Ettt|ttL`."""
+    return f"E{'|'.join('t' * count for count in counts)}{'m' * mtp_layers}L"

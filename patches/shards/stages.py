@@ -1,0 +1,83 @@
+"""Gives a pipeline whose stages do not divide the layers a layout, where stock would fail."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from functools import cache
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
+
+from mindspeed_tp import environment
+from mindspeed_tp.layout.stages import as_layout, layers_by_stage
+from mindspeed_tp_patches.engine import Call, patch
+
+#: The fields and flags with which a user places the layers, or has other kinds of layer.
+_OWN_PLACEMENT = [
+    "pipeline_model_parallel_layout",
+    "num_layers_in_first_pipeline_stage",
+    "num_layers_in_last_pipeline_stage",
+    "decoder_first_pipeline_num_layers",
+    "decoder_last_pipeline_num_layers",
+    "decoder_num_layers",
+    "is_hybrid_model",
+    "hybrid_layer_pattern",
+    "hybrid_override_pattern",
+]
+
+_log = cache(environment.warn_once_per_job)
+
+
+def _layout_for(settings: Any, chunks: int) -> str | None:
+    """Returns the layout for a config or flags, if they need one. It replaces two of them."""
+    ranks, layers = settings.pipeline_model_parallel_size, settings.num_layers
+    if ranks == 1 or not layers or any(getattr(settings, name, None) for name in _OWN_PLACEMENT):
+        return None
+    counts = layers_by_stage(
+        layers,
+        ranks * chunks,
+        embedding=settings.account_for_embedding_in_pipeline_split,
+        loss=settings.account_for_loss_in_pipeline_split,
+    )
+    if counts is None:
+        return None
+    settings.account_for_embedding_in_pipeline_split = False
+    settings.account_for_loss_in_pipeline_split = False
+    _log(f"mindspeed-tp splits {layers} layers over {len(counts)} pipeline stages as {counts}.")
+    return as_layout(counts, settings.mtp_num_layers or 0)
+
+
+def lay_out_config(config: TransformerConfig) -> None:
+    if layout := _layout_for(config, config.virtual_pipeline_model_parallel_size or 1):
+        ranks = config.pipeline_model_parallel_size
+        config.pipeline_model_parallel_layout = PipelineParallelLayerLayout.from_str(layout, ranks)
+
+
+def before_validation(config: TransformerConfig) -> None:
+    """With these options stock checks the layers at once. Other configs may never build a block."""
+    ends = config.account_for_embedding_in_pipeline_split, config.account_for_loss_in_pipeline_split
+    if config.virtual_pipeline_model_parallel_size or any(ends):
+        lay_out_config(config)
+
+
+def lay_out_flags(flags: Namespace) -> None:
+    chunks = flags.num_virtual_stages_per_pipeline_rank or 1
+    if (in_a_chunk := flags.num_layers_per_virtual_pipeline_stage) and flags.num_layers:
+        ends = (
+            flags.account_for_embedding_in_pipeline_split + flags.account_for_loss_in_pipeline_split
+        )
+        chunks = -(-(flags.num_layers + ends) // (in_a_chunk * flags.pipeline_model_parallel_size))
+    if layout := _layout_for(flags, chunks):
+        flags.pipeline_model_parallel_layout = layout
+        flags.num_virtual_stages_per_pipeline_rank = None
+        flags.num_layers_per_virtual_pipeline_stage = None
+
+
+@patch(
+    "megatron.core.transformer.transformer_block:get_num_layers_to_build",
+    reason="It needs layers that divide by the pipeline's stages.",
+)
+def layers_to_build(call: Call, config: TransformerConfig) -> int:
+    lay_out_config(config)
+    return call()
