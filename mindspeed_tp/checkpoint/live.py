@@ -49,6 +49,7 @@ def load_hf(model: Module | Sequence[Module], source: str | Path) -> None:
                 values = whole[region]
                 piece[: len(values)] = values
                 piece[len(values) :] = 0  # the vocabulary's padding
+    shards.write_back()
     weights.warn_of_left_out_parts()
 
 
@@ -113,10 +114,19 @@ class _Shards:
         from megatron.core.dist_checkpointing import dict_utils, mapping
         from megatron.core.utils import unwrap_model
 
+        from mindspeed_tp.layers.quantized import plain
+
         chunks = _chunks(model)
         described = {
             number: unwrap_model(chunk).sharded_state_dict() for number, chunk in enumerate(chunks)
         }
+        #: Each parameter that is stored in FP8, with the plain copy that stands in for it here.
+        self._quantized = []
+        for entry in dict_utils.nested_values(described):
+            parameter = getattr(entry, "data", None)
+            if isinstance(parameter, Tensor) and (copy := plain(parameter)) is not parameter:
+                self._quantized.append((parameter, copy))
+                entry.data = copy
         mapping.apply_factories(described)
         #: By key and place: each local shard, its slices, and whether it is the main replica.
         self.pieces = defaultdict(list)
@@ -134,6 +144,12 @@ class _Shards:
         dist.all_gather_object(of_all_ranks, local)
         self.shapes = {key: shape for each in of_all_ranks for key, (shape, _) in each.items()}
         self.dtypes = {key: dtype for each in of_all_ranks for key, (_, dtype) in each.items()}
+
+    def write_back(self) -> None:
+        from mindspeed_tp.layers.quantized import assign
+
+        for parameter, copy in self._quantized:
+            assign(parameter, copy)
 
     def gather(self, key: str, place: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
         """Returns the whole tensor on rank 0, trimmed to `shape`. All ranks must call it."""

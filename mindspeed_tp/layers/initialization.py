@@ -9,6 +9,7 @@ import torch
 from megatron.core.tensor_parallel import random
 from torch import Tensor
 
+from mindspeed_tp.layers import quantized
 from mindspeed_tp.layers.parameters import specs_of
 
 InitMethod = Callable[[Tensor], object]
@@ -32,13 +33,16 @@ def reset_parameters(layer: Any, init_method: InitMethod, expert: int | str = ""
     if layer.config.use_cpu_initialization:
         whole = torch.empty(spec.whole_shape(weight) if spec else weight.shape, dtype=torch.float32)
         init_method(whole)
-        weight.copy_(spec.shard(whole) if spec else whole)
+        quantized.assign(weight, spec.shard(whole) if spec else whole)
         return whole
     stream = []  # Megatron's default stream differs between TP ranks.
     if spec is None:
         stream = [random.get_data_parallel_rng_tracker_name()]
     elif getattr(layer, "is_expert", False):
         stream = [random.get_expert_parallel_rng_tracker_name()]
+    values = quantized.plain(weight)
     with random.get_cuda_rng_tracker().fork(*stream):
-        init_method(weight)
+        init_method(values)
+    if values is not weight:
+        quantized.assign(weight, values)
     return None

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mindspeed_tp.layers import quantized
 from mindspeed_tp.layout import Split, axes
 
 
@@ -65,6 +66,7 @@ class ShardSpec:
 
         One shard travels at a time, so that it needs little more memory than the result.
         """
+        own = quantized.plain(own)
         whole = own.new_empty(self.whole_shape(own))
         for rank, ranges in enumerate(self.ranges):
             if not any(ranges):  # HCCL takes no empty tensor.

@@ -111,7 +111,6 @@ OFF: dict[str, object] = {
 }
 #: The fields that `megatron.training` sets from a flag of another name.
 FLAGS = {
-    "fp8_param": "fp8_param_gather",
     "cpu_offloading": "cpu_offloading_num_layers",
     "use_kitchen": "kitchen_config_file",
     "quant_recipe": "te_precision_config_file",
@@ -171,9 +170,9 @@ REFUSED: dict[str, Refused] = {
         "A different shape per layer", Needs.ALL_BUT_VOCABULARY, "heterogeneous_block_specs"
     ),
     "quantisation": _option(
-        "FP4, FP8 parameters or other quantisation",
+        "FP4 or other quantisation",
         Needs.ALL_BUT_VOCABULARY,
-        "fp8_param fp4 use_kitchen quant_recipe",
+        "fp4 use_kitchen quant_recipe",
     ),
     "fp8_logits": _option(
         "FP8 in the output layer or the loss", Needs.ALL, "fp8_output_proj cross_entropy_mxfp8_grad"

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers import parameters, quantized
 from mindspeed_tp.layers.initialization import InitMethod
 from mindspeed_tp.layers.like_te.linear import ReplicatedLinear
 from mindspeed_tp.layers.shard_spec import ShardSpec
@@ -45,7 +45,7 @@ def gather(parameter: Tensor, values: Tensor | None = None) -> Tensor:
     """
     spec, own = _spec(parameter), parameter if values is None else values
     _require_shape(own, parameter.shape, "values")
-    return spec.gather(own) if spec else own.detach().clone()
+    return spec.gather(own) if spec else quantized.plain(own).detach().clone()
 
 
 def linear_like(

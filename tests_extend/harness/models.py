@@ -23,6 +23,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.layers import quantized
 from mindspeed_tp.layers.sharded import ShardedLayer
 from tests_extend.harness import config_fields, other_models, shards
 from tests_extend.harness.te_attention import ReferenceAttention, te_is_the_oracle
@@ -155,6 +156,7 @@ def perturb(chunks, matrices=False):
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             noise = torch.randn(shards.whole_shape(parameter, dim, partition), generator=generator)
             drawn = parameter.dim() > 1 or name.endswith(("softmax_offset", "router.bias"))
-            if drawn and matrices:
-                parameter.data.zero_()
-            parameter.data += 0.2 * shards.own_part(noise, dim, partition, name).to(parameter)
+            own = 0.2 * shards.own_part(noise, dim, partition, name).to(
+                parameter.device, parameter.dtype
+            )
+            quantized.assign(parameter, own if drawn and matrices else parameter.detach() + own)

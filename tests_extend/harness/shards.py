@@ -7,6 +7,7 @@ from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 
 from mindspeed_tp.layers.parameters import spec_of
+from mindspeed_tp.layers.quantized import plain
 from mindspeed_tp.layers.shard_spec import strided
 from mindspeed_tp.layout import Split
 from tests_extend.harness.user_programs import WRAPPED
@@ -99,7 +100,7 @@ def snapshot(chunks, read=lambda parameter: parameter):
 
 def _to_wire(tensor):
     """NumPy pickles far faster than torch, and float64 holds every other type exactly."""
-    return tensor.detach().cpu().double().numpy().copy()
+    return plain(tensor).detach().cpu().double().numpy().copy()
 
 
 def assemble(snapshots):

@@ -83,6 +83,17 @@ def _of_any_sizes(original: Callable[..., Any]) -> Callable[..., Any]:
     return all_gather
 
 
+def _as_bytes(original: Callable[..., Any]) -> Callable[..., Any]:
+    """gloo would cast all tensors of a coalesced gather to one dtype, as bf16 beside FP8."""
+
+    def gather(group: object, outputs: list[Tensor], inputs: list[Tensor], *options: Any) -> Any:
+        if len({each.dtype for each in inputs}) > 1:
+            outputs, inputs = ([t.view(torch.uint8) for t in each] for each in (outputs, inputs))
+        return original(group, outputs, inputs, *options)
+
+    return gather
+
+
 def _comparing_first(original: Callable[..., Any]) -> Callable[..., Any]:
     """Compares the ranks' set-up before gloo connects, which would hang if a rank is on a GPU.
 
@@ -113,4 +124,6 @@ def redirections() -> list[Redirection]:
     if torch.__version__ < "2.13":
         wrappers["all_reduce"] = averaging(dist.all_reduce)
     helper = wrap(dist.distributed_c10d, "_new_process_group_helper", _comparing_first)
-    return helper + in_each((dist, dist.distributed_c10d), wrappers)
+    name = "all_gather_single" if torch.__version__ >= "2.13" else "allgather_into_tensor"
+    coalesced = wrap(dist.ProcessGroup, f"{name}_coalesced", _as_bytes)
+    return helper + coalesced + in_each((dist, dist.distributed_c10d), wrappers)

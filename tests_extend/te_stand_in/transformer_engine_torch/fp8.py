@@ -56,7 +56,10 @@ def quantize(x, quantizer, out=None, noop=None):
     raw = raw.contiguous()
     transposed = fp8_transpose(raw, quantizer.dtype) if quantizer.columnwise_usage else None
     if out is not None:
-        out._data, out._scale_inv = raw, 1 / scale
+        if out._data is None:
+            out._data = raw
+        out._data.data.copy_(raw.view(out._data.shape))  # It may lie in DDP's buffer.
+        out._scale_inv = 1 / scale
         out._transpose, out._transpose_invalid = transposed, transposed is None
         return out
     fields = {
@@ -71,12 +74,23 @@ def quantize(x, quantizer, out=None, noop=None):
     return Float8Tensor(shape=x.shape, dtype=x.dtype, **fields)
 
 
+def compute_amax(x, amax):
+    amax.copy_(x.detach().float().abs().max())
+
+
+def multi_tensor_compute_scale_and_scale_inv(chunk, overflow, lists, largest, powers, epsilon):
+    assert not powers
+    for amax, scale, inverse in zip(*lists, strict=True):
+        scale.copy_((largest / amax.clamp(min=epsilon)).where(amax > 0, 1.0))
+        inverse.copy_(1 / scale)
+
+
 def dequantize(tensor, dtype):
     return as_float(tensor).to(TORCH_TYPES[int(dtype)])
 
 
 def fp8_transpose(raw, dtype, out=None):
-    return raw.movedim(-1, 0).contiguous()
+    return raw.movedim(-1, 0).contiguous() if out is None else out.copy_(raw.movedim(-1, 0))
 
 
 def bgrad_quantize(gradient, quantizer):
