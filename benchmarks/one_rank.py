@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 _fake_reduce_scatter = dist.ProcessGroup._reduce_scatter_base
@@ -26,10 +27,10 @@ def become(rank: int, ranks: int) -> None:
 
 
 def _all_to_all(incoming: Any, outgoing: Any, source: Any, to: Any, *args: Any, **more: Any) -> Any:
-    """The fake group fills the output from the input, so it rejects an empty input."""
+    """The fake group fills the output from the input, so it rejects an empty real input."""
     if incoming.is_cuda:  # GEMMs run faster on the NaNs that unwritten memory may hold.
         incoming.normal_()
-    if not outgoing.numel():
+    if not outgoing.numel() and not isinstance(outgoing, FakeTensor):
         outgoing, to = incoming, source
     return dist.distributed_c10d.all_to_all_single(incoming, outgoing, source, to, *args, **more)
 
