@@ -35,6 +35,7 @@ from mindspeed_tp.ops.attention import alibi, all_keys
 from mindspeed_tp.ops.attention.document_mask import with_longer_last
 from mindspeed_tp.ops.attention.documents import one_by_one
 from mindspeed_tp.ops.attention.fused import FusedAttention, end_to_end, side_by_side
+from mindspeed_tp.ops.attention.largest_logits import largest_logits
 from mindspeed_tp.ops.attention.load_balanced import attend_together
 from mindspeed_tp.ops.attention.masks import Grid, Mask, Packing, Window
 from mindspeed_tp.ops.attention.soft_cap import capped
@@ -43,6 +44,8 @@ from mindspeed_tp.ops.padding import with_rows
 from mindspeed_tp.ops.parts import zeros_from
 from mindspeed_tp.ops.pass_cache import cached_for
 
+#: The options for which core attention records each head's largest logit.
+RECORDING_LOGITS = ("qk_clip", "log_max_attention_logit")
 #: Megatron's name for the attention sinks, of which each head has one.
 SINKS = "softmax_offset"
 #: `kernels(mask, task, query, key, value, *sinks)` returns `[rows, batch, heads x size]`.
@@ -93,6 +96,9 @@ class UnalignedDotProductAttention(UnfusedAttention):
         self._alibi_slopes: Tensor | None = None
         self._projections = cost.projections(layout)
         self.load_balancing = environment.load_balancing()
+        self.records_logits = records_logits(config)
+        #: `[own heads]`. `qk_clip` reads and resets it, under this name of TE's.
+        self.current_max_attn_logits: Tensor | None = None
         self.softmax_offset = self._make_sinks()
         by_head = replace(rows(self.layout.heads), group=self.tp_group, axis=axes.HEADS)
         parameters.register(self, {SINKS: by_head})
@@ -195,6 +201,8 @@ class UnalignedDotProductAttention(UnfusedAttention):
             inputs.append(self.softmax_offset)
         if dtype := autocast_dtype(query):
             inputs = [each.to(dtype) for each in inputs]
+        if self.records_logits:
+            self._record_logits(mask, inputs[0], inputs[1], found)
         if not any(each.spans for each in found):
             return self._own_columns(_zero_output(*inputs))
 
@@ -217,6 +225,14 @@ class UnalignedDotProductAttention(UnfusedAttention):
         # Other ranks may have no hooks and rely on this one's tasks, so keep those in the graph.
         hooked = self._attend_hooked(mask, query, key, value, documents)
         return torch.where(hooked.new_ones((), dtype=torch.bool), hooked, output)
+
+    def _record_logits(
+        self, mask: Mask, query: Tensor, key: Tensor, documents: tuple[Document, ...]
+    ) -> None:
+        key = repeat_groups(key.detach(), self.layout.group_sizes(self.heads))
+        products = largest_logits(self.of_heads(mask, self.heads), query, key, documents)
+        found, earlier = products.float() * self.softmax_scale, self.current_max_attn_logits
+        self.current_max_attn_logits = found if earlier is None else found.maximum(earlier)
 
     def _balancing_cost(self, mask: Mask, query: Tensor, is_hooked: bool) -> Cost | None:
         """Returns what load balancing costs this call, or None if it is off."""
@@ -319,6 +335,10 @@ class UnalignedDotProductAttention(UnfusedAttention):
             or bool(softmax.window_size or softmax.scale)
             or user_code.runs_user_code(self.attention_dropout, torch.nn.Dropout)
         )
+
+
+def records_logits(config: TransformerConfig) -> bool:
+    return any(getattr(config, name, False) for name in RECORDING_LOGITS)
 
 
 def _end_to_end(mask: Mask, documents: tuple[Document, ...]) -> tuple[Document, ...]:

@@ -153,9 +153,6 @@ REFUSED: dict[str, Refused] = {
         """mtp_standalone mtp_kl_loss_weight mtp_hsm mtp_loss_early_backward
         freeze_base_model_for_mtp""",
     ),
-    "attention_logits": _option(
-        "Clipping or logging attention logits", Needs.ATTENTION, "qk_clip log_max_attention_logit"
-    ),
     "attention_variants": _architecture(
         "Sparse attention, linear attention or Mamba",
         Needs.ALL_BUT_VOCABULARY,

@@ -55,6 +55,7 @@ REDUCE_SUMS_A_COPY = Releases(before="0.19")
 # Attention
 RANKS_CAN_SHARE_A_GROUP = Releases(since="0.16")
 SPLITS_GATES_OF_SHARED_GROUPS = Releases(since="0.17")
+HAS_QK_CLIP = Releases(since="0.16")
 WINDOW_REPLACES_MASK = Releases(before="0.20")
 SINKS_ARE_NOT_MARKED_AS_SPLIT = Releases(before="0.21")
 MLA_RESOLVES_ITS_NORMS = Releases(since="0.19")

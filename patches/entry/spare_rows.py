@@ -25,6 +25,7 @@ from torch.nn import Module
 from mindspeed_tp.backends.from_host import to_device
 from mindspeed_tp.collectives import forward_context, sequence
 from mindspeed_tp.collectives.strategies import Padded, strategy_for
+from mindspeed_tp.layers.attention import records_logits
 from mindspeed_tp.layers.linear import gemm_is_patched
 from mindspeed_tp.layers.parameters import weight_spec
 from mindspeed_tp.layers.state import decision_of
@@ -86,6 +87,8 @@ def _suits(call: Call, block: TransformerBlock, rows: object, split: Split) -> b
     if units and fp8.padded_rows(split.largest, rows.size(1), split.ranks, units) > split.largest:
         return False  # Each rank needs spare rows, so most would lie inside the sequence.
     if config.context_parallel_size > 1 or (config.window_size or CAUSAL)[1] != 0:
+        return False
+    if records_logits(config):  # The spare rows' queries would count.
         return False
     # For an input with no gradient, our GEMM skips a gather in backward that stock's makes.
     if torch.is_grad_enabled() and not rows.requires_grad:

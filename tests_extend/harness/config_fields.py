@@ -13,9 +13,9 @@ TESTED = """
     expert_model_parallel_size expert_tensor_parallel_size ffn_hidden_size finalize_model_grads_func
     fp16 fp32_residual_connection fp8 fp8_param fp8_recipe gated_linear_unit
     gradient_accumulation_fusion hetereogenous_dist_checkpoint hidden_dropout hidden_size
-    init_method_std kv_channels kv_lora_rank layernorm_zero_centered_gamma masked_softmax_fusion
-    moe_apply_probs_on_input moe_aux_loss_coeff moe_enable_routing_replay moe_expert_capacity_factor
-    moe_ffn_hidden_size moe_grouped_gemm moe_latent_size moe_layer_freq
+    init_method_std kv_channels kv_lora_rank layernorm_zero_centered_gamma log_max_attention_logit
+    masked_softmax_fusion moe_apply_probs_on_input moe_aux_loss_coeff moe_enable_routing_replay
+    moe_expert_capacity_factor moe_ffn_hidden_size moe_grouped_gemm moe_latent_size moe_layer_freq
     moe_pad_expert_input_to_capacity moe_router_aux_loss_fusion moe_router_bias_update_rate
     moe_router_dtype moe_router_enable_expert_bias moe_router_fusion moe_router_group_topk
     moe_router_load_balancing_type moe_router_num_groups moe_router_padding_for_quantization
@@ -27,12 +27,12 @@ TESTED = """
     no_rope_freq normalization num_attention_heads num_layers num_moe_experts num_query_groups
     original_max_position_embeddings overlap_dispatch_backward_with_experts_wgrad
     overlap_moe_expert_parallel_comm overlap_p2p_comm params_dtype perform_initialization
-    persist_layer_norm pipeline_dtype pipeline_model_parallel_size q_lora_rank qk_head_dim
-    qk_l2_norm qk_layernorm qk_pos_emb_head_dim recompute_granularity recompute_method
-    recompute_modules recompute_num_layers rope_type rotary_interleaved sequence_parallel
-    softmax_scale softmax_type tensor_model_parallel_size transformer_impl use_cpu_initialization
-    use_mup v_head_dim variable_seq_lengths virtual_pipeline_model_parallel_size
-    window_attn_skip_freq window_size
+    persist_layer_norm pipeline_dtype pipeline_model_parallel_size q_lora_rank qk_clip qk_clip_alpha
+    qk_clip_threshold qk_head_dim qk_l2_norm qk_layernorm qk_pos_emb_head_dim recompute_granularity
+    recompute_method recompute_modules recompute_num_layers rope_type rotary_interleaved
+    sequence_parallel softmax_scale softmax_type tensor_model_parallel_size transformer_impl
+    use_cpu_initialization use_mup v_head_dim variable_seq_lengths
+    virtual_pipeline_model_parallel_size window_attn_skip_freq window_size
 """
 
 #: By the reason why the split does not matter to them.
@@ -119,9 +119,6 @@ REFUSED_WITH = {
     """,
     "mtp_variants": """
         mtp_kd_logit_temperature mtp_kd_loss_scale
-    """,
-    "attention_logits": """
-        qk_clip_alpha qk_clip_threshold
     """,
     "attention_variants": """
         csa_compress_ratios csa_compress_rotary_base csa_dense_mode csa_window_size

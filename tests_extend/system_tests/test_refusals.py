@@ -76,9 +76,9 @@ class TestRefusals(DistributedTest):
 
     def test_a_feature_is_refused_only_once_a_length_is_uneven(self):
         model = model_of(EVEN, sequence=True)
-        model.config.log_max_attention_logit = True
+        model.config.test_mode = True
         model(**make_batch(EVEN, 0, 0))
-        with refused("log_max_attention_logit=True.*a sequence of 13 on 2 ranks"):
+        with refused("test_mode=True.*a sequence of 13 on 2 ranks"):
             model(**make_batch(EVEN.but(lengths=(13,)), 0, 0))
 
     @pytest.mark.parametrize("argument", ["inference_context", "inference_params"])

@@ -19,7 +19,11 @@ from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
 from mindspeed_tp import environment
 from mindspeed_tp.layers import parameters
-from mindspeed_tp.layers.attention import UnalignedDotProductAttention, repeat_groups
+from mindspeed_tp.layers.attention import (
+    RECORDING_LOGITS,
+    UnalignedDotProductAttention,
+    repeat_groups,
+)
 from mindspeed_tp.layers.mask_rules import MaskRules
 from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layers.te import calls
@@ -56,6 +60,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
             **nominal_sizes(
                 layout.ranks, num_attention_heads=len(heads), num_query_groups=sum(copies)
             ),
+            **dict.fromkeys(RECORDING_LOGITS, False),
             window_size=None,
             # TE requires this to match its environment variable. It does not change the result.
             apply_query_key_layer_scaling=bool(int(os.getenv("NVTE_APPLY_QK_LAYER_SCALING", "0"))),
@@ -70,6 +75,15 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         self.layout, self.softmax_offset = layout.attention, self.by_torch.softmax_offset
         del self.by_torch.softmax_offset
         parameters.register(self, parameters.specs_of(self.by_torch))
+
+    @property
+    def current_max_attn_logits(self) -> Tensor | None:
+        """`by_torch` records these for all calls, whichever rank or kernel computes them."""
+        return self.by_torch.current_max_attn_logits
+
+    @current_max_attn_logits.setter
+    def current_max_attn_logits(self, logits: Tensor | None) -> None:
+        self.by_torch.current_max_attn_logits = logits
 
     def forward(
         self,
@@ -135,7 +149,13 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
             with fp8_autocast(enabled=False):
                 return self._run_te(call, qkv, sinks)
         attributes, groups = self.__dict__, qkv[1].size(-2)
-        fixed = {name: attributes[name] for name in attributes.keys() & {"softmax_offset"}}
+        fixed = {
+            name: attributes[name] for name in attributes.keys() & {"softmax_offset", "config"}
+        }
+        if self.by_torch.records_logits:
+            attributes["config"] = config_with(
+                self.config, **dict.fromkeys(RECORDING_LOGITS, False)
+            )
         attributes.update(
             window_size=call.window, num_gqa_groups_per_partition=groups, softmax_offset=sinks
         )
