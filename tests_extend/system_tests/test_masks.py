@@ -11,7 +11,7 @@ from mindspeed_tp import UnsupportedError
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.collectives import forward_context
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
-from mindspeed_tp.ops.attention import masks
+from mindspeed_tp.ops.pass_cache import cached_for
 from tests_extend.commons import assert_close
 from tests_extend.harness.cases import EVEN, Parallel
 from tests_extend.harness.causality import assert_causal, is_causal
@@ -137,14 +137,14 @@ def test_a_mask_on_a_device_is_read_again_only_after_an_edit():
         is_cpu = False
 
     mask = torch.zeros(3).as_subclass(OnADevice)
-    with forward_context.changed(masks={}):
-        assert masks.cached_for([mask], "sum", lambda: 1) == 1
-        assert masks.cached_for([mask.detach()], "sum", lambda: 2) == 1
+    with forward_context.changed(cache={}):
+        assert cached_for([mask], "sum", lambda: 1) == 1
+        assert cached_for([mask.detach()], "sum", lambda: 2) == 1
         mask[0] = 1
-        assert masks.cached_for([mask], "sum", lambda: 3) == 3
+        assert cached_for([mask], "sum", lambda: 3) == 3
         with torch.inference_mode():
             unversioned = mask.clone()
-        assert [masks.cached_for([unversioned], "sum", lambda n=n: n) for n in (4, 5)] == [4, 5]
+        assert [cached_for([unversioned], "sum", lambda n=n: n) for n in (4, 5)] == [4, 5]
 
 
 @without_te
