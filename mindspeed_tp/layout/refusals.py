@@ -402,7 +402,7 @@ def refused_settings(config: object) -> Iterator[Setting]:
                 yield Setting(key, f"{name}={value!r}")
 
 
-def check_config(config: object, reasons: Reasons, axis: str = axes.ANY) -> None:
+def check_config(config: object, reasons: Reasons, axis: str = axes.TOKENS) -> None:
     """Raises if `config` turns on a feature that needs stock's layers along `axis`."""
     settings = refused_settings(config)
     refuse_all([Conflict(each, reasons) for each in settings if each.needs_equal(axis)])

@@ -57,7 +57,7 @@ class TestFallbacks(DistributedTest):
 
     def test_what_our_layers_refuse_gets_stocks_local_ones(self):
         use_parallel()
-        config = make_config(EVEN, 2, sequence=True, mlp_chunks_for_prefill=2)
+        config = make_config(EVEN, 2, sequence=True, moe_token_dropping=True)
         model = GPTModel(config, get_gpt_decoder_block_spec(config, True), 96, 12).cuda()
         assert decision_of(model) is None
         assert model(**make_batch(EVEN, 0, 0)).isfinite().all()

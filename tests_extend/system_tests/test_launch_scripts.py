@@ -73,5 +73,5 @@ def test_8_experts_and_2_heads_on_3_ranks_resume_on_2(tmp_path):
 
 
 def test_options_that_need_even_shards_are_refused():
-    output = pretrain("--tp-comm-overlap", tp=2, code=1)
-    assert "tp_comm_overlap=True) is not supported with uneven shards (9 heads" in output
+    output = pretrain("--test-mode", tp=2, code=1)
+    assert "test_mode=True) is not supported with uneven shards (9 heads" in output

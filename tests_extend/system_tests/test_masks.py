@@ -30,7 +30,7 @@ without_te = pytest.mark.skipif(has_te(), reason="TE is installed")
 SP = Parallel(2, sequence=True)
 TE = UNEVEN.but(te_spec=True, steps=1)
 # The unaligned layers refuse this option, so TE's spec falls back to stock's local layers.
-FALLBACK = EVEN.but(te_spec=True, steps=1, config={"mlp_chunks_for_prefill": 2})
+FALLBACK = EVEN.but(te_spec=True, steps=1, config={"moe_token_dropping": True})
 READABLE = ["causal", "open", "no padding", "right padding", "keys only", "square", "random"]
 
 
