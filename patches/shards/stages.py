@@ -62,16 +62,22 @@ def before_validation(config: TransformerConfig) -> None:
 
 
 def lay_out_flags(flags: Namespace) -> None:
-    chunks = flags.num_virtual_stages_per_pipeline_rank or 1
-    if (in_a_chunk := flags.num_layers_per_virtual_pipeline_stage) and flags.num_layers:
-        ends = (
-            flags.account_for_embedding_in_pipeline_split + flags.account_for_loss_in_pipeline_split
+    ranks, in_a_chunk = (
+        flags.pipeline_model_parallel_size,
+        flags.num_layers_per_virtual_pipeline_stage,
+    )
+    if in_a_chunk and flags.num_layers and ranks > 1:
+        layers = flags.num_layers + flags.account_for_embedding_in_pipeline_split
+        chunks, spare = divmod(
+            layers + flags.account_for_loss_in_pipeline_split, in_a_chunk * ranks
         )
-        chunks = -(-(flags.num_layers + ends) // (in_a_chunk * flags.pipeline_model_parallel_size))
-    if layout := _layout_for(flags, chunks):
+        if spare:
+            _log(f"mindspeed-tp takes {chunks + 1} chunks a rank, of at most {in_a_chunk} layers.")
+            flags.num_virtual_stages_per_pipeline_rank = chunks + 1
+            flags.num_layers_per_virtual_pipeline_stage = None
+    if layout := _layout_for(flags, flags.num_virtual_stages_per_pipeline_rank or 1):
         flags.pipeline_model_parallel_layout = layout
         flags.num_virtual_stages_per_pipeline_rank = None
-        flags.num_layers_per_virtual_pipeline_stage = None
 
 
 @patch(

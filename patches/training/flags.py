@@ -11,7 +11,6 @@ from typing import Any
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.backends.libraries import has_te
-from mindspeed_tp.collectives import context_parallel
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.layers.sharded import config_with
@@ -72,8 +71,6 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     _adapt_to_device(args)
     absent.relax_options(args, absent.OVERLAPS)
     stages.lay_out_flags(args)
-    if length := args.seq_length:
-        context_parallel.check_length(length, args.context_parallel_size)
     grouped = args.moe_grouped_gemm
     # For grouped experts, Megatron asks for a GPU's compute capability.
     args.moe_grouped_gemm &= current_backend().runs_nvidia_libraries

@@ -95,13 +95,18 @@ def split_batch(
     batch: dict[str, Any],
     cp_group: ProcessGroup | None = None,
     use_contiguous_cp: bool = False,
+    is_hybrid_cp: bool = False,
+    dynamic_cp: bool = False,
 ) -> dict[str, Any]:
     if use_contiguous_cp or batch.get("cu_seqlens") is not None:
         return call()
     group, mask = cp_group or parallel_state.get_context_parallel_group(), batch.get(KEY)
-    for rows in filter(torch.is_tensor, map(batch.get, ("tokens", "input_ids", "labels"))):
-        context_parallel.check_length(rows.size(1), group.size())
-    if group.size() == 1 or not isinstance(mask, DocumentMask):
+    if group.size() == 1:
+        return call()
+    if not (is_hybrid_cp or dynamic_cp):  # Those take a group of their own for each batch.
+        for rows in filter(torch.is_tensor, map(batch.get, ("tokens", "input_ids", "labels"))):
+            context_parallel.check_length(rows.size(1), group.size())
+    if not isinstance(mask, DocumentMask):
         return call()
     own = mask.like(mask.device, context_parallel.own_positions(mask.size(-1), group))
     if DocumentMask.is_unread(mask):

@@ -129,4 +129,3 @@ def test_a_launch_script_with_layers_and_tokens_that_do_not_divide():
     assert output.count("tp_comm_overlap=False") == 1
     assert ("a sequence of 31" in output) == has_te()
     assert logged(output)[3] < logged(output)[0]
-    assert "such as 32" in pretrain("--context-parallel-size 2", dp=2, code=1)
