@@ -84,7 +84,7 @@ LLAVA_NEEDS_AN_EVEN_SEQUENCE = Releases(before="0.19")
 # Optimizers and wrappers
 OPTIMIZER_READS_PADDED_OFFSETS = Releases(before="0.20")
 HAS_MUON = Releases(since="0.16")
-MUON_HAS_OWN_BUILDER = Releases(before="0.17")
+MUON_HAS_OWN_BUILDER = Releases(since="0.16", before="0.17")
 MUON_OWNERS_FOLLOW_THE_BUFFER = Releases(since="0.18")
 FSDP_IS_A_CLASS = Releases(before="0.21")
 FSDP_IS_A_FUNCTION = Releases(since="0.21")
