@@ -24,6 +24,8 @@ from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layout import ModelShape
 
 RANKS = 8
+#: One with 4 heads, one with 3 and their K and V, and the last, which has the spare rows.
+KINDS_OF_RANK = (0, 1, RANKS - 1)
 #: Qwen2.5-7B's heads, and the same padded for stock.
 QWEN = ModelShape(64, 28, 4, 16, ffn=128, gated=True, vocabulary=256)
 PADDED = replace(QWEN, heads=32, groups=8)
@@ -137,7 +139,7 @@ def of_rank(rank: int, stock: bool) -> dict[str, dict[str, Counter[str]]]:
 
 def measure() -> dict[str, dict[str, dict[str, float]]]:
     """Returns for each input the totals of stock and of our busiest rank."""
-    runs = {"stock": [of_rank(0, True)], "ours": [of_rank(rank, False) for rank in range(RANKS)]}
+    runs = {"stock": [of_rank(0, True)], "ours": [of_rank(rank, False) for rank in KINDS_OF_RANK]}
     return {
         name: {
             code: {kind: max(each[name][kind].total() for each in ranks) for kind in ranks[0][name]}

@@ -52,6 +52,7 @@ def test_our_te_layers_run_beside_padded_stock_with_te():
 
 
 @pytest.mark.te
+@pytest.mark.long
 @pytest.mark.skipif(not has_te(), reason="needs Transformer Engine")
 def test_a_layer_costs_the_host_little_more_than_padded_stock(tmp_path):
     output = run(sys.executable, "-m", "benchmarks", "--suites=host", "--out", tmp_path, cwd=ROOT)

@@ -128,6 +128,7 @@ class WatchedOnOneRank:
         assert len(inputs[0]) in self.lengths
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", PADS)
 def test_the_ranks_need_not_agree(name):
     program = WatchedOnOneRank(0, PADS[name].lengths)
