@@ -90,8 +90,9 @@ if "moe_use_norm_before_up_proj" in FIELDS:
 def test_latent_experts(layout, grouped):
     """Stock has them only with TE. Without it, the oracle is this plugin on one rank."""
     changes, parallel = LAYOUTS[layout]
-    # Only whole experts can have biases, and only without shared ones.
-    more = {"add_bias_linear": True} if parallel.ep > 1 else SHARED
+    # Only whole experts can have biases, and only without shared ones. Stock's sequential ones add
+    # them in place to a view, which fails with TE 2.18.
+    more = {"add_bias_linear": True} if parallel.ep > 1 and grouped else SHARED
     config = LATENT | more | {"moe_grouped_gemm": grouped}
     case = BASE.but(config=config, te_spec=True, **changes)
     run = train(case, parallel)
