@@ -159,15 +159,10 @@ def _another_layout(case, parallel, chance):
     return chance.choice(fitting) if fitting else None
 
 
-def mtp_ignores_the_context_split(config):
-    """Before 0.21, stock divides that loss by each context-parallel rank's own tokens."""
-    is_a_plain_sum = config.get("calculate_per_token_loss") and Releases(before="0.17").hold()
-    return is_a_plain_sum or Releases(since="0.21").hold()
-
-
 def _with_recipe_options(job, chance):
     case, parallel, resumed = job
-    if parallel.cp > 1 and not mtp_ignores_the_context_split(case.config):
+    # Before 0.21, stock divides that loss by each context-parallel rank's own tokens.
+    if parallel.cp > 1 and Releases(before="0.21").hold():
         case = replace(case, config={k: v for k, v in case.config.items() if "mtp" not in k})
     if case.kind == "gpt" and Releases(since="0.17").hold() and _one_in(chance, 6):
         case = case.but(config={"use_mup": True, "mup_base_hidden_size": 8, "mup_output_mult": 2.0})
@@ -179,7 +174,9 @@ def _with_recipe_options(job, chance):
         config = chance.choice(ROUTING_BY_RANK) | {"moe_token_dispatcher_type": "alltoall"}
         # With padding to capacity, stock needs replicas of one length.
         lengths = case.lengths[:1] * len(case.lengths)
-        case, resumed = case.but(config=config, routed_on=parallel.tp, lengths=lengths), None
+        batch = max(case.batch, 2)  # For a single token, Sinkhorn makes all experts tie.
+        case = case.but(config=config, routed_on=parallel.tp, lengths=lengths, batch=batch)
+        resumed = None
     elif has_te() and _one_in(chance, 2):
         case = case.but(config={"moe_router_fusion": True})
     return Job(case, parallel, resumed)

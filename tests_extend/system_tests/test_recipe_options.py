@@ -10,7 +10,6 @@ from mindspeed_tp_patches.engine.versions import Releases
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import own_context
 from tests_extend.harness.cases import BF16, LLAMA, MOE, Case, Parallel
-from tests_extend.harness.draws import mtp_ignores_the_context_split
 from tests_extend.harness.launch_scripts import logged, needs_training, pretrain
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
@@ -30,7 +29,8 @@ MTP = Case(config={"mtp_num_layers": 2, "mtp_loss_scaling_factor": 1.0}, lengths
 @pytest.mark.parametrize("config", [{}, MOE], ids=["dense", "experts"])
 def test_multi_token_prediction_with_context_parallelism(config, per_token):
     case = MTP.but(config=config | {"calculate_per_token_loss": per_token})
-    is_exact = mtp_ignores_the_context_split(case.config)
+    # Before 0.21, stock divides that loss by each context-parallel rank's own tokens.
+    is_exact = Releases(since="0.21").hold() or (per_token and Releases(before="0.17").hold())
     expected = oracle(case) if is_exact else train(case, Parallel(cp=2))
     assert_same_training(train(case, Parallel(3, cp=2, sequence=True)), expected)
     assert gradient_error(expected, oracle(case)) < 0.05
