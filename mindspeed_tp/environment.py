@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Collection
 from contextlib import suppress
+from functools import cache
 from math import floor
 
 DEVICE = "MINDSPEED_TP_DEVICE"
@@ -77,3 +78,7 @@ def is_first_rank() -> bool:
 def warn_once_per_job(message: str) -> None:
     if is_first_rank():
         logger.warning(message)
+
+
+#: The same, for a line that every layer or every config would otherwise repeat.
+warn_without_repeating = cache(warn_once_per_job)

@@ -29,9 +29,9 @@ OTHERS = "Refuses a model that is not made of transformer blocks."
 _WITH_OTHER_BLOCKS = {"MambaModel", "HybridModel"}
 
 
-def _refuse(key: str, *models: Module | None, setting: str | None = None) -> None:
+def _refuse(key: str, *models: Module | None) -> None:
     if reasons := modules.reasons_in(*(model for model in models if model is not None)):
-        raise refusals.refusal(key, reasons, setting)
+        raise refusals.refusal(key, reasons)
 
 
 @patch(f"{CORE}.models.common.vision_module.vision_module:VisionModule.__init__", reason=OTHERS)

@@ -90,10 +90,15 @@ def decision_for(
         names = ", ".join(sorted(frameworks.progress.packages))
         raise refusals.refusal("uneven_experts_in_frameworks", decision.reasons, names)
     if isinstance(config, TransformerConfig):  # and not a copy of the flags
-        for conflict in decision.replaced:
-            vars(config).update(conflict.setting.instead)
-            environment.warn_once_per_job(conflict.as_log_line())
+        replace_settings(config, decision)
     return decision
+
+
+def replace_settings(settings: object, decision: Unaligned) -> None:
+    """In a config or in flags, replaces each option that changes only speed and cannot hold."""
+    for conflict in decision.replaced:
+        vars(settings).update(conflict.setting.instead)
+        environment.warn_once_per_job(conflict.as_log_line())
 
 
 def require_patches_for(shape: ModelShape) -> None:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe import fused_a2a
 
-from mindspeed_tp import environment
 from mindspeed_tp.collectives import forward_context
+from mindspeed_tp.environment import warn_without_repeating
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.shards.mappings import uneven
-
-_log = cache(environment.warn_once_per_job)
 
 
 def replace_deepep_if_it_cannot_run(config: TransformerConfig, counts: Split | None) -> None:
@@ -33,7 +29,9 @@ def replace_deepep_if_it_cannot_run(config: TransformerConfig, counts: Split | N
     else:
         return
     config.moe_token_dispatcher_type, config.moe_enable_deepep = "alltoall", False
-    _log(f"mindspeed-tp replaces the flex dispatcher by alltoall, since DeepEP {reason}.")
+    warn_without_repeating(
+        f"mindspeed-tp replaces the flex dispatcher by alltoall, since DeepEP {reason}."
+    )
 
 
 def _deepep_takes(ranks: int) -> bool:
@@ -52,7 +50,7 @@ def allow_uneven_tokens(layer: MegatronModule, tokens: Split) -> None:
     """
     if getattr(layer.token_dispatcher, "drop_and_pad", False):
         layer.token_dispatcher.drop_and_pad = False
-        _log(
+        warn_without_repeating(
             "mindspeed-tp exchanges the experts' token counts despite "
             f"moe_pad_expert_input_to_capacity, since the ranks have {tokens.sizes} tokens."
         )

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from functools import cache
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 
-from mindspeed_tp import environment
+from mindspeed_tp.environment import warn_without_repeating
 from mindspeed_tp.layout.stages import as_layout, layers_by_stage
 from mindspeed_tp_patches.engine import Call, patch
 
@@ -25,8 +24,6 @@ _OWN_PLACEMENT = [
     "hybrid_layer_pattern",
     "hybrid_override_pattern",
 ]
-
-_log = cache(environment.warn_once_per_job)
 
 
 def _layout_for(settings: Any, chunks: int) -> str | None:
@@ -44,7 +41,9 @@ def _layout_for(settings: Any, chunks: int) -> str | None:
         return None
     settings.account_for_embedding_in_pipeline_split = False
     settings.account_for_loss_in_pipeline_split = False
-    _log(f"mindspeed-tp splits {layers} layers over {len(counts)} pipeline stages as {counts}.")
+    warn_without_repeating(
+        f"mindspeed-tp splits {layers} layers over {len(counts)} pipeline stages as {counts}."
+    )
     return as_layout(counts, settings.mtp_num_layers or 0)
 
 
@@ -72,7 +71,9 @@ def lay_out_flags(flags: Namespace) -> None:
             layers + flags.account_for_loss_in_pipeline_split, in_a_chunk * ranks
         )
         if spare:
-            _log(f"mindspeed-tp takes {chunks + 1} chunks a rank, of at most {in_a_chunk} layers.")
+            warn_without_repeating(
+                f"mindspeed-tp takes {chunks + 1} chunks a rank, of at most {in_a_chunk} layers."
+            )
             flags.num_virtual_stages_per_pipeline_rank = chunks + 1
             flags.num_layers_per_virtual_pipeline_stage = None
     if layout := _layout_for(flags, flags.num_virtual_stages_per_pipeline_rank or 1):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cache
 
-from mindspeed_tp import environment
 from mindspeed_tp.backends import libraries
+from mindspeed_tp.environment import warn_without_repeating
 
 #: The options that overlap TE's own GEMMs. Megatron's training reads them from the flags too.
 OVERLAPS = (
@@ -36,11 +35,10 @@ def record(change: str) -> None:
 def report() -> None:
     """Logs the fallbacks recorded by `record` since the last report, unless that repeats a line."""
     if _changes:
-        _warn(f"mindspeed-tp stands in for Transformer Engine or Apex: {'; '.join(_changes)}.")
+        warn_without_repeating(
+            f"mindspeed-tp stands in for Transformer Engine or Apex: {'; '.join(_changes)}."
+        )
     _changes.clear()
-
-
-_warn = cache(environment.warn_once_per_job)
 
 
 def relax_options(config: object, names: Iterable[str] = _OPTIONS) -> None:

@@ -90,11 +90,8 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     decision = _decide_provisionally(config, vocabulary, job.options)
     job.decision, job.resets_attention_mask = decision, args.reset_attention_mask
     job.provisional = Provisional(args, decisions.shape_of(config, ranks))
-    for conflict in (
-        decision.replaced if decision else ()
-    ):  # Megatron sets some up before the model.
-        vars(args).update(conflict.setting.instead)
-        environment.warn_once_per_job(conflict.as_log_line())
+    if decision:  # Megatron sets some options up before the model.
+        decisions.replace_settings(args, decision)
     _choose_core_attention(args, config)
     # Megatron's local checkpoints take per-rank formats only.
     is_local = args.non_persistent_ckpt_type == "local"

@@ -12,7 +12,7 @@ from megatron.core.transformer.moe.fused_a2a import HAVE_DEEP_EP
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 
 from mindspeed_tp.backends.libraries import has_te
-from mindspeed_tp_patches.shards import dispatcher_options, stages
+from mindspeed_tp.environment import warn_without_repeating
 from tests_extend.harness.cases import EVEN, FULL_RECOMPUTE, MOE, Case, Parallel
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
@@ -143,8 +143,7 @@ def test_routing_replay(layout):
 
 
 def _logging(case, parallel):
-    for module in (dispatcher_options, stages):
-        module._log.cache_clear()
+    warn_without_repeating.cache_clear()
     with patch.object(logging.getLogger("mindspeed_tp"), "warning") as warning:
         run = train_on_rank(case, parallel)
     return run, [each.args[0] for each in warning.call_args_list if "stands in" not in each.args[0]]
