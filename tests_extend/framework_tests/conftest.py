@@ -1,22 +1,19 @@
 from functools import cache
-from multiprocessing import forkserver
 
 import pytest
 
 from mindspeed_tp.hf import hf_files
-from mindspeed_tp.local_ranks.pool import fork_context
+from tests_extend.harness import fork_server
 from tests_extend.harness.ranks import close_pools
 
 
 @pytest.fixture(scope="module", autouse=True)
 def own_ranks(request):
     """Each framework patches Megatron for good, so its ranks come from a server of their own."""
-    modules = ["mindspeed_tp.local_ranks.preload", *request.module.IMPORTED_ONCE]
-    fork_context().set_forkserver_preload(modules)
-    forkserver.ensure_running()
+    fork_server.start(["pytest", *request.module.IMPORTED_ONCE])
     yield
     close_pools()
-    forkserver._forkserver._stop()
+    fork_server.stop()
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import multiprocessing
 import os
 from unittest import mock
 
@@ -32,6 +33,7 @@ TRAINING = {
     "cross_entropy_loss_fusion": False,  # On one rank it rounds float32 gradients to bf16.
     "logging_steps": 1,
     "add_version": False,
+    "report_to": "none",  # It would draw plots.
     "lora_rank": 3,
     "lora_dropout": 0,
     "dataloader_num_workers": 0,
@@ -96,6 +98,7 @@ def _forget_groups():
 
 
 def _train(flags):
+    multiprocessing.set_start_method("fork", force=True)  # for packing, as in a new process
     from swift.megatron.pipelines.train.rlhf import MegatronRLHF
     from swift.megatron.pipelines.train.sft import MegatronSft
 

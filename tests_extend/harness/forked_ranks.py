@@ -19,10 +19,12 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_tp.local_ranks.pool import fork_context
+from tests_extend.harness import fork_server
 
 
 def run_forked(ranks, command, code=0, timeout=300, **variables):
     """Returns all that the ranks printed. Like torchrun's, the code is 1 if any of them fails."""
+    fork_server.start()
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
     variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}

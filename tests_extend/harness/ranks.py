@@ -8,7 +8,7 @@ import pytest
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.collectives import history, strategies
 from mindspeed_tp.local_ranks.pool import RankPool
-from tests_extend.harness import config_fields
+from tests_extend.harness import config_fields, fork_server
 
 TIMEOUT = 240  # for a hang; CI runs two suites side by side
 
@@ -18,6 +18,7 @@ _pools = {}
 
 def run_on(world_size, function, *args, timeout=TIMEOUT):
     """Calls `function` on every rank of a default process group; returns the results by rank."""
+    fork_server.start()
     # A pool that fails closes itself, and is not put back.
     pool = _pools.pop(world_size, None) or RankPool(world_size)
     results = pool.run(_job, function, args, timeout=timeout)
