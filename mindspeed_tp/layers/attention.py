@@ -26,7 +26,7 @@ from mindspeed_tp.layers.mask_rules import MaskRules, TERules, checked
 from mindspeed_tp.layers.shard_spec import rows
 from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layers.unfused_attention import UnfusedAttention
-from mindspeed_tp.layout import ModelLayout, axes, cost, load_balancing, refusals
+from mindspeed_tp.layout import ModelLayout, axes, cost, fp8, load_balancing, refusals
 from mindspeed_tp.layout.load_balancing import Call, Cost, Task
 from mindspeed_tp.layout.queries import Document, Queries, Spans, of_batch
 from mindspeed_tp.layout.reasons import Reasons
@@ -243,6 +243,8 @@ class UnalignedDotProductAttention(UnfusedAttention):
             if is_hooked:
                 raise refusals.refusal("dropout_in_head_groups", self.reasons)
             return load_balancing.FREE
+        if fp8.is_in_attention(self.config):  # cuDNN's FP8 kernels take no part of a sequence.
+            return None
         found = load_balancing.cost_on(backend_of(query).device, self.load_balancing)
         config = self.config
         if found and (mask.packed or config.variable_seq_lengths):

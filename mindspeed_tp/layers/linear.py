@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from mindspeed_tp.collectives import functions, sequence
 from mindspeed_tp.collectives.history import record_features, registry_of
 from mindspeed_tp.collectives.kv_exchange import KVExchange
+from mindspeed_tp.environment import warn_without_repeating
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers.initialization import InitMethod
 from mindspeed_tp.layers.shard_spec import ShardSpec
@@ -21,7 +22,7 @@ from mindspeed_tp.layers.sharded import ShardedLayer, unless_patched
 from mindspeed_tp.layers.state import state_of
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.reasons import Reasons
-from mindspeed_tp.ops.gemm import column_gemm, row_gemm
+from mindspeed_tp.ops.gemm import Deferral, column_gemm, row_gemm
 from mindspeed_tp.ops.user_code import is_user_code, runs_user_code
 
 
@@ -31,6 +32,20 @@ def gemm_is_patched(forward_impl: Callable[..., Any]) -> bool:
     trained = layers.linear_with_grad_accumulation_and_async_allreduce
     called = trained, layers.linear_with_frozen_weight, node.forward, node.backward
     return any(map(is_user_code, (forward_impl, *called)))
+
+
+def deferral_of(layer: ColumnParallelLinear) -> Deferral | None:
+    """Returns where an output layer defers its weight's gradient to, if it does."""
+    config = layer.config
+    if layer.grad_output_buffer is None or config.finalize_model_grads_func is None:
+        return None
+    if config.no_sync_func is not None:
+        warn_without_repeating(
+            "mindspeed-tp does not defer the output layer's gradient, which changes only the "
+            "speed: overlap_grad_reduce would reduce it before it is complete."
+        )
+        return None
+    return Deferral(layer.grad_output_buffer, config.wgrad_deferral_limit)
 
 
 COLUMN_DIMS, ROW_DIMS = {"weight": 0, "bias": 0}, {"weight": 1}
@@ -51,6 +66,8 @@ class _UnalignedLinear(ShardedLinear):
     """The base of the linears that run our own GEMMs and collectives."""
 
     explicit_expert_comm: bool
+    #: Offloading sets this on TE's linears, which would otherwise save a quantized copy.
+    save_original_input = True
 
     @property
     def _peers(self) -> ProcessGroup | None:
@@ -120,7 +137,8 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         bias = None if self.skip_bias_add else self.bias
         gather = self.gather_output if runtime_gather_output is None else runtime_gather_output
         fusion, spare = self.gradient_accumulation_fusion, 0 if gather else self._spare_columns()
-        output = column_gemm(input_, weight, bias, group, rows, fusion, kv_exchange, spare)
+        options = fusion, kv_exchange, spare, deferral_of(self)
+        output = column_gemm(input_, weight, bias, group, rows, *options)
         if gather:
             output = self.gather_tensor_parallel_output(output)
         return output, self.bias if self.skip_bias_add else None

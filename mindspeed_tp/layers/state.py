@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch.utils.hooks import RemovableHandle
 
+from mindspeed_tp.collectives.forward_context import ForwardContext
 from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.decision import Unaligned
@@ -47,6 +48,8 @@ class LayerState:
     only_some_ranks_train: bool | None = None
     #: The allgather dispatcher: how the tokens that it last gathered were split, if unevenly.
     token_split: Split | None = None
+    #: A layer with CUDA graphs of uneven shards, and its experts: the context of the capture.
+    captured: ForwardContext | None = None
 
     def __post_init__(self) -> None:
         layers[self.layer()] = None

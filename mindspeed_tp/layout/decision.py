@@ -32,6 +32,8 @@ class Unaligned:
     reasons: Reasons
     #: What FP8 needs each width to be a multiple of.
     unit: int = 1
+    #: What it prefers: the side of a block that has one scale.
+    block: int = 1
     #: Settings that only stock's layers implement. The axes that they need equal stay stock's.
     stock_settings: tuple[Setting, ...] = ()
     #: Settings that change only speed and cannot hold. Each says what replaces it.
@@ -76,8 +78,9 @@ def decide(shape: ModelShape, ranks: int, options: Options) -> Stock | Unaligned
     if refused:
         plan(shape, ranks)  # A shape that cannot be split is reported first.
         refuse_all(refused)
-    layout, why = plan_in_units(shape, ranks, options.unit), Reasons(tuple(reasons), ranks)
-    return Unaligned(layout, why, options.unit, tuple(stock_settings), tuple(replaced))
+    units = options.unit, 1 if stock_settings else options.block  # Stock's shards ignore blocks.
+    layout, why = plan_in_units(shape, ranks, *units), Reasons(tuple(reasons), ranks)
+    return Unaligned(layout, why, *units, tuple(stock_settings), tuple(replaced))
 
 
 def _in_use(shape: ModelShape, ranks: int, options: Options) -> ModelShape:
@@ -124,9 +127,9 @@ def _fp8_widths(layout: ModelLayout) -> Iterator[tuple[str, str, Split]]:
             yield axis, axis, layout[axis]
 
 
-def plan_in_units(shape: ModelShape, ranks: int, unit: int = 1) -> ModelLayout:
+def plan_in_units(shape: ModelShape, ranks: int, unit: int = 1, block: int = 1) -> ModelLayout:
     """Plans a layout for FP8, and raises if some width cannot be a multiple of `unit`."""
-    layout = plan(shape, ranks, unit)
+    layout = plan(shape, ranks, unit, block)
     if misfit := _misfit(layout, unit):
         raise _fp8_refusal(shape, ranks, unit, misfit)
     return layout

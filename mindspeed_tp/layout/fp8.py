@@ -12,11 +12,19 @@ class Units(NamedTuple):
     own_tokens: int
     #: The gathered tokens are the inner dimension of the GEMM for the weight's gradient.
     all_tokens: int
+    #: The side of a block that has one scale, if the GEMMs also take a part of one. Shards keep
+    #: whole blocks where they can, and a rank's tokens must fill them before they are gathered.
+    block: int = 1
 
 
 PER_TENSOR = Units(width=16, own_tokens=8, all_tokens=16)
 #: The supported values of Megatron's `fp8_recipe`. The others are refused with uneven shards.
-RECIPES = {"delayed": PER_TENSOR, "tensorwise": PER_TENSOR}
+RECIPES = {
+    "delayed": PER_TENSOR,
+    "tensorwise": PER_TENSOR,
+    "blockwise": PER_TENSOR._replace(block=128),
+    "mxfp8": Units(width=32, own_tokens=32, all_tokens=32),
+}
 
 
 def units_of(settings: object) -> Units | None:
@@ -29,10 +37,13 @@ def recipe_of(settings: object) -> str:
     return getattr(recipe, "value", recipe)
 
 
+def is_in_attention(config: object) -> bool:
+    return bool(getattr(config, "fp8", None) and getattr(config, "fp8_dot_product_attention", 0))
+
+
 def padded_rows(rows: int, tokens_per_row: int, ranks: int, units: Units) -> int:
-    """Pads a rank's `rows` until its own tokens and the gathered ones are multiples of `units`."""
-    while (
-        rows * tokens_per_row % units.own_tokens or rows * tokens_per_row * ranks % units.all_tokens
-    ):
+    """Pads a rank's `rows` until its own tokens, and those of all `ranks`, fit `units`."""
+    own_tokens = max(units.own_tokens, units.block) if ranks > 1 else units.own_tokens
+    while rows * tokens_per_row % own_tokens or rows * tokens_per_row * ranks % units.all_tokens:
         rows += 1
     return rows

@@ -46,6 +46,8 @@ class Options:
     vocabulary_multiple: int | None = None
     #: What FP8 needs each width to be a multiple of.
     unit: int = 1
+    #: What it prefers: the side of a block that has one scale.
+    block: int = 1
     #: Whether stock lets ranks share a KV group, and whether it then splits the output gate.
     stock_shares_groups: bool = True
     stock_splits_gates: bool = True

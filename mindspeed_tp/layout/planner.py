@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from functools import cache
 from math import gcd
 
@@ -22,25 +23,27 @@ _ALIGNMENT_MAY_COST = 0.01
 
 
 @cache
-def plan(shape: ModelShape, ranks: int, unit: int = 1) -> ModelLayout:
+def plan(shape: ModelShape, ranks: int, unit: int = 1, block: int = 1) -> ModelLayout:
     """Returns the layout of `shape` on `ranks` ranks. It depends on its arguments alone.
 
-    The shards of the layers' linears are multiples of `unit` wherever that can be done.
+    The shards of the layers' linears are multiples of `block` wherever that can be done, or else
+    of `unit` wherever that can be done.
     """
     _require_within_limits(shape, ranks)
     check_heads(shape.heads, shape.groups)
     require_one_per_rank(shape.ffn, "FFN columns", ranks)
-    attention = _attention(shape, ranks, unit)
+    units = max(block, unit), unit
+    attention = _attention(shape, ranks, units)
 
     # Each block ends in a collective, so each is balanced by itself. Only the remainders are
     # free to move, and they go to the ranks that hold the fewest parameters.
     splits = {
         axes.HEADS: attention.heads,
-        axes.FFN: split_aligned(shape.ffn, attention_parameters(shape, attention), unit),
+        axes.FFN: split_aligned(shape.ffn, attention_parameters(shape, attention), units),
     }
     if shape.vocabulary:
         splits[axes.VOCABULARY] = Split.of_vocabulary(shape.vocabulary, ranks)
-    layout = ModelLayout(shape, attention, splits | _other_splits(shape, splits, unit))
+    layout = ModelLayout(shape, attention, splits | _other_splits(shape, splits, unit, block))
     layout.attention_widths()  # This raises if some rank would get no feature of a head.
     return layout
 
@@ -51,17 +54,19 @@ def attention_parameters(shape: ModelShape, attention: HeadLayout) -> list[int]:
     return [shape.hidden * (qkv + projection) for qkv, projection in sizes]
 
 
-def _attention(shape: ModelShape, ranks: int, unit: int) -> HeadLayout:
+def _attention(shape: ModelShape, ranks: int, units: Sequence[int]) -> HeadLayout:
     sizes = shape.groups, shape.head_size, shape.output_gate
     if ranks <= shape.heads:
-        return HeadLayout(_split_heads(shape, ranks, unit), *sizes)
-    qkv_rows = split_aligned(shape.qkv_rows, [0] * ranks, unit)
+        return HeadLayout(_split_heads(shape, ranks, units), *sizes)
+    qkv_rows = split_aligned(shape.qkv_rows, [0] * ranks, units)
     first_ranks = Split.balanced(ranks, shape.heads).starts  # of each head group
     heads = Split(tuple(int(rank in first_ranks) for rank in range(ranks)))
-    return HeadGroupLayout(heads, *sizes, qkv_rows=qkv_rows, unit=unit)
+    return HeadGroupLayout(heads, *sizes, qkv_rows=qkv_rows, unit=units[-1])
 
 
-def _other_splits(shape: ModelShape, main: dict[str, Split], unit: int) -> dict[str, Split]:
+def _other_splits(
+    shape: ModelShape, main: dict[str, Split], unit: int, block: int
+) -> dict[str, Split]:
     """Plans the remaining axes. `main` has the splits of the heads, the FFN and the vocabulary.
 
     An MLP that is just as wide as the FFN gets the FFN's split, and a projection that is just as
@@ -71,7 +76,9 @@ def _other_splits(shape: ModelShape, main: dict[str, Split], unit: int) -> dict[
     ffn, vocabulary, ranks = main[axes.FFN], main.get(axes.VOCABULARY), main[axes.FFN].ranks
 
     def mlp(width: int, parts: int) -> Split:
-        return ffn if (width, parts) == (ffn.total, ranks) else split_width(width, parts, unit)
+        return (
+            ffn if (width, parts) == (ffn.total, ranks) else split_width(width, parts, unit, block)
+        )
 
     def projection(features: int) -> Split:
         require_one_per_rank(features, "features", ranks)
@@ -92,17 +99,19 @@ def _other_splits(shape: ModelShape, main: dict[str, Split], unit: int) -> dict[
             splits[axes.QUERY_LATENT] = projection(latent.query_down)
     if shape.mtp:
         hidden = shape.hidden
-        splits[axes.MTP] = projection(hidden) if unit == 1 else split_width(hidden, ranks, unit)
+        splits[axes.MTP] = (
+            projection(hidden) if unit == 1 else split_width(hidden, ranks, unit, block)
+        )
     for axis, size in shape.other_axes:
         require_one_per_rank(size, axis, ranks)
         splits[axis] = Split.balanced(size, ranks)
     return splits
 
 
-def split_width(width: int, ranks: int, unit: int = 1) -> Split:
+def split_width(width: int, ranks: int, unit: int = 1, block: int = 1) -> Split:
     """Splits an MLP whose width differs from the model's FFN, such as an expert."""
     require_one_per_rank(width, "FFN columns", ranks)
-    return split_aligned(width, [0] * ranks, unit)
+    return split_aligned(width, [0] * ranks, (max(block, unit), unit))
 
 
 def _require_within_limits(shape: ModelShape, ranks: int) -> None:
@@ -118,14 +127,13 @@ def _require_within_limits(shape: ModelShape, ranks: int) -> None:
         limits.require_at_most(limits.MAX_WIDTH, width, name)
 
 
-def _split_heads(shape: ModelShape, ranks: int, unit: int) -> Split:
+def _split_heads(shape: ModelShape, ranks: int, units: Sequence[int]) -> Split:
     """Splits the query heads so that the slowest rank has the least cost.
 
     Ties go to the most even costs, then the fewest split KV groups, then the smallest first ranks.
     """
-    step = unit // gcd(unit, *shape.widths_per_head)  # Ranks get multiples of so many heads.
-    if shape.heads % step or shape.heads < step * ranks:
-        step = 1
+    in_heads = [unit // gcd(unit, *shape.widths_per_head) for unit in units]
+    step = _first_that_fits(in_heads, shape.heads, ranks)  # Ranks get multiples of so many heads.
     if shape.groups % ranks == 0 and shape.heads // ranks % step == 0:
         return Split.balanced(shape.heads, ranks)
     per_group, head, kv = shape.heads // shape.groups, cost.head_cost(shape), cost.kv_cost(shape)
@@ -163,14 +171,19 @@ def _greedy_boundaries(prefix: list[int], ranks: int, limit: int) -> list[int]:
     return boundaries
 
 
-def split_aligned(total: int, loads: list[int], least_unit: int = 1) -> Split:
+def _first_that_fits(units: Sequence[int], total: int, ranks: int) -> int:
+    """Returns the first of `units` that divides `total` and leaves no rank empty, or else 1."""
+    return next((unit for unit in units if total % unit == 0 and total >= unit * ranks), 1)
+
+
+def split_aligned(total: int, loads: list[int], least_units: Sequence[int] = ()) -> Split:
     """Splits `total` in the largest aligned units that widen the widest shard by under 1%.
 
+    They are multiples of the first of `least_units` that fits, whatever that costs.
     Spare units go to the ranks with the smallest `loads`, and the remainder to the last rank.
     """
     ranks = len(loads)
-    if total % least_unit or total < least_unit * ranks:
-        least_unit = 1
+    least_unit = _first_that_fits(least_units, total, ranks)
     if total % (least_unit * ranks) == 0:
         return Split.balanced(total, ranks)
     lightest_first = sorted(range(ranks), key=loads.__getitem__)

@@ -8,7 +8,7 @@ feature leaves this table when it gains a parity test.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -41,6 +41,8 @@ class Setting(NamedTuple):
 
     key: str
     text: str
+    #: The config field that turns it on, if it is one of several in its entry.
+    field: str | None = None
 
     def needs_equal(self, axis: str) -> bool:
         """Whether it needs stock's equal shards along `axis`."""
@@ -52,7 +54,9 @@ class Setting(NamedTuple):
 
     @property
     def instead(self) -> Mapping[str, object]:
-        return REFUSED[self.key].instead
+        """The config's values that replace it, if it changes only speed."""
+        values = REFUSED[self.key].instead
+        return {self.field: values[self.field]} if self.field in values else values
 
 
 class Conflict(NamedTuple):
@@ -62,9 +66,9 @@ class Conflict(NamedTuple):
     reasons: Reasons
 
     def as_log_line(self) -> str:
-        values = ", ".join(f"{name}={value!r}" for name, value in self.setting.instead.items())
+        (name, value), *_ = self.setting.instead.items()
         return (
-            f"mindspeed-tp sets {values}, which changes only the speed: "
+            f"mindspeed-tp sets {name}={value!r}, which changes only the speed: "
             f"{self.setting.text} does not run {self.reasons.where()}."
         )
 
@@ -79,7 +83,7 @@ class Refused:
     fields: tuple[str, ...] = ()
     #: A field's name and a test of `(config, value)`. The field is refused only if that holds.
     condition: tuple[str, Callable[[Any, Any], object]] | None = None
-    #: The config's values that replace a feature which changes only speed.
+    #: The config's values that replace a feature which changes only speed. The log names the first.
     instead: Mapping[str, object] = field(default_factory=dict)
 
     @property
@@ -90,6 +94,10 @@ class Refused:
 
 def _option(feature: str, needs: Needs, fields: str) -> Refused:
     return Refused(feature, needs=needs, fields=tuple(fields.split()))
+
+
+def _speed_only(feature: str, needs: Needs, fields: str) -> Refused:
+    return replace(_option(feature, needs, fields), instead=dict.fromkeys(fields.split(), False))
 
 
 def _architecture(feature: str, needs: Needs, fields: str) -> Refused:
@@ -105,17 +113,15 @@ def _combination(
 #: A field is off if it is absent, None, 0 or False, or if it has the value listed here.
 OFF: dict[str, object] = {
     "attention_cp_layout": "zigzag",
-    "cuda_graph_impl": "none",
     **dict.fromkeys(["mlp_chunks_for_training", "mlp_chunks_for_prefill"], 1),
     **dict.fromkeys(["gtp_weight_remat_size", "expert_gtp_weight_remat_size"], 1),
 }
 #: The fields that `megatron.training` sets from a flag of another name.
 FLAGS = {
-    "cpu_offloading": "cpu_offloading_num_layers",
+    "fp4": "fp4_format",
     "use_kitchen": "kitchen_config_file",
     "quant_recipe": "te_precision_config_file",
 }
-FP8_ATTENTION = ("fp8_dot_product_attention", "fp8_multi_head_attention")
 
 REFUSED: dict[str, Refused] = {
     "context_variants": _option(
@@ -132,7 +138,7 @@ REFUSED: dict[str, Refused] = {
         "A special kernel for the mixture of experts",
         Needs.EXPERTS,
         """moe_expert_rank_capacity_factor moe_token_dropping moe_megakernel_backend
-        moe_paged_stash moe_use_grouped_tensor moe_single_grouped_weight
+        moe_paged_stash moe_single_grouped_weight
         moe_single_grouped_bias moe_mlp_glu_interleave_size
         moe_shared_expert_glu_interleave_size use_grouped_gemm_for_shared_expert
         moe_training_matches_inference""",
@@ -174,28 +180,21 @@ REFUSED: dict[str, Refused] = {
     "fp8_logits": _option(
         "FP8 in the output layer or the loss", Needs.ALL, "fp8_output_proj cross_entropy_mxfp8_grad"
     ),
-    "te_overlap": Refused(
-        "Transformer Engine's overlap of communication",
-        needs=Needs.TOKENS,
-        fields=("tp_comm_overlap",),
-        instead={"tp_comm_overlap": False},
+    "te_overlap": _speed_only(
+        "Transformer Engine's overlap of communication", Needs.TOKENS, "tp_comm_overlap"
     ),
     "te_communication": _option(
         "An all-reduce in symmetric memory", Needs.ALL_BUT_VOCABULARY, "symmetric_ar_type"
     ),
-    "te_fusions": _option(
+    "te_fusions": _speed_only(
         "A fusion inside Transformer Engine's layers",
         Needs.ALL_BUT_VOCABULARY,
-        """fused_single_qkv_rope fused_residual_rmsnorm use_te_activation_func
-        use_transformer_engine_op_fuser use_grouped_gemm_for_dense_mlp""",
+        """use_transformer_engine_op_fuser moe_use_grouped_tensor use_grouped_gemm_for_dense_mlp
+        fused_residual_rmsnorm use_te_activation_func""",
     ),
-    "deferred_gradients": _option(
-        "Deferring the embedding's gradient", Needs.ALL, "defer_embedding_wgrad_compute"
-    ),
+    "qkv_rope": _speed_only("RoPE on the fused QKV rows", Needs.ATTENTION, "fused_single_qkv_rope"),
     "activation_storage": _option(
-        "Distributing or offloading activations",
-        Needs.ALL_BUT_VOCABULARY,
-        "distribute_saved_activations cpu_offloading fine_grained_activation_offloading",
+        "Distributing saved activations", Needs.ALL_BUT_VOCABULARY, "distribute_saved_activations"
     ),
     "packing_scheduler": _option(
         "A sequence packing scheduler", Needs.ALL_BUT_VOCABULARY, "sequence_packing_scheduler"
@@ -205,8 +204,25 @@ REFUSED: dict[str, Refused] = {
         Needs.ALL_BUT_VOCABULARY,
         "mlp_chunks_for_training mlp_chunks_for_prefill",
     ),
-    "cuda_graphs": _option(
-        "A CUDA graph", Needs.ALL, "cuda_graph_impl enable_cuda_graph external_cuda_graph"
+    "cuda_graphs": Refused(
+        "A CUDA graph other than Transformer Engine's",
+        "Set cuda_graph_impl to transformer_engine or none",
+        condition=("cuda_graph_impl", lambda _, impl: impl not in ("none", "transformer_engine")),
+        instead={
+            "cuda_graph_impl": "none",
+            "enable_cuda_graph": False,
+            "inference_cuda_graph_scope": None,
+        },
+    ),
+    "cuda_graphs_of_experts": Refused(
+        "A CUDA graph beside experts that are padded to their capacity",
+        "Turn CUDA graphs off",
+        Needs.EXPERTS,
+        condition=(
+            "moe_pad_expert_input_to_capacity",
+            lambda config, _: getattr(config, "cuda_graph_impl", None) == "transformer_engine",
+        ),
+        instead={"cuda_graph_impl": "none", "external_cuda_graph": False},
     ),
     "gtp": _option(
         "Generalised tensor parallelism",
@@ -222,18 +238,11 @@ REFUSED: dict[str, Refused] = {
         "flash_decode use_inference_optimized_layers",
     ),
     "fp8_recipe": _combination(
-        "FP8 with a scale for each block, or with a custom recipe",
+        "FP8 with a custom recipe",
         Needs.ALL_BUT_VOCABULARY,
-        "Use the recipe delayed or tensorwise",
+        f"Use one of the recipes {', '.join(fp8.RECIPES)}",
         "fp8_recipe",
         lambda config, _: config.fp8 and not fp8.units_of(config),
-    ),
-    "fp8_attention": _combination(
-        "FP8 inside attention",
-        Needs.ALL_BUT_VOCABULARY,
-        f"Turn {' and '.join(FP8_ATTENTION)} off",
-        "fp8",
-        lambda config, _: any(vars(config).get(name) for name in FP8_ATTENTION),
     ),
     "fp8_uneven_experts": _combination(
         "FP8 with delayed scaling, on experts that do not divide the expert-parallel size",
@@ -279,8 +288,8 @@ REFUSED: dict[str, Refused] = {
             kind == "learnable" and config.num_attention_heads < config.tensor_model_parallel_size
         ),
     ),
-    "combined_schedule": Refused(
-        "The combined 1F1B schedule on fewer tokens than ranks", "Pad the sequence"
+    "few_tokens": Refused(
+        "The combined 1F1B schedule or a CUDA graph, on fewer tokens than ranks", "Pad the sequence"
     ),
     "inference": Refused(
         "Generation with dynamic batching, BERT, T5, context parallelism or a sequence-parallel "
@@ -387,7 +396,7 @@ def refuse_any(key: str, reasons: Reasons, settings: Mapping[str, bool]) -> None
 
 
 def fields_from_flags(flags: object) -> dict[str, object]:
-    return {name: getattr(flags, flag, None) for name, flag in FLAGS.items()}
+    return {name: getattr(flags, flag) for name, flag in FLAGS.items() if hasattr(flags, flag)}
 
 
 def refused_settings(config: object) -> Iterator[Setting]:
@@ -395,7 +404,7 @@ def refused_settings(config: object) -> Iterator[Setting]:
     for key, refused in REFUSED.items():
         for name in refused.fields:
             if (value := getattr(config, name, None)) and value != OFF.get(name):
-                yield Setting(key, f"{name}={value!r}")
+                yield Setting(key, f"{name}={value!r}", name)
         if refused.condition:
             name, holds = refused.condition
             if (value := getattr(config, name, None)) and holds(config, value):

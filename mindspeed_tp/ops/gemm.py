@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +17,22 @@ from mindspeed_tp.backends.kernels.gemm import (
 )
 from mindspeed_tp.collectives.double_backward import no_double_backward
 from mindspeed_tp.collectives.kv_exchange import KVExchange
+from mindspeed_tp.collectives.transfers import Pending
 from mindspeed_tp.layout import Split
 from mindspeed_tp.ops.logits import spare_logit
 from mindspeed_tp.ops.overlap import gather_and_multiply, matrix, multiply_and_sum, start_gather
+
+
+class Deferral(NamedTuple):
+    """Where to leave the functions that add a weight's gradient to its `main_grad` later."""
+
+    pending: list
+    #: How many may wait, or 0 for any number.
+    limit: int
+
+    @property
+    def has_room(self) -> bool:
+        return not self.limit or len(self.pending) < self.limit
 
 
 def column_gemm(
@@ -29,6 +44,7 @@ def column_gemm(
     into_main_grad: bool,
     exchange: KVExchange | None = None,
     spare: int = 0,
+    deferral: Deferral | None = None,
 ) -> Tensor:
     """Computes `input @ weight.T + bias` for a shard of the output features.
 
@@ -39,7 +55,8 @@ def column_gemm(
     if dtype := autocast_dtype(input):
         input, weight = input.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
-    return _ColumnGemm.apply(input, weight, bias, group, rows, into_main_grad, exchange, spare)
+    options = into_main_grad, exchange, spare, deferral
+    return _ColumnGemm.apply(input, weight, bias, group, rows, *options)
 
 
 def row_gemm(
@@ -83,6 +100,7 @@ class _ColumnGemm(torch.autograd.Function):
         into_main_grad: bool,
         exchange: KVExchange | None,
         spare: int,
+        deferral: Deferral | None,
     ) -> Tensor:
         input_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
         # Gathering again in backward saves memory, but only the input gradient's GEMM hides it.
@@ -94,7 +112,7 @@ class _ColumnGemm(torch.autograd.Function):
             output[..., len(weight) :].fill_(spare_logit(output.dtype))
         saved, ctx.rows_of_saved = (whole, None) if keep else (input, rows)
         ctx.save_for_backward(saved if weight_needs_grad else None, weight)
-        ctx.group, ctx.rows, ctx.exchange = group, rows, exchange
+        ctx.group, ctx.rows, ctx.exchange, ctx.deferral = group, rows, exchange, deferral
         ctx.accumulator = _accumulator(weight, into_main_grad)
         return output
 
@@ -106,15 +124,22 @@ class _ColumnGemm(torch.autograd.Function):
         gradient = gradient.contiguous()
         if gradient.size(-1) > len(weight):
             gradient = gradient[..., : len(weight)]
-        whole = start_gather(saved, ctx.group, ctx.rows_of_saved) if weight_needs_grad else None
+        gather = partial(start_gather, saved, ctx.group, ctx.rows_of_saved)
+        whole, weight_grad, accumulator = None, None, ctx.accumulator
+        if weight_needs_grad and accumulator is not None and ctx.deferral and ctx.deferral.has_room:
+            ctx.deferral.pending.append(partial(_add_later, gradient, gather, accumulator))
+            weight_grad = _after_accumulating(accumulator)
+        elif weight_needs_grad:
+            whole = gather()
         summed = None
         if input_needs_grad:
             summed = multiply_and_sum(gradient, weight, ctx.group, ctx.rows, ctx.exchange)
         elif ctx.exchange:
             ctx.exchange.add_returned_gradient(gradient)
-        weight_grad = _weight_gradient(gradient, whole.wait(), ctx.accumulator) if whole else None
+        if whole:
+            weight_grad = _weight_gradient(gradient, whole.wait(), accumulator)
         bias_grad = matrix(gradient).sum(0) if bias_needs_grad else None
-        return summed.wait() if summed else None, weight_grad, bias_grad, *(None,) * 5
+        return summed.wait() if summed else None, weight_grad, bias_grad, *(None,) * 6
 
 
 class _RowGemm(torch.autograd.Function):
@@ -198,6 +223,11 @@ def _weight_gradient(gradient: Tensor, input: Tensor, accumulator: Any) -> Tenso
         return gradient.t() @ input
     accumulate_weight_gradient(accumulator.main_grad, gradient, input)
     return _after_accumulating(accumulator)
+
+
+@torch.no_grad()
+def _add_later(gradient: Tensor, gather: Callable[[], Pending], accumulator: Any) -> None:
+    accumulate_weight_gradient(accumulator.main_grad, matrix(gradient), matrix(gather().wait()))
 
 
 def _after_accumulating(accumulator: Any) -> Tensor | None:

@@ -30,7 +30,7 @@ def build_plan(
         if split := uneven(forward_context.current().sequence):
             if 0 in split.sizes:
                 reasons = Reasons.of_sequence(split.total, split.ranks)
-                raise refusals.refusal("combined_schedule", reasons)
+                raise refusals.refusal("few_tokens", reasons)
             for layer in (each for each in model.modules() if isinstance(each, MoELayer)):
                 dispatcher_options.allow_uneven_tokens(layer, split)
         return call()

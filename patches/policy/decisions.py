@@ -75,6 +75,7 @@ def decision_for(
         preferred=preferred,
         refused=refused,
         unit=units.width if units else 1,
+        block=units.block if units else 1,
         unused=unused,
         sequence=of_flags.sequence if config.sequence_parallel else None,
         stock_shares_groups=versions.RANKS_CAN_SHARE_A_GROUP.hold(),
@@ -97,7 +98,9 @@ def decision_for(
 def replace_settings(settings: object, decision: Unaligned) -> None:
     """In a config or in flags, replaces each option that changes only speed and cannot hold."""
     for conflict in decision.replaced:
-        vars(settings).update(conflict.setting.instead)
+        for name, value in conflict.setting.instead.items():
+            if hasattr(settings, name):
+                setattr(settings, name, value)
         environment.warn_once_per_job(conflict.as_log_line())
 
 
@@ -137,7 +140,7 @@ def decision_of_attention(
     shape = shape_of(config, ranks, decision.shape.vocabulary)
     if shape == decision.shape:
         return decision
-    return replace(decision, layout=plan_in_units(shape, ranks, unit=decision.unit))
+    return replace(decision, layout=plan_in_units(shape, ranks, decision.unit, decision.block))
 
 
 def shape_of(config: TransformerConfig, ranks: int, vocabulary: int | None = None) -> ModelShape:

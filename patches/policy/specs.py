@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron.core.extensions import transformer_engine as te
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from mindspeed_tp.backends.libraries import has_te
@@ -102,7 +103,7 @@ def has_fused_norm(spec: object) -> bool:
 
 def skips_its_linears(mlp: object) -> bool:
     """Whether `mlp` is a fused MLP of TE's, which bypasses its linears' `forward`."""
-    return type(mlp).__module__ == te.__name__ and hasattr(mlp, "linear_fc1")
+    return type(mlp).__module__ == te.__name__ and isinstance(mlp, MLP)
 
 
 def foreign_layer(name: str, layer: object, reasons: Reasons) -> Exception:

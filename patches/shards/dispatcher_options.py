@@ -67,6 +67,7 @@ def skip_padding(call: Call, config: TransformerConfig) -> bool:
     if not config.moe_router_padding_for_quantization:
         return call()
     context = forward_context.current()
-    if decision_of(context.model) or uneven(context.sequence) or context.has_no_token:
+    is_stocks = context.model is not None and not decision_of(context.model)
+    if not is_stocks or uneven(context.sequence) or context.has_no_token:
         return call(config=config_with(config, moe_router_padding_for_quantization=False))
     return call()

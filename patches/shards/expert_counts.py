@@ -47,11 +47,23 @@ def with_own_dispatcher(
         environment.warn_once_per_job(
             "mindspeed-tp turns moe_shared_expert_overlap off, since the experts do not divide."
         )
+    _keep_out_of_cuda_graphs(config)
     with temporary.value(_uneven_layer, module):
         yield
     groups = pg_collection or get_default_pg_collection()
     module.token_dispatcher = UnevenExpertsDispatcher(counts, config, groups)
     state_of(module.experts).decision = decisions.current_decision(axes.EXPERTS)
+
+
+def _keep_out_of_cuda_graphs(config: TransformerConfig) -> None:
+    """Our dispatcher reads its sizes on the host while it prepares the tokens."""
+    scope = getattr(config, "cuda_graph_modules", None) or config.cuda_graph_scope or []
+    for part in [each for each in scope if each.name == "moe_preprocess"]:
+        scope.remove(part)
+        environment.warn_once_per_job(
+            "mindspeed-tp leaves moe_preprocess out of the CUDA graphs, since the experts do not "
+            "divide."
+        )
 
 
 @patch(

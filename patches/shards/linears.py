@@ -19,6 +19,7 @@ from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
 from mindspeed_tp.layers.linear import (
     UnalignedColumnParallelLinear,
     UnalignedRowParallelLinear,
+    deferral_of,
     gemm_is_patched,
 )
 from mindspeed_tp.layers.shard_spec import rows
@@ -135,12 +136,17 @@ def column_forward(
     tokens = sequence.uneven_split_of_local(input, group) if options["sequence_parallel"] else None
     if tokens is None:
         return call()
+    waiting = module.embedding_activation_buffer
+    if waiting and waiting[-1] is input:  # Stock's deferred GEMM would gather it as equal rows.
+        waiting.pop()
     if gemm_is_patched(call.original):
         whole = functions.gather(input, tokens, group, sum_gradients=True)
-        return call(input=whole, sequence_parallel=False)
+        return call(input=whole, sequence_parallel=False, grad_output_buffer=None)
     if options.get("output_dtype") not in (None, input.dtype):
         raise refusals.refusal("logit_dtype", Reasons.of_sequence(tokens.total, tokens.ranks))
-    if options.get("grad_output_buffer") is not None or options.get("gtp_remat_size", 1) > 1:
+    if options.get("gtp_remat_size", 1) > 1:
         refusals.check_config(module.config, Reasons.of_sequence(tokens.total, tokens.ranks))
     fusion = options["gradient_accumulation_fusion"]
-    return column_gemm(input, weight, options["bias"], group, tokens, fusion)
+    return column_gemm(
+        input, weight, options["bias"], group, tokens, fusion, deferral=deferral_of(module)
+    )

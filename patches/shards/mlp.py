@@ -7,6 +7,7 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp import environment
 from mindspeed_tp.collectives.history import registry_of
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import parameters
@@ -44,7 +45,11 @@ def build_mlp(
         call()
         return register_stock_gates(module)
     if specs.skips_its_linears(module):
-        raise specs.foreign_layer("mlp", type(module), decision.reasons)
+        environment.warn_without_repeating(
+            f"mindspeed-tp builds a plain MLP, which changes only the speed: "
+            f"{type(module).__name__} does not run {decision.reasons.where()}."
+        )
+        module.__class__ = MLP
 
     split = split_along(axis, width, group.size(), decision)
     linears = shard_specs(split, config)
@@ -72,7 +77,7 @@ def split_along(axis: str, width: int, ranks: int, decision: Unaligned) -> Split
     """Returns the layout's split, or a new one for an MLP of another width, as in T5's encoder."""
     split = decision.layout.splits.get(axis)
     if split is None or (split.total, split.ranks) != (width, ranks):
-        split = split_width(width, ranks, decision.unit)
+        split = split_width(width, ranks, decision.unit, decision.block)
     if any(size % decision.unit for size in split.sizes):
         raise UnsupportedError(
             f"FP8 needs every width in a layer to be a multiple of {decision.unit}, but an MLP's "

@@ -30,6 +30,7 @@ from mindspeed_tp_patches.shards.expert_counts import (
     uneven_counts,
     with_own_dispatcher,
 )
+from mindspeed_tp_patches.shards.mappings import uneven
 from mindspeed_tp_patches.stand_ins import absent
 from mindspeed_tp_patches.upstream_fixes.experts import mark_experts
 
@@ -166,7 +167,10 @@ def _with_a_token_on_each_rank(
 ) -> tuple[Tensor, Tensor | None]:
     """Runs the layer, with one masked row of padding on each rank that has no token."""
     split = None
-    if module.config.sequence_parallel:
+    if module.config.sequence_parallel and state_of(module).captured:
+        # A graph may have routed the tokens already, and then the input is no longer a sequence.
+        split = uneven(sequence.known_split(module.tp_group))
+    elif module.config.sequence_parallel:
         split = sequence.uneven_split_of_local(hidden_states, module.tp_group)
     if split is None:
         return call()

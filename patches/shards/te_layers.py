@@ -26,7 +26,7 @@ from mindspeed_tp_patches.shards.linears import DIVIDES, build_layer
 from mindspeed_tp_patches.shards.recomputation import AND_PARAMETERS, recomputable
 
 TE = "megatron.core.extensions.transformer_engine"
-EQUAL_ROWS = "Its collectives need equally many rows on all ranks, and FP8 a multiple of 8."
+EQUAL_ROWS = "Its collectives need equally many rows on all ranks, and FP8 a multiple of its unit."
 
 
 @patch(f"{TE}:TERowParallelLinear.__init__", with_te=True, reason=DIVIDES)
@@ -130,10 +130,10 @@ def _padding_for(linear: Any, mode: str | None, x: Tensor, in_fp8: bool) -> Padd
         split = sequence.uneven_split_of_local(x, group) or Split((len(x),) * group.size())
     if not in_fp8:
         return Padding(split, split.largest)
-    tokens_per_row = prod(x.shape[1:-1])
-    return Padding(
-        split, fp8.padded_rows(split.largest, tokens_per_row, split.ranks, fp8.PER_TENSOR)
-    )
+    units = fp8.units_of(linear.config) or fp8.PER_TENSOR
+    if linear.config.tp_comm_overlap:  # Its own gather takes any number of blocks.
+        units = units._replace(block=1)
+    return Padding(split, fp8.padded_rows(split.largest, prod(x.shape[1:-1]), split.ranks, units))
 
 
 @patch(f"{TE}:TENorm.__new__", with_te=True, reason="Its kernels reject a rank with no token.")

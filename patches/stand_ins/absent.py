@@ -7,22 +7,25 @@ from collections.abc import Iterable
 from mindspeed_tp.backends import libraries
 from mindspeed_tp.environment import warn_without_repeating
 
-#: The options that overlap TE's own GEMMs. Megatron's training reads them from the flags too.
-OVERLAPS = (
+#: The options that overlap TE's own GEMMs.
+_OVERLAPS = (
     "tp_comm_overlap",
     "delay_wgrad_compute",
     "overlap_dispatch_backward_with_experts_wgrad",
 )
+#: Megatron's training reads these from the flags too.
+READ_FROM_FLAGS = (*_OVERLAPS, "cuda_graph_impl")
 # Option: (a library other than TE that provides it, the value that needs one, the fallback).
 _OPTIONS = {
     "apply_rope_fusion": (None, True, False),
     "cross_entropy_fusion_impl": (None, "te", "native"),
+    "cuda_graph_impl": (None, "transformer_engine", "none"),
     "masked_softmax_fusion": ("scaled_masked_softmax_cuda", True, False),
     "moe_permute_fusion": (None, True, False),
     "moe_router_fusion": (None, True, False),
     "moe_router_aux_loss_fusion": (None, True, False),
     "persist_layer_norm": ("apex", True, False),
-    **dict.fromkeys(OVERLAPS, (None, True, False)),
+    **dict.fromkeys(_OVERLAPS, (None, True, False)),
 }
 
 _changes: dict[str, None] = {}

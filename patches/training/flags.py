@@ -69,7 +69,7 @@ def add_flags(call: Call) -> argparse.ArgumentParser:
 )
 def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     _adapt_to_device(args)
-    absent.relax_options(args, absent.OVERLAPS)
+    absent.relax_options(args, absent.READ_FROM_FLAGS)
     stages.lay_out_flags(args)
     grouped = args.moe_grouped_gemm
     # For grouped experts, Megatron asks for a GPU's compute capability.

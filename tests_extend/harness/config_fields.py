@@ -8,15 +8,17 @@ TESTED = """
     activation_func add_bias_linear add_qkv_bias apply_query_key_layer_scaling
     apply_residual_connection_post_layernorm apply_rope_fusion attention_dropout
     attention_output_gate attn_logit_softcapping batch_p2p_comm bf16 bias_activation_fusion
-    bias_dropout_fusion calculate_per_token_loss context_parallel_size cross_entropy_fusion_impl
-    cross_entropy_loss_fusion deallocate_pipeline_outputs delay_wgrad_compute deterministic_mode
-    expert_model_parallel_size expert_tensor_parallel_size ffn_hidden_size finalize_model_grads_func
-    fp16 fp32_residual_connection fp8 fp8_param fp8_recipe gated_linear_unit
+    bias_dropout_fusion calculate_per_token_loss context_parallel_size cpu_offloading
+    cpu_offloading_num_layers cross_entropy_fusion_impl cross_entropy_loss_fusion cuda_graph_modules
+    cuda_graph_scope deallocate_pipeline_outputs defer_embedding_wgrad_compute delay_wgrad_compute
+    deterministic_mode expert_model_parallel_size expert_tensor_parallel_size ffn_hidden_size
+    finalize_model_grads_func fine_grained_activation_offloading fp16 fp32_residual_connection fp8
+    fp8_dot_product_attention fp8_multi_head_attention fp8_param fp8_recipe gated_linear_unit
     gradient_accumulation_fusion hetereogenous_dist_checkpoint hidden_dropout hidden_size
     init_method_std kv_channels kv_lora_rank layernorm_zero_centered_gamma log_max_attention_logit
-    masked_softmax_fusion moe_apply_probs_on_input moe_aux_loss_coeff moe_enable_routing_replay
-    moe_expert_capacity_factor moe_ffn_hidden_size moe_grouped_gemm moe_latent_size moe_layer_freq
-    moe_pad_expert_input_to_capacity moe_router_aux_loss_fusion moe_router_bias_update_rate
+    masked_softmax_fusion min_offloaded_tensor_size moe_apply_probs_on_input moe_aux_loss_coeff
+    moe_enable_routing_replay moe_expert_capacity_factor moe_ffn_hidden_size moe_grouped_gemm
+    moe_latent_size moe_layer_freq moe_router_aux_loss_fusion moe_router_bias_update_rate
     moe_router_dtype moe_router_enable_expert_bias moe_router_fusion moe_router_group_topk
     moe_router_load_balancing_type moe_router_num_groups moe_router_padding_for_quantization
     moe_router_pre_softmax moe_router_score_function moe_router_topk moe_router_topk_scaling_factor
@@ -25,14 +27,14 @@ TESTED = """
     mrope_section mtp_detach_heads mtp_loss_scaling_factor mtp_num_layers mtp_use_repeated_layer
     multi_latent_attention mup_base_head_dim mup_base_hidden_size mup_embedding_mult mup_output_mult
     no_rope_freq normalization num_attention_heads num_layers num_moe_experts num_query_groups
-    original_max_position_embeddings overlap_dispatch_backward_with_experts_wgrad
+    offload_modules original_max_position_embeddings overlap_dispatch_backward_with_experts_wgrad
     overlap_moe_expert_parallel_comm overlap_p2p_comm params_dtype perform_initialization
     persist_layer_norm pipeline_dtype pipeline_model_parallel_size q_lora_rank qk_clip qk_clip_alpha
     qk_clip_threshold qk_head_dim qk_l2_norm qk_layernorm qk_pos_emb_head_dim recompute_granularity
     recompute_method recompute_modules recompute_num_layers rope_type rotary_interleaved
     sequence_parallel softmax_scale softmax_type tensor_model_parallel_size transformer_impl
     use_cpu_initialization use_mup v_head_dim variable_seq_lengths
-    virtual_pipeline_model_parallel_size window_attn_skip_freq window_size
+    virtual_pipeline_model_parallel_size wgrad_deferral_limit window_attn_skip_freq window_size
 """
 
 #: By the reason why the split does not matter to them.
@@ -77,8 +79,8 @@ UNAFFECTED = {
         mtp_ce_loss_weight mtp_normalize_loss_by_main_tokens
     """,
     "an old name of a tested option, or without effect": """
-        async_tensor_model_parallel_allreduce moe_enable_deepep moe_layer_recompute
-        moe_router_padding_for_fp8 moe_use_legacy_grouped_gemm
+        async_tensor_model_parallel_allreduce external_cuda_graph moe_enable_deepep
+        moe_layer_recompute moe_router_padding_for_fp8 moe_use_legacy_grouped_gemm
     """,
     "a factor of muP, from sizes that all ranks share": """
         mup_attn_scale_power mup_width_mult
@@ -88,6 +90,15 @@ UNAFFECTED = {
     """,
     "when the combined schedule frees memory, and its stream's priority": """
         ep_overlap_early_attn_memory_release high_priority_a2a_comm_stream
+    """,
+    "how much is offloaded, and through which buffers": """
+        _cpu_offloading_context activation_offload_fraction cpu_offloading_activations
+        cpu_offloading_double_buffering cpu_offloading_retain_pinned_cpu_buffers
+        cpu_offloading_weights delay_offload_until_cuda_graph delta_offload_bytes_across_pp_ranks
+        fine_grained_offloading_buffer_size_gib fine_grained_offloading_max_inflight_offloads
+    """,
+    "when CUDA graphs are captured, and what they keep": """
+        cuda_graph_retain_backward_graph cuda_graph_warmup_steps
     """,
     "how the data loader pads": """
         max_seq_length_per_sample pad_packed_seq_alignment
@@ -122,6 +133,7 @@ REFUSED_WITH = {
     """,
     "attention_variants": """
         csa_compress_ratios csa_compress_rotary_base csa_dense_mode csa_window_size
+        cuda_graph_pair_hybrid_layers
         dsa_fwd_use_dense_attn dsa_indexer_head_dim dsa_indexer_k_norm_epsilon
         dsa_indexer_k_norm_fp32 dsa_indexer_kpool dsa_indexer_kpool_always_select_tail
         dsa_indexer_kpool_use_quantization dsa_indexer_loss_coeff dsa_indexer_mode
@@ -146,10 +158,11 @@ REFUSED_WITH = {
         residual_stream_recompute_num_layers use_fused_mhc
     """,
     "cuda_graphs": """
-        cuda_graph_modules cuda_graph_pair_hybrid_layers cuda_graph_retain_backward_graph
-        cuda_graph_scope cuda_graph_thd_max_packed_sequences cuda_graph_use_single_mempool
-        cuda_graph_warmup_steps delay_offload_until_cuda_graph inference_cuda_graph_scope
+        cuda_graph_use_single_mempool enable_cuda_graph inference_cuda_graph_scope
         moe_pad_experts_for_cuda_graph_inference
+    """,
+    "packing_scheduler": """
+        cuda_graph_thd_max_packed_sequences
     """,
     "quantisation": """
         fp4_param fp4_quantizer_factory fp4_recipe fp4_recipe_attrs kitchen_attention_backend
@@ -158,24 +171,11 @@ REFUSED_WITH = {
     "fp8_recipe": """
         fp8_quantizer_factory fp8_recipe_attrs
     """,
-    "fp8_attention": """
-        fp8_dot_product_attention fp8_multi_head_attention
-    """,
     "te_overlap": """
         tp_comm_atomic_ag tp_comm_atomic_rs tp_comm_bootstrap_backend tp_comm_bulk_dgrad
         tp_comm_bulk_wgrad tp_comm_overlap_ag tp_comm_overlap_disable_fc1
         tp_comm_overlap_disable_qkv tp_comm_overlap_rs tp_comm_overlap_rs_dgrad tp_comm_split_ag
         tp_comm_split_rs
-    """,
-    "deferred_gradients": """
-        wgrad_deferral_limit
-    """,
-    "activation_storage": """
-        _cpu_offloading_context activation_offload_fraction cpu_offloading_activations
-        cpu_offloading_double_buffering cpu_offloading_num_layers
-        cpu_offloading_retain_pinned_cpu_buffers cpu_offloading_weights
-        delta_offload_bytes_across_pp_ranks fine_grained_offloading_buffer_size_gib
-        fine_grained_offloading_max_inflight_offloads min_offloaded_tensor_size offload_modules
     """,
     "gtp": """
         expert_tensor_parallel_num_weight_shards gtp_expert_remat_nccl_ub gtp_remat_nccl_ub

@@ -1,23 +1,27 @@
 """Options of real recipes that depend on no uneven axis."""
 
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.ops import gemm
 from mindspeed_tp_patches.engine.versions import Releases
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import own_context
-from tests_extend.harness.cases import BF16, LLAMA, MOE, Case, Parallel
+from tests_extend.harness.cases import BF16, EVEN, LLAMA, MOE, Case, Parallel
 from tests_extend.harness.launch_scripts import logged, needs_training, pretrain
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
     assert_matches_one_rank,
     assert_same_training,
+    gathered,
     gradient_error,
     oracle,
     train,
+    train_on_rank,
 )
 from tests_extend.system_tests.test_expert_options import FIELDS, with_log
 
@@ -129,3 +133,38 @@ def test_a_launch_script_with_layers_and_tokens_that_do_not_divide():
     assert output.count("tp_comm_overlap=False") == 1
     assert ("a sequence of 31" in output) == has_te()
     assert logged(output)[3] < logged(output)[0]
+
+
+DEFERRED = Case(named_weights=True, lengths=(13,) * 3, steps=2)
+DEFERRING = {"defer_embedding_wgrad_compute": True, "gradient_accumulation_fusion": True}
+
+
+def deferring_on_rank(case, parallel):
+    """Returns the run, and how many gradients waited for the end of a schedule."""
+    with mock.patch.object(gemm, "_add_later", wraps=gemm._add_later) as later:
+        return train_on_rank(case, parallel), later.call_count
+
+
+@pytest.mark.parametrize(
+    ("changes", "parallel", "deferred"),
+    [
+        ({}, {}, 6),
+        ({"config": {"wgrad_deferral_limit": 2}}, {"sequence": False}, 4),
+        ({"model": {"share_embeddings_and_output_weights": True}}, {}, 6),
+        ({"lengths": (13,) * 4}, {"dp": 2, "ddp": {"overlap_grad_reduce": True}}, 0),
+    ],
+    ids=["all", "a limit", "tied", "not beside an overlapped reduction"],
+)
+def test_deferred_gradients_of_the_output_layer(changes, parallel, deferred):
+    case, parallel = DEFERRED.but(**changes), Parallel(2, pp=2, **{"sequence": True} | parallel)
+    found = run_on(parallel.world_size, deferring_on_rank, case.but(config=DEFERRING), parallel)
+    runs, counts = zip(*found, strict=True)
+    assert_same_training(gathered(runs), oracle(case.but(config={"wgrad_deferral_limit": 0})))
+    assert counts[-1] == deferred
+
+
+@pytest.mark.skipif(not has_te(), reason="Stock defers only beside the linears of TE.")
+def test_stocks_output_layer_defers_no_uneven_rows_as_equal_ones():
+    case = EVEN.but(te_spec=True, named_weights=True, lengths=(13,) * 3, steps=2)
+    run = train(case.but(config=DEFERRING), Parallel(2, pp=2, sequence=True))
+    assert_same_training(run, oracle(case))

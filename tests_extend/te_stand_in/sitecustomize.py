@@ -57,11 +57,25 @@ def _use_the_cpu_backends_generator(distributed):
     distributed._set_cuda_rng_state = lambda state, **options: torch.cuda.set_rng_state(state)
 
 
+@wrapt.when_imported("transformer_engine.pytorch.distributed")
+def _coalesce_as_gloo_can(_):
+    import torch.distributed as dist
+
+    manager = dist._coalescing_manager
+
+    def without_device(group=None, device=None, async_ops=False):
+        return manager(group, None if _te_is_asking() else device, async_ops)
+
+    dist._coalescing_manager = without_device
+
+
 @wrapt.when_imported("transformer_engine.pytorch.utils")
 def _make_the_cpu_its_device(utils):
     import torch
 
     utils.canonicalize_device = lambda device: torch.device("cpu")
+    # In place, it could not follow the casts with which TE emulates attention in FP8.
+    utils.attention_mask_func = lambda scores, mask: scores.masked_fill(mask, -10000.0)
 
 
 @wrapt.when_imported("transformer_engine.pytorch.module.grouped_linear")
@@ -70,3 +84,10 @@ def _take_a_bare_index_for_the_cpu(grouped_linear):
     def build(original, _, args, options):
         is_index = isinstance(options.get("device"), int)
         original(*args, **options | ({"device": "cpu"} if is_index else {}))
+
+
+@wrapt.when_imported("transformer_engine.pytorch.quantization")
+def _allow_a_scale_for_each_block(quantization):
+    """A real GPU needs CUDA 12.9 for the first, and must be a Blackwell for the second."""
+    quantization.check_fp8_block_scaling_support = lambda: (True, "")
+    quantization.check_mxfp8_support = lambda: (True, "")

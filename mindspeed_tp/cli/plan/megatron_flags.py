@@ -106,7 +106,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fp8-format", dest="fp8", metavar="NAME", help="split in the units that FP8 needs"
     )
-    parser.add_argument("--fp8-recipe", metavar="NAME", help="delayed or tensorwise")
+    parser.add_argument("--fp8-recipe", metavar="NAME", help=", ".join(fp8.RECIPES))
     for flag in (*_FEATURES, *_ASSUMED):
         group.add_argument(flag, nargs="*", help=argparse.SUPPRESS)
 
@@ -212,5 +212,5 @@ def options_of(flags: argparse.Namespace, has_te: bool) -> Options:
     multiple = None if flags.padded_vocab_size else _multiple(flags)
     options = replace(Options.of_flags(flags, has_te), vocabulary_multiple=multiple)
     if units := fp8.units_of(flags):
-        options = replace(options, unit=units.width)
+        options = replace(options, unit=units.width, block=units.block)
     return options.with_environment()

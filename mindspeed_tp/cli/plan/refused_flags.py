@@ -12,7 +12,7 @@ from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.options import Options
 
 #: The fields that the conditions in `refusals.REFUSED` read, beside their own and the sizes.
-_ALSO_READ = ("moe_token_dispatcher_type", *refusals.FP8_ATTENTION)
+_ALSO_READ = ("moe_token_dispatcher_type",)
 #: Marks a field's attribute among the parsed flags.
 _PREFIX = "field:"
 
@@ -22,7 +22,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     names = [name for entry in refusals.REFUSED.values() for name in entry.names]
     taken = {action.dest for action in parser._actions}
     for name in dict.fromkeys([*names, *_ALSO_READ]):
-        flag = {**refusals.FLAGS, "fp4": "fp4_format"}.get(name, name)
+        flag = refusals.FLAGS.get(name, name)
         if flag not in taken:
             options = {"dest": _PREFIX + name, "nargs": "*", "help": argparse.SUPPRESS}
             parser.add_argument(f"--{flag.replace('_', '-')}", **options)  # type: ignore[arg-type]

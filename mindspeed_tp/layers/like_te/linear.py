@@ -27,6 +27,9 @@ def new_parameter(config: TransformerConfig, *shape: int) -> Any:
 class LikeMegatronsLinears:
     """A mixin for the `_extra_state` key of their checkpoints, and for what a schedule calls."""
 
+    #: Offloading sets this on TE's linears, which would otherwise save a quantized copy.
+    save_original_input = True
+
     def backward_dw(self) -> None: ...
 
     def get_extra_state(self) -> None: ...

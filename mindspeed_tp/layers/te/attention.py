@@ -28,7 +28,7 @@ from mindspeed_tp.layers.mask_rules import MaskRules
 from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layers.te import calls
 from mindspeed_tp.layers.te.calls import TECall
-from mindspeed_tp.layout import HeadLayout, ModelLayout
+from mindspeed_tp.layout import HeadLayout, ModelLayout, fp8
 from mindspeed_tp.layout.load_balancing import Task
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.ops.attention.masks import Mask, Window
@@ -98,8 +98,16 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         """Maps `[sequence, batch, heads, size]` inputs to `[sequence, batch, heads x size]`."""
         # A plain attribute: as a parameter of both modules, the sinks would be saved twice.
         object.__setattr__(self.by_torch, "softmax_offset", self.softmax_offset)
+        if self._wants_fp8() and not self.fp8_initialized:
+            # TE would add the module's slot to the buffer that all ranks reduce only when it is
+            # called in FP8, which some ranks may never do.
+            self.init_fp8_metadata(num_gemms=3)
+            FP8GlobalStateManager.add_fp8_tensors_to_global_buffer(self.fp8_meta)
         inputs = query, key, value, attention_mask, attn_mask_type, attention_bias
         return self.by_torch.forward(*inputs, packed_seq_params, kernels=self._on_te)
+
+    def _wants_fp8(self) -> bool:
+        return fp8.is_in_attention(self.config) and FP8GlobalStateManager.is_fp8_enabled()
 
     def _on_te(
         self,
@@ -111,6 +119,10 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         sinks: Tensor | None = None,
     ) -> Tensor:
         call = self._call_for(mask, task, query, sinks is not None)
+        in_fp8 = self._wants_fp8()
+        if in_fp8 and not (call and call.suits_fp8 and sinks is None):
+            in_fp8 = False
+            _warn_of_higher_precision()
         if call is None:
             return self.by_torch.on_torch(mask, task, query, key, value, sinks)
         if call.keys != range(key.size(0)):
@@ -122,7 +134,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
             key, value = repeat_groups(key, copies), repeat_groups(value, copies)
         if call.packing is not None:
             query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
-        output = self._run_te(call, [query, key, value], sinks)
+        output = self._run_te(call, [query, key, value], sinks, in_fp8)
         if call.is_padding is not None:
             output = output.masked_fill(call.is_padding, 0)
         return output if call.packing is None else output.unsqueeze(1)
@@ -141,13 +153,13 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
             len(task.rows), len(task.keys), mask.reach, has_dropout, has_sinks
         )
 
-    def _run_te(self, call: TECall, qkv: list[Tensor], sinks: Tensor | None) -> Tensor:
+    def _run_te(
+        self, call: TECall, qkv: list[Tensor], sinks: Tensor | None, in_fp8: bool
+    ) -> Tensor:
         """Sets the window, the KV groups and the sinks on the module, where TE reads them."""
-        if FP8GlobalStateManager.is_fp8_enabled():
-            # TE would add a slot to the buffer that all ranks reduce. A rank whose call went to
-            # `by_torch` would lack that slot.
-            with fp8_autocast(enabled=False):
-                return self._run_te(call, qkv, sinks)
+        if FP8GlobalStateManager.is_fp8_enabled() and not in_fp8:
+            with fp8_autocast(enabled=False):  # It would add a slot, on only some ranks.
+                return self._run_te(call, qkv, sinks, in_fp8)
         attributes, groups = self.__dict__, qkv[1].size(-2)
         fixed = {
             name: attributes[name] for name in attributes.keys() & {"softmax_offset", "config"}
@@ -159,6 +171,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         attributes.update(
             window_size=call.window, num_gqa_groups_per_partition=groups, softmax_offset=sinks
         )
+        attributes["fp8"] = in_fp8  # In a recomputation, TE would go by its last call.
         try:
             inputs = *map(_standalone, qkv), None, call.mask_type
             return super().forward(*inputs, packed_seq_params=call.packing)
@@ -184,4 +197,12 @@ def _warn_of_torchs_attention() -> None:
     environment.warn_once_per_job(
         "mindspeed-tp gives torch's attention the calls whose mask hides more than the future or "
         "a window does, because Transformer Engine's fused kernels would ignore that."
+    )
+
+
+@cache
+def _warn_of_higher_precision() -> None:
+    environment.warn_once_per_job(
+        "mindspeed-tp keeps attention in the model's dtype where cuDNN has no FP8 kernel for it: "
+        "with packing, a window, sinks, a mask or context parallelism."
     )

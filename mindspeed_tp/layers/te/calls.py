@@ -37,6 +37,11 @@ class TECall(NamedTuple):
     #: `[tokens, 1]`, True for the rows of padding in a pack that has some.
     is_padding: Tensor | None = None
 
+    @property
+    def suits_fp8(self) -> bool:
+        is_whole = self.mask_type in (MaskType.no_mask, MaskType.causal)
+        return is_whole and self.window in (CAUSAL, EVERYTHING)
+
 
 def for_sequence(
     queries: int, keys: int, window: Window, has_dropout: bool, has_sinks: bool

@@ -109,6 +109,7 @@ def assert_like_one_rank(case, parallel):
     assert ours[0].scales
     for name, scales in ours[0].scales.items():
         assert scales == pytest.approx(theirs[0].scales[name], rel=FIRST_STEP), name
+    return ours
 
 
 @pytest.mark.parametrize(
@@ -233,8 +234,7 @@ class TestRanks(DistributedTest):
         [
             (FP8.but(ffn=48), r"multiple of 16, but .* ffn on 4 ranks is \(12, .*size of 3,"),
             (FP8.but(hidden=40), "the hidden size is 40. No tensor-parallel size"),
-            (FP8.but(config={"fp8_recipe": "mxfp8"}), "delayed or tensorwise"),
-            (FP8.but(config={"fp8_dot_product_attention": True}), "FP8 inside attention"),
+            (FP8.but(config={"fp8_recipe": "mxfp8"}), "multiple of 32, but"),
             (FP8.but(te_spec=False), "FP8 on layers other than"),
         ],
     )

@@ -106,5 +106,5 @@ def test_another_schedule_changes_no_result(name):
 
 
 def test_the_combined_schedule_needs_a_token_on_each_rank():
-    with pytest.raises(RankFailure, match="combined 1F1B schedule on fewer tokens than ranks"):
+    with pytest.raises(RankFailure, match=r"combined 1F1B schedule .* on fewer tokens than ranks"):
         train(EXPERTS.but(config=COMBINED, lengths=(1,)), WHOLE_EXPERTS)

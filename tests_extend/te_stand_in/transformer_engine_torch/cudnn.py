@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from .fp8 import DType
+from .fp8 import DType, as_float, is_fp8
 
 NVTE_Fused_Attn_Backend = enum.IntEnum(
     "NVTE_Fused_Attn_Backend",
@@ -24,7 +24,11 @@ cudnn_graphs = set()
 
 def get_fused_attn_backend(is_training, dtype, _, layout, bias, mask, softmax, dropout, *sizes):
     _, _, queries, keys, key_size, value_size, before, after, *_ = sizes
-    widths = key_size, value_size
+    widths, backends = (key_size, value_size), NVTE_Fused_Attn_Backend
+    if dtype in (DType.kFloat8E4M3, DType.kFloat8E5M2):
+        fits = widths == (128, 128) and "BOTTOM_RIGHT" not in mask.name and before < 0
+        fits &= not layout.name.startswith("NVTE_T") and softmax.name == "NVTE_VANILLA_SOFTMAX"
+        return backends.NVTE_FP8 if fits else backends.NVTE_No_Backend
     fits = dtype in (DType.kFloat16, DType.kBFloat16) and bias.name == "NVTE_NO_BIAS"
     fits &= all(size % 8 == 0 and size <= 256 for size in widths)
     if is_training and min(widths) >= 128 and key_size != value_size:
@@ -33,7 +37,6 @@ def get_fused_attn_backend(is_training, dtype, _, layout, bias, mask, softmax, d
         fits &= queries <= keys
     if before >= 0 or after > 0:
         fits &= queries <= keys and not dropout
-    backends = NVTE_Fused_Attn_Backend
     return backends.NVTE_F16_arbitrary_seqlen if fits else backends.NVTE_No_Backend
 
 
@@ -63,24 +66,34 @@ def fused_attn_fwd(_, __, is_training, scale, dropout, zero_fill, layout, *more)
     )
     _build_graph(call, q, k, v, sinks)
     seed = torch.randint(2**62, (1,)) if dropout else torch.zeros(1).long()
-    statistics = torch.zeros(1)  # The backward pass here has no use for them.
-    return [_attend(call, seed, q, k, v, sinks), statistics, seed, *[sinks] * (sinks is not None)]
+    statistics = [torch.zeros(1)] * (1 + is_fp8(q))  # The backward pass here has no use for them.
+    output = _attend(call, seed, *map(_values, (q, k, v)), sinks)
+    return [output, *statistics, seed, *[sinks] * (sinks is not None)]
 
 
 def fused_attn_bwd(_, __, scale, dropout, zero_fill, layout, *more):
     first = next(index for index, each in enumerate(more) if torch.is_tensor(each))
     mask, _, window, _, _, q_ends, k_ends, q, k, v, _, gradient = more[first - 5 : first + 7]
-    (_, seed, *sinks), q_padded, k_padded = more[-7:-4]
+    saved, q_padded, k_padded = more[-7:-4]
+    seed, *sinks = saved[1 + is_fp8(q) :]
     call = _Call(
         scale, dropout, layout.name, mask.name, window, (q_ends, k_ends), (q_padded, k_padded)
     )
     assert call.is_packed or len(q) > 1 or len(k) > 1, "cuDNN has no backward for one token."
-    assert gradient.is_contiguous()
+    assert is_fp8(gradient) or gradient.is_contiguous()
+    q, k, v, gradient = map(_values, (q, k, v, gradient))
     inputs = [each.detach().requires_grad_() for each in (q, k, v, *sinks)]
     with torch.enable_grad():
         output = _attend(call, seed, *inputs)
     dq, dk, dv, *of_sinks = torch.autograd.grad(output, inputs, gradient.view_as(output))
     return [dq.contiguous(), dk.contiguous(), dv.contiguous(), None, *(of_sinks or [None])]
+
+
+def _values(tensor):
+    """In FP8 the real kernels also cast the probabilities and the results, which these do not."""
+    return (
+        as_float(tensor).to(getattr(tensor, "dtype", torch.bfloat16)) if is_fp8(tensor) else tensor
+    )
 
 
 def _model_got_packed_input():
@@ -111,7 +124,7 @@ def _build_graph(call, q, k, v, sinks):
         assert "CAUSAL" not in call.mask, "cuDNN 9.9 takes no causal mask for a single query."
         assert call.window[1] < 0 and sinks is None, "cuDNN has no such kernel for a single query."
     sizes = queries, keys, q.shape[1:], k.shape[1:], v.shape[1:]
-    cudnn_graphs.add((*sizes, call.layout, call.mask, tuple(call.window), call.dropout))
+    cudnn_graphs.add((*sizes, call.layout, call.mask, tuple(call.window), call.dropout, is_fp8(q)))
 
 
 def _attend(call, seed, q, k, v, sinks=None):

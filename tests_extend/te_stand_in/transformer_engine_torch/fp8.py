@@ -1,9 +1,11 @@
-"""FP8 with one scale for a tensor."""
+"""FP8's casts. Those with a scale for each block are in `blocks`."""
 
 import enum
 
 import torch
 import torch.distributed as dist
+
+from . import blocks
 
 
 class DType(enum.IntEnum):
@@ -21,12 +23,15 @@ TORCH_TYPES = {
 
 
 def is_fp8(tensor):
-    return hasattr(tensor, "_scale_inv")
+    return hasattr(tensor, "_fp8_dtype")
 
 
-def as_float(tensor):
+def as_float(tensor, columnwise=None):
+    """A GEMM takes the values whose blocks run along its sum: `columnwise` says which."""
     if not is_fp8(tensor):
         return tensor.float()
+    if not hasattr(tensor, "_scale_inv"):
+        return blocks.as_float(tensor, TORCH_TYPES[int(tensor._fp8_dtype)], columnwise)
     raw = tensor._transpose.movedim(0, -1) if tensor._data is None else tensor._data
     return raw.view(TORCH_TYPES[int(tensor._fp8_dtype)]).float() * tensor._scale_inv
 
@@ -50,6 +55,8 @@ def quantize(x, quantizer, out=None, noop=None):
     if quantizer is None:
         return x
     dtype = TORCH_TYPES[int(quantizer.dtype)]
+    if type(quantizer).__name__ in blocks.QUANTIZERS:
+        return blocks.quantize(x, quantizer, dtype, out)
     largest = torch.finfo(dtype).max
     scale = _scale_for(x.detach(), quantizer, largest)
     raw = (x.detach().float() * scale).clamp(-largest, largest).to(dtype).view(torch.uint8)
@@ -91,6 +98,10 @@ def dequantize(tensor, dtype):
 
 def fp8_transpose(raw, dtype, out=None):
     return raw.movedim(-1, 0).contiguous() if out is None else out.copy_(raw.movedim(-1, 0))
+
+
+def swap_first_dims(tensor, out):
+    return out.copy_(tensor.transpose(0, 1))
 
 
 def bgrad_quantize(gradient, quantizer):

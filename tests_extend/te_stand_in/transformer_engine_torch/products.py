@@ -7,7 +7,7 @@ from .overlap import CommOverlapType
 def _product(a, transpose_a, b, transpose_b):
     for operand in (a, b):
         assert is_fp8(operand) or operand.is_contiguous(), "The kernel reads contiguous memory."
-    left, right = as_float(b), as_float(a).flatten(0, -2)
+    left, right = as_float(b, transpose_b), as_float(a, not transpose_a).flatten(0, -2)
     left = left.flatten(0, -2).t() if transpose_b else left
     assert not is_fp8(a) or left.size(-1) % 16 == 0, "FP8 sums over a multiple of 16."
     return left @ (right.t() if transpose_a else right)
