@@ -18,9 +18,10 @@ from mindspeed_tp.layout.reasons import Reasons
 
 
 class Needs(Enum):
-    """The axes that a feature needs equal. All features in the table need equal tokens too."""
+    """The axes that a feature needs equal. Unless they say "only", the tokens are among them."""
 
     TOKENS = "only the tokens"
+    ONLY_EXPERTS = "only the experts' number and widths"
     ATTENTION = "the heads"
     EXPERTS = "the experts' number and widths"
     ALL_BUT_VOCABULARY = "all but the vocabulary"
@@ -29,6 +30,8 @@ class Needs(Enum):
     def includes(self, axis: str) -> bool:
         if self is Needs.TOKENS:
             return axis == axes.TOKENS
+        if self is Needs.ONLY_EXPERTS:
+            return axis == axes.ANY or axis in axes.OF_EXPERTS
         if self is Needs.ALL or axis in (axes.ANY, axes.TOKENS):
             return True
         if self is Needs.ALL_BUT_VOCABULARY:
@@ -139,9 +142,11 @@ REFUSED: dict[str, Refused] = {
         Needs.EXPERTS,
         """moe_expert_rank_capacity_factor moe_token_dropping moe_megakernel_backend
         moe_paged_stash moe_single_grouped_weight
-        moe_single_grouped_bias moe_mlp_glu_interleave_size
-        moe_shared_expert_glu_interleave_size use_grouped_gemm_for_shared_expert
-        moe_training_matches_inference""",
+        moe_single_grouped_bias moe_shared_expert_glu_interleave_size
+        use_grouped_gemm_for_shared_expert moe_training_matches_inference""",
+    ),
+    "interleaved_gates": _option(
+        "Interleaved gates in the experts", Needs.ONLY_EXPERTS, "moe_mlp_glu_interleave_size"
     ),
     "moe_placement": _option(
         "Another placement of the experts",

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from mindspeed_tp import sharding
+from mindspeed_tp import environment, sharding
+from mindspeed_tp.backends import current_backend
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.sharded import config_with
@@ -21,7 +22,7 @@ from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.sharding.factors import WholeFactor
 from mindspeed_tp_patches.engine import Call, frameworks, patch
-from mindspeed_tp_patches.policy import modules
+from mindspeed_tp_patches.policy import decisions, modules
 
 MAPPINGS = "megatron.bridge.models.conversion.param_mapping"
 MAPPING = f"{MAPPINGS}:MegatronParamMapping"
@@ -32,9 +33,24 @@ _VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight", "outpu
 WHOLE = "whole"
 
 
-@patch(f"{START}:initialize_megatron", device="cpu", reason="It asserts on CUDA.")
-def initialize(call: Call, allow_no_cuda: bool) -> object:
-    return call(allow_no_cuda=True)
+@patch(
+    f"{START}:initialize_megatron",
+    reason="It sets up options that need equal tokens. On a CPU, it asserts on CUDA.",
+)
+def initialize(call: Call, cfg: Any, allow_no_cuda: bool) -> object:
+    # The model's config may wrap Megatron's, or be one.
+    decisions.expect_sequence(getattr(cfg.model, "transformer", cfg.model), cfg.model.seq_length)
+    return call(allow_no_cuda=allow_no_cuda or current_backend().is_host)
+
+
+@patch(
+    "megatron.bridge.training.utils.log_utils:setup_logging",
+    reason="By default it drops all warnings, and so the lines that say what the plugin replaces.",
+)
+def keep_our_log(call: Call) -> None:
+    filters = list(environment.logger.filters)
+    call()
+    environment.logger.filters = filters
 
 
 @patch(f"{START}:_warmup_jit_function", reason="It halves a rank's FFN width, which may be odd.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -16,8 +16,8 @@ from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layout import ModelShape, axes, fp8, refusals
 from mindspeed_tp.layout.decision import Unaligned, decide, plan_in_units
 from mindspeed_tp.layout.options import ALIBI, GATE, SOFT_CAP, Options, those_that_hold
-from mindspeed_tp.layout.reasons import Reason
-from mindspeed_tp.layout.refusals import Setting
+from mindspeed_tp.layout.reasons import Reason, Reasons
+from mindspeed_tp.layout.refusals import Conflict, Setting
 from mindspeed_tp_patches.engine import frameworks, registry, temporary, versions
 from mindspeed_tp_patches.policy.job import extras_of, job
 
@@ -91,17 +91,26 @@ def decision_for(
         names = ", ".join(sorted(frameworks.progress.packages))
         raise refusals.refusal("uneven_experts_in_frameworks", decision.reasons, names)
     if isinstance(config, TransformerConfig):  # and not a copy of the flags
-        replace_settings(config, decision)
+        replace_settings(config, decision.replaced)
     return decision
 
 
-def replace_settings(settings: object, decision: Unaligned) -> None:
+def replace_settings(settings: object, conflicts: Iterable[Conflict]) -> None:
     """In a config or in flags, replaces each option that changes only speed and cannot hold."""
-    for conflict in decision.replaced:
+    for conflict in conflicts:
         for name, value in conflict.setting.instead.items():
             if hasattr(settings, name):
                 setattr(settings, name, value)
         environment.warn_once_per_job(conflict.as_log_line())
+
+
+def expect_sequence(config: TransformerConfig, length: int) -> None:
+    """Replaces the options that need equal tokens for their speed, before anything sets them up."""
+    own, ranks = length // config.context_parallel_size, config.tensor_model_parallel_size
+    if config.sequence_parallel and own % ranks:
+        settings = [each for each in refusals.refused_settings(config) if each.instead]
+        reasons = Reasons.of_sequence(own, ranks)
+        replace_settings(config, [Conflict(each, reasons) for each in settings])
 
 
 def require_patches_for(shape: ModelShape) -> None:

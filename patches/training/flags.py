@@ -91,7 +91,7 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     job.decision, job.resets_attention_mask = decision, args.reset_attention_mask
     job.provisional = Provisional(args, decisions.shape_of(config, ranks))
     if decision:  # Megatron sets some options up before the model.
-        decisions.replace_settings(args, decision)
+        decisions.replace_settings(args, decision.replaced)
     _choose_core_attention(args, config)
     # Megatron's local checkpoints take per-rank formats only.
     is_local = args.non_persistent_ckpt_type == "local"

@@ -24,6 +24,7 @@ _EVEN = {"num_attention_heads": 8, "num_key_value_heads": 2, "intermediate_size"
 # Once mbridge has seen a tied Qwen3, it takes every later one in the process to be tied.
 _TIED = _DENSE | {"tie_word_embeddings": True}
 _ONE_GROUP = {"num_attention_heads": 4, "num_key_value_heads": 1}
+_IN_UNITS = {"hidden_size": 64, "head_dim": 32, "moe_intermediate_size": 64} | _EVEN
 _LATENT = LATENT | {"vocab_size": VOCABULARY, "head_dim": LATENT["qk_rope_head_dim"]}
 _MINIMAX = {
     "num_hidden_layers": 1,
@@ -52,6 +53,7 @@ KINDS = {
     "latent": ("deepseek_v3", _DENSE | _LATENT),
     "dense": ("qwen3", _TIED),
     "moe": ("qwen3_moe", _DENSE | _EXPERTS | {"norm_topk_prob": True}),
+    "moe for FP8": ("qwen3_moe", _DENSE | _EXPERTS | _IN_UNITS),
     "one head": ("qwen3", _TIED | {"num_attention_heads": 1, "num_key_value_heads": 1}),
     "deep": ("qwen3", _TIED | {"num_hidden_layers": 24}),
     "dividing": ("qwen3", _TIED | _EVEN | {"vocab_size": 512}),

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import multiprocessing
 import os
 from unittest import mock
 
@@ -98,7 +97,6 @@ def _forget_groups():
 
 
 def _train(flags):
-    multiprocessing.set_start_method("fork", force=True)  # for packing, as in a new process
     from swift.megatron.pipelines.train.rlhf import MegatronRLHF
     from swift.megatron.pipelines.train.sft import MegatronSft
 

@@ -101,6 +101,8 @@ class Parallel:
     sequence: bool = False
     stock: bool = False
     ddp: dict = field(default_factory=dict)
+    #: The config's options that change only speed or memory. The oracle runs without them.
+    config: dict = field(default_factory=dict)
     environment: dict = field(default_factory=dict)
 
     @property

@@ -64,6 +64,8 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if operation.overloadpacket in _SYNCS:
             _refuse_sync(operation)
+        if operation is aten.lift_fresh.default:  # a stand-in kernel's constant
+            self.pool.append(args[0].untyped_storage())
         inputs = tree_map_only(torch.Tensor, _Memory, (args, kwargs or {}))
         given = {id(each.storage()) for each in tree_leaves(inputs) if type(each) is _Memory}
         result = _run(operation, args, kwargs or {})

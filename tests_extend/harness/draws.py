@@ -6,6 +6,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch.nn.functional as F
+from megatron.core import optimizer
+from megatron.core.optimizer import muon
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.multi_token_prediction import SUPPORTED_ATTN_MASK
 
@@ -14,7 +16,7 @@ from mindspeed_tp.collectives.strategies import STRATEGIES
 from mindspeed_tp.layout.refusals import REFUSED
 from mindspeed_tp_patches.engine.versions import Releases
 from tests_extend.harness.cases import FULL_RECOMPUTE, MLA, MOE, Case, Parallel
-from tests_extend.harness.te_attention import UNREADABLE, refuses_mask
+from tests_extend.harness.te_attention import UNREADABLE, refuses_mask, te_is_the_oracle
 from tests_extend.harness.user_programs import KINDS, WRAPPERS, Program
 
 CONFIGS = [
@@ -55,6 +57,13 @@ ROUTING_BY_RANK = [
     {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True},
     {"moe_router_load_balancing_type": "sinkhorn", "moe_aux_loss_coeff": 0},
 ]
+DEFERRING = {"defer_embedding_wgrad_compute": True, "gradient_accumulation_fusion": True}
+OFFLOADING = {
+    "fine_grained_activation_offloading": True,
+    "offload_modules": ["attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm"],
+    "min_offloaded_tensor_size": 1,
+}
+HAS_MUON = getattr(optimizer, "emerging_optimizers", muon).HAVE_EMERGING_OPTIMIZERS
 MASKS = [None, None, "causal", "keys only", "left padding", "random"]
 TE_MASKS = [*MASKS, "open", "no padding", "right padding", "square", "dummy", *UNREADABLE]
 
@@ -182,6 +191,44 @@ def _with_recipe_options(job, chance):
     return Job(case, parallel, resumed)
 
 
+def _with_other_optimizers(job, chance):
+    case, parallel, resumed = job
+    is_plain = case.kind == "gpt" and not (case.program or parallel.ddp)
+    if is_plain and HAS_MUON and _one_in(chance, 2):
+        mode = chance.choice(["duplicated", "distributed"])
+        # Its default precision rounds to bf16 within each iteration.
+        muon = {"optimizer": "muon", "muon_tp_mode": mode, "muon_fp32_matmul_prec": "highest"}
+        return Job(case.but(optimizer=muon), parallel, None)
+    # Stock clips only behind TE's attention, and takes no other rows in the QKV weight.
+    has_other_rows = case.config.get("attention_output_gate") or "mtp_num_layers" in case.config
+    on_te = is_plain and has_te() and case.te_spec and te_is_the_oracle(case)
+    if on_te and not (has_other_rows or case.packs or resumed or parallel.cp > 1):
+        case = case.but(config={"qk_clip": True, "qk_clip_threshold": 0.3})
+    return Job(case, parallel, resumed)
+
+
+def _with_options_for_speed(job, chance):
+    """These must change no result, whether they hold or are replaced."""
+    case, parallel, resumed = job
+    config, on_te, options = case.config, has_te() and case.te_spec and case.kind == "gpt", []
+    is_unaligned = case.heads % parallel.tp
+    if is_unaligned and parallel.pp > 1 and case.kind == "gpt":
+        options.append(DEFERRING | {"wgrad_deferral_limit": chance.randint(0, 1)})
+    has_alltoall = config.get("moe_token_dispatcher_type") == "alltoall" and not case.routed_on
+    if has_alltoall and case.hidden % 4 == 0 and (parallel.ep > 1 or not parallel.expert_tp):
+        options.append({"moe_token_dispatcher_type": "flex"})
+    if on_te and is_unaligned:
+        options.append({"cuda_graph_impl": "local", "fused_single_qkv_rope": True})
+    if on_te and not config.get("recompute_granularity"):
+        options.append(OFFLOADING)
+    if on_te and parallel.sequence and parallel.world_size == parallel.tp and _one_in(chance, 2):
+        length = -(-case.lengths[0] // parallel.tp) * parallel.tp
+        if not (case.packs or config.keys() & {"num_moe_experts", "q_lora_rank"}):
+            case = case.but(lengths=(length,) * len(case.lengths))
+            return Job(case, replace(parallel, config={"tp_comm_overlap": True}), resumed)
+    return Job(case, replace(parallel, config=_some(chance, options, len(options))), resumed)
+
+
 def draw(number):
     """The `Job` with this number. About a quarter have weights that divide."""
     chance = random.Random(number)
@@ -258,9 +305,10 @@ def draw(number):
     )
     case = _beside_te(_as_a_user_runs_it(case, sizes, chance), parallel)
     case = _with_packs(_with_own_loss(case, chance), parallel, chance)
-    return _with_recipe_options(
-        Job(case, parallel, _another_layout(case, parallel, chance)), chance
-    )
+    job = Job(case, parallel, _another_layout(case, parallel, chance))
+    for add in (_with_recipe_options, _with_other_optimizers, _with_options_for_speed):
+        job = add(job, chance)
+    return job
 
 
 def allowed_refusals(case, parallel):

@@ -1,6 +1,7 @@
 """One pool of real ranks per world size, shared by all tests."""
 
 import atexit
+import multiprocessing
 import os
 
 import pytest
@@ -41,6 +42,7 @@ def close_pools():
 def _job(function, args):
     global inside_rank
     inside_rank, environment = True, dict(os.environ)
+    multiprocessing.set_start_method("fork", force=True)  # for data loaders, as in a new process
     strategies.chosen.clear()  # Tests set the variable, and share their groups.
     history.histories.clear()
     (fields := config_fields.set_on_uneven_shards).clear()

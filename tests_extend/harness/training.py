@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -124,7 +125,7 @@ class Trainer:
         }
         use_parallel(parallel.tp, parallel.pp, seed, **sizes)
         config = make_config(
-            case,
+            case.but(config=parallel.config),
             parallel.tp,
             parallel.sequence,
             pipeline_model_parallel_size=parallel.pp,
@@ -132,7 +133,9 @@ class Trainer:
             deallocate_pipeline_outputs=True,
             variable_seq_lengths=parallel.pp > 1 and len(set(case.lengths)) > 1,
             # The default rejects variable lengths.
-            moe_token_dispatcher_type=case.config.get("moe_token_dispatcher_type", "alltoall"),
+            moe_token_dispatcher_type=(case.config | parallel.config).get(
+                "moe_token_dispatcher_type", "alltoall"
+            ),
             overlap_p2p_comm=bool(parallel.chunks),
             batch_p2p_comm=not parallel.chunks,
             finalize_model_grads_func=finalize_model_grads,
@@ -199,6 +202,10 @@ class Trainer:
     def update(self):
         succeeded, gradient_norm, _ = self.optimizer.step()
         assert succeeded
+        if self.case.config.get("qk_clip"):  # It looks inside the wrapper for half precision.
+            from megatron.core.optimizer.qk_clip import clip_qk
+
+            clip_qk([SimpleNamespace(module=each) for each in self.chunks])
         return float(gradient_norm)
 
     def _checkpoint(self, metadata, is_loading):
@@ -233,6 +240,19 @@ class Trainer:
 
 
 @contextmanager
+def _userbuffers(case, parallel):
+    from transformer_engine.pytorch.module import base
+
+    shape = [case.lengths[0] * case.batch // parallel.cp, case.hidden]
+    dtype = case.config.get("params_dtype", torch.float32)
+    base.initialize_ub(shape, parallel.tp, dtype=dtype, bootstrap_backend="gloo")
+    try:
+        yield
+    finally:
+        base.destroy_ub()
+
+
+@contextmanager
 def set_up(case, parallel):
     """What holds for the whole process while it runs the case."""
     os.environ.update(parallel.environment)
@@ -241,6 +261,7 @@ def set_up(case, parallel):
     with (
         stock_megatron(*kept) if parallel.stock else nullcontext(),
         routing_apart(case) if parallel.stock and case.routed_on else nullcontext(),
+        _userbuffers(case, parallel) if parallel.config.get("tp_comm_overlap") else nullcontext(),
         case.program.in_this_process() if case.program else nullcontext(),
     ):
         yield

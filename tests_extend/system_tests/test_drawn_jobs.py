@@ -131,6 +131,8 @@ def check(job):
             assert_resumes(case, resumed, folder, expected, reruns)
     outcomes = ["compared", f"with {case.program.kind if case.program else 'no program'}"]
     outcomes += [kind for kind, has_it in kinds_of(*job).items() if has_it]
+    outcomes += [*parallel.config, *case.config.keys() & {"qk_clip"}]
+    outcomes += [case.optimizer["optimizer"]] if case.optimizer else []
     if is_causal(case) and not (case.packs or case.routed_on):  # Those routers see later tokens.
         assert_causal(case, parallel)
         outcomes.append("shown to be causal")

@@ -4,15 +4,14 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from megatron.core import optimizer
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import layer_wise_optimizer as layer_wise
-from megatron.core.optimizer import muon
 
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp_patches.engine.versions import MUON_OWNERS_FOLLOW_THE_BUFFER, Releases
 from tests_extend.harness import training
 from tests_extend.harness.cases import BF16, LLAMA, MLA, MOE, Case, Parallel
+from tests_extend.harness.draws import HAS_MUON
 from tests_extend.harness.launch_scripts import logged, needs_training, pretrain
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
@@ -26,10 +25,7 @@ from tests_extend.system_tests.test_checkpoints import stop_and_resume
 pytestmark = [
     pytest.mark.parity,
     pytest.mark.brief,
-    pytest.mark.skipif(
-        not getattr(optimizer, "emerging_optimizers", muon).HAVE_EMERGING_OPTIMIZERS,
-        reason="needs an emerging-optimizers that this Megatron takes",
-    ),
+    pytest.mark.skipif(not HAS_MUON, reason="needs an emerging-optimizers that suits Megatron"),
 ]
 # Its default precision rounds to bf16 within each iteration.
 MUON = Case(

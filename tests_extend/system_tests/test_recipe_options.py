@@ -12,6 +12,7 @@ from mindspeed_tp_patches.engine.versions import Releases
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import own_context
 from tests_extend.harness.cases import BF16, EVEN, LLAMA, MOE, Case, Parallel
+from tests_extend.harness.draws import DEFERRING
 from tests_extend.harness.launch_scripts import logged, needs_training, pretrain
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
@@ -136,7 +137,6 @@ def test_a_launch_script_with_layers_and_tokens_that_do_not_divide():
 
 
 DEFERRED = Case(named_weights=True, lengths=(13,) * 3, steps=2)
-DEFERRING = {"defer_embedding_wgrad_compute": True, "gradient_accumulation_fusion": True}
 
 
 def deferring_on_rank(case, parallel):
@@ -159,7 +159,7 @@ def test_deferred_gradients_of_the_output_layer(changes, parallel, deferred):
     case, parallel = DEFERRED.but(**changes), Parallel(2, pp=2, **{"sequence": True} | parallel)
     found = run_on(parallel.world_size, deferring_on_rank, case.but(config=DEFERRING), parallel)
     runs, counts = zip(*found, strict=True)
-    assert_same_training(gathered(runs), oracle(case.but(config={"wgrad_deferral_limit": 0})))
+    assert_same_training(gathered(runs), oracle(case))
     assert counts[-1] == deferred
 
 
@@ -168,3 +168,14 @@ def test_stocks_output_layer_defers_no_uneven_rows_as_equal_ones():
     case = EVEN.but(te_spec=True, named_weights=True, lengths=(13,) * 3, steps=2)
     run = train(case.but(config=DEFERRING), Parallel(2, pp=2, sequence=True))
     assert_same_training(run, oracle(case))
+
+
+@pytest.mark.skipif("moe_mlp_glu_interleave_size" not in FIELDS, reason="needs a newer Megatron")
+@pytest.mark.skipif(not has_te(), reason="Only stock's grouped experts interleave, beside TE.")
+def test_interleaved_gates_need_only_equal_experts():
+    """Stock has them only in half precision."""
+    config = MOE | BF16 | {"moe_grouped_gemm": True, "moe_ffn_hidden_size": 20}
+    plain = Case(te_spec=True, named_weights=True, steps=1, config=config)
+    case = plain.but(config={"moe_mlp_glu_interleave_size": 4})
+    run = train(case, Parallel(2, sequence=True, ep=2, expert_tp=1))
+    assert gradient_error(run, oracle(case)) < 0.1 < gradient_error(run, oracle(plain)) / 3

@@ -19,7 +19,9 @@ os.environ.update(
 
 
 def _te_is_asking():
-    return sys._getframe(2).f_globals.get("__name__", "").startswith("transformer_engine")
+    """Or Megatron-Bridge, on behalf of DeepEP."""
+    asking = sys._getframe(2).f_globals.get("__name__", "")
+    return asking.startswith(("transformer_engine", "megatron.bridge.training.flex_dispatcher"))
 
 
 @wrapt.when_imported("mindspeed_tp.backends.abilities")
@@ -91,3 +93,10 @@ def _allow_a_scale_for_each_block(quantization):
     """A real GPU needs CUDA 12.9 for the first, and must be a Blackwell for the second."""
     quantization.check_fp8_block_scaling_support = lambda: (True, "")
     quantization.check_mxfp8_support = lambda: (True, "")
+
+
+@wrapt.when_imported("transformer_engine.pytorch.tensor.storage.mxfp8_tensor_storage")
+def _dequantize_on_the_cpu(storage):
+    from transformer_engine_torch.fp8 import as_float
+
+    storage._FromMXFP8Func.forward = staticmethod(lambda _, x, dtype: as_float(x).to(dtype))

@@ -37,6 +37,10 @@ class Stream(nullcontext[None]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
 
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, 0
+
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
         event.record()

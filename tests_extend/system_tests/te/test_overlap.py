@@ -1,11 +1,9 @@
 """Options that overlap communication with TE's GEMMs, or with another microbatch."""
 
 import sys
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
-import torch
 
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.local_ranks.pool import RankFailure
@@ -19,31 +17,8 @@ pytestmark = MARKS
 TE = Case(te_spec=True, named_weights=True, steps=2)
 
 
-@dataclass(frozen=True)
-class WithUserbuffers:
-    case: Case
-    ranks: int
-
-    @contextmanager
-    def in_this_process(self):
-        from transformer_engine.pytorch.module import base
-
-        shape = [self.case.lengths[0] * self.case.batch, self.case.hidden]
-        dtype = self.case.config.get("params_dtype", torch.float32)
-        base.initialize_ub(shape, self.ranks, dtype=dtype, bootstrap_backend="gloo")
-        try:
-            yield
-        finally:
-            base.destroy_ub()
-
-    def apply_to(self, model):
-        pass
-
-
 def overlapping(case, ranks):
-    config = {"tp_comm_overlap": True}
-    case = case.but(config=config, program=WithUserbuffers(case, ranks))
-    return train(case, Parallel(ranks, sequence=True))
+    return train(case, Parallel(ranks, sequence=True, config={"tp_comm_overlap": True}))
 
 
 def overlapped():

@@ -1,51 +1,17 @@
 """`qk_clip`, which stock has only with TE's attention."""
 
-from contextlib import contextmanager
-from unittest.mock import patch
-
 import pytest
-import torch
-from megatron.core.optimizer.qk_clip import clip_qk
 
 from tests_extend.harness.cases import MLA, Case, Parallel
 from tests_extend.harness.load_balancing import SHARE
-from tests_extend.harness.training import Trainer, assert_same_training, oracle, train
+from tests_extend.harness.training import assert_same_training, oracle, train
 from tests_extend.system_tests.te import MARKS
 
 pytestmark = MARKS
 
 
-def wrapper_of(module):
-    wrapper = torch.nn.Module()
-    wrapper.module = module
-    return wrapper
-
-
-class Clipping:
-    """Clips after each update, as `megatron.training` does."""
-
-    @contextmanager
-    def in_this_process(self):
-        update = Trainer.update
-
-        def update_and_clip(trainer):
-            norm = update(trainer)
-            # It looks for the model inside the wrapper for half precision.
-            clip_qk([wrapper_of(each) for each in trainer.chunks])
-            return norm
-
-        with patch.object(Trainer, "update", update_and_clip):
-            yield
-
-    def apply_to(self, model):
-        pass
-
-    def __repr__(self):
-        return "Clipping"
-
-
 CLIP = {"qk_clip": True, "qk_clip_threshold": 0.3, "qk_clip_alpha": 0.3}
-BASE = Case(te_spec=True, named_weights=True, lengths=(13, 7), config=CLIP, program=Clipping())
+BASE = Case(te_spec=True, named_weights=True, lengths=(13, 7), config=CLIP)
 FOUR = Parallel(4, sequence=True, environment=SHARE)
 CASES = {
     "groups that span ranks": (BASE, FOUR),
@@ -61,6 +27,6 @@ CASES = {
 def test_it_clips_as_on_one_rank(name):
     case, parallel = CASES[name]
     on_one_rank = case.but(documents=case.documents and "apart")
-    run, unclipped = train(case, parallel), oracle(on_one_rank.but(program=None))
+    run, unclipped = train(case, parallel), oracle(on_one_rank.but(config={"qk_clip": False}))
     assert_same_training(run, oracle(on_one_rank))
     assert run.losses[1] != pytest.approx(unclipped.losses[1], rel=1e-4)
