@@ -7,12 +7,14 @@ from pathlib import Path
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.hf.families import FAMILIES
 from mindspeed_tp.hf.mapping import Mapping
-from mindspeed_tp.layout.refusals import REFUSED
+from mindspeed_tp.layout.refusals import REFUSED, Needs
 from mindspeed_tp.mindspeed_flags import table as mindspeed
 from mindspeed_tp_patches.engine.registry import declared_patches
 from mindspeed_tp_patches.upstream_fixes import HELPERS
 
 DOCS = Path(__file__).parents[1] / "docs"
+#: The refusals that follow from flags, though the config has no field for them.
+OF_FLAGS = ("fsdp", "other_optimizers")
 OUR_FLAGS = [f"--{name.replace('_', '-')}" for name in vars(Extras())]
 
 
@@ -20,19 +22,36 @@ def table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ("---",) * len(header), *rows))
 
 
+def _in_a_list(feature: str) -> str:
+    is_a_name = feature.startswith(("FP", "FSDP", "BERT", "RoPE", "Megatron", "Transformer"))
+    return feature if is_a_name else feature[0].lower() + feature[1:]
+
+
 def refusals() -> str:
-    rows = (
-        (
-            entry.feature,
-            ", ".join(f"`{name}`" for name in entry.names),
-            entry.needs.value if entry.names else "",
-            "Nothing: it is replaced, unless an uneven sequence comes unannounced"
-            if entry.instead
-            else entry.hint or "Use sizes that divide",
-        )
-        for entry in REFUSED.values()
+    by_axes: dict[str, list[str]] = {needs.value: [] for needs in Needs}
+    for entry in (each for each in REFUSED.values() if each.names and not each.instead):
+        more = ", ..." if entry.names[1:] else ""
+        by_axes[entry.needs.value].append(f"{_in_a_list(entry.feature)} (`{entry.names[0]}`{more})")
+    for entry in map(REFUSED.get, OF_FLAGS):
+        by_axes[entry.needs.value].append(_in_a_list(entry.feature))
+    rows = ((axes.capitalize(), "; ".join(each)) for axes, each in by_axes.items() if each)
+    return table(("Axes that must be equal", "For"), rows)
+
+
+def refused_uses() -> str:
+    entries = (each for key, each in REFUSED.items() if not (each.names or key in OF_FLAGS))
+    return "\n".join(
+        f"- {each.feature}. {each.hint or 'Use sizes that divide'}." for each in entries
     )
-    return table(("Feature", "Config fields", "Axes that must be equal", "What to do"), rows)
+
+
+def replaced() -> str:
+    def row(entry):
+        names = ", ".join(f"`{name}`" for name in entry.names)
+        return f"{entry.feature} ({names})", entry.needs.value.capitalize()
+
+    entries = (each for each in REFUSED.values() if each.instead)
+    return table(("Option", "Axes that must be equal"), map(row, entries))
 
 
 def patches() -> str:
@@ -76,6 +95,8 @@ def regenerate(text: str) -> str:
     refused = ((flags(names), hint) for hint, names in mindspeed.REFUSED.items())
     generators = {
         "refusals": refusals,
+        "refused_uses": refused_uses,
+        "replaced": replaced,
         "patches": patches,
         "helper_fixes": helper_fixes,
         "families": families,

@@ -18,12 +18,12 @@ from mindspeed_tp.layout.reasons import Reasons
 
 
 class Needs(Enum):
-    """The axes that a feature needs equal. Unless they say "only", the tokens are among them."""
+    """The axes that a feature needs equal."""
 
-    TOKENS = "only the tokens"
-    ONLY_EXPERTS = "only the experts' number and widths"
-    ATTENTION = "the heads"
-    EXPERTS = "the experts' number and widths"
+    TOKENS = "the tokens"
+    ONLY_EXPERTS = "the experts' number and widths"
+    ATTENTION = "the heads and the tokens"
+    EXPERTS = "the experts' number and widths, and the tokens"
     ALL_BUT_VOCABULARY = "all but the vocabulary"
     ALL = "all"
 

@@ -13,7 +13,7 @@ from megatron.core.models.common.language_module.language_module import Language
 from torch.nn import Parameter
 
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.upstream_fixes import permalink
+from mindspeed_tp_patches.upstream_fixes import fixes, permalink
 
 
 @patch(
@@ -26,10 +26,11 @@ def report_unused_weight(
     call: Call, wrapper: DistributedDataParallel, param: Parameter
 ) -> Callable[..., None]:
     hook = call()
-    if not (wrapper.ddp_config.overlap_grad_reduce and getattr(param, "shared_embedding", False)):
+    if not getattr(param, "shared_embedding", False) or not (model := _user_of(param, wrapper)):
         return hook
-    unused = _unused_weight(param, wrapper)
-    if unused is None or not unused.requires_grad:
+    keep_the_lookups_gradient(param)
+    unused = model.output_layer.weight
+    if unused is None or not (unused.requires_grad and wrapper.ddp_config.overlap_grad_reduce):
         return hook
 
     def report_both(*arguments: object) -> None:
@@ -39,12 +40,19 @@ def report_unused_weight(
     return report_both
 
 
-def _unused_weight(embedding: Parameter, wrapper: DistributedDataParallel) -> Parameter | None:
+@fixes(permalink("core/models/common/language_module/language_module.py", 197))
+def keep_the_lookups_gradient(embedding: Parameter) -> None:
+    """With `gradient_accumulation_fusion`, DDP would take the logits' gradient for all there is."""
+    vars(embedding)["zero_out_wgrad"] = True
+
+
+def _user_of(embedding: Parameter, wrapper: DistributedDataParallel) -> LanguageModule | None:
+    """Returns the stage that uses `embedding` both for MTP's lookups and for its logits."""
     for model in wrapper.modules():
         is_tied = getattr(model, "share_embeddings_and_output_weights", False)
         has_both = getattr(model, "mtp_process", False) and hasattr(model, "output_layer")
         if is_tied and has_both and model.shared_embedding_or_output_weight() is embedding:
-            return model.output_layer.weight
+            return model
     return None
 
 

@@ -9,16 +9,17 @@ TESTED = """
     apply_residual_connection_post_layernorm apply_rope_fusion attention_dropout
     attention_output_gate attn_logit_softcapping batch_p2p_comm bf16 bias_activation_fusion
     bias_dropout_fusion calculate_per_token_loss context_parallel_size cpu_offloading
-    cpu_offloading_num_layers cross_entropy_fusion_impl cross_entropy_loss_fusion cuda_graph_modules
-    cuda_graph_scope deallocate_pipeline_outputs defer_embedding_wgrad_compute delay_wgrad_compute
-    deterministic_mode expert_model_parallel_size expert_tensor_parallel_size ffn_hidden_size
-    finalize_model_grads_func fine_grained_activation_offloading fp16 fp32_residual_connection fp8
-    fp8_dot_product_attention fp8_multi_head_attention fp8_param fp8_recipe gated_linear_unit
-    gradient_accumulation_fusion hetereogenous_dist_checkpoint hidden_dropout hidden_size
-    init_method_std kv_channels kv_lora_rank layernorm_zero_centered_gamma log_max_attention_logit
-    masked_softmax_fusion min_offloaded_tensor_size moe_apply_probs_on_input moe_aux_loss_coeff
-    moe_enable_routing_replay moe_expert_capacity_factor moe_ffn_hidden_size moe_grouped_gemm
-    moe_latent_size moe_layer_freq moe_router_aux_loss_fusion moe_router_bias_update_rate
+    cpu_offloading_num_layers cross_entropy_fusion_impl cross_entropy_loss_fusion cuda_graph_impl
+    cuda_graph_modules cuda_graph_scope deallocate_pipeline_outputs defer_embedding_wgrad_compute
+    delay_wgrad_compute deterministic_mode expert_model_parallel_size expert_tensor_parallel_size
+    ffn_hidden_size finalize_model_grads_func fine_grained_activation_offloading fp16
+    fp32_residual_connection fp8 fp8_dot_product_attention fp8_multi_head_attention fp8_param
+    fp8_recipe gated_linear_unit gradient_accumulation_fusion hetereogenous_dist_checkpoint
+    hidden_dropout hidden_size init_method_std kv_channels kv_lora_rank
+    layernorm_zero_centered_gamma log_max_attention_logit masked_softmax_fusion
+    min_offloaded_tensor_size moe_apply_probs_on_input moe_aux_loss_coeff moe_enable_routing_replay
+    moe_expert_capacity_factor moe_ffn_hidden_size moe_grouped_gemm moe_latent_size moe_layer_freq
+    moe_pad_expert_input_to_capacity moe_router_aux_loss_fusion moe_router_bias_update_rate
     moe_router_dtype moe_router_enable_expert_bias moe_router_fusion moe_router_group_topk
     moe_router_load_balancing_type moe_router_num_groups moe_router_padding_for_quantization
     moe_router_pre_softmax moe_router_score_function moe_router_topk moe_router_topk_scaling_factor

@@ -217,10 +217,12 @@ def _with_options_for_speed(job, chance):
     has_alltoall = config.get("moe_token_dispatcher_type") == "alltoall" and not case.routed_on
     if has_alltoall and case.hidden % 4 == 0 and (parallel.ep > 1 or not parallel.expert_tp):
         options.append({"moe_token_dispatcher_type": "flex"})
-    if on_te and is_unaligned:
-        options.append({"cuda_graph_impl": "local", "fused_single_qkv_rope": True})
+    if on_te and is_unaligned and not config.get("attention_output_gate"):
+        options.append({"fused_single_qkv_rope": True})
     if on_te and not config.get("recompute_granularity"):
-        options.append(OFFLOADING)
+        # Stock offloads attention's inputs only where RoPE has copied them.
+        has_rope = case.model["position_embedding_type"] == "rope" and "no_rope_freq" not in config
+        options += [OFFLOADING] if has_rope else [{"cuda_graph_impl": "local"}] * bool(is_unaligned)
     if on_te and parallel.sequence and parallel.world_size == parallel.tp and _one_in(chance, 2):
         length = -(-case.lengths[0] // parallel.tp) * parallel.tp
         if not (case.packs or config.keys() & {"num_moe_experts", "q_lora_rank"}):

@@ -6,6 +6,7 @@ import re
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -107,6 +108,12 @@ def forget_logged_losses():
     MTPLossLoggingHelper.tracker.clear()
 
 
+def offloading():
+    """The module of fine-grained offloading, which has moved in 0.21."""
+    name = "megatron.core.pipeline_parallel.fine_grained_activation_offload"
+    return inspect.getmodule(import_module(name).FineGrainedActivationOffloadingInterface)
+
+
 def _router_losses(config):
     kinds = config.moe_router_load_balancing_type
     kinds = [kinds] if isinstance(kinds, str) else kinds
@@ -117,6 +124,8 @@ class Trainer:
     def __init__(self, case, parallel, seed=1234):
         self.case, self.parallel = case, parallel
         forget_logged_losses()
+        if parallel.config.get("fine_grained_activation_offloading"):
+            offloading().PipelineOffloadManager.reset_instance()  # It knows the last job's layers.
         sizes = {
             "virtual_pipeline_model_parallel_size": parallel.chunks,
             "context_parallel_size": parallel.cp,

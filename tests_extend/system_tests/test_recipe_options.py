@@ -136,6 +136,7 @@ def test_a_launch_script_with_layers_and_tokens_that_do_not_divide():
     assert logged(output)[3] < logged(output)[0]
 
 
+TIED = {"share_embeddings_and_output_weights": True}
 DEFERRED = Case(named_weights=True, lengths=(13,) * 3, steps=2)
 
 
@@ -150,10 +151,10 @@ def deferring_on_rank(case, parallel):
     [
         ({}, {}, 6),
         ({"config": {"wgrad_deferral_limit": 2}}, {"sequence": False}, 4),
-        ({"model": {"share_embeddings_and_output_weights": True}}, {}, 6),
+        ({"model": TIED, "config": {"mtp_num_layers": 1}}, {}, 12),
         ({"lengths": (13,) * 4}, {"dp": 2, "ddp": {"overlap_grad_reduce": True}}, 0),
     ],
-    ids=["all", "a limit", "tied", "not beside an overlapped reduction"],
+    ids=["all", "a limit", "tied, with MTP", "not beside an overlapped reduction"],
 )
 def test_deferred_gradients_of_the_output_layer(changes, parallel, deferred):
     case, parallel = DEFERRED.but(**changes), Parallel(2, pp=2, **{"sequence": True} | parallel)

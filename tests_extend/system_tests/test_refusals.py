@@ -16,7 +16,7 @@ from megatron.core.resharding import refit
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.sharded import config_with
-from mindspeed_tp.layout.refusals import REFUSED, Needs, refused_settings
+from mindspeed_tp.layout.refusals import REFUSED, refused_settings
 from mindspeed_tp_patches.policy.decisions import decision_for
 from tests_extend.commons import use_parallel
 from tests_extend.harness.batches import make_batch
@@ -69,7 +69,7 @@ class TestRefusals(DistributedTest):
         use_parallel()
         config, spec = make_config(Case(config=MOE), 2), get_gpt_layer_local_spec(4)
         for entry in REFUSED.values():
-            sizes = "expert width 19" if entry.needs is Needs.EXPERTS else "9 heads, 3 KV groups"
+            sizes = "9 heads, 3 KV groups" if entry.needs.includes("heads") else "expert width 19"
             for name in () if entry.instead else entry.fields:
                 with refused(f"{name}=2.*{sizes}.* on 2 ranks.*{entry.hint}"):
                     GPTModel(config_with(config, **{name: 2}), spec, 101, 13)

@@ -261,7 +261,7 @@ def test_forcing_applies_to_a_config_too(saved, report, monkeypatch):
     [
         ("--num-experts 2 --moe-router-topk 4", "routed to 4 of 2 experts"),
         ("--tp 5 --test-mode --use-megatron-fsdp", "2 settings are refused"),
-        ("--tp 5 --cuda-graph-impl local", "(cuda_graph_impl='local')"),
+        ("--tp 5 --fp4-format e2m1", "(fp4='e2m1')"),
         ("--tp 13 --softmax-type learnable", "sinks on more ranks than heads"),
         ("--num-experts 8 --moe-layer-freq [1]*3", "for each of the 2 layers"),
         ("--num-experts 8 --moe-layer-freq exit(7)", "is 'exit(7)'"),

@@ -7,12 +7,9 @@ from unittest import mock
 
 import pytest
 import torch
-from megatron.core.pipeline_parallel.fine_grained_activation_offload import (
-    FineGrainedActivationOffloadingInterface,
-)
 
 from tests_extend.harness.cases import LLAMA, MLA, MOE, Case, Parallel
-from tests_extend.harness.training import assert_same_training, oracle, train
+from tests_extend.harness.training import assert_same_training, offloading, oracle, train
 from tests_extend.system_tests.te import MARKS
 
 pytestmark = MARKS
@@ -34,9 +31,7 @@ class Offloading:
             with _watching(owner, "start_offload"), _offloading_small_tensors(owner):
                 yield
         else:
-            module = sys.modules[FineGrainedActivationOffloadingInterface.__module__]
-            module.PipelineOffloadManager.reset_instance()
-            owner = module.ChunkOffloadHandler
+            owner = offloading().ChunkOffloadHandler
             on_any_device = staticmethod(lambda tensor: type(tensor) is torch.Tensor)
             with (
                 _watching(owner, "offload"),
@@ -88,6 +83,6 @@ def test_parts_of_layers(name):
     """Megatron also frees the memory of each part's inputs, which nothing of ours may keep."""
     case, parallel = MODELS[name]
     config = {"fine_grained_activation_offloading": True, "offload_modules": PARTS}
-    offloaded = case.but(config=config | {"min_offloaded_tensor_size": 1})
-    run = train(offloaded.but(program=Offloading(by_te=False)), parallel)
+    parallel = replace(parallel, config=config | {"min_offloaded_tensor_size": 1})
+    run = train(case.but(program=Offloading(by_te=False)), parallel)
     assert_same_training(run, oracle(case))
