@@ -47,6 +47,8 @@ def bare_python(folder, *packages):
     """An interpreter that has only these packages of ours, and those that they require."""
     venv.create(folder, symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    for tuning in Path(sysconfig.get_path("purelib")).glob("rare_gc.pth"):  # from ci/run_cell
+        shutil.copy(tuning, site)
     wanted, seen = list(packages), set()
     while wanted:
         if (package := metadata.distribution(wanted.pop())).name in seen:
