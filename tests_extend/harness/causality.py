@@ -1,5 +1,7 @@
 """Checks causality with no oracle: change a later token, and the earlier logits stay."""
 
+from dataclasses import replace
+
 import torch
 from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
@@ -58,6 +60,7 @@ def _logits(trainer, batch_of):
 
 
 def assert_causal(case, parallel):
+    parallel = replace(parallel, config={})  # Those options are for training.
     changes = [
         each for rank in run_on(parallel.world_size, _changes, case, parallel) for each in rank
     ]

@@ -220,9 +220,13 @@ def _with_options_for_speed(job, chance):
     if on_te and is_unaligned and not config.get("attention_output_gate"):
         options.append({"fused_single_qkv_rope": True})
     if on_te and not config.get("recompute_granularity"):
-        # Stock offloads attention's inputs only where RoPE has copied them.
+        # Stock offloads attention's inputs only where RoPE has copied them, and fails on a stage
+        # of one layer.
         has_rope = case.model["position_embedding_type"] == "rope" and "no_rope_freq" not in config
-        options += [OFFLOADING] if has_rope else [{"cuda_graph_impl": "local"}] * bool(is_unaligned)
+        if has_rope and parallel.pp == 1:
+            options.append(OFFLOADING)
+        elif is_unaligned:
+            options.append({"cuda_graph_impl": "local"})
     if on_te and parallel.sequence and parallel.world_size == parallel.tp and _one_in(chance, 2):
         length = -(-case.lengths[0] // parallel.tp) * parallel.tp
         if not (case.packs or config.keys() & {"num_moe_experts", "q_lora_rank"}):

@@ -9,6 +9,7 @@ from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -108,12 +109,6 @@ def forget_logged_losses():
     MTPLossLoggingHelper.tracker.clear()
 
 
-def offloading():
-    """The module of fine-grained offloading, which has moved in 0.21."""
-    name = "megatron.core.pipeline_parallel.fine_grained_activation_offload"
-    return inspect.getmodule(import_module(name).FineGrainedActivationOffloadingInterface)
-
-
 def _router_losses(config):
     kinds = config.moe_router_load_balancing_type
     kinds = [kinds] if isinstance(kinds, str) else kinds
@@ -124,8 +119,6 @@ class Trainer:
     def __init__(self, case, parallel, seed=1234):
         self.case, self.parallel = case, parallel
         forget_logged_losses()
-        if parallel.config.get("fine_grained_activation_offloading"):
-            offloading().PipelineOffloadManager.reset_instance()  # It knows the last job's layers.
         sizes = {
             "virtual_pipeline_model_parallel_size": parallel.chunks,
             "context_parallel_size": parallel.cp,
@@ -262,6 +255,21 @@ def _userbuffers(case, parallel):
 
 
 @contextmanager
+def _offloading():
+    """Lets Megatron offload tensors on any device, and checks that it has."""
+    name = "megatron.core.pipeline_parallel.fine_grained_activation_offload"
+    module = inspect.getmodule(import_module(name).FineGrainedActivationOffloadingInterface)
+    module.PipelineOffloadManager.reset_instance()  # It knows the last job's layers.
+    handler, is_plain = module.ChunkOffloadHandler, staticmethod(lambda t: type(t) is torch.Tensor)
+    with (
+        mock.patch.object(handler, "_can_manage_tensor_for_offload", is_plain, create=True),
+        mock.patch.object(handler, "offload", autospec=True, side_effect=handler.offload) as copy,
+    ):
+        yield
+    assert copy.called
+
+
+@contextmanager
 def set_up(case, parallel):
     """What holds for the whole process while it runs the case."""
     os.environ.update(parallel.environment)
@@ -271,6 +279,7 @@ def set_up(case, parallel):
         stock_megatron(*kept) if parallel.stock else nullcontext(),
         routing_apart(case) if parallel.stock and case.routed_on else nullcontext(),
         _userbuffers(case, parallel) if parallel.config.get("tp_comm_overlap") else nullcontext(),
+        _offloading() if "offload_modules" in parallel.config else nullcontext(),
         case.program.in_this_process() if case.program else nullcontext(),
     ):
         yield
