@@ -38,7 +38,7 @@ class ForwardContext(NamedTuple):
     given_length: int | None = None
     sequence: Split | None = None
     #: In a block that has padded the sequence with spare rows: the split without them, and this
-    #: rank's size in it.
+    #: rank's size in it. The router too sets that size.
     unpadded: Split | None = None
     own_tokens: int = 0
     encoder: Encoder | None = None

@@ -34,7 +34,7 @@ def gemm_is_patched(forward_impl: Callable[..., Any]) -> bool:
     return any(map(is_user_code, (forward_impl, *called)))
 
 
-def deferral_of(layer: ColumnParallelLinear) -> Deferral | None:
+def _deferral_of(layer: ColumnParallelLinear) -> Deferral | None:
     """Returns where an output layer defers its weight's gradient to, if it does."""
     config = layer.config
     if layer.grad_output_buffer is None or config.finalize_model_grads_func is None:
@@ -137,7 +137,7 @@ class UnalignedColumnParallelLinear(_UnalignedLinear, ColumnParallelLinear):
         bias = None if self.skip_bias_add else self.bias
         gather = self.gather_output if runtime_gather_output is None else runtime_gather_output
         fusion, spare = self.gradient_accumulation_fusion, 0 if gather else self._spare_columns()
-        options = fusion, kv_exchange, spare, deferral_of(self)
+        options = fusion, kv_exchange, spare, _deferral_of(self)
         output = column_gemm(input_, weight, bias, group, rows, *options)
         if gather:
             output = self.gather_tensor_parallel_output(output)

@@ -18,6 +18,7 @@ ALIBI = Reason("ALiBi", HEADS, hint="")
 SOFT_CAP = Reason("capped attention logits", HEADS, hint="")
 LATENT_ATTENTION = Reason("latent attention without TE", HEADS, _USE_TE)
 CONTEXT_PARALLELISM = Reason("context parallelism without TE", HEADS, _USE_TE)
+QK_CLIP = Reason("qk_clip without TE", HEADS, _USE_TE)
 
 #: The flags that are no fields of the config, each with its key in `refusals.REFUSED`.
 _REFUSED_FLAGS = {
@@ -63,6 +64,7 @@ class Options:
             TE_SPEC: asks_for_te,
             LATENT_ATTENTION: "multi_latent_attention" in given,
             CONTEXT_PARALLELISM: cp_size > 1,
+            QK_CLIP: "qk_clip" in given,
         }
         refused = [
             Setting(key, f"--{name.replace('_', '-')}")

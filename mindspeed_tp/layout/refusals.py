@@ -45,7 +45,7 @@ class Setting(NamedTuple):
     key: str
     text: str
     #: The config field that turns it on, if it is one of several in its entry.
-    field: str | None = None
+    field: str = ""
 
     def needs_equal(self, axis: str) -> bool:
         """Whether it needs stock's equal shards along `axis`."""
@@ -71,8 +71,9 @@ class Conflict(NamedTuple):
     def as_log_line(self) -> str:
         (name, value), *_ = self.setting.instead.items()
         return (
-            f"mindspeed-tp sets {name}={value!r}, which changes only the speed: "
-            f"{self.setting.text} does not run {self.reasons.where()}."
+            f"mindspeed-tp sets {name}={value!r}, which changes only the speed. "
+            f"{REFUSED[self.setting.key].feature} ({self.setting.text}) does not run "
+            f"{self.reasons.where()}."
         )
 
 
@@ -111,6 +112,17 @@ def _combination(
     feature: str, needs: Needs, hint: str, name: str, holds: Callable[[Any, Any], object]
 ) -> Refused:
     return Refused(feature, hint, needs, condition=(name, holds))
+
+
+def _graphs_beside(what: str, needs: Needs, name: str) -> Refused:
+    """The field `name` works on uneven shards, but with Python code that a graph would skip."""
+    return Refused(
+        f"A CUDA graph beside {what}",
+        "Turn CUDA graphs off",
+        needs,
+        condition=(name, lambda config, _: config.cuda_graph_impl == "transformer_engine"),
+        instead={"cuda_graph_impl": "none", "external_cuda_graph": False},
+    )
 
 
 #: A field is off if it is absent, None, 0 or False, or if it has the value listed here.
@@ -219,16 +231,12 @@ REFUSED: dict[str, Refused] = {
             "inference_cuda_graph_scope": None,
         },
     ),
-    "cuda_graphs_of_experts": Refused(
-        "A CUDA graph beside experts that are padded to their capacity",
-        "Turn CUDA graphs off",
+    "cuda_graphs_of_experts": _graphs_beside(
+        "experts that are padded to their capacity",
         Needs.EXPERTS,
-        condition=(
-            "moe_pad_expert_input_to_capacity",
-            lambda config, _: getattr(config, "cuda_graph_impl", None) == "transformer_engine",
-        ),
-        instead={"cuda_graph_impl": "none", "external_cuda_graph": False},
+        "moe_pad_expert_input_to_capacity",
     ),
+    "cuda_graphs_of_logits": _graphs_beside("qk_clip", Needs.ATTENTION, "qk_clip"),
     "gtp": _option(
         "Generalised tensor parallelism",
         Needs.ALL,
@@ -295,6 +303,10 @@ REFUSED: dict[str, Refused] = {
     ),
     "few_tokens": Refused(
         "The combined 1F1B schedule or a CUDA graph, on fewer tokens than ranks", "Pad the sequence"
+    ),
+    "qk_clip": Refused(
+        "qk_clip with the precision-aware optimizer, which keeps its own float32 weights",
+        "Turn use_precision_aware_optimizer off",
     ),
     "inference": Refused(
         "Generation with dynamic batching, BERT, T5, context parallelism or a sequence-parallel "

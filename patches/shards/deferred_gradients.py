@@ -14,8 +14,8 @@ from mindspeed_tp_patches.engine import Call, patch
     reason="Its gather buffer assumes that all ranks bring the same number of rows.",
 )
 def drain(call: Call, embedding_activation_buffer: list, grad_output_buffer: list) -> None:
-    for compute in filter(callable, grad_output_buffer):
-        compute()
-    grad_output_buffer[:] = [each for each in grad_output_buffer if not callable(each)]
-    if embedding_activation_buffer:
-        call()
+    if embedding_activation_buffer:  # Only stock's layer fills that one.
+        return call()
+    while grad_output_buffer:
+        grad_output_buffer.pop(0)()
+    return None

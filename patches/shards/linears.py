@@ -19,7 +19,6 @@ from mindspeed_tp.layers.embedding import UnalignedVocabParallelEmbedding
 from mindspeed_tp.layers.linear import (
     UnalignedColumnParallelLinear,
     UnalignedRowParallelLinear,
-    deferral_of,
     gemm_is_patched,
 )
 from mindspeed_tp.layers.shard_spec import rows
@@ -137,7 +136,7 @@ def column_forward(
     if tokens is None:
         return call()
     waiting = module.embedding_activation_buffer
-    if waiting and waiting[-1] is input:  # Stock's deferred GEMM would gather it as equal rows.
+    if waiting and waiting[-1] is input:  # Stock's deferred GEMM needs equal rows, so none is.
         waiting.pop()
     if gemm_is_patched(call.original):
         whole = functions.gather(input, tokens, group, sum_gradients=True)
@@ -147,6 +146,4 @@ def column_forward(
     if options.get("gtp_remat_size", 1) > 1:
         refusals.check_config(module.config, Reasons.of_sequence(tokens.total, tokens.ranks))
     fusion = options["gradient_accumulation_fusion"]
-    return column_gemm(
-        input, weight, options["bias"], group, tokens, fusion, deferral=deferral_of(module)
-    )
+    return column_gemm(input, weight, options["bias"], group, tokens, fusion)

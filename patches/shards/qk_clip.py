@@ -7,13 +7,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import Module
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mindspeed_tp.layers.state import decision_of
-from mindspeed_tp.layout import HeadLayout
+from mindspeed_tp.layout import HeadLayout, refusals
 from mindspeed_tp_patches.engine import Call, patch, versions
+from mindspeed_tp_patches.policy import modules
 
 TRANSFORMER = "megatron.core.transformer"
 REASON = "It needs whole heads and KV groups on each rank."
+
+#: For a weight, the part of it that the distributed optimizer has as its flat `main_param`.
+_slices = WeakIdKeyDictionary()
 
 
 @patch(
@@ -69,6 +75,26 @@ def _scale(linear: Any, factors: Tensor, sections: tuple[tuple[int, float], ...]
     """Each factor covers a run of the weight's rows. Each section of a run takes a power of it."""
     powers = torch.cat([factors.new_full((rows,), power) for rows, power in sections])
     own = linear.shard_spec.shard((factors[:, None] ** powers).flatten())
-    for weight in (linear.weight, getattr(linear.weight, "main_param", None)):
-        if weight is not None:
-            weight.mul_(own[:, None])
+    weight = linear.weight
+    weight.mul_(own[:, None])
+    if weight in _slices:
+        weight.main_param.mul_(own.repeat_interleave(weight.size(1))[_slices[weight]])
+    elif getattr(weight, "main_param", None) is not None:
+        weight.main_param.mul_(own[:, None])
+
+
+@patch(
+    "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.__init__",
+    releases=versions.HAS_QK_CLIP,
+    reason="qk_clip must know which slice of a weight the float32 copy has.",
+)
+def record_slices(call: Call, optimizer: Any, model_chunks: list[Module]) -> None:
+    call()
+    if not (model_chunks[0].config.qk_clip and (reasons := modules.reasons_in(*model_chunks))):
+        return
+    if optimizer.config.use_precision_aware_optimizer:
+        raise refusals.refusal("qk_clip", reasons)
+    for weight in getattr(optimizer, "model_param_gbuf_map", ()):  # A rank may have none.
+        if getattr(weight, "main_param", None) is not None:
+            own = optimizer._get_model_param_range_map(weight)["param"]
+            _slices[weight] = slice(own.start, own.end)

@@ -26,7 +26,7 @@ def route(call: Call, router: TopKRouter, logits: Tensor) -> object:
     split = None
     if router.config.sequence_parallel and router.training:
         split = sequence.uneven_split_of_local(logits, router.tp_group)
-    with sequence.recorded(split):
+    with forward_context.within(sequence.context_with(split)._replace(own_tokens=len(logits))):
         return call()
 
 
@@ -36,11 +36,13 @@ def route(call: Call, router: TopKRouter, logits: Tensor) -> object:
     reason="It assumes equally many tokens on all ranks.",
 )
 def count(call: Call, routing_map: Tensor, topk: int, with_padding_mask: bool) -> tuple:
-    # With a mask, it adds up the tokens that were routed.
-    adds_up = with_padding_mask or uneven(forward_context.current().sequence) is not None
-    per_expert, own, total = call(with_padding_mask=adds_up)
-    if adds_up and versions.ROUTER_COUNTS_AFTER_SUMMING.hold():
+    per_expert, own, total = call()
+    context = forward_context.current()
+    if with_padding_mask and versions.ROUTER_COUNTS_AFTER_SUMMING.hold():
         own = routing_map.sum() / topk
+    elif not with_padding_mask and (split := uneven(context.sequence)):
+        # An integer, as in stock: TE's fused loss would wait for a tensor, or reject it.
+        total = total // (context.own_tokens * split.ranks) * split.total
     return per_expert, own, total
 
 

@@ -9,6 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 
 from mindspeed_tp.environment import warn_without_repeating
+from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.stages import as_layout, layers_by_stage
 from mindspeed_tp_patches.engine import Call, patch
 
@@ -70,6 +71,12 @@ def lay_out_flags(flags: Namespace) -> None:
         chunks, spare = divmod(
             layers + flags.account_for_loss_in_pipeline_split, in_a_chunk * ranks
         )
+        if spare and (chunks + 1) * ranks > flags.num_layers:
+            raise UnsupportedError(
+                f"{flags.num_layers} layers in chunks of {in_a_chunk} leave some of {ranks} "
+                "pipeline ranks a chunk with no layer. Raise "
+                "--num-layers-per-virtual-pipeline-stage."
+            )
         if spare:
             warn_without_repeating(
                 f"mindspeed-tp takes {chunks + 1} chunks a rank, of at most {in_a_chunk} layers."

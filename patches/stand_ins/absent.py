@@ -14,12 +14,13 @@ _OVERLAPS = (
     "overlap_dispatch_backward_with_experts_wgrad",
 )
 #: Megatron's training reads these from the flags too.
-READ_FROM_FLAGS = (*_OVERLAPS, "cuda_graph_impl")
+READ_FROM_FLAGS = (*_OVERLAPS, "cuda_graph_impl", "external_cuda_graph")
 # Option: (a library other than TE that provides it, the value that needs one, the fallback).
 _OPTIONS = {
     "apply_rope_fusion": (None, True, False),
     "cross_entropy_fusion_impl": (None, "te", "native"),
     "cuda_graph_impl": (None, "transformer_engine", "none"),
+    "external_cuda_graph": (None, True, False),
     "masked_softmax_fusion": ("scaled_masked_softmax_cuda", True, False),
     "moe_permute_fusion": (None, True, False),
     "moe_router_fusion": (None, True, False),

@@ -18,7 +18,7 @@ from mindspeed_tp.layout import axes, record, refusals
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.options import GATE, Options
 from mindspeed_tp.layout.reasons import Reason
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, patch, temporary
 from mindspeed_tp_patches.policy import decisions
 from mindspeed_tp_patches.policy.job import job
 from mindspeed_tp_patches.policy.provisional import Provisional
@@ -75,7 +75,10 @@ def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
     # For grouped experts, Megatron asks for a GPU's compute capability.
     args.moe_grouped_gemm &= current_backend().runs_nvidia_libraries
     args.num_experts = args.num_experts and _AnyCount(args.num_experts)
-    result = call()
+    # For qk_clip it demands TE, though our own attention records the logits too.
+    hidden = {"qk_clip": False} if getattr(args, "qk_clip", False) and not has_te() else {}
+    with temporary.attributes(args, **hidden):
+        result = call()
     args.moe_grouped_gemm, args.num_experts = grouped, args.num_experts and int(args.num_experts)
     if "variable-seq-lengths" in job.of_mindspeed:  # Megatron has just turned it off.
         args.variable_seq_lengths = True
@@ -138,7 +141,9 @@ def _choose_core_attention(args: argparse.Namespace, config: object) -> None:
     chunks = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
     needs_documents = args.reset_attention_mask and chunks > 2
     is_local = args.transformer_impl == "local" or not has_te()
-    can_fuse = is_local and not any(refusals.refused_settings(config))
+    # In a CUDA graph of stock's layers, our attention would read the mask during the capture.
+    is_eager = args.cuda_graph_impl == "none"
+    can_fuse = is_local and is_eager and not any(refusals.refused_settings(config))
     job.fuses_attention = can_fuse and (args.use_flash_attn or needs_documents)
 
     warning = "mindspeed-tp WARNING: --reset-attention-mask has no effect"

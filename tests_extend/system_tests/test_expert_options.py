@@ -162,7 +162,7 @@ REPLACED = {
     "another backend": (
         FLEX | {"moe_flex_dispatcher_backend": "hybridep"},
         THREE,
-        "'hybridep' does not run with uneven shards (expert width 19 on 3 ranks)",
+        "'hybridep') does not run with uneven shards (expert width 19 on 3 ranks)",
     ),
 }
 

@@ -180,3 +180,20 @@ def test_interleaved_gates_need_only_equal_experts():
     case = plain.but(config={"moe_mlp_glu_interleave_size": 4})
     run = train(case, Parallel(2, sequence=True, ep=2, expert_tp=1))
     assert gradient_error(run, oracle(case)) < 0.1 < gradient_error(run, oracle(plain)) / 3
+
+
+@needs_training
+@pytest.mark.training
+@pytest.mark.skipif(has_te(), reason="It is about a machine without TE.")
+def test_flags_that_need_te_in_stock():
+    flags = "--bf16 --qk-clip --qk-clip-threshold 0.1 --use-distributed-optimizer"
+    output = pretrain(f"{flags} --external-cuda-graph", tp=2)
+    assert "external_cuda_graph=False" in output
+    assert logged(output)[1] != logged(pretrain("--bf16 --use-distributed-optimizer", tp=2))[1]
+
+
+@needs_training
+@pytest.mark.training
+def test_chunks_need_a_layer_each():
+    output = pretrain("--num-layers 5 --num-layers-per-virtual-pipeline-stage 1", pp=2, code=1)
+    assert "a chunk with no layer" in output

@@ -39,6 +39,7 @@ JOBS = {
     "context parallelism": (DENSE.but(lengths=(12,), mask="causal"), [], replace(TWO, cp=2)),
     "a pipeline": (DENSE, [], replace(TWO, pp=2)),
     "the router": (EXPERTS, ROUTER, TWO),
+    "the fused router": (EXPERTS.but(config={"moe_router_fusion": True}), ROUTER, TWO),
     "uneven experts": (EXPERTS, ROUTER, replace(THREE, ep=3, expert_tp=1)),
 }
 

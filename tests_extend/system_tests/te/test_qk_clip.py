@@ -1,8 +1,11 @@
 """`qk_clip`, which stock has only with TE's attention."""
 
-import pytest
+from dataclasses import replace
 
-from tests_extend.harness.cases import MLA, Case, Parallel
+import pytest
+import torch
+
+from tests_extend.harness.cases import BF16, MLA, Case, Parallel
 from tests_extend.harness.load_balancing import SHARE
 from tests_extend.harness.training import assert_same_training, oracle, train
 from tests_extend.system_tests.te import MARKS
@@ -30,3 +33,11 @@ def test_it_clips_as_on_one_rank(name):
     run, unclipped = train(case, parallel), oracle(on_one_rank.but(config={"qk_clip": False}))
     assert_same_training(run, oracle(on_one_rank))
     assert run.losses[1] != pytest.approx(unclipped.losses[1], rel=1e-4)
+
+
+def test_it_clips_the_distributed_optimizers_slices():
+    case = BASE.but(config=BF16, steps=2)
+    plain = Parallel(2, dp=2, sequence=True)
+    sharded = replace(plain, ddp={"use_distributed_optimizer": True})
+    final, expected = (train(case, each).final for each in (sharded, plain))
+    torch.testing.assert_close(final, expected, rtol=2**-7, atol=0)  # one rounding to bf16

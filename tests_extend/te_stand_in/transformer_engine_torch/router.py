@@ -68,16 +68,24 @@ def fused_score_for_moe_aux_loss_bwd(
     return _gradient(lambda each: _shares(each, score_function), logits, grad_scores, grad_logits)
 
 
-def fused_moe_aux_loss_fwd(
+def fused_moe_aux_loss_fwd(total_num_tokens, **inputs):
+    is_capturing = torch.cuda.is_current_stream_capturing()
+    assert not (is_capturing and torch.is_tensor(total_num_tokens)), "The binding reads an int."
+    return _aux_loss(total_num_tokens=total_num_tokens, **inputs)
+
+
+def fused_moe_aux_loss_fwd_graph_safe(total_num_tokens, **inputs):
+    assert total_num_tokens.dtype == torch.int64, "total_num_tokens must be int64"
+    return _aux_loss(total_num_tokens=total_num_tokens, **inputs)
+
+
+def _aux_loss(
     probs, tokens_per_expert, total_num_tokens, num_experts, num_rows, num_cols, topk, coeff
 ):
     tokens = int(total_num_tokens)
     assert min(topk, tokens, num_experts) > 0 and probs.shape == (num_rows, num_cols)
     factor = torch.tensor(num_experts * coeff / (topk * tokens**2))
     return (probs.sum(0) * tokens_per_expert).sum() * factor, factor
-
-
-fused_moe_aux_loss_fwd_graph_safe = fused_moe_aux_loss_fwd
 
 
 def fused_moe_aux_loss_bwd(Const_buf, tokens_per_expert, num_rows, num_cols, grad_aux_loss):
