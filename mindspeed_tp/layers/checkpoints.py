@@ -54,7 +54,8 @@ class ShardPieces:
             if self.suffixes:
                 suffix, size = self.suffixes[index], list(spec.sections.values())[index]
                 start, section_start = rows.start - section_start, section_start + size
-            described.append(self.describe(key + suffix, piece, start, size, replica_id))
+            if rows:  # A rank may hold no row of a section.
+                described.append(self.describe(key + suffix, piece, start, size, replica_id))
         return described
 
     def describe(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mindspeed_tp.layout import axes
+from mindspeed_tp.layout.mixers import Mixer
 from mindspeed_tp.layout.model import Experts, ModelLayout, ModelShape
 from mindspeed_tp.layout.split import Split
 
@@ -25,6 +26,12 @@ def head_cost(shape: ModelShape) -> int:
 
 def kv_cost(shape: ModelShape) -> int:
     return 2 * shape.head_size * shape.hidden
+
+
+def of_mixer(mixer: Mixer, hidden: int) -> tuple[int, int]:
+    """Returns the cost of a head, with its projections and its recurrence, and that of a group."""
+    projections = (3 * mixer.head_size + mixer.scalars) * hidden
+    return projections + 4 * mixer.head_size * mixer.state_size, 2 * mixer.state_size * hidden
 
 
 def ffn_column_cost(shape: ModelShape) -> int:

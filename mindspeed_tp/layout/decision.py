@@ -93,6 +93,7 @@ def _in_use(shape: ModelShape, ranks: int, options: Options) -> ModelShape:
         ffn=dividing if axes.FFN in unused else shape.ffn,
         experts=None if axes.EXPERTS in unused else shape.experts,
         mtp=shape.mtp and axes.MTP not in unused,
+        mixers=tuple(each for each in shape.mixers if each.axis not in unused),
         other_axes=tuple((axis, size) for axis, size in shape.other_axes if axis not in unused),
     )
 
@@ -122,6 +123,9 @@ def _fp8_widths(layout: ModelLayout) -> Iterator[tuple[str, str, Split]]:
     """Yields the axis, a name and the split of each linear inside the layers, where FP8 applies."""
     for name, split in layout.attention_widths().items():
         yield axes.HEADS, name, split
+    for axis, mixer in layout.mixers.items():
+        yield axis, f"in_proj along {axis}", mixer.in_proj
+        yield axis, f"out_proj along {axis}", mixer.inner
     for axis in (axes.FFN, axes.EXPERT_WIDTH, axes.SHARED_EXPERT_WIDTH, axes.MTP):
         if axis in layout.splits and (axis != axes.FFN or layout.shape.has_dense_mlp):
             yield axis, axis, layout[axis]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mindspeed_tp.layout import axes
 from mindspeed_tp.layout.heads import HeadLayout
+from mindspeed_tp.layout.mixers import Mixer, MixerLayout
 from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp.layout.split import Split
 
@@ -84,6 +85,7 @@ class ModelShape:
     latent: Latent | None = None
     #: Whether it has multi-token prediction.
     mtp: bool = False
+    mixers: tuple[Mixer, ...] = ()
     #: The name and the size of each axis that a new kind of layer has added.
     other_axes: tuple[tuple[str, int], ...] = ()
 
@@ -107,6 +109,7 @@ class ModelShape:
             experts=Experts.of_config(config, ranks) if has_experts else None,
             latent=Latent.of_config(config) if latent else None,
             mtp=bool(getattr(config, "mtp_num_layers", None)),
+            mixers=Mixer.all_of(config),
         )
 
     @property
@@ -152,6 +155,9 @@ class ModelShape:
             sizes.append((axes.SHARED_EXPERT_WIDTH, "shared expert width {}", shared, ranks))
         if self.mtp:
             sizes.append((axes.MTP, "MTP projection width {}", self.hidden, ranks))
+        for mixer in self.mixers:
+            text = f"{{}} {mixer.names[1]}"
+            sizes.append((mixer.axis, text, mixer.groups, ranks * mixer.context_ranks))
         sizes += [(axis, f"{axis}={{}}", size, ranks) for axis, size in self.other_axes]
         return [Reason(text.format(n), axis) for axis, text, n, parts in sizes if n % parts]
 
@@ -167,6 +173,8 @@ class ModelLayout:
     #: What the split of the heads means for K, V and the fused QKV rows.
     attention: HeadLayout
     splits: Mapping[str, Split]
+    #: What the split of each mixer's heads means for its other sizes, by its axis.
+    mixers: Mapping[str, MixerLayout] = field(default_factory=dict)
 
     def __getitem__(self, axis: str) -> Split:
         return self.splits[axis]

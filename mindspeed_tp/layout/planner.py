@@ -12,6 +12,7 @@ from mindspeed_tp.layout.head_groups import HeadGroupLayout
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.limits import check_heads, require_one_per_rank
 from mindspeed_tp.layout.load_balancing import lowest
+from mindspeed_tp.layout.mixers import Mixer, MixerLayout
 from mindspeed_tp.layout.model import ModelLayout, ModelShape
 from mindspeed_tp.layout.split import Split
 
@@ -43,7 +44,10 @@ def plan(shape: ModelShape, ranks: int, unit: int = 1, block: int = 1) -> ModelL
     }
     if shape.vocabulary:
         splits[axes.VOCABULARY] = Split.of_vocabulary(shape.vocabulary, ranks)
-    layout = ModelLayout(shape, attention, splits | _other_splits(shape, splits, unit, block))
+    mixers = {each.axis: _mixer(each, shape.hidden, ranks, units) for each in shape.mixers}
+    splits |= {axis: each.heads for axis, each in mixers.items()}
+    splits |= _other_splits(shape, splits, unit, block)
+    layout = ModelLayout(shape, attention, splits, mixers)
     layout.attention_widths()  # This raises if some rank would get no feature of a head.
     return layout
 
@@ -57,11 +61,21 @@ def attention_parameters(shape: ModelShape, attention: HeadLayout) -> list[int]:
 def _attention(shape: ModelShape, ranks: int, units: Sequence[int]) -> HeadLayout:
     sizes = shape.groups, shape.head_size, shape.output_gate
     if ranks <= shape.heads:
-        return HeadLayout(_split_heads(shape, ranks, units), *sizes)
+        costs = cost.head_cost(shape), cost.kv_cost(shape)
+        steps = [unit // gcd(unit, *shape.widths_per_head) for unit in units]
+        return HeadLayout(_split_heads(shape.heads, shape.groups, costs, ranks, steps), *sizes)
     qkv_rows = split_aligned(shape.qkv_rows, [0] * ranks, units)
     first_ranks = Split.balanced(ranks, shape.heads).starts  # of each head group
     heads = Split(tuple(int(rank in first_ranks) for rank in range(ranks)))
     return HeadGroupLayout(heads, *sizes, qkv_rows=qkv_rows, unit=units[-1])
+
+
+def _mixer(mixer: Mixer, hidden: int, ranks: int, units: Sequence[int]) -> MixerLayout:
+    limits.require_at_most(limits.MAX_HEADS, mixer.heads, f"The number of {mixer.names[0]}")
+    require_one_per_rank(mixer.heads, mixer.names[0], ranks)
+    steps = [unit // gcd(unit, mixer.head_size) for unit in units]
+    heads = _split_heads(mixer.heads, mixer.groups, cost.of_mixer(mixer, hidden), ranks, steps)
+    return MixerLayout(mixer, heads, units[-1])
 
 
 def _other_splits(
@@ -127,26 +141,28 @@ def _require_within_limits(shape: ModelShape, ranks: int) -> None:
         limits.require_at_most(limits.MAX_WIDTH, width, name)
 
 
-def _split_heads(shape: ModelShape, ranks: int, units: Sequence[int]) -> Split:
-    """Splits the query heads so that the slowest rank has the least cost.
+def _split_heads(
+    heads: int, groups: int, costs: tuple[int, int], ranks: int, steps: Sequence[int]
+) -> Split:
+    """Splits heads so that the slowest rank has the least cost, given that of a head and a group.
 
-    Ties go to the most even costs, then the fewest split KV groups, then the smallest first ranks.
+    Ranks get multiples of the first of `steps` that fits. Ties go to the most even costs, then the
+    fewest split groups, then the smallest first ranks.
     """
-    in_heads = [unit // gcd(unit, *shape.widths_per_head) for unit in units]
-    step = _first_that_fits(in_heads, shape.heads, ranks)  # Ranks get multiples of so many heads.
-    if shape.groups % ranks == 0 and shape.heads // ranks % step == 0:
-        return Split.balanced(shape.heads, ranks)
-    per_group, head, kv = shape.heads // shape.groups, cost.head_cost(shape), cost.kv_cost(shape)
+    step = _first_that_fits(steps, heads, ranks)
+    if groups % ranks == 0 and heads // ranks % step == 0:
+        return Split.balanced(heads, ranks)
+    per_group, (head, kv) = heads // groups, costs
     # The cost of the first n heads, with the K/V of the groups that end among them.
-    prefix = [n * head + n // per_group * kv for n in range(0, shape.heads + 1, step)]
-    steps = len(prefix) - 1
-    limit = lowest(lambda most: _greedy_boundaries(prefix, ranks, most)[-1] == steps, prefix[-1])
+    prefix = [n * head + n // per_group * kv for n in range(0, heads + 1, step)]
+    last = len(prefix) - 1
+    limit = lowest(lambda most: _greedy_boundaries(prefix, ranks, most)[-1] == last, prefix[-1])
     # No rank can start later than if those before it take all that the limit allows.
     latest = _greedy_boundaries(prefix, ranks, limit)
 
     # From the last rank back. For each step that a rank may start at, the best split from there
     # on: its sum of squared costs, the KV groups that it splits, and its sizes.
-    best: dict[int, tuple[int, int, tuple[int, ...]]] = {steps: (0, 0, ())}
+    best: dict[int, tuple[int, int, tuple[int, ...]]] = {last: (0, 0, ())}
     for rank in reversed(range(ranks)):
         choices: dict[int, tuple[int, int, int]] = {}
         for stop, (squares, broken, _) in best.items():

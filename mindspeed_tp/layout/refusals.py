@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import axes, fp8
+from mindspeed_tp.layout.mixers import GATED_DELTA_NET
 from mindspeed_tp.layout.reasons import Reasons
 
 
@@ -176,10 +177,17 @@ REFUSED: dict[str, Refused] = {
         """mtp_standalone mtp_kl_loss_weight mtp_hsm mtp_loss_early_backward
         freeze_base_model_for_mtp""",
     ),
-    "attention_variants": _architecture(
-        "Sparse attention, linear attention or Mamba",
+    "attention_variants": Refused(
+        "Sparse attention, Mamba, or linear attention other than Gated DeltaNet",
+        "",
         Needs.ALL_BUT_VOCABULARY,
-        "experimental_attention_variant is_hybrid_model",
+        ("is_hybrid_model",),
+        ("experimental_attention_variant", lambda _, variant: variant not in GATED_DELTA_NET),
+    ),
+    "gdn_fusions": _speed_only(
+        "A fusion inside Gated DeltaNet",
+        Needs.ALL_BUT_VOCABULARY,
+        "gdn_pre_gated_delta_rule_fusion gdn_gated_output_norm_fusion",
     ),
     "residual_variants": _architecture(
         "A widened residual stream",
@@ -309,8 +317,8 @@ REFUSED: dict[str, Refused] = {
         "Turn use_precision_aware_optimizer off",
     ),
     "inference": Refused(
-        "Generation with dynamic batching, BERT, T5, context parallelism or a sequence-parallel "
-        "pipeline",
+        "Generation with dynamic batching, BERT, T5, Gated DeltaNet, context parallelism or a "
+        "sequence-parallel pipeline",
         "Use GPTModel with a StaticInferenceContext, which StaticInferenceEngine keeps only with "
         "legacy=True",
     ),

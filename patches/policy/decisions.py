@@ -24,6 +24,8 @@ from mindspeed_tp_patches.policy.job import extras_of, job
 #: The axes that new kinds of layer add, each with a function that reads its size from a config.
 #: That function returns None for a model without such layers.
 OTHER_AXES: dict[str, Callable[[TransformerConfig], int | None]] = {}
+#: For a mixer's axis, a function that says why stock cannot run that mixer here, if it cannot.
+LACKING_KERNELS: dict[str, Callable[[], Reason | None]] = {}
 
 
 class Construction(NamedTuple):
@@ -70,8 +72,10 @@ def decision_for(
     refused, units = (*refusals.refused_settings(config), *of_flags.refused), fp8.units_of(config)
     if units and not has_te():
         refused, units = (*refused, Setting("fp8_layers", f"fp8={config.fp8!r}")), None
+    shape = shape_of(config, ranks, vocabulary)
+    lacking = (LACKING_KERNELS[each.axis]() for each in shape.mixers if each.axis not in unused)
     options = Options(
-        required=(*of_flags.required, *of_extras, *required),
+        required=(*of_flags.required, *of_extras, *filter(None, lacking), *required),
         preferred=preferred,
         refused=refused,
         unit=units.width if units else 1,
@@ -81,7 +85,7 @@ def decision_for(
         stock_shares_groups=versions.RANKS_CAN_SHARE_A_GROUP.hold(),
         stock_splits_gates=versions.SPLITS_GATES_OF_SHARED_GROUPS.hold(),
     )
-    decision = decide(shape_of(config, ranks, vocabulary), ranks, options.with_environment())
+    decision = decide(shape, ranks, options.with_environment())
     if not isinstance(decision, Unaligned):
         return None
     require_patches_for(decision.shape)
@@ -121,7 +125,8 @@ def require_patches_for(shape: ModelShape) -> None:
 
 def unused_except(*used: str) -> frozenset[str]:
     """Returns `Options.unused` for a part that is built by itself, and has only the axes `used`."""
-    return frozenset({axes.HEADS, GATE, axes.FFN, axes.EXPERTS, axes.MTP, *OTHER_AXES} - set(used))
+    of_layers = axes.HEADS, GATE, axes.FFN, axes.EXPERTS, axes.MTP, *axes.OF_MIXERS, *OTHER_AXES
+    return frozenset(of_layers) - set(used)
 
 
 def decision_of_part(

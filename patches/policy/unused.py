@@ -11,6 +11,7 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 
 from mindspeed_tp.layout import axes
+from mindspeed_tp.layout.mixers import Mixer
 from mindspeed_tp.layout.options import GATE
 from mindspeed_tp_patches.engine import registry
 from mindspeed_tp_patches.policy.specs import class_in
@@ -27,12 +28,16 @@ def unused_by(spec: Any, config: TransformerConfig) -> frozenset[str]:
         for name in ("self_attention", "mlp")
     )
     unused = set()
-    if not any(map(_has_stock_gate, attentions)):
+    # A block's spec has only this pipeline stage's layers, while all stages must decide alike.
+    has_all_layers = not specs or config.pipeline_model_parallel_size == 1
+    may_lack_attention = Mixer.all_of(config) and not has_all_layers
+    if not (may_lack_attention or any(map(_has_stock_gate, attentions))):
         unused.add(GATE)
     if config.heterogeneous_block_specs:  # Each layer has a config of its own.
         unused.add(axes.FFN)
-    # A block's spec has only this pipeline stage's layers, while all stages must decide alike.
-    if not specs or config.pipeline_model_parallel_size == 1:
+    if has_all_layers:
+        if not any(kind is object or _is_gated_delta_net(kind) for kind in attentions):
+            unused.add(axes.GDN_HEADS)
         if all(issubclass(kind, (BaseMoELayer, IdentityOp)) for kind in mlps):
             unused.add(axes.FFN)
         if all(issubclass(kind, (MLP, IdentityOp)) for kind in mlps):
@@ -53,3 +58,9 @@ def _has_stock_gate(attention: type) -> bool:
     method = getattr(attention, "get_query_key_value_tensors", None)
     is_stocks = method is SelfAttention.get_query_key_value_tensors or registry.is_patched(method)
     return attention is object or is_stocks
+
+
+def _is_gated_delta_net(kind: type) -> bool:
+    return any(
+        base.__module__.startswith("megatron.core.ssm.gated_delta_net") for base in kind.__mro__
+    )

@@ -5,8 +5,9 @@ A new kind of layer needs only an axis and those specs. docs/development.md has 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,10 +17,12 @@ from torch.nn import Module
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers.checkpoints import pieces_of, with_section_keys
 from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layers.state import state_of
 from mindspeed_tp.layout import Split, axes
+from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.sharding.factors import copy_from_first_rank
 from mindspeed_tp_patches.engine import Call
 from mindspeed_tp_patches.policy import decisions, modules, specs
@@ -68,13 +71,68 @@ def build_along(axis: str, shard_specs: ShardSpecs, call: Call, layer: Module) -
                 part.config = config
         state_of(layer).decision = decision
     for path in declared.keys() - linears.keys():
-        owner_path, _, name = path.rpartition(".")
-        owner = layer.get_submodule(owner_path)
-        parameters.register(owner, parameters.specs_of(owner) | {name: declared[path]})
+        _register(layer, path, declared[path])
     if decision:
         _require_specs(layer)
         _make_ranks_alike(layer, group)
     return None
+
+
+def build_whole(
+    call: Call,
+    layer: Module,
+    decision: Unaligned,
+    axis: str,
+    sizes: dict[str, int],
+    shard_specs: dict[str, ShardSpec],
+    options: dict[str, object],
+) -> None:
+    """Runs the layer's constructor as on one rank, and then keeps this rank's shards.
+
+    Only its linears are built as shards. Its other parameters are small, and so get one rank's
+    initial values. `sizes` are the config's fields that the constructor divides by the TP size,
+    and `options` other fields that it is to see.
+    """
+    config, submodules = call.argument("config"), call.argument("submodules")
+    group = call.argument("pg_collection").tp
+    declared = {path: replace(spec, group=group, axis=axis) for path, spec in shard_specs.items()}
+    linears = {path: spec for path, spec in declared.items() if hasattr(submodules, path)}
+    nominal = config_with(config, **nominal_sizes(group.size(), **sizes), **options)
+    call(
+        config=nominal, submodules=specs.with_unaligned_linears(submodules, decision, axis, linears)
+    )
+    for part in layer.modules():
+        if getattr(part, "config", None) is nominal:
+            part.config = config
+    state_of(layer).decision = decision
+    for path in declared.keys() - linears.keys():
+        whole = layer.get_parameter(path)
+        whole.data = declared[path].shard(whole.data)
+        _register(layer, path, declared[path])
+    _require_specs(layer)
+
+
+def register_stock(layer: Module, group: ProcessGroup, shard_specs: dict[str, ShardSpec]) -> None:
+    """Records the sections of a layer that stock has built, and that stock's code also saves."""
+    for path, spec in shard_specs.items():
+        linear = layer._modules.get(path)
+        for name in [f"{path}.{each}" for each in parameters.specs_of(linear)] or [path]:
+            _register(layer, name, replace(spec, group=group, is_stock=True))
+
+
+def with_sections_apart(entries: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Stores each section of these parameters under a key of its own, which ends in its name."""
+    for key in filter(entries.__contains__, keys):
+        if pieces := pieces_of(entries[key]):
+            suffixes = [f".{name}" for name in pieces.spec.sections]
+            entries[key] = with_section_keys(entries[key], pieces, suffixes)
+    return entries
+
+
+def _register(layer: Module, path: str, spec: ShardSpec) -> None:
+    owner_path, _, name = path.rpartition(".")
+    owner = layer.get_submodule(owner_path)
+    parameters.register(owner, parameters.specs_of(owner) | {name: spec})
 
 
 def _make_ranks_alike(layer: Module, group: ProcessGroup) -> None:

@@ -101,6 +101,8 @@ class Parallel:
     sequence: bool = False
     stock: bool = False
     ddp: dict = field(default_factory=dict)
+    #: Whether a mixer finds stand-ins for its kernels. Stock always does.
+    kernels: bool = False
     #: The config's options that change only speed or memory. The oracle runs without them.
     config: dict = field(default_factory=dict)
     environment: dict = field(default_factory=dict)

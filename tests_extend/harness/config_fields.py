@@ -11,16 +11,18 @@ TESTED = """
     bias_dropout_fusion calculate_per_token_loss context_parallel_size cpu_offloading
     cpu_offloading_num_layers cross_entropy_fusion_impl cross_entropy_loss_fusion cuda_graph_impl
     cuda_graph_modules cuda_graph_scope deallocate_pipeline_outputs defer_embedding_wgrad_compute
-    delay_wgrad_compute deterministic_mode expert_model_parallel_size expert_tensor_parallel_size
-    ffn_hidden_size finalize_model_grads_func fine_grained_activation_offloading fp16
-    fp32_residual_connection fp8 fp8_dot_product_attention fp8_multi_head_attention fp8_param
-    fp8_recipe gated_linear_unit gradient_accumulation_fusion hetereogenous_dist_checkpoint
-    hidden_dropout hidden_size init_method_std kv_channels kv_lora_rank
-    layernorm_zero_centered_gamma log_max_attention_logit masked_softmax_fusion
-    min_offloaded_tensor_size moe_apply_probs_on_input moe_aux_loss_coeff moe_enable_routing_replay
-    moe_expert_capacity_factor moe_ffn_hidden_size moe_grouped_gemm moe_latent_size moe_layer_freq
-    moe_pad_expert_input_to_capacity moe_router_aux_loss_fusion moe_router_bias_update_rate
-    moe_router_dtype moe_router_enable_expert_bias moe_router_fusion moe_router_group_topk
+    delay_wgrad_compute deterministic_mode experimental_attention_variant expert_model_parallel_size
+    expert_tensor_parallel_size ffn_hidden_size finalize_model_grads_func
+    fine_grained_activation_offloading fp16 fp32_residual_connection fp8 fp8_dot_product_attention
+    fp8_multi_head_attention fp8_param fp8_recipe gated_linear_unit gradient_accumulation_fusion
+    hetereogenous_dist_checkpoint hidden_dropout hidden_size init_method_std kv_channels
+    kv_lora_rank layernorm_zero_centered_gamma linear_attention_freq linear_conv_kernel_dim
+    linear_key_head_dim linear_num_key_heads linear_num_value_heads linear_value_head_dim
+    log_max_attention_logit masked_softmax_fusion min_offloaded_tensor_size moe_apply_probs_on_input
+    moe_aux_loss_coeff moe_enable_routing_replay moe_expert_capacity_factor moe_ffn_hidden_size
+    moe_grouped_gemm moe_latent_size moe_layer_freq moe_pad_expert_input_to_capacity
+    moe_router_aux_loss_fusion moe_router_bias_update_rate moe_router_dtype
+    moe_router_enable_expert_bias moe_router_fusion moe_router_group_topk
     moe_router_load_balancing_type moe_router_num_groups moe_router_padding_for_quantization
     moe_router_pre_softmax moe_router_score_function moe_router_topk moe_router_topk_scaling_factor
     moe_shared_expert_gate moe_shared_expert_intermediate_size moe_shared_expert_overlap
@@ -68,7 +70,7 @@ UNAFFECTED = {
     "the choice or precision of a kernel inside one rank": """
         attention_backend attention_softmax_in_fp32 autocast_dtype clone_scatter_output_in_embedding
         disable_bf16_reduced_precision_matmul disable_parameter_transpose_cache enable_autocast
-        flash_attention_version memory_efficient_layer_norm moe_deepep_num_sms
+        flash_attention_version gdn_kernel_backend memory_efficient_layer_norm moe_deepep_num_sms
         moe_flex_dispatcher_num_sms moe_permute_fusion
     """,
     "which layers use FP8, and how its scales follow from values that all ranks share": """
@@ -134,21 +136,18 @@ REFUSED_WITH = {
     """,
     "attention_variants": """
         csa_compress_ratios csa_compress_rotary_base csa_dense_mode csa_window_size
-        cuda_graph_pair_hybrid_layers
-        dsa_fwd_use_dense_attn dsa_indexer_head_dim dsa_indexer_k_norm_epsilon
-        dsa_indexer_k_norm_fp32 dsa_indexer_kpool dsa_indexer_kpool_always_select_tail
-        dsa_indexer_kpool_use_quantization dsa_indexer_loss_coeff dsa_indexer_mode
-        dsa_indexer_n_heads dsa_indexer_qk_proj_use_quantization dsa_indexer_rope_interleaved
+        cuda_graph_pair_hybrid_layers dsa_fwd_use_dense_attn dsa_indexer_head_dim
+        dsa_indexer_k_norm_epsilon dsa_indexer_k_norm_fp32 dsa_indexer_kpool
+        dsa_indexer_kpool_always_select_tail dsa_indexer_kpool_use_quantization
+        dsa_indexer_loss_coeff dsa_indexer_mode dsa_indexer_n_heads
+        dsa_indexer_qk_proj_use_quantization dsa_indexer_rope_interleaved
         dsa_indexer_rotate_activation dsa_indexer_scoring_relu dsa_indexer_skip_topk_offset
         dsa_indexer_topk dsa_indexer_topk_freq dsa_indexer_use_sparse_loss
         dsa_indexer_weights_proj_output_dtype dsa_indexer_weights_proj_use_quantization
         dsa_kernel_backend dsa_reset_indexer_on_load experimental_attention_variant_loss_scale_func
-        gdn_conv_pad_alignment gdn_gated_output_norm_fusion gdn_kernel_backend
-        gdn_pre_gated_delta_rule_fusion gdp_cutedsl_kernel gdp_g_clamp_value
-        gdp_num_chunk_states_to_recompute gdp_num_householder linear_attention_freq
-        linear_conv_kernel_dim linear_cp_layout linear_cp_mode linear_key_head_dim
-        linear_num_key_heads linear_num_value_heads linear_value_head_dim mamba_head_dim
-        mamba_kernel_backend mamba_num_groups mamba_num_heads mamba_state_dim
+        gdn_conv_pad_alignment gdp_cutedsl_kernel gdp_g_clamp_value
+        gdp_num_chunk_states_to_recompute gdp_num_householder linear_cp_layout linear_cp_mode
+        mamba_head_dim mamba_kernel_backend mamba_num_groups mamba_num_heads mamba_state_dim
         mamba_training_ssm_states_dtype mtp_hybrid_override_pattern output_projection_groups
         output_projection_lora_rank rmsnorm_impl use_mamba_mem_eff_path
     """,

@@ -25,7 +25,7 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers import quantized
 from mindspeed_tp.layers.sharded import ShardedLayer
-from tests_extend.harness import config_fields, other_models, shards
+from tests_extend.harness import config_fields, hybrids, other_models, shards
 from tests_extend.harness.te_attention import ReferenceAttention, te_is_the_oracle
 
 _YARN = {
@@ -135,8 +135,11 @@ def _gpt(case, config, stock, options):
     stage = {"vp_stage": options.get("vp_stage")}
     if config.num_moe_experts and config.moe_layer_freq != 1:
         spec = get_gpt_decoder_block_spec(config, te_spec, config.normalization, **stage)
+    if case.config.get("experimental_attention_variant"):
+        spec = hybrids.block_spec(config, te_spec, **stage)
     for layer in getattr(spec, "layer_specs", [spec]):
-        _set_attention(layer.submodules.self_attention, case, stock)
+        if hasattr(layer.submodules.self_attention.submodules, "core_attention"):
+            _set_attention(layer.submodules.self_attention, case, stock)
     if config.mtp_num_layers:
         options["mtp_block_spec"] = get_gpt_mtp_block_spec(config, spec, te_spec, **stage)
     if options["position_embedding_type"] == "yarn":
@@ -155,7 +158,7 @@ def perturb(chunks, matrices=False):
         if parameter.dim() == 1 or matrices:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             noise = torch.randn(shards.whole_shape(parameter, dim, partition), generator=generator)
-            drawn = parameter.dim() > 1 or name.endswith(("softmax_offset", "router.bias"))
+            drawn = parameter.dim() > 1 or name.endswith(("softmax_offset", "router.bias", "A_log"))
             own = 0.2 * shards.own_part(noise, dim, partition, name).to(
                 parameter.device, parameter.dtype
             )

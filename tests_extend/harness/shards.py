@@ -12,8 +12,9 @@ from mindspeed_tp.layers.shard_spec import strided
 from mindspeed_tp.layout import Split
 from tests_extend.harness.user_programs import WRAPPED
 
+_OF_MIXERS = (".in_proj.", ".conv1d", ".A_log", ".dt_bias")
 _LOCAL_NAMES = {
-    r"self_attention\.linear_qkv\.layer_norm_": "input_layernorm.",
+    r"self_attention\.(linear_qkv|in_proj)\.layer_norm_": "input_layernorm.",
     r"mlp\.linear_fc1\.layer_norm_": "pre_mlp_layernorm.",
     r"linear_(q|kv)_up_proj\.layer_norm_": r"\1_layernorm.",
     r"experts\.(linear_fc.)\.(weight|bias)(\d+)": r"experts.local_experts.\3.\1.\2",
@@ -32,9 +33,12 @@ def named_shards(chunks):
             if ranks == 1 or not getattr(parameter, "tensor_model_parallel", False):
                 yield _global_name(model, name), parameter, None, None
                 continue
-            dim, stride = parameter.partition_dim, parameter.partition_stride
             spec = spec_of(parameter)
-            if spec is None or spec.is_stock:  # The oracle goes by stock's own attributes.
+            is_of_a_mixer = any(part in name for part in _OF_MIXERS)  # Stock marks no sections.
+            dim = spec.dim if is_of_a_mixer else parameter.partition_dim
+            # Otherwise the oracle goes by stock's own attributes.
+            if spec is None or (spec.is_stock and not is_of_a_mixer):
+                stride = parameter.partition_stride
                 if ".experts." in name:  # TE does not mark these.
                     dim = int("linear_fc2" in name)
                     stride = 2 if owner.config.gated_linear_unit and dim == 0 else 1

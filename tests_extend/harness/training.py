@@ -30,7 +30,7 @@ from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp_patches import stock_megatron
 from mindspeed_tp_patches.engine import versions
 from tests_extend.commons import use_parallel
-from tests_extend.harness import shards, te_attention
+from tests_extend.harness import hybrids, shards, te_attention
 from tests_extend.harness.batches import forward_step, make_batch, with_own_loss
 from tests_extend.harness.cases import Parallel
 from tests_extend.harness.models import make_config, make_model, perturb
@@ -280,6 +280,7 @@ def set_up(case, parallel):
         routing_apart(case) if parallel.stock and case.routed_on else nullcontext(),
         _userbuffers(case, parallel) if parallel.config.get("tp_comm_overlap") else nullcontext(),
         _offloading() if "offload_modules" in parallel.config else nullcontext(),
+        hybrids.kernels() if hybrids.needs_kernels(case, parallel) else nullcontext(),
         case.program.in_this_process() if case.program else nullcontext(),
     ):
         yield

@@ -15,7 +15,7 @@ from mindspeed_tp.checkpoint.torch_dist import read_metadata
 from mindspeed_tp_patches import stock_megatron
 from mindspeed_tp_patches.engine.versions import megatron_version
 from tests_extend.commons import assert_close, use_parallel
-from tests_extend.harness import shards
+from tests_extend.harness import hybrids, shards
 from tests_extend.harness.cases import BF16, LLAMA, MLA, MOE, Case, Parallel
 from tests_extend.harness.models import make_config, make_model, perturb
 from tests_extend.harness.ranks import run_on
@@ -41,7 +41,10 @@ def leg(case, parallel, steps, load=None, save=None, metadata=None, asynchronous
     os.environ.update(parallel.environment)
     # Without Apex or TE, stock cannot load a distributed optimizer at all.
     kept = ["upstream_fixes.optimizer_state"] if parallel.ddp and not has_te() else []
-    with stock_megatron(*kept) if parallel.stock else nullcontext():
+    with (
+        stock_megatron(*kept) if parallel.stock else nullcontext(),
+        hybrids.kernels() if hybrids.needs_kernels(case, parallel) else nullcontext(),
+    ):
         # A model that is about to load starts from other weights.
         trainer = Trainer(case.but(named_weights=not load), parallel, seed=7)
         metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(True)} | (metadata or {})

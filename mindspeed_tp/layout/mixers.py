@@ -1,0 +1,103 @@
+"""A recurrent layer ("mixer"), such as Gated DeltaNet, split by head.
+
+The heads of one group share two vectors for each token: Gated DeltaNet's query and key. As with
+attention's K and V, their weights lie with the group's last head, and other ranks are sent them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+from typing import Any, NamedTuple
+
+from mindspeed_tp.layout import axes
+from mindspeed_tp.layout.heads import HeadLayout
+from mindspeed_tp.layout.split import Split
+
+#: The values of `experimental_attention_variant` for Gated DeltaNet. The first is from 0.20.
+GATED_DELTA_NET = ("gdn", "gated_delta_net")
+
+
+class Mixer(NamedTuple):
+    axis: str
+    #: What Megatron calls the heads and the groups, for messages.
+    names: tuple[str, str]
+    heads: int
+    groups: int
+    head_size: int
+    #: The size of each shared vector.
+    state_size: int
+    #: How many single numbers, such as a gate, the input projection gives each head.
+    scalars: int
+    #: Stock splits a rank's groups again, over this many context-parallel ranks.
+    context_ranks: int
+
+    @classmethod
+    def all_of(cls, config: Any) -> tuple[Mixer, ...]:
+        variant = getattr(config, "experimental_attention_variant", None)
+        return (cls.of_gated_delta_net(config),) if variant in GATED_DELTA_NET else ()
+
+    @classmethod
+    def of_gated_delta_net(cls, config: Any) -> Mixer:
+        return cls(
+            axes.GDN_HEADS,
+            ("value heads of Gated DeltaNet", "key heads of Gated DeltaNet"),
+            heads=config.linear_num_value_heads,
+            groups=config.linear_num_key_heads,
+            head_size=config.linear_value_head_dim,
+            state_size=config.linear_key_head_dim,
+            scalars=2,
+            context_ranks=getattr(config, "context_parallel_size", 1),
+        )
+
+
+@dataclass(frozen=True)
+class MixerLayout:
+    mixer: Mixer
+    heads: Split
+    #: What FP8 needs each width to be a multiple of.
+    unit: int = 1
+
+    @cached_property
+    def _by_head(self) -> HeadLayout:
+        return HeadLayout(self.heads, self.mixer.groups, self.mixer.state_size)
+
+    @cached_property
+    def groups(self) -> Split:
+        """How many groups' weights each rank holds. It may be none."""
+        return Split(tuple(len(self._by_head.owned_groups(r)) for r in range(self.heads.ranks)))
+
+    @property
+    def groups_span_ranks(self) -> bool:
+        return self._by_head.groups_span_ranks
+
+    def groups_of(self, heads: range) -> range:
+        return self._by_head.groups_of(heads)
+
+    def group_sizes(self, heads: range) -> list[int]:
+        return self._by_head.group_sizes(heads)
+
+    @cached_property
+    def scalars(self) -> Split:
+        """For how many heads each rank holds the scalars' rows: its own, unless FP8 forbids it."""
+        step = self.unit // gcd(self.unit, self.mixer.scalars)
+        if self.mixer.heads % step or not any(size % step for size in self.heads.sizes):
+            return self.heads
+        return Split.balanced(self.mixer.heads // step, self.heads.ranks).scaled(step)
+
+    @cached_property
+    def inner(self) -> Split:
+        """The split of the heads' features, and so of the output projection's input."""
+        return self.heads.scaled(self.mixer.head_size)
+
+    @cached_property
+    def shared(self) -> Split:
+        """The split of the features of one shared vector."""
+        return self.groups.scaled(self.mixer.state_size)
+
+    @cached_property
+    def in_proj(self) -> Split:
+        """The split of the input projection's rows: values, gates, shared vectors and scalars."""
+        sizes = zip(self.inner.sizes, self.shared.sizes, self.scalars.sizes, strict=True)
+        return Split(tuple(2 * a + 2 * b + self.mixer.scalars * c for a, b, c in sizes))

@@ -1,0 +1,236 @@
+"""Gated DeltaNet, split by value head.
+
+The convolution works on each channel by itself, and the recurrence and the norm on each head. So
+ranks exchange only the queries and keys of a key head whose value heads lie on several of them.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.extensions import transformer_engine as te
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from torch import Tensor
+
+from mindspeed_tp.collectives import sequence
+from mindspeed_tp.layers.mixer import MixerCall
+from mindspeed_tp.layers.shard_spec import ShardSpec, columns, rows
+from mindspeed_tp.layers.state import decision_of
+from mindspeed_tp.layout import Split, axes, refusals
+from mindspeed_tp.layout.decision import Unaligned
+from mindspeed_tp.layout.mixers import Mixer, MixerLayout
+from mindspeed_tp.layout.reasons import Reason, Reasons
+from mindspeed_tp.ops import recurrence
+from mindspeed_tp_patches.engine import Call, patch, temporary
+from mindspeed_tp_patches.policy import decisions, modules
+from mindspeed_tp_patches.shards import layer_kinds
+from mindspeed_tp_patches.shards.mappings import uneven
+from mindspeed_tp_patches.upstream_fixes import fixes, permalink
+
+PACKAGE = "megatron.core.ssm.gated_delta_net"
+LAYER, PART = f"{PACKAGE}:GatedDeltaNet", "Gated DeltaNet"
+NO_FLA = Reason("Gated DeltaNet without FLA", axes.GDN_HEADS, "install flash-linear-attention")
+
+
+@cache
+def kernels() -> ModuleType:
+    """Returns Megatron's module that has imported flash-linear-attention (FLA), if it could."""
+    submodules = importlib.import_module(PACKAGE).GatedDeltaNetSubmodules
+    return inspect.getmodule(submodules)  # type: ignore[return-value]
+
+
+decisions.LACKING_KERNELS[axes.GDN_HEADS] = lambda: None if kernels().HAVE_FLA else NO_FLA
+
+
+def shard_specs(layout: MixerLayout, has_bias: bool) -> dict[str, ShardSpec]:
+    """The sections have the names under which stock stores them."""
+    convolved = {"query": layout.shared, "key": layout.shared, "value": layout.inner}
+    return {
+        "in_proj": rows(**convolved, z=layout.inner, beta=layout.scalars, alpha=layout.scalars),
+        "conv1d.weight": rows(**convolved),
+        **({"conv1d.bias": rows(**convolved)} if has_bias else {}),
+        "A_log": rows(layout.heads),
+        "dt_bias": rows(layout.heads),
+        "out_proj": columns(layout.inner),
+    }
+
+
+@patch(f"{LAYER}.__init__", part=PART, reason="It needs FLA, and key heads that divide.")
+def build(
+    call: Call, layer: Any, config: TransformerConfig, conv_bias: bool, pg_collection: Any
+) -> None:
+    decision = decisions.decision_of_part(
+        config, modules.tp_group_of(pg_collection), axes.GDN_HEADS
+    )
+    is_subclass = type(layer) is not call.target.owner
+    layout = decision.layout.mixers.get(axes.GDN_HEADS) if decision and not is_subclass else None
+    if decision is None or layout is None:
+        return _build_stock(call, layer, decision)
+    sizes = {"linear_num_key_heads": layout.mixer.groups}
+    sizes |= {"linear_num_value_heads": layout.mixer.heads}
+    # These make the constructor choose its own plain code, which is never called.
+    plain = {"deterministic_mode": True, "gdn_kernel_backend": "torch"}
+    vars(layer)["_validate_runtime_cp_size"] = lambda size: None  # Any number of heads will do.
+    with temporary.attributes(kernels(), HAVE_FLA=True):
+        specs = shard_specs(layout, conv_bias)
+        layer_kinds.build_whole(call, layer, decision, axes.GDN_HEADS, sizes, specs, plain)
+    del vars(layer)["_validate_runtime_cp_size"]
+    return sum_the_norms_gradient(layer)
+
+
+def _build_stock(call: Call, layer: Any, decision: Unaligned | None) -> None:
+    """A subclass may have code of its own, so it too gets stock's shards, and equal rows."""
+    config, group = call.argument("config"), call.argument("pg_collection").tp
+    if decision and config.linear_num_key_heads % (group.size() * config.context_parallel_size):
+        raise refusals.refusal("other_layers", decision.reasons, type(layer).__name__)
+    with decisions.constructing(None):
+        call()
+    specs = shard_specs(_equal_shards(layer), layer.conv1d.bias is not None)
+    layer_kinds.register_stock(layer, group, specs)
+    sum_the_norms_gradient(layer)
+    if config.sequence_parallel and type(layer).forward is not call.target.owner.forward:  # type: ignore[union-attr]
+        layer.register_forward_pre_hook(_require_equal_rows)
+
+
+def _require_equal_rows(layer: Any, arguments: tuple) -> None:
+    if split := uneven(sequence.known_split(layer.pg_collection.tp)):
+        reasons = Reasons.of_sequence(split.total, split.ranks)
+        raise refusals.refusal("other_layers", reasons, type(layer).__name__)
+
+
+def _equal_shards(layer: Any) -> MixerLayout:
+    mixer = Mixer.of_gated_delta_net(layer.config)
+    return MixerLayout(mixer, Split.balanced(mixer.heads, layer.tp_size))
+
+
+@fixes(permalink("core/ssm/gated_delta_net.py", 214))
+def sum_the_norms_gradient(layer: Any) -> None:
+    """Gated DeltaNet's norm sees one rank's heads, but is summed only by sequence parallelism."""
+
+    def summed(gradient: Tensor) -> Tensor:
+        total = gradient.clone()
+        dist.all_reduce(total, group=layer.pg_collection.tp)
+        return total
+
+    if layer.tp_size > 1 and not layer.config.sequence_parallel:
+        for parameter in layer.out_norm.parameters():
+            if not getattr(parameter, "sum_gradients_across_tp_domain", False):
+                parameter.register_hook(summed)
+
+
+@patch(f"{LAYER}.sharded_state_dict", part=PART, reason="It checks its shards for equal sizes.")
+def save(
+    call: Call, layer: Any, prefix: str, sharded_offsets: tuple, metadata: dict | None
+) -> dict[str, Any]:
+    if decision_of(layer) is None:
+        return call()
+    entries = MegatronModule.sharded_state_dict(layer, prefix, sharded_offsets, metadata)
+    stored_by_section = "in_proj.weight", "conv1d.weight", "conv1d.bias"
+    return layer_kinds.with_sections_apart(entries, [prefix + name for name in stored_by_section])
+
+
+@patch(
+    f"{LAYER}.forward",
+    part=PART,
+    reason="It takes the sequence to be a rank's rows times the TP size, and its heads as equal.",
+)
+def run(
+    call: Call,
+    layer: Any,
+    hidden_states: Tensor,
+    inference_context: object,
+    packed_seq_params: PackedSeqParams | None,
+    inference_params: object = None,
+) -> tuple[Tensor, Tensor | None]:
+    config, group = layer.config, layer.pg_collection.tp
+    if decision := decision_of(layer):
+        if inference_context or inference_params:
+            raise refusals.refusal("inference", decision.reasons, PART)
+        layout = decision.layout.mixers[axes.GDN_HEADS]
+    elif config.sequence_parallel and sequence.uneven_split_of_local(hidden_states, group):
+        layout = _equal_shards(layer)
+    else:
+        return call()
+    compute = partial(forward, layer, layout, packed_seq_params)
+    if not (layer.training and getattr(layer, "recompute_gdn", False)):
+        return compute(hidden_states)
+    if config.fp8:
+        tracker = tensor_parallel.get_cuda_rng_tracker
+        return te.te_checkpoint(compute, False, tracker, group, hidden_states)
+    return tensor_parallel.checkpoint(compute, False, hidden_states)
+
+
+def forward(
+    layer: Any, layout: MixerLayout, packing: PackedSeqParams | None, hidden_states: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Maps `[tokens, batch, hidden]` to the same shape, and returns the bias still to be added."""
+    groups = layer.pg_collection.tp, layer.pg_collection.cp
+    rank, (projected, _) = groups[0].rank(), layer.in_proj(hidden_states)
+    this = MixerCall.of(projected, packing, layout, groups)
+    shared, inner, scalars = (s.sizes[rank] for s in (layout.shared, layout.inner, layout.scalars))
+    sections = [2 * shared, inner, inner, scalars, scalars]
+    query_key, value, gate, beta, alpha = this.whole_sequence(projected).split(sections, dim=-1)
+
+    def with_own_values(of_query_key: Tensor, of_value: Tensor, dim: int) -> Tensor:
+        return torch.cat([of_query_key, this.of_heads(of_value, dim)], dim)
+
+    weight, bias = (
+        each if each is None else with_own_values(*each.split(sections[:2]), dim=0)
+        for each in (layer.conv1d.weight.squeeze(1), layer.conv1d.bias)
+    )
+    convolved = _convolve(layer, this, with_own_values(query_key, value, -1), weight, bias)
+    query, key, value = convolved.split([shared, shared, convolved.size(-1) - 2 * shared], dim=-1)
+    query, key = this.shared_for_heads(query, key)
+    value, gate = (x.unflatten(-1, (len(this.heads), -1)) for x in (value, this.of_heads(gate)))
+    beta, alpha = this.scalars_for_heads(beta, alpha)
+    rate = this.of_heads(layer.A_log).exp()
+    log_decay = -rate * F.softplus(alpha.float() + this.of_heads(layer.dt_bias))
+    output = _delta_rule(layer, this, query, key, value, log_decay, beta.float().sigmoid())
+
+    def normed(output: Tensor, gate: Tensor) -> Tensor:
+        return this.own_tokens(layer._apply_gated_norm(output, gate).reshape(*gate.shape[:2], -1))
+
+    if not getattr(layer, "recompute_norm_out", False):
+        return layer.out_proj(normed(output, gate))
+    discarded = tensor_parallel.CheckpointWithoutOutput()
+    result = layer.out_proj(discarded.checkpoint(normed, output, gate))
+    discarded.discard_output_and_register_recompute(result[0])
+    return result
+
+
+def _on_fla(layer: Any) -> bool:
+    config = layer.config
+    is_asked_for = getattr(config, "gdn_kernel_backend", "fla") != "torch"
+    return kernels().HAVE_FLA and is_asked_for and not config.deterministic_mode
+
+
+def _convolve(
+    layer: Any, this: MixerCall, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    fused = getattr(kernels(), "causal_conv1d", None)  # Megatron imports it from 0.17 on.
+    if fused and _on_fla(layer) and layer.activation in ("silu", "swish"):
+        return fused(x, weight, bias, activation=layer.activation, cu_seqlens=this.bounds)[0]
+    return layer.act_fn(recurrence.causal_convolution(x, weight, bias, this.positions))
+
+
+def _delta_rule(layer: Any, this: MixerCall, query: Tensor, key: Tensor, *more: Tensor) -> Tensor:
+    if _on_fla(layer):
+        inputs = (each.contiguous() for each in (query, key, *more))
+        options = {"use_qk_l2norm_in_kernel": layer.use_qk_l2norm, "cu_seqlens": this.bounds}
+        return kernels().chunk_gated_delta_rule(*inputs, **options)[0]
+    if layer.use_qk_l2norm:
+        query, key = (
+            x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (query.float(), key.float())
+        )
+    value, log_decay, beta = more
+    query = query * query.size(-1) ** -0.5
+    return recurrence.gated_delta_rule(query, key, value, log_decay, beta, this.positions)
