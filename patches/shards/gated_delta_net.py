@@ -180,14 +180,14 @@ def forward(
     sections = [2 * shared, inner, inner, scalars, scalars]
     query_key, value, gate, beta, alpha = this.whole_sequence(projected).split(sections, dim=-1)
 
-    def with_own_values(of_query_key: Tensor, of_value: Tensor, dim: int) -> Tensor:
-        return torch.cat([of_query_key, this.of_heads(of_value, dim)], dim)
+    def of_own_channels(parameter: Tensor) -> Tensor:
+        of_query_key, of_value = parameter.split(sections[:2])
+        return torch.cat([of_query_key, this.of_heads(of_value, dim=0)])
 
-    weight, bias = (
-        each if each is None else with_own_values(*each.split(sections[:2]), dim=0)
-        for each in (layer.conv1d.weight.squeeze(1), layer.conv1d.bias)
-    )
-    convolved = _convolve(layer, this, with_own_values(query_key, value, -1), weight, bias)
+    weight = of_own_channels(layer.conv1d.weight.squeeze(1))
+    bias = None if layer.conv1d.bias is None else of_own_channels(layer.conv1d.bias)
+    channels = torch.cat([query_key, this.of_heads(value)], dim=-1)
+    convolved = _convolve(layer, this, channels, weight, bias)
     query, key, value = convolved.split([shared, shared, convolved.size(-1) - 2 * shared], dim=-1)
     query, key = this.shared_for_heads(query, key)
     value, gate = (x.unflatten(-1, (len(this.heads), -1)) for x in (value, this.of_heads(gate)))

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mindspeed_tp.layers.state import decision_of
@@ -88,7 +87,7 @@ def _scale(linear: Any, factors: Tensor, sections: tuple[tuple[int, float], ...]
     releases=versions.HAS_QK_CLIP,
     reason="qk_clip must know which slice of a weight the float32 copy has.",
 )
-def record_slices(call: Call, optimizer: Any, model_chunks: list[Module]) -> None:
+def record_slices(call: Call, optimizer: Any, model_chunks: list[Any]) -> None:
     call()
     if not (model_chunks[0].config.qk_clip and (reasons := modules.reasons_in(*model_chunks))):
         return

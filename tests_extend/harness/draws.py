@@ -180,10 +180,14 @@ def _with_recipe_options(job, chance):
     if has_te() and case.te_spec and _one_in(chance, 3):
         case = case.but(config={"moe_latent_size": 12})
     if parallel.cp == 1 and not case.packs and _one_in(chance, 2):
-        config = chance.choice(ROUTING_BY_RANK) | {"moe_token_dispatcher_type": "alltoall"}
+        # If all of a rank's tokens are the same, Sinkhorn makes all experts tie.
+        may_tie = case.lengths[0] < 2 * parallel.tp
+        config = chance.choice(ROUTING_BY_RANK[:-1] if may_tie else ROUTING_BY_RANK) | {
+            "moe_token_dispatcher_type": "alltoall"
+        }
         # With padding to capacity, stock needs replicas of one length.
         lengths = case.lengths[:1] * len(case.lengths)
-        batch = max(case.batch, 2)  # For a single token, Sinkhorn makes all experts tie.
+        batch = max(case.batch, 2)
         case = case.but(config=config, routed_on=parallel.tp, lengths=lengths, batch=batch)
         resumed = None
     elif has_te() and _one_in(chance, 2):
