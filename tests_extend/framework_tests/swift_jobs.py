@@ -32,7 +32,6 @@ TRAINING = {
     "cross_entropy_loss_fusion": False,  # On one rank it rounds float32 gradients to bf16.
     "logging_steps": 1,
     "add_version": False,
-    "report_to": "none",  # It would draw plots.
     "lora_rank": 3,
     "lora_dropout": 0,
     "dataloader_num_workers": 0,
