@@ -26,7 +26,7 @@ test-matrix:
 
 fuzz: test-environment
 	DRAWS=$(or $(DRAWS),300) SEED=$(SEED) $(BIN)/python -m pytest -q -s \
-		tests_extend/system_tests/test_drawn_jobs.py
+		tests_extend/system_tests/test_drawn_jobs.py tests_extend/system_tests/te/test_drawn_options.py
 
 test-environment: $(VENV)/.test
 

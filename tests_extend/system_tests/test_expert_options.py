@@ -121,7 +121,8 @@ class Replayed:
             assert [each.shape for each in RouterReplay.get_recorded_data()] == [
                 (ids.numel(), 2)
             ] * 2
-            routes = [torch.stack([ids + n, ids + n + 1], -1).flatten(0, 1) % 4 for n in range(2)]
+            pairs = torch.stack([ids, ids + 1], -1).flatten(0, 1)
+            routes = [(pairs + layer) % model.config.num_moe_experts for layer in range(2)]
             RouterReplay.clear_global_indices()
             RouterReplay.set_replay_data(routes)
             RouterReplay.set_global_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
