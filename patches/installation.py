@@ -25,6 +25,10 @@ _MINDSPEED_ADAPTORS = ("mindspeed.megatron_adaptor", "mindspeed_llm.megatron_ada
 
 _torch, _device, _shards, _training = PatchManager(), PatchManager(), PatchManager(), PatchManager()
 _wanted = False
+#: The modules with patches `on_import` that the program has imported.
+_imported: set[str] = set()
+#: The areas to which `keep_only` has limited the patches, if it has.
+_kept: tuple[str, ...] | None = None
 
 
 def install() -> None:
@@ -59,8 +63,8 @@ def _refuse_mindspeed(module: ModuleType) -> None:
 
 
 def uninstall() -> None:
-    global _wanted
-    _wanted = False
+    global _wanted, _kept
+    _wanted, _kept = False, None
     frameworks.undo()
     for manager in (_training, _shards, _device, _torch):
         manager.undo()
@@ -68,18 +72,24 @@ def uninstall() -> None:
 
 def keep_only(*areas: str) -> None:
     """Undoes megatron.core's patches, except the device's and those in the modules `areas`."""
+    _limit_to(areas)
+
+
+def _limit_to(areas: tuple[str, ...] | None) -> None:
+    global _kept
+    _kept = areas
     _shards.undo()
-    _shards.apply(registry.resolve(each for each in _shard_patches() if each.area in areas))
+    _shards.apply(registry.resolve(_shard_patches()))
 
 
 @contextmanager
 def stock_megatron(*areas: str) -> Iterator[None]:
     """Runs a block on stock Megatron, keeping only the patches of the device and of `areas`."""
-    keep_only(*areas)
+    _limit_to(areas)
     try:
         yield
     finally:
-        keep_only(*(each.area for each in _shard_patches()))
+        _limit_to(None)
 
 
 def applied_patches() -> list[registry.Patch]:
@@ -97,11 +107,22 @@ def _patches_of(package: str) -> list[registry.Patch]:
         if each.package == package and each.device in devices
         if not each.with_te or libraries.has_te()
         if each.only_if is None or each.only_if()
+        if not each.on_import or each.module in _imported
     ]
 
 
 def _shard_patches() -> list[registry.Patch]:
-    return [each for each in _patches_of("megatron.core") if each.device is None]
+    patches = (each for each in _patches_of("megatron.core") if each.device is None)
+    return [each for each in patches if _kept is None or each.area in _kept]
+
+
+def _patch_late(module: ModuleType) -> None:
+    if module.__name__ in _imported:
+        return
+    _imported.add(module.__name__)
+    due = (each for each in _shard_patches() if each.on_import and each.module == module.__name__)
+    if _wanted:
+        _shards.apply(registry.resolve(due))
 
 
 @contextmanager
@@ -136,6 +157,8 @@ def _patch_core(core: ModuleType) -> None:
         if not current_backend().runs_nvidia_libraries:
             _device.apply(eager_functions())
         _shards.apply(registry.resolve(_shard_patches()))  # wraps the device's patches
+        for name in {each.module for each in registry.declared_patches() if each.on_import}:
+            wrapt.register_post_import_hook(_patch_late, name)
     if megatron_version().public not in TESTED_VERSIONS:
         environment.warn_once_per_job(
             f"mindspeed-tp is tested with megatron-core {', '.join(TESTED_VERSIONS)}, not with "

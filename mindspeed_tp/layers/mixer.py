@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from math import gcd
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -88,6 +89,17 @@ class MixerCall:
         runs = (torch.arange(length, device="cpu") for length in self.documents)
         return self._on_device("positions", lambda: torch.cat(list(runs)))
 
+    @property
+    def document_numbers(self) -> Tensor | None:
+        """The number of each token's document, as `[1, tokens]`, if there are several."""
+        lengths = torch.tensor(self.documents, device="cpu")
+        return self._on_device("numbers", lambda: torch.repeat_interleave(lengths)[None].int())
+
+    @property
+    def needs_no_other_rank(self) -> bool:
+        """Whether this rank computes all of its heads, from rows that it holds itself."""
+        return not (self.layout.sends_features or self._shares)
+
     def _on_device(self, name: str, make: Callable[[], Tensor]) -> Tensor | None:
         if len(self.documents) == 1:
             return None
@@ -110,10 +122,11 @@ class MixerCall:
         own = self._shares.scaled(size).rows(self.cp_group.rank())
         return of_tp_rank.narrow(dim, own.start, len(own)).contiguous()
 
-    def shared_for_heads(self, first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
-        """Maps the two shared vectors of the groups that this rank owns, to those of each head.
+    def shared_for_heads(self, first: Tensor, second: Tensor, each_head: bool) -> list[Tensor]:
+        """Maps the two shared vectors of the groups that this rank owns to those of its heads.
 
-        `[batch, tokens, own groups x state size]` become `[batch, tokens, heads, state size]`.
+        `[batch, tokens, own groups x state size]` become `[batch, tokens, copies, state size]`.
+        Equally many heads follow each copy: one with `each_head`, or else as many as can.
         """
         layout, size, rank = self.layout, self.layout.mixer.state_size, self.tp_group.rank()
         shape = layout.groups.sizes[rank], size
@@ -124,7 +137,9 @@ class MixerCall:
         first_group = layout.groups_of(layout.heads.rows(rank)).start
         used = shifted(layout.groups_of(self.heads), -first_group)
         pairs = pairs.narrow(2, used.start, len(used))
-        return repeat_groups(pairs, layout.group_sizes(self.heads)).split(size, dim=-1)
+        sizes = layout.group_sizes(self.heads)
+        copies = sizes if each_head else [count // gcd(*sizes) for count in sizes]
+        return repeat_groups(pairs, copies).split(size, dim=-1)
 
     def scalars_for_heads(self, *owned: Tensor) -> tuple[Tensor, ...]:
         """Maps the scalars whose rows this rank holds to those of `heads`."""

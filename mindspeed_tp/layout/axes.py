@@ -18,8 +18,8 @@ SHARED_EXPERT_WIDTH = "shared_expert_width"
 QUERY_LATENT, KV_LATENT = "query_latent", "kv_latent"
 #: The output of the projection in multi-token prediction.
 MTP = "mtp_projection"
-#: The value heads of Gated DeltaNet.
-GDN_HEADS = "gdn_heads"
+#: The value heads of Gated DeltaNet, and the heads of Mamba.
+GDN_HEADS, MAMBA_HEADS = "gdn_heads", "mamba_heads"
 #: The sequence, under sequence parallelism. It changes from call to call, so no layout has it.
 TOKENS = "tokens"
 #: Placeholders for an axis. `ANY`, as for a layer whose axis is unknown, conflicts with every
@@ -27,5 +27,5 @@ TOKENS = "tokens"
 ANY, NONE = "any", "none"
 
 OF_ATTENTION = frozenset({HEADS, QUERY_LATENT, KV_LATENT})
-OF_MIXERS = frozenset({GDN_HEADS})
+OF_MIXERS = frozenset({GDN_HEADS, MAMBA_HEADS})
 OF_EXPERTS = frozenset({EXPERTS, EXPERT_WIDTH, SHARED_EXPERT_WIDTH})

@@ -93,7 +93,6 @@ def _in_use(shape: ModelShape, ranks: int, options: Options) -> ModelShape:
         ffn=dividing if axes.FFN in unused else shape.ffn,
         experts=None if axes.EXPERTS in unused else shape.experts,
         mtp=shape.mtp and axes.MTP not in unused,
-        mixers=tuple(each for each in shape.mixers if each.axis not in unused),
         other_axes=tuple((axis, size) for axis, size in shape.other_axes if axis not in unused),
     )
 

@@ -1,7 +1,8 @@
-"""A recurrent layer ("mixer"), such as Gated DeltaNet, split by head.
+"""A recurrent layer ("mixer"), Gated DeltaNet or Mamba, split by head.
 
-The heads of one group share two vectors for each token: Gated DeltaNet's query and key. As with
-attention's K and V, their weights lie with the group's last head, and other ranks are sent them.
+The heads of one group share two vectors for each token: Gated DeltaNet's query and key, or Mamba's
+B and C. As with attention's K and V, their weights lie with the group's last head, and other ranks
+are sent them.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from functools import cached_property
 from math import gcd
 from typing import Any, NamedTuple
 
-from mindspeed_tp.layout import axes
+from mindspeed_tp.layout import axes, patterns
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.split import Split
 
@@ -34,9 +35,36 @@ class Mixer(NamedTuple):
     context_ranks: int
 
     @classmethod
-    def all_of(cls, config: Any) -> tuple[Mixer, ...]:
+    def all_of(cls, config: Any, pattern: str = "") -> tuple[Mixer, ...]:
         variant = getattr(config, "experimental_attention_variant", None)
-        return (cls.of_gated_delta_net(config),) if variant in GATED_DELTA_NET else ()
+        has_delta_net = variant in GATED_DELTA_NET or patterns.GATED_DELTA_NET in pattern
+        mixers = [cls.of_gated_delta_net(config)] if has_delta_net else []
+        if patterns.MAMBA in pattern:
+            mixers.append(cls.of_mamba(config, 2 * config.hidden_size))
+        return tuple(mixers)
+
+    @classmethod
+    def of_mamba(cls, config: Any, usual_width: int) -> Mixer:
+        """`usual_width` is that of all heads together, if the config does not give their number."""
+        return cls(
+            axes.MAMBA_HEADS,
+            ("heads of Mamba", "groups of Mamba"),
+            heads=config.mamba_num_heads or usual_width // config.mamba_head_dim,
+            groups=config.mamba_num_groups,
+            head_size=config.mamba_head_dim,
+            state_size=config.mamba_state_dim,
+            scalars=1,
+            context_ranks=getattr(config, "context_parallel_size", 1),
+        )
+
+    def divides(self, ranks: int) -> bool:
+        """Whether stock can split it."""
+        if self.groups % ranks:
+            return False
+        own, peers = self.groups // ranks, self.context_ranks
+        # Only for Mamba does stock repeat a group on several context-parallel ranks.
+        can_repeat = self.axis == axes.MAMBA_HEADS and peers % own == 0
+        return self.heads // ranks % peers == 0 and (own % peers == 0 or can_repeat)
 
     @classmethod
     def of_gated_delta_net(cls, config: Any) -> Mixer:
@@ -59,6 +87,10 @@ class MixerLayout:
     #: What FP8 needs each width to be a multiple of.
     unit: int = 1
 
+    @classmethod
+    def equal(cls, mixer: Mixer, ranks: int) -> MixerLayout:
+        return cls(mixer, Split.balanced(mixer.heads, ranks))
+
     @cached_property
     def _by_head(self) -> HeadLayout:
         return HeadLayout(self.heads, self.mixer.groups, self.mixer.state_size)
@@ -71,6 +103,10 @@ class MixerLayout:
     @property
     def groups_span_ranks(self) -> bool:
         return self._by_head.groups_span_ranks
+
+    @property
+    def sends_features(self) -> bool:
+        return self.groups_span_ranks or self.scalars != self.heads
 
     def groups_of(self, heads: range) -> range:
         return self._by_head.groups_of(heads)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from mindspeed_tp.layout import axes
+from mindspeed_tp.layout import axes, patterns
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.mixers import Mixer, MixerLayout
 from mindspeed_tp.layout.reasons import Reason
@@ -112,6 +112,14 @@ class ModelShape:
             mixers=Mixer.all_of(config),
         )
 
+    def in_pattern(self, config: Any, pattern: str) -> ModelShape:
+        """Returns the shape of a hybrid model, whose pattern says which layers it has."""
+        if not pattern:
+            return self
+        experts = self.experts and self.experts._replace(in_every_layer=patterns.MLP not in pattern)
+        mtp = self.mtp or patterns.MTP in pattern
+        return replace(self, experts=experts, mtp=mtp, mixers=Mixer.all_of(config, pattern))
+
     @property
     def widths_per_head(self) -> tuple[int, ...]:
         """The features that a query head has in each of attention's linears."""
@@ -155,11 +163,10 @@ class ModelShape:
             sizes.append((axes.SHARED_EXPERT_WIDTH, "shared expert width {}", shared, ranks))
         if self.mtp:
             sizes.append((axes.MTP, "MTP projection width {}", self.hidden, ranks))
-        for mixer in self.mixers:
-            text = f"{{}} {mixer.names[1]}"
-            sizes.append((mixer.axis, text, mixer.groups, ranks * mixer.context_ranks))
         sizes += [(axis, f"{axis}={{}}", size, ranks) for axis, size in self.other_axes]
-        return [Reason(text.format(n), axis) for axis, text, n, parts in sizes if n % parts]
+        reasons = [Reason(text.format(n), axis) for axis, text, n, parts in sizes if n % parts]
+        mixers = (each for each in self.mixers if not each.divides(ranks))
+        return reasons + [Reason(f"{each.groups} {each.names[1]}", each.axis) for each in mixers]
 
 
 @dataclass(frozen=True)

@@ -177,12 +177,12 @@ REFUSED: dict[str, Refused] = {
         """mtp_standalone mtp_kl_loss_weight mtp_hsm mtp_loss_early_backward
         freeze_base_model_for_mtp""",
     ),
-    "attention_variants": Refused(
-        "Sparse attention, Mamba, or linear attention other than Gated DeltaNet",
-        "",
+    "attention_variants": _combination(
+        "Sparse attention, or a recurrent layer other than Gated DeltaNet and Mamba",
         Needs.ALL_BUT_VOCABULARY,
-        ("is_hybrid_model",),
-        ("experimental_attention_variant", lambda _, variant: variant not in GATED_DELTA_NET),
+        "",
+        "experimental_attention_variant",
+        lambda _, variant: variant not in GATED_DELTA_NET,
     ),
     "gdn_fusions": _speed_only(
         "A fusion inside Gated DeltaNet",
@@ -317,7 +317,7 @@ REFUSED: dict[str, Refused] = {
         "Turn use_precision_aware_optimizer off",
     ),
     "inference": Refused(
-        "Generation with dynamic batching, BERT, T5, Gated DeltaNet, context parallelism or a "
+        "Generation with dynamic batching, BERT, T5, a hybrid model, context parallelism or a "
         "sequence-parallel pipeline",
         "Use GPTModel with a StaticInferenceContext, which StaticInferenceEngine keeps only with "
         "legacy=True",
@@ -347,7 +347,7 @@ REFUSED: dict[str, Refused] = {
     "logit_dtype": Refused("An output_dtype or logit_dtype", "Cast the output instead"),
     "other_models": Refused(
         "A model that is not made of Megatron's TransformerBlock",
-        "Use one that is, such as GPTModel",
+        "Use one that is, such as GPTModel, or HybridModel",
     ),
     "own_models": Refused(
         "A model other than GPTModel, BertModel or T5Model, in a sequence-parallel pipeline",

@@ -69,6 +69,29 @@ def gated_delta_rule(
     return _in_tokens(output)[:, : value.size(1)].to(value.dtype)
 
 
+def state_space(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, positions: Tensor | None
+) -> Tensor:
+    """Runs `S = a S + k v` over the tokens, and returns each token's `q S`.
+
+    The shapes are those of `gated_delta_rule`, but several heads may share a query and a key.
+    """
+    if positions is not None:
+        log_decay = log_decay.masked_fill((positions == 0)[:, None], -torch.inf)
+    inputs = query, key, value, log_decay[..., None]
+    q, k, v, log_a = (  # [chunks, batch, groups, heads of a group or 1, CHUNK, size]
+        _in_chunks(each.to(_exact(value))).unflatten(2, (key.size(2), -1)) for each in inputs
+    )
+    between, from_start = _decays(log_a)
+    added = k.mT @ (v * between[..., -1, :, None])
+    state, states = torch.zeros_like(added[0]), []
+    for of_chunk, decay in zip(added, from_start[..., -1:, :], strict=True):
+        states.append(state)
+        state = decay * state + of_chunk
+    output = q @ torch.stack(states) * from_start + (q @ k.mT * between) @ v
+    return _in_tokens(output.flatten(2, 3))[:, : value.size(1)].to(value.dtype)
+
+
 def _exact(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 

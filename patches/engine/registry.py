@@ -54,6 +54,8 @@ class Patch:
     with_te: bool = False
     #: Returns whether it applies, if that depends on another optional library.
     only_if: Callable[[], bool] | None = None
+    #: Whether it waits until the program imports the target's module, which is slow to import.
+    on_import: bool = False
     #: Whether to patch the name only in the given module, and not in others that import it.
     only_here: bool = False
     #: For a fix of an upstream bug, the link to the faulty code or to the report.

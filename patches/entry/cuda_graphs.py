@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.utils import unwrap_model
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import forward_context, sequence
 from mindspeed_tp.collectives.context_parallel import own_positions
@@ -47,9 +47,9 @@ MASK = "Reading a mask is a host sync, and it sizes a missing one for equal rows
 def capture(call: Call, helper: Any) -> None:
     chunks = unwrap_model(list(helper.model))
     split, config = None, helper.config
-    if config.sequence_parallel and (block := modules.first_in(chunks[0], TransformerBlock)):
+    if config.sequence_parallel:
         length = helper.seq_length // config.context_parallel_size
-        split = sequence.split_of_length(length, block.pg_collection.tp)
+        split = sequence.split_of_length(length, _tp_group(chunks[0]))
     if not (uneven(split) or modules.decision_in(*chunks)):
         return call()
     if split and 0 in split.sizes:
@@ -70,9 +70,10 @@ def capture(call: Call, helper: Any) -> None:
     reason="It gives each rank the length over the TP size.",
 )
 def static_rows(call: Call, layer: Any) -> dict[str, Tensor]:
-    if not (split := uneven(forward_context.current().sequence)):
+    context = forward_context.current()
+    if context.model is None or not (split := uneven(context.sequence)):
         return call()
-    own = split.sizes[layer.pg_collection.tp.rank()]
+    own = split.sizes[_tp_group(context.model).rank()]
     return call(seq_length=own * split.ranks * layer.config.context_parallel_size)
 
 
@@ -120,3 +121,8 @@ def _is_implied(mask: Tensor, layer: Any) -> bool:
 
     is_causal_type = is_causal(layer.self_attention.attn_mask_type)
     return is_causal_type and cached_for([mask], "is the future", is_the_future)
+
+
+def _tp_group(model: Any) -> ProcessGroup:
+    """Looks inside the model, since neither a user's wrapper nor a Mamba layer knows its groups."""
+    return next(each.pg_collection.tp for each in model.modules() if hasattr(each, "pg_collection"))

@@ -53,14 +53,14 @@ def build_gpt(
     preferred = options.those_that_hold({options.TE_SPEC: lacks_te})
     if job.options:
         preferred = job.options.preferred
-    call = _finalize_job(call, config, transformer_layer_spec, preferred)
-    decision = _decide(call, config, transformer_layer_spec, preferred=preferred)
+    call = finalize_job(call, config, transformer_layer_spec, preferred)
+    decision = decide(call, config, transformer_layer_spec, preferred=preferred)
     if decision and logit_dtype not in (None, config.params_dtype):
         raise refusals.refusal("logit_dtype", decision.reasons)
     if lacks_te:
         absent.record("local layers for TE's")
     gpt_parts.adjust_config(config)
-    _construct(gpt_rope.before_building(call, config), model, decision)
+    construct(gpt_rope.before_building(call, config), model, decision)
     if job.fuses_attention and not decision:
         fuse_attention(model)
     gpt_parts.add_to(model)
@@ -71,13 +71,13 @@ def build_gpt(
 def build_bert(
     call: Call, model: LanguageModule, config: TransformerConfig, transformer_layer_spec: Spec
 ) -> None:
-    call = _finalize_job(call, config, transformer_layer_spec)
-    decision = _decide(call, config, transformer_layer_spec)
+    call = finalize_job(call, config, transformer_layer_spec)
+    decision = decide(call, config, transformer_layer_spec)
     if decision:
         registry.require("BERT")
         if config.context_parallel_size > 1:
             raise refusals.refusal("encoder_options", decision.reasons, "context parallelism")
-    _construct(call, model, decision)
+    construct(call, model, decision)
 
 
 @patch(f"{T5}.__init__", reason=REASON, part="T5")
@@ -90,8 +90,8 @@ def build_t5(
     position_embedding_type: str,
 ) -> None:
     spec = transformer_decoder_layer_spec
-    encoder = _decide(call, encoder_config, spec)
-    decision = _decide(call, config, spec, required=encoder.reasons.items if encoder else ())
+    encoder = decide(call, encoder_config, spec)
+    decision = decide(call, config, spec, required=encoder.reasons.items if encoder else ())
     if decision:
         registry.require("T5")
         refused = {
@@ -100,11 +100,15 @@ def build_t5(
             "context parallelism": config.context_parallel_size > 1,
         }
         refusals.refuse_any("encoder_options", decision.reasons, refused)
-    _construct(call, model, decision)
+    construct(call, model, decision)
 
 
-def _finalize_job(
-    call: Call, config: TransformerConfig, spec: Spec, preferred: tuple[Reason, ...] = ()
+def finalize_job(
+    call: Call,
+    config: TransformerConfig,
+    spec: Spec,
+    preferred: tuple[Reason, ...] = (),
+    pattern: str = "",
 ) -> Call:
     """Undoes the flags' provisional decision if this model suits stock's layers after all.
 
@@ -117,18 +121,21 @@ def _finalize_job(
     job.options = replace(job.options, sequence=options.sequence_of(pending.flags))
     if pending.shape == decisions.shape_of(config, config.tensor_model_parallel_size):
         pending.shape = None
-        if job.decision and not _decide(on_stock, config, spec, preferred=preferred):
+        if job.decision and not decide(
+            on_stock, config, spec, preferred=preferred, pattern=pattern
+        ):
             job.decision = None
             pending.restore_stock_flags()
     return call if job.decision else on_stock
 
 
-def _decide(
+def decide(
     call: Call,
     config: TransformerConfig,
     spec: Spec,
     required: tuple[Reason, ...] = (),
     preferred: tuple[Reason, ...] = (),
+    pattern: str = "",
 ) -> Unaligned | None:
     """Returns the decision for the model that `call` builds, or None for stock's layers."""
     groups: ProcessGroupCollection | None = call.argument("pg_collection", None)
@@ -140,14 +147,17 @@ def _decide(
             options.CONTEXT_PARALLELISM: config.context_parallel_size > 1,
         }
         required += options.those_that_hold(lacking)
-    vocabulary, unused = call.argument("vocab_size"), unused_by(spec, config)
+    # A hybrid's `spec` is only that of its attention, and its pattern says what else it has.
+    unused = frozenset() if pattern else unused_by(spec, config)
     # In a pipeline, only one stage is given that spec.
-    if config.pipeline_model_parallel_size == 1 and call.argument("mtp_block_spec", None) is None:
+    lacks_mtp = not pattern and call.argument("mtp_block_spec", None) is None
+    if config.pipeline_model_parallel_size == 1 and lacks_mtp:
         unused |= {axes.MTP}
-    return decisions.decision_for(config, group.size(), vocabulary, required, preferred, unused)
+    size = call.argument("vocab_size")
+    return decisions.decision_for(config, group.size(), size, required, preferred, unused, pattern)
 
 
-def _construct(call: Call, model: LanguageModule, decision: Unaligned | None) -> None:
+def construct(call: Call, model: LanguageModule, decision: Unaligned | None) -> None:
     state = model_state(model)
     state.decision, state.has_decided = decision, True  # The guards in its constructor read these.
     with decisions.constructing(decision, axes.VOCABULARY):

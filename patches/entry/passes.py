@@ -139,7 +139,9 @@ def split_for(block: TransformerBlock, rows: object) -> Split | None:
     The patch of Megatron's `forward` records it (`lengths.py`). An overridden `forward` may change
     the rows after the embedding, so then the ranks exchange sizes, unless a schedule fixed them.
     """
-    context, group = forward_context.current(), block.pg_collection.tp
+    # Before 0.18, a hybrid's stack has no collection of groups.
+    group = block.pg_collection.tp if hasattr(block, "pg_collection") else block.tp_group
+    context = forward_context.current()
     if context.encoder and context.encoder.block is block:
         return context.encoder.sequence
     if group is None or group.size() == 1:

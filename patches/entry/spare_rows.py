@@ -121,8 +121,7 @@ def _keeps_features_whole(attention: Any, ranks: int) -> bool:
     if any(map(weight_spec, filter(None, map(attention._modules.get, _DOWN_PROJECTIONS)))):
         return False
     if decision := decision_of(attention):
-        mixers = decision.layout.mixers.values()
-        sends_features = any(m.groups_span_ranks or m.scalars != m.heads for m in mixers)
+        sends_features = any(each.sends_features for each in decision.layout.mixers.values())
         return not (decision.layout.attention.splits_heads or sends_features)
     return hasattr(attention, "config") and attention.config.num_query_groups >= ranks
 

@@ -26,7 +26,6 @@ CORE = "megatron.core"
 LANGUAGE = f"{CORE}.models.common.language_module.language_module:LanguageModule"
 FSDP = f"{CORE}.distributed.fsdp.mcore_fsdp_adapter:FullyShardedDataParallel"
 OTHERS = "Refuses a model that is not made of transformer blocks."
-_WITH_OTHER_BLOCKS = {"MambaModel", "HybridModel"}
 
 
 def _refuse(key: str, *models: Module | None) -> None:
@@ -37,7 +36,7 @@ def _refuse(key: str, *models: Module | None) -> None:
 @patch(f"{CORE}.models.common.vision_module.vision_module:VisionModule.__init__", reason=OTHERS)
 @patch(f"{LANGUAGE}.__init__", reason=OTHERS)
 def other_model(call: Call, model: MegatronModule, config: TransformerConfig) -> None:
-    """Checks a model other than GPT, BERT and T5. Each of its blocks chooses its own layers."""
+    """Checks a model that has not chosen its layers, as GPT has. Each block chooses its own."""
     call()
     flags = [word for word in extras_of(config).as_flags() if word.startswith("--")]
     if flags and isinstance(model, LanguageModule) and not isinstance(model, GPTModel):
@@ -52,8 +51,6 @@ def other_model(call: Call, model: MegatronModule, config: TransformerConfig) ->
     decision = (
         None if group is None else decisions.decision_for(config, group.size(), unused=unused)
     )
-    if decision and _WITH_OTHER_BLOCKS.intersection(each.__name__ for each in type(model).__mro__):
-        raise refusals.refusal("other_models", decision.reasons, type(model).__name__)
     if decision or config.sequence_parallel:
         check = partial(_require_block, decision.reasons if decision else None)
         model.register_forward_pre_hook(check, with_kwargs=True)

@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends.libraries import has_te
-from mindspeed_tp.layout import ModelShape, axes, fp8, refusals
+from mindspeed_tp.layout import ModelShape, axes, fp8, patterns, refusals
 from mindspeed_tp.layout.decision import Unaligned, decide, plan_in_units
 from mindspeed_tp.layout.options import ALIBI, GATE, SOFT_CAP, Options, those_that_hold
 from mindspeed_tp.layout.reasons import Reason, Reasons
@@ -59,10 +59,12 @@ def decision_for(
     required: tuple[Reason, ...] = (),
     preferred: tuple[Reason, ...] = (),
     unused: frozenset[str] = frozenset(),
+    pattern: str = "",
 ) -> Unaligned | None:
     """Returns the layout with its reasons, or None for stock's layers.
 
-    The last three arguments are the fields of `Options` that do not follow from the config.
+    `required`, `preferred` and `unused` are the fields of `Options` that do not follow from the
+    config. `pattern` is that of a hybrid model.
     """
     of_flags = job.options or Options()
     extras = extras_of(config)
@@ -72,8 +74,13 @@ def decision_for(
     refused, units = (*refusals.refused_settings(config), *of_flags.refused), fp8.units_of(config)
     if units and not has_te():
         refused, units = (*refused, Setting("fp8_layers", f"fp8={config.fp8!r}")), None
-    shape = shape_of(config, ranks, vocabulary)
-    lacking = (LACKING_KERNELS[each.axis]() for each in shape.mixers if each.axis not in unused)
+    pattern = pattern or patterns.of_settings(config)
+    if symbols := patterns.other_symbols(pattern):
+        refused = (*refused, Setting("attention_variants", f"{symbols!r} in the layer pattern"))
+    shape, unused = shape_of(config, ranks, vocabulary), unused | patterns.unused_by(pattern)
+    shape = shape.in_pattern(config, pattern)
+    shape = replace(shape, mixers=tuple(each for each in shape.mixers if each.axis not in unused))
+    lacking = (LACKING_KERNELS[each.axis]() for each in shape.mixers)
     options = Options(
         required=(*of_flags.required, *of_extras, *filter(None, lacking), *required),
         preferred=preferred,
@@ -151,7 +158,8 @@ def decision_of_attention(
     if decision is None:
         return None
     ranks = decision.reasons.ranks
-    shape = shape_of(config, ranks, decision.shape.vocabulary)
+    own, of_model = shape_of(config, ranks, decision.shape.vocabulary), decision.shape
+    shape = replace(own, experts=of_model.experts, mtp=of_model.mtp, mixers=of_model.mixers)
     if shape == decision.shape:
         return decision
     return replace(decision, layout=plan_in_units(shape, ranks, decision.unit, decision.block))

@@ -25,19 +25,18 @@ from mindspeed_tp.collectives import sequence
 from mindspeed_tp.layers.mixer import MixerCall
 from mindspeed_tp.layers.shard_spec import ShardSpec, columns, rows
 from mindspeed_tp.layers.state import decision_of
-from mindspeed_tp.layout import Split, axes, refusals
-from mindspeed_tp.layout.decision import Unaligned
+from mindspeed_tp.layout import axes, refusals
 from mindspeed_tp.layout.mixers import Mixer, MixerLayout
-from mindspeed_tp.layout.reasons import Reason, Reasons
+from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp.ops import recurrence
-from mindspeed_tp_patches.engine import Call, patch, temporary
+from mindspeed_tp_patches.engine import Call, patch, registry, temporary
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.shards import layer_kinds
-from mindspeed_tp_patches.shards.mappings import uneven
 from mindspeed_tp_patches.upstream_fixes import fixes, permalink
 
 PACKAGE = "megatron.core.ssm.gated_delta_net"
 LAYER, PART = f"{PACKAGE}:GatedDeltaNet", "Gated DeltaNet"
+SCOPE: dict[str, Any] = {"part": PART, "on_import": True}
 NO_FLA = Reason("Gated DeltaNet without FLA", axes.GDN_HEADS, "install flash-linear-attention")
 
 
@@ -64,17 +63,20 @@ def shard_specs(layout: MixerLayout, has_bias: bool) -> dict[str, ShardSpec]:
     }
 
 
-@patch(f"{LAYER}.__init__", part=PART, reason="It needs FLA, and key heads that divide.")
+@patch(f"{LAYER}.__init__", reason="It needs FLA, and key heads that divide.", **SCOPE)
 def build(
     call: Call, layer: Any, config: TransformerConfig, conv_bias: bool, pg_collection: Any
 ) -> None:
     decision = decisions.decision_of_part(
         config, modules.tp_group_of(pg_collection), axes.GDN_HEADS
     )
-    is_subclass = type(layer) is not call.target.owner
-    layout = decision.layout.mixers.get(axes.GDN_HEADS) if decision and not is_subclass else None
+    mixer = Mixer.of_gated_delta_net(config)
+    layout = layer_kinds.layout_for(call, layer, decision, mixer)
     if decision is None or layout is None:
-        return _build_stock(call, layer, decision)
+        specs = shard_specs(MixerLayout.equal(mixer, pg_collection.tp.size()), conv_bias)
+        layer_kinds.build_stock(call, layer, specs)
+        return sum_the_norms_gradient(layer)
+    registry.require(PART)
     sizes = {"linear_num_key_heads": layout.mixer.groups}
     sizes |= {"linear_num_value_heads": layout.mixer.heads}
     # These make the constructor choose its own plain code, which is never called.
@@ -85,31 +87,6 @@ def build(
         layer_kinds.build_whole(call, layer, decision, axes.GDN_HEADS, sizes, specs, plain)
     del vars(layer)["_validate_runtime_cp_size"]
     return sum_the_norms_gradient(layer)
-
-
-def _build_stock(call: Call, layer: Any, decision: Unaligned | None) -> None:
-    """A subclass may have code of its own, so it too gets stock's shards, and equal rows."""
-    config, group = call.argument("config"), call.argument("pg_collection").tp
-    if decision and config.linear_num_key_heads % (group.size() * config.context_parallel_size):
-        raise refusals.refusal("other_layers", decision.reasons, type(layer).__name__)
-    with decisions.constructing(None):
-        call()
-    specs = shard_specs(_equal_shards(layer), layer.conv1d.bias is not None)
-    layer_kinds.register_stock(layer, group, specs)
-    sum_the_norms_gradient(layer)
-    if config.sequence_parallel and type(layer).forward is not call.target.owner.forward:  # type: ignore[union-attr]
-        layer.register_forward_pre_hook(_require_equal_rows)
-
-
-def _require_equal_rows(layer: Any, arguments: tuple) -> None:
-    if split := uneven(sequence.known_split(layer.pg_collection.tp)):
-        reasons = Reasons.of_sequence(split.total, split.ranks)
-        raise refusals.refusal("other_layers", reasons, type(layer).__name__)
-
-
-def _equal_shards(layer: Any) -> MixerLayout:
-    mixer = Mixer.of_gated_delta_net(layer.config)
-    return MixerLayout(mixer, Split.balanced(mixer.heads, layer.tp_size))
 
 
 @fixes(permalink("core/ssm/gated_delta_net.py", 214))
@@ -127,7 +104,7 @@ def sum_the_norms_gradient(layer: Any) -> None:
                 parameter.register_hook(summed)
 
 
-@patch(f"{LAYER}.sharded_state_dict", part=PART, reason="It checks its shards for equal sizes.")
+@patch(f"{LAYER}.sharded_state_dict", reason="It checks its shards for equal sizes.", **SCOPE)
 def save(
     call: Call, layer: Any, prefix: str, sharded_offsets: tuple, metadata: dict | None
 ) -> dict[str, Any]:
@@ -140,8 +117,8 @@ def save(
 
 @patch(
     f"{LAYER}.forward",
-    part=PART,
     reason="It takes the sequence to be a rank's rows times the TP size, and its heads as equal.",
+    **SCOPE,
 )
 def run(
     call: Call,
@@ -157,7 +134,7 @@ def run(
             raise refusals.refusal("inference", decision.reasons, PART)
         layout = decision.layout.mixers[axes.GDN_HEADS]
     elif config.sequence_parallel and sequence.uneven_split_of_local(hidden_states, group):
-        layout = _equal_shards(layer)
+        layout = MixerLayout.equal(Mixer.of_gated_delta_net(config), group.size())
     else:
         return call()
     compute = partial(forward, layer, layout, packed_seq_params)
@@ -189,7 +166,7 @@ def forward(
     channels = torch.cat([query_key, this.of_heads(value)], dim=-1)
     convolved = _convolve(layer, this, channels, weight, bias)
     query, key, value = convolved.split([shared, shared, convolved.size(-1) - 2 * shared], dim=-1)
-    query, key = this.shared_for_heads(query, key)
+    query, key = this.shared_for_heads(query, key, each_head=True)
     value, gate = (x.unflatten(-1, (len(this.heads), -1)) for x in (value, this.of_heads(gate)))
     beta, alpha = this.scalars_for_heads(beta, alpha)
     rate = this.of_heads(layer.A_log).exp()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -15,14 +15,17 @@ from megatron.core.transformer import TransformerConfig
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
+from mindspeed_tp.collectives import sequence
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.checkpoints import pieces_of, with_section_keys
 from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layers.state import state_of
-from mindspeed_tp.layout import Split, axes
+from mindspeed_tp.layout import Split, axes, refusals
 from mindspeed_tp.layout.decision import Unaligned
+from mindspeed_tp.layout.mixers import Mixer, MixerLayout
+from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.sharding.factors import copy_from_first_rank
 from mindspeed_tp_patches.engine import Call
 from mindspeed_tp_patches.policy import decisions, modules, specs
@@ -112,12 +115,48 @@ def build_whole(
     _require_specs(layer)
 
 
-def register_stock(layer: Module, group: ProcessGroup, shard_specs: dict[str, ShardSpec]) -> None:
-    """Records the sections of a layer that stock has built, and that stock's code also saves."""
+def layout_for(
+    call: Call, layer: Module, decision: Unaligned | None, mixer: Mixer
+) -> MixerLayout | None:
+    """Returns the mixer's layout, or None if it keeps stock's shards.
+
+    A subclass may have code of its own, so it keeps them, as does a mixer of other sizes than the
+    model's config has announced.
+    """
+    layout = decision and decision.layout.mixers.get(mixer.axis)
+    if layout and layout.mixer == mixer and type(layer) is call.target.owner:
+        return layout
+    if decision and not mixer.divides(call.argument("pg_collection").tp.size()):
+        raise refusals.refusal("other_layers", decision.reasons, type(layer).__name__)
+    return None
+
+
+def build_stock(call: Call, layer: Module, shard_specs: dict[str, ShardSpec]) -> None:
+    """Builds the layer with stock's shards, which stock's code also saves, and records those."""
+    with decisions.constructing(None):
+        call()
+    group = call.argument("pg_collection").tp
     for path, spec in shard_specs.items():
         linear = layer._modules.get(path)
         for name in [f"{path}.{each}" for each in parameters.specs_of(linear)] or [path]:
             _register(layer, name, replace(spec, group=group, is_stock=True))
+    if type(layer).forward is not cast(Any, call.target.owner).forward:
+        require_equal_rows(layer, group)
+
+
+def has_specs(mixer: Module) -> bool:
+    return bool(parameters.specs_of(mixer))
+
+
+def require_equal_rows(layer: Module, group: ProcessGroup) -> None:
+    """Makes a layer with unknown code refuse a sequence that does not divide."""
+
+    def check(layer: Module, arguments: tuple) -> None:
+        if (split := sequence.known_split(group)) and not split.even:
+            reasons = Reasons.of_sequence(split.total, split.ranks)
+            raise refusals.refusal("other_layers", reasons, type(layer).__name__)
+
+    layer.register_forward_pre_hook(check)
 
 
 def with_sections_apart(entries: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any
 
+from megatron.core.extensions import transformer_engine as te
 from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import experts
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
@@ -67,3 +70,40 @@ def local_experts(call: Call, provider: LocalSpecProvider, moe_use_grouped_gemm:
         return call()
     record("experts one by one")
     return call(moe_use_grouped_gemm=False)
+
+
+@patch(
+    "megatron.core.models.gpt.experimental_attention_variant_module_specs"
+    ":_get_backend_spec_provider",
+    part="Gated DeltaNet",
+    on_import=True,
+    only_if=lambda: not libraries.has_te(),
+    reason="It takes TE's provider, which is absent.",
+)
+def provider_for_variants(call: Call, config: TransformerConfig) -> object:
+    return SpecProviderLikeTE() if config.transformer_impl == "transformer_engine" else call()
+
+
+def without_te(spec: Any) -> Any:
+    """Returns a copy of a spec that names TE's classes, with this provider's in their place."""
+    stand_ins = {
+        "TELayerNormColumnParallelLinear": LayerNormColumnParallelLinear,
+        "TEColumnParallelLinear": ColumnParallelLinear,
+        "TERowParallelLinear": RowParallelLinear,
+        "TELinear": ReplicatedLinear,
+        "TEDotProductAttention": LocalAttentionForTE,
+        "TENorm": WrappedTorchNorm,
+    }
+    by_identity = {id(getattr(te, name)): ours for name, ours in stand_ins.items()}
+
+    def converted(part: Any) -> Any:
+        if isinstance(part, partial):
+            keywords = {name: converted(each) for name, each in part.keywords.items()}
+            return partial(converted(part.func), *part.args, **keywords)
+        if is_dataclass(part) and not isinstance(part, type):
+            return replace(part, **{f.name: converted(getattr(part, f.name)) for f in fields(part)})
+        if type(part) is list:
+            return list(map(converted, part))
+        return by_identity.get(id(part), part)
+
+    return converted(spec)

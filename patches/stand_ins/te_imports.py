@@ -18,7 +18,6 @@ from mindspeed_tp_patches.stand_ins.provider import SpecProviderLikeTE
 _PROVIDER: dict[str, object] = {"TESpecProvider": SpecProviderLikeTE}
 _STAND_INS: dict[str, dict[str, object]] = {
     "extensions.transformer_engine_spec_provider": _PROVIDER,
-    "models.gpt.experimental_attention_variant_module_specs": _PROVIDER,
     "models.gpt.gpt_layer_specs": _PROVIDER | {"TENorm": WrappedTorchNorm, "TEFusedMLP": MLP},
     "models.gpt.moe_module_specs": _PROVIDER,
     "tensor_parallel.inference_layers": {},

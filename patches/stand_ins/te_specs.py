@@ -19,6 +19,7 @@ Spec: TypeAlias = ModuleSpec | TransformerBlockSubmodules
 _EXTRA_STATE = "_extra_state"
 # The local spec stores its other norms under the key of the next linear.
 _STANDALONE_NORMS = ("final_layernorm", "q_layernorm", "k_layernorm")
+_NORMS_OF_TE = ("layernorm", "enorm", "hnorm", "out_norm", "final_norm")
 
 
 def has_local_attention(spec: Spec) -> bool:
@@ -39,7 +40,7 @@ def _core_attentions(spec: Spec) -> set[object]:
 
 def add_extra_states(model: Module, has_te_shape: bool) -> None:
     """Adds the `_extra_state` keys without which TE's norms and attention load no checkpoint."""
-    norms = ("layernorm", "enorm", "hnorm") if has_te_shape else _STANDALONE_NORMS
+    norms = _NORMS_OF_TE if has_te_shape else _STANDALONE_NORMS
     for name, module in model.named_modules():
         is_norm = name.endswith(norms) and any(True for _ in module.parameters())
         is_attention = has_te_shape and name.endswith("core_attention")

@@ -18,16 +18,17 @@ TESTED = """
     hetereogenous_dist_checkpoint hidden_dropout hidden_size init_method_std kv_channels
     kv_lora_rank layernorm_zero_centered_gamma linear_attention_freq linear_conv_kernel_dim
     linear_key_head_dim linear_num_key_heads linear_num_value_heads linear_value_head_dim
-    log_max_attention_logit masked_softmax_fusion min_offloaded_tensor_size moe_apply_probs_on_input
-    moe_aux_loss_coeff moe_enable_routing_replay moe_expert_capacity_factor moe_ffn_hidden_size
-    moe_grouped_gemm moe_latent_size moe_layer_freq moe_pad_expert_input_to_capacity
-    moe_router_aux_loss_fusion moe_router_bias_update_rate moe_router_dtype
-    moe_router_enable_expert_bias moe_router_fusion moe_router_group_topk
-    moe_router_load_balancing_type moe_router_num_groups moe_router_padding_for_quantization
-    moe_router_pre_softmax moe_router_score_function moe_router_topk moe_router_topk_scaling_factor
-    moe_shared_expert_gate moe_shared_expert_intermediate_size moe_shared_expert_overlap
-    moe_token_dispatcher_type moe_token_drop_policy moe_use_norm_before_up_proj moe_z_loss_coeff
-    mrope_section mtp_detach_heads mtp_loss_scaling_factor mtp_num_layers mtp_use_repeated_layer
+    log_max_attention_logit mamba_head_dim mamba_num_groups mamba_num_heads mamba_state_dim
+    masked_softmax_fusion min_offloaded_tensor_size moe_apply_probs_on_input moe_aux_loss_coeff
+    moe_enable_routing_replay moe_expert_capacity_factor moe_ffn_hidden_size moe_grouped_gemm
+    moe_latent_size moe_layer_freq moe_pad_expert_input_to_capacity moe_router_aux_loss_fusion
+    moe_router_bias_update_rate moe_router_dtype moe_router_enable_expert_bias moe_router_fusion
+    moe_router_group_topk moe_router_load_balancing_type moe_router_num_groups
+    moe_router_padding_for_quantization moe_router_pre_softmax moe_router_score_function
+    moe_router_topk moe_router_topk_scaling_factor moe_shared_expert_gate
+    moe_shared_expert_intermediate_size moe_shared_expert_overlap moe_token_dispatcher_type
+    moe_token_drop_policy moe_use_norm_before_up_proj moe_z_loss_coeff mrope_section
+    mtp_detach_heads mtp_loss_scaling_factor mtp_num_layers mtp_use_repeated_layer
     multi_latent_attention mup_base_head_dim mup_base_hidden_size mup_embedding_mult mup_output_mult
     no_rope_freq normalization num_attention_heads num_layers num_moe_experts num_query_groups
     offload_modules original_max_position_embeddings overlap_dispatch_backward_with_experts_wgrad
@@ -70,8 +71,12 @@ UNAFFECTED = {
     "the choice or precision of a kernel inside one rank": """
         attention_backend attention_softmax_in_fp32 autocast_dtype clone_scatter_output_in_embedding
         disable_bf16_reduced_precision_matmul disable_parameter_transpose_cache enable_autocast
-        flash_attention_version gdn_kernel_backend memory_efficient_layer_norm moe_deepep_num_sms
-        moe_flex_dispatcher_num_sms moe_permute_fusion
+        flash_attention_version gdn_kernel_backend mamba_kernel_backend
+        mamba_training_ssm_states_dtype memory_efficient_layer_norm moe_deepep_num_sms
+        moe_flex_dispatcher_num_sms moe_permute_fusion rmsnorm_impl use_mamba_mem_eff_path
+    """,
+    "which layers a hybrid has, where the model's own pattern does not say": """
+        is_hybrid_model mtp_hybrid_override_pattern
     """,
     "which layers use FP8, and how its scales follow from values that all ranks share": """
         first_last_layers_bf16 fp8_amax_compute_algo fp8_amax_history_len fp8_interval fp8_margin
@@ -147,9 +152,7 @@ REFUSED_WITH = {
         dsa_kernel_backend dsa_reset_indexer_on_load experimental_attention_variant_loss_scale_func
         gdn_conv_pad_alignment gdp_cutedsl_kernel gdp_g_clamp_value
         gdp_num_chunk_states_to_recompute gdp_num_householder linear_cp_layout linear_cp_mode
-        mamba_head_dim mamba_kernel_backend mamba_num_groups mamba_num_heads mamba_state_dim
-        mamba_training_ssm_states_dtype mtp_hybrid_override_pattern output_projection_groups
-        output_projection_lora_rank rmsnorm_impl use_mamba_mem_eff_path
+        output_projection_groups output_projection_lora_rank
     """,
     "residual_variants": """
         mhc_fused_backend mhc_init_gating_factor mhc_keep_mappings_in_fp32

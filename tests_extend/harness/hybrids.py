@@ -12,8 +12,10 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 
 from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp_patches.engine.versions import Releases
 
 GDN = {
     "experimental_attention_variant": "gated_delta_net",
@@ -25,6 +27,8 @@ GDN = {
     "linear_num_value_heads": 6,
     "transformer_impl": "transformer_engine",
 }
+#: The vectors that a mixer draws from its rank's own random stream.
+DRAWN_BY_RANK = ("A_log", "dt_bias", "conv1d.bias", "conv1d_bias")
 
 
 def block_spec(config, te_spec, vp_stage):
@@ -109,20 +113,118 @@ def chunk_gated_delta_rule(
     return _by_document(recur, cu_seqlens, q, k, v, g, beta).to(v.dtype), None
 
 
+def causal_conv1d_fn(x, weight, bias=None, seq_idx=None, *, activation=None):
+    assert x.stride(1) == 1 and x.size(1) % 8 == 0, "It needs channels last, in multiples of 8."
+    return causal_conv1d(x.mT, weight, bias, activation=activation, cu_seqlens=_bounds(seq_idx))[
+        0
+    ].mT
+
+
+def _bounds(seq_idx):
+    if seq_idx is None:
+        return None
+    assert seq_idx.dtype == torch.int32 and seq_idx.dim() == 2
+    return F.pad(seq_idx[0].bincount().cumsum(0), (1, 0))
+
+
+def mamba_chunk_scan_combined(
+    x, dt, A, B, C, chunk_size, D=None, z=None, dt_bias=None, *, seq_idx=None, dt_softplus=False
+):
+    heads, groups = x.size(2), B.size(2)
+    assert heads % groups == 0 and B.shape == C.shape and z.shape == x.shape and dt_softplus
+    assert dt.shape == x.shape[:3] and A.shape == (heads,) and D.shape in (A.shape, x.shape[2:])
+    B, C = (each.repeat_interleave(heads // groups, dim=2) for each in (B, C))
+
+    def recur(*inputs):
+        state, outputs = 0, []
+        for x, dt, b, c in zip(*(each.float().unbind(1) for each in inputs), strict=True):
+            step = F.softplus(dt + dt_bias)[..., None, None]
+            state = state * (step * A[:, None, None]).exp() + step * x[..., None] * b[..., None, :]
+            outputs.append((state * c[..., None, :]).sum(-1) + x * D.view(heads, -1))
+        return torch.stack(outputs, dim=1)
+
+    return (_by_document(recur, _bounds(seq_idx), x, dt, B, C) * F.silu(z.float())).to(x.dtype)
+
+
+def mamba_split_conv1d_scan_combined(
+    zxbcdt,
+    conv1d_weight,
+    conv1d_bias,
+    dt_bias,
+    A,
+    D,
+    chunk_size,
+    *,
+    seq_idx=None,
+    activation="silu",
+    headdim=None,
+    ngroups=1,
+    norm_before_gate=True,
+):
+    heads, size = D.shape if D.dim() == 2 else (len(D), headdim)
+    inner, shared = heads * size, (len(conv1d_weight) - heads * size) // 2
+    z, convolved, dt = zxbcdt.split([inner, inner + 2 * shared, heads], dim=-1)
+    options = {"activation": activation, "cu_seqlens": _bounds(seq_idx)}
+    convolved, _ = causal_conv1d(convolved, conv1d_weight, conv1d_bias, **options)
+    x, B, C = convolved.split([inner, shared, shared], dim=-1)
+    x, z = (each.unflatten(-1, (heads, size)) for each in (x, z))
+    B, C = (each.unflatten(-1, (ngroups, -1)) for each in (B, C))
+    options = {"seq_idx": seq_idx, "dt_softplus": True}
+    return mamba_chunk_scan_combined(x, dt, A, B, C, chunk_size, D, z, dt_bias, **options).flatten(
+        2
+    )
+
+
+class ExtendedRMSNorm(torch.nn.Module):
+    """Megatron's subclass of mamba_ssm's norm, which it cannot define without that package."""
+
+    def __init__(self, hidden_size, eps, group_size, norm_before_gate, device, dtype):
+        super().__init__()
+        self.eps, self.group_size = eps, group_size
+        self.weight = torch.nn.Parameter(torch.ones(hidden_size, dtype=dtype))
+
+    def forward(self, x):
+        groups = x.float().unflatten(-1, (-1, self.group_size))
+        normed = groups / (groups.square().mean(-1, keepdim=True) + self.eps).sqrt()
+        return (normed.flatten(-2) * self.weight).to(x.dtype)
+
+    def sharded_state_dict(self, prefix="", sharded_offsets=(), metadata=None):
+        state = self.state_dict(keep_vars=True)
+        return make_sharded_tensors_for_checkpoint(state, prefix, {"weight": 0}, sharded_offsets)
+
+
+def mamba(case, config, stock, options):
+    """The `Case.kind` of a hybrid, whose `model` has the pattern."""
+    from megatron.core.models.mamba import MambaModel
+    from megatron.core.models.mamba.mamba_layer_specs import mamba_stack_spec
+
+    name = "hybrid_override_pattern" if Releases(before="0.17").hold() else "hybrid_layer_pattern"
+    options[name] = options.pop("pattern")
+    sizes = {"vocab_size": case.vocabulary, "max_sequence_length": max(case.lengths)}
+    if options.get("vp_stage") is None:
+        options.pop("vp_stage", None)
+    return MambaModel(config, mamba_stack_spec=mamba_stack_spec, **sizes, **options)
+
+
 def needs_kernels(case, parallel):
-    is_hybrid = case.config.get("experimental_attention_variant")
+    is_hybrid = case.config.get("experimental_attention_variant") or "pattern" in case.model
     return is_hybrid and (parallel.stock or parallel.kernels)
 
 
 @contextmanager
 def kernels():
-    """Makes Megatron find flash-linear-attention, in each module that has imported from it."""
-    import megatron.core.ssm.gated_delta_net as package
+    """Makes Megatron find flash-linear-attention, mamba_ssm and causal-conv1d."""
+    from megatron.core.ssm import gated_delta_net, mamba_mixer
 
     of_fla = {each.__name__: each for each in (l2norm, causal_conv1d, chunk_gated_delta_rule)}
+    of_mamba = causal_conv1d_fn, mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined
+    of_mamba = {each.__name__: each for each in (*of_mamba, ExtendedRMSNorm)}
+    package = gated_delta_net.__name__
     with ExitStack() as stack:
-        for module in [m for name, m in sys.modules.items() if name.startswith(package.__name__)]:
+        for module in [each for name, each in sys.modules.items() if name.startswith(package)]:
             names = vars(module).keys() & {*of_fla, "HAVE_FLA"} | {"l2norm"}
             values = {name: of_fla.get(name, True) for name in names}
             stack.enter_context(mock.patch.multiple(module, create=True, **values))
+        found = mock.patch.multiple(mamba_mixer, create=True, HAVE_MAMBA_SSM=True, **of_mamba)
+        stack.enter_context(found)
         yield

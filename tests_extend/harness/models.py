@@ -158,7 +158,9 @@ def perturb(chunks, matrices=False):
         if parameter.dim() == 1 or matrices:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             noise = torch.randn(shards.whole_shape(parameter, dim, partition), generator=generator)
-            drawn = parameter.dim() > 1 or name.endswith(("softmax_offset", "router.bias", "A_log"))
+            drawn = parameter.dim() > 1 or name.endswith(
+                ("softmax_offset", "router.bias", *hybrids.DRAWN_BY_RANK)
+            )
             own = 0.2 * shards.own_part(noise, dim, partition, name).to(
                 parameter.device, parameter.dtype
             )

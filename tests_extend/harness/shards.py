@@ -12,7 +12,7 @@ from mindspeed_tp.layers.shard_spec import strided
 from mindspeed_tp.layout import Split
 from tests_extend.harness.user_programs import WRAPPED
 
-_OF_MIXERS = (".in_proj.", ".conv1d", ".A_log", ".dt_bias")
+_OF_MIXERS = (".in_proj.", ".conv1d", ".A_log", ".dt_bias", ".mixer.D", ".mixer.norm.")
 _LOCAL_NAMES = {
     r"self_attention\.(linear_qkv|in_proj)\.layer_norm_": "input_layernorm.",
     r"mlp\.linear_fc1\.layer_norm_": "pre_mlp_layernorm.",

@@ -82,14 +82,17 @@ def with_graphs(case, scope):
     return case.but(config={"cuda_graph_impl": "transformer_engine", SCOPE: scope})
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_graphs_change_no_result(name):
-    case, scope, parallel = JOBS[name]
+def assert_graphs_change_nothing(case, scope, parallel):
     graphed, eager = (
         shards.assemble(run_on(parallel.world_size, weights_after_steps, each, parallel))
         for each in (with_graphs(case, scope), case)
     )
     torch.testing.assert_close(graphed, eager, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_graphs_change_no_result(name):
+    assert_graphs_change_nothing(*JOBS[name])
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,9 @@ from dataclasses import replace
 from itertools import count, islice
 
 import pytest
-import torch
 
-from tests_extend.harness import shards
 from tests_extend.harness.cases import BF16
 from tests_extend.harness.draws import allowed_refusals, draw
-from tests_extend.harness.ranks import run_on
 from tests_extend.harness.rounding import SEEDS
 from tests_extend.harness.training import (
     assert_same_training,
@@ -21,7 +18,7 @@ from tests_extend.harness.training import (
     train,
 )
 from tests_extend.system_tests.te import test_fp8
-from tests_extend.system_tests.te.test_cuda_graphs import ROUTER, weights_after_steps, with_graphs
+from tests_extend.system_tests.te.test_cuda_graphs import ROUTER, assert_graphs_change_nothing
 from tests_extend.system_tests.te.test_overlap import COMBINED, DELAYED
 from tests_extend.system_tests.test_drawn_jobs import DRAWS, SEED
 from tests_extend.system_tests.test_expert_options import Replayed
@@ -63,11 +60,7 @@ def cuda_graphs(case, parallel, chance):
     case = without(case, "recompute").but(config=BF16, lengths=case.lengths[:1] * len(case.lengths))
     routers = [ROUTER] if has_alltoall(case) else []
     scopes = [["attn"], *routers] if has_experts(case) else [[], ["attn"], ["attn", "mlp"]]
-    graphed, eager = (
-        shards.assemble(run_on(parallel.world_size, weights_after_steps, each, parallel))
-        for each in (with_graphs(case, chance.choice(scopes)), case)
-    )
-    torch.testing.assert_close(graphed, eager, rtol=0, atol=0)
+    assert_graphs_change_nothing(case, chance.choice(scopes), parallel)
 
 
 class InFloat32:

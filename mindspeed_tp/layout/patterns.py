@@ -1,0 +1,32 @@
+"""A hybrid model's pattern, such as `M-M*E`, which has one symbol for each layer."""
+
+from __future__ import annotations
+
+from mindspeed_tp.layout import axes
+
+MAMBA, GATED_DELTA_NET, MLP, MTP = "M", "G", "-", "/"
+_AXES = {
+    MAMBA: axes.MAMBA_HEADS,
+    GATED_DELTA_NET: axes.GDN_HEADS,
+    "*": axes.HEADS,
+    MLP: axes.FFN,
+    "E": axes.EXPERTS,
+}
+#: Stands for the pattern of a model that is given only ratios, or of which only a config is known.
+UNKNOWN = "M*-E"
+
+
+def of_settings(settings: object) -> str:
+    """Returns the pattern of flags or of a config, which is empty unless the model is a hybrid."""
+    names = "hybrid_layer_pattern", "hybrid_override_pattern"
+    given = next(filter(None, (getattr(settings, name, None) for name in names)), "")
+    return given or (UNKNOWN if getattr(settings, "is_hybrid_model", False) else "")
+
+
+def unused_by(pattern: str) -> frozenset[str]:
+    return frozenset(axis for symbol, axis in _AXES.items() if pattern and symbol not in pattern)
+
+
+def other_symbols(pattern: str) -> str:
+    """Returns the symbols of the layers that have no unaligned form."""
+    return "".join(sorted(set(pattern) - {*_AXES, MTP, "|"}))

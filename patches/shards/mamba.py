@@ -1,0 +1,237 @@
+"""Mamba2, split by head.
+
+The heads of a group share B and C, and one norm. Where a group lies on several ranks, its owner
+sends B and C to the others, and the ranks add up the norm's sum of squares.
+"""
+
+from __future__ import annotations
+
+import importlib
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from torch import Tensor
+
+from mindspeed_tp.collectives import functions
+from mindspeed_tp.layers.mixer import MixerCall
+from mindspeed_tp.layers.shard_spec import ShardSpec, columns, rows
+from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.layers.state import decision_of
+from mindspeed_tp.layout import axes, refusals
+from mindspeed_tp.layout.mixers import Mixer, MixerLayout
+from mindspeed_tp.layout.reasons import Reason
+from mindspeed_tp.ops import recurrence
+from mindspeed_tp_patches.engine import Call, patch, registry, temporary, versions
+from mindspeed_tp_patches.policy import decisions, modules
+from mindspeed_tp_patches.shards import layer_kinds
+
+MODULE = "megatron.core.ssm.mamba_mixer"
+LAYER, PART = f"{MODULE}:MambaMixer", "Mamba"
+SCOPE: dict[str, Any] = {"part": PART, "on_import": True}
+NO_KERNELS = Reason("Mamba without mamba_ssm", axes.MAMBA_HEADS, "install mamba-ssm")
+_CONVOLUTION_UNIT = 8  # of the channels, in the kernel of causal-conv1d
+
+
+@cache
+def kernels() -> ModuleType:
+    """Returns Megatron's module that has imported mamba_ssm and causal-conv1d, if it could."""
+    return importlib.import_module(MODULE)
+
+
+decisions.LACKING_KERNELS[axes.MAMBA_HEADS] = lambda: (
+    None if kernels().HAVE_MAMBA_SSM else NO_KERNELS
+)
+
+
+class GroupRMSNorm(torch.nn.Module):
+    """Stands in for mamba_ssm's norm, which normalizes each run of `group_size` features."""
+
+    def __init__(self, size: int, eps: float, group_size: int, **options: Any) -> None:
+        super().__init__()
+        self.eps, self.group_size = eps, group_size
+        self.weight = torch.nn.Parameter(torch.ones(size, dtype=options["dtype"]).cuda())
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = F.rms_norm(
+            x.float().unflatten(-1, (-1, self.group_size)), [self.group_size], eps=self.eps
+        )
+        return (normed.flatten(-2) * self.weight.float()).to(x.dtype)
+
+
+def shard_specs(layout: MixerLayout, options: dict[str, bool]) -> dict[str, ShardSpec]:
+    """The sections have the names under which stock stores them."""
+    convolved = {"x": layout.inner, "B": layout.shared, "C": layout.shared}
+    weight, bias = _convolutions_names()
+    return {
+        "in_proj": rows(z=layout.inner, **convolved, dt=layout.scalars),
+        weight: rows(**convolved),
+        bias: rows(**convolved),
+        "dt_bias": rows(layout.heads),
+        "A_log": rows(layout.heads),
+        "D": rows(layout.inner if options["D_has_hdim"] else layout.heads),
+        **({"norm.weight": rows(layout.inner)} if options["rmsnorm"] else {}),
+        "out_proj": columns(layout.inner),
+    }
+
+
+def _convolutions_names() -> tuple[str, str]:
+    joint = "_" if versions.MAMBA_HAS_BARE_CONVOLUTION.hold() else "."
+    return f"conv1d{joint}weight", f"conv1d{joint}bias"
+
+
+@patch(f"{LAYER}.__init__", reason="It needs mamba_ssm, and groups that divide.", **SCOPE)
+def build(call: Call, layer: Any, config: TransformerConfig, pg_collection: Any) -> None:
+    group, hybrid = modules.tp_group_of(pg_collection), config_with(config, is_hybrid_model=True)
+    decision = decisions.decision_of_part(hybrid, group, axes.MAMBA_HEADS)
+    options = {name: call.argument(name) for name in ("D_has_hdim", "rmsnorm")}
+    mixer = Mixer.of_mamba(config, call.argument("expand") * call.argument("d_model"))
+    layout = layer_kinds.layout_for(call, layer, decision, mixer)
+    if decision is None or layout is None:
+        specs = shard_specs(MixerLayout.equal(mixer, pg_collection.tp.size()), options)
+        return layer_kinds.build_stock(call, layer, specs)
+    registry.require(PART)
+    # Stock's helper for context parallelism needs heads that divide, and is never called.
+    stand_ins: dict[str, Any] = {
+        "HAVE_MAMBA_SSM": True,
+        "HAVE_EINOPS": True,
+        "MambaContextParallel": dict,
+    }
+    if not kernels().HAVE_MAMBA_SSM:
+        stand_ins["ExtendedRMSNorm"] = GroupRMSNorm
+    sizes = {"mamba_num_heads": mixer.heads, "mamba_num_groups": mixer.groups}
+    with temporary.attributes(kernels(), **stand_ins):
+        specs = shard_specs(layout, options)
+        return layer_kinds.build_whole(call, layer, decision, axes.MAMBA_HEADS, sizes, specs, {})
+
+
+@patch(f"{LAYER}.sharded_state_dict", reason="It checks its shards for equal sizes.", **SCOPE)
+def save(
+    call: Call, layer: Any, prefix: str, sharded_offsets: tuple, metadata: dict | None
+) -> dict[str, Any]:
+    if decision_of(layer) is None:
+        return call()
+    entries = MegatronModule.sharded_state_dict(layer, prefix, sharded_offsets, metadata)
+    convolution = [prefix + name for name in _convolutions_names()]
+    for key in convolution:  # All versions store it as the module that it once was.
+        entries[key].key = key.replace("conv1d_", "conv1d.")
+    return layer_kinds.with_sections_apart(entries, [f"{prefix}in_proj.weight", *convolution])
+
+
+@patch(f"{LAYER}.forward", reason="It takes its heads to be whole, equal groups.", **SCOPE)
+def run(
+    call: Call,
+    layer: Any,
+    hidden_states: Tensor,
+    inference_context: object,
+    inference_params: object = None,
+    packed_seq_params: PackedSeqParams | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Maps `[tokens, batch, hidden]` to the same shape, and returns the bias still to be added."""
+    if (decision := decision_of(layer)) is None:
+        return call()
+    if inference_context or inference_params:
+        raise refusals.refusal("inference", decision.reasons, PART)
+    layout, groups = decision.layout.mixers[axes.MAMBA_HEADS], layer.pg_collection
+    projected, _ = layer.in_proj(hidden_states)
+    this = MixerCall.of(projected, packed_seq_params, layout, (groups.tp, groups.cp))
+    scan = _in_one_kernel if _on_kernels() and this.needs_no_other_rank else _step_by_step
+    output = this.own_tokens(scan(layer, this, this.whole_sequence(projected)))
+    if layer.rmsnorm:
+        output = (
+            _norm_across_ranks(layer, layout, output)
+            if layout.groups_span_ranks
+            else layer.norm(output)
+        )
+    return layer.out_proj(output)
+
+
+def _on_kernels() -> bool:
+    return kernels().HAVE_MAMBA_SSM and kernels().causal_conv1d_fn is not None
+
+
+def _convolution(layer: Any) -> tuple[Tensor, Tensor]:
+    weight, bias = map(layer.get_parameter, _convolutions_names())
+    return weight.squeeze(1), bias
+
+
+def _skip_weights(layer: Any, this: MixerCall) -> Tensor:
+    """Returns D, as `[heads]` or as `[heads, head size]`."""
+    own = this.of_heads(layer.D).float()
+    return own.view(-1, layer.headdim) if layer.D_has_hdim else own
+
+
+def _kernel_options(layer: Any, this: MixerCall) -> dict[str, Any]:
+    options = {"D": _skip_weights(layer, this), "seq_idx": this.document_numbers}
+    if getattr(kernels(), "MAMBA_HAS_STATE_DTYPE", False):
+        options["state_dtype"] = layer.mamba_training_ssm_states_dtype
+    return options
+
+
+def _in_one_kernel(layer: Any, this: MixerCall, projected: Tensor) -> Tensor:
+    """Maps `[batch, tokens, features]` of whole groups to `[batch, tokens, heads x size]`."""
+    return kernels().mamba_split_conv1d_scan_combined(
+        projected.contiguous(),
+        *_convolution(layer),
+        layer.dt_bias.float(),
+        -layer.A_log.float().exp(),
+        chunk_size=layer.chunk_size,
+        headdim=None if layer.D_has_hdim else layer.headdim,
+        ngroups=len(this.layout.groups_of(this.heads)),
+        norm_before_gate=False,
+        **_kernel_options(layer, this),
+    )
+
+
+def _step_by_step(layer: Any, this: MixerCall, projected: Tensor) -> Tensor:
+    """Like `_in_one_kernel`, but exchanges B and C between the convolution and the scan."""
+    layout, rank = this.layout, this.tp_group.rank()
+    inner, shared, scalars = (s.sizes[rank] for s in (layout.inner, layout.shared, layout.scalars))
+    z, x, of_groups, dt = projected.split([inner, inner, 2 * shared, scalars], dim=-1)
+
+    def of_own_channels(parameter: Tensor) -> Tensor:
+        return torch.cat([this.of_heads(parameter[:inner], dim=0), parameter[inner:]])
+
+    weight, bias = map(of_own_channels, _convolution(layer))
+    convolved = _convolve(layer, this, torch.cat([this.of_heads(x), of_groups], -1), weight, bias)
+    x, b, c = convolved.split([convolved.size(-1) - 2 * shared, shared, shared], dim=-1)
+    b, c = this.shared_for_heads(b, c, each_head=False)
+    x, z = (each.unflatten(-1, (len(this.heads), -1)) for each in (x, this.of_heads(z)))
+    (dt,) = this.scalars_for_heads(dt)
+    rate, dt_bias = (this.of_heads(each).float() for each in (layer.A_log, layer.dt_bias))
+    rate, skip = -rate.exp(), _skip_weights(layer, this)
+    if _on_kernels():
+        options = {"z": z, "dt_bias": dt_bias, **_kernel_options(layer, this)}
+        inputs = x, dt, rate, b, c, layer.chunk_size
+        return kernels().mamba_chunk_scan_combined(*inputs, dt_softplus=True, **options).flatten(2)
+    step, exact = F.softplus(dt.float() + dt_bias), x.float()
+    scanned = recurrence.state_space(c, b, exact * step[..., None], step * rate, this.positions)
+    output = (scanned + exact * skip.view(len(this.heads), -1)) * F.silu(z.float())
+    return output.flatten(2).to(x.dtype)
+
+
+def _convolve(layer: Any, this: MixerCall, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if _on_kernels() and x.size(-1) % _CONVOLUTION_UNIT == 0:
+        options = {"seq_idx": this.document_numbers, "activation": layer.activation}
+        return kernels().causal_conv1d_fn(x.mT, weight, bias, **options).mT
+    return F.silu(recurrence.causal_convolution(x, weight, bias, this.positions))
+
+
+def _norm_across_ranks(layer: Any, layout: MixerLayout, x: Tensor) -> Tensor:
+    """Normalizes `[tokens, batch, own heads x size]` by the root mean square of whole groups."""
+    group, mixer = layer.pg_collection.tp, layout.mixer
+    heads = layout.heads.rows(group.rank())
+    own, sizes = layout.groups_of(heads), [n * mixer.head_size for n in layout.group_sizes(heads)]
+    parts = x.float().split(sizes, dim=-1)
+    squares = torch.stack([each.square().sum(-1) for each in parts], dim=-1)
+    of_all = functions.all_reduce(F.pad(squares, (own.start, mixer.groups - own.stop)), group)
+    means = (
+        functions.sum_gradients(of_all, group)[..., own.start : own.stop] / layer.norm.group_size
+    )
+    scales = (means + layer.norm.eps).rsqrt().split(1, dim=-1)
+    normed = torch.cat([each * scale for each, scale in zip(parts, scales, strict=True)], dim=-1)
+    return (normed * layer.norm.weight.float()).to(x.dtype)
