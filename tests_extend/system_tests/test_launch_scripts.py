@@ -12,6 +12,7 @@ MINDSPEED = "--use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb -
 DOCUMENTS = "--reset-attention-mask --reset-position-ids --eod-mask-loss"
 
 
+@pytest.mark.brief
 @pytest.mark.parametrize("pp", [1, 2])
 def test_losses_equal_those_of_stock_at_tp_1(pp):
     # At one pipeline size, because the initial weights depend on it.

@@ -4,4 +4,8 @@ import pytest
 
 from mindspeed_tp.backends.libraries import has_te
 
-MARKS = [pytest.mark.te, pytest.mark.skipif(not has_te(), reason="needs Transformer Engine")]
+MARKS = [
+    pytest.mark.te,
+    pytest.mark.by_version,  # Each Megatron version comes with another TE.
+    pytest.mark.skipif(not has_te(), reason="needs Transformer Engine"),
+]

@@ -23,7 +23,7 @@ from tests_extend.system_tests.te.test_overlap import COMBINED, DELAYED
 from tests_extend.system_tests.test_drawn_jobs import DRAWS, SEED
 from tests_extend.system_tests.test_expert_options import Replayed
 
-pytestmark = test_fp8.pytestmark
+pytestmark = [*test_fp8.pytestmark, pytest.mark.long]
 
 
 def without(case, *words):

@@ -45,6 +45,7 @@ TOLERANCE = 0.01 if ON_CPU else LATER_STEP
 THREE = Parallel(3, sequence=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_scale_for_each_block(recipe, name):
