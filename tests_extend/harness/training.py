@@ -24,6 +24,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+from megatron.core.utils import unwrap_model
 
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.sharded import ShardedLayer
@@ -207,7 +208,8 @@ class Trainer:
         if self.case.config.get("qk_clip"):  # It looks inside the wrapper for half precision.
             from megatron.core.optimizer.qk_clip import clip_qk
 
-            clip_qk([SimpleNamespace(module=each) for each in self.chunks])
+            models = (SimpleNamespace(module=unwrap_model(each)) for each in self.chunks)
+            clip_qk([SimpleNamespace(module=each) for each in models])
         return float(gradient_norm)
 
     def _checkpoint(self, metadata, is_loading):
