@@ -16,19 +16,18 @@ TESTED = """
     fine_grained_activation_offloading fp16 fp32_residual_connection fp8 fp8_dot_product_attention
     fp8_multi_head_attention fp8_param fp8_recipe gated_linear_unit gradient_accumulation_fusion
     hetereogenous_dist_checkpoint hidden_dropout hidden_size init_method_std kv_channels
-    kv_lora_rank layernorm_zero_centered_gamma linear_attention_freq linear_conv_kernel_dim
-    linear_key_head_dim linear_num_key_heads linear_num_value_heads linear_value_head_dim
-    log_max_attention_logit mamba_head_dim mamba_num_groups mamba_num_heads mamba_state_dim
-    masked_softmax_fusion min_offloaded_tensor_size moe_apply_probs_on_input moe_aux_loss_coeff
-    moe_enable_routing_replay moe_expert_capacity_factor moe_ffn_hidden_size moe_grouped_gemm
-    moe_latent_size moe_layer_freq moe_pad_expert_input_to_capacity moe_router_aux_loss_fusion
-    moe_router_bias_update_rate moe_router_dtype moe_router_enable_expert_bias moe_router_fusion
-    moe_router_group_topk moe_router_load_balancing_type moe_router_num_groups
-    moe_router_padding_for_quantization moe_router_pre_softmax moe_router_score_function
-    moe_router_topk moe_router_topk_scaling_factor moe_shared_expert_gate
-    moe_shared_expert_intermediate_size moe_shared_expert_overlap moe_token_dispatcher_type
-    moe_token_drop_policy moe_use_norm_before_up_proj moe_z_loss_coeff mrope_section
-    mtp_detach_heads mtp_loss_scaling_factor mtp_num_layers mtp_use_repeated_layer
+    kv_lora_rank layernorm_zero_centered_gamma linear_attention_freq linear_key_head_dim
+    linear_num_key_heads linear_num_value_heads linear_value_head_dim log_max_attention_logit
+    mamba_head_dim mamba_num_groups mamba_num_heads mamba_state_dim masked_softmax_fusion
+    min_offloaded_tensor_size moe_apply_probs_on_input moe_aux_loss_coeff moe_enable_routing_replay
+    moe_expert_capacity_factor moe_ffn_hidden_size moe_grouped_gemm moe_latent_size moe_layer_freq
+    moe_pad_expert_input_to_capacity moe_router_aux_loss_fusion moe_router_bias_update_rate
+    moe_router_dtype moe_router_enable_expert_bias moe_router_fusion moe_router_group_topk
+    moe_router_load_balancing_type moe_router_num_groups moe_router_padding_for_quantization
+    moe_router_pre_softmax moe_router_score_function moe_router_topk moe_router_topk_scaling_factor
+    moe_shared_expert_gate moe_shared_expert_intermediate_size moe_shared_expert_overlap
+    moe_token_dispatcher_type moe_token_drop_policy moe_use_norm_before_up_proj moe_z_loss_coeff
+    mrope_section mtp_detach_heads mtp_loss_scaling_factor mtp_num_layers mtp_use_repeated_layer
     multi_latent_attention mup_base_head_dim mup_base_hidden_size mup_embedding_mult mup_output_mult
     no_rope_freq normalization num_attention_heads num_layers num_moe_experts num_query_groups
     offload_modules original_max_position_embeddings overlap_dispatch_backward_with_experts_wgrad
@@ -61,7 +60,8 @@ UNAFFECTED = {
         activation_func_clamp_value activation_func_fp8_input_store activation_func_tanh_clamp_scale
         activation_func_tanh_clamp_scale_linear attention_latent_norm_epsilon beta_fast beta_slow
         glu_linear_offset layernorm_epsilon moe_router_topk_limited_devices mscale mscale_all_dim
-        rotary_base rotary_percent rotary_scaling_factor use_fused_weighted_squared_relu
+        linear_conv_kernel_dim rotary_base rotary_percent rotary_scaling_factor
+        use_fused_weighted_squared_relu
     """,
     "random in each token or weight, as in stock": """
         embedding_init_method embedding_init_method_std inference_rng_tracker

@@ -131,6 +131,7 @@ def use_megatrons_tools():
     return {(each.global_shape, each.global_offset) for each in entry.build()}
 
 
+@pytest.mark.by_version
 def test_upcycling_names_and_an_adapter_that_the_experts_share():
     first, second = run_on(2, use_megatrons_tools)
     assert first == second and {shape for shape, _ in first} == {(1, 38, 4)}
