@@ -1,6 +1,7 @@
 """Mamba2 against stock on one rank, whose kernels' stand-ins go token by token."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 
@@ -20,6 +21,7 @@ from tests_extend.system_tests.te.test_checkpoints import there_and_back
 from tests_extend.system_tests.test_checkpoints import RESHARDABLE, SHARDED, stop_and_resume
 
 pytestmark = [pytest.mark.parity, pytest.mark.te, pytest.mark.by_version]
+pytestmark += [pytest.mark.skipif(not find_spec("triton"), reason="MambaModel imports Triton.")]
 needs_te = pytest.mark.skipif(not has_te(), reason="Stock's hybrids need Transformer Engine.")
 TWO, FOUR = Parallel(2, sequence=True), Parallel(4, sequence=True)
 FORCED = {"MINDSPEED_TP_FORCE": "1"}
