@@ -3,6 +3,7 @@
 import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import compress, count, pairwise
 from unittest import mock
 
@@ -214,7 +215,7 @@ def needs_kernels(case, parallel):
 @contextmanager
 def kernels():
     """Makes Megatron find flash-linear-attention, mamba_ssm and causal-conv1d."""
-    from megatron.core.ssm import gated_delta_net, mamba_mixer
+    from megatron.core.ssm import gated_delta_net
 
     of_fla = {each.__name__: each for each in (l2norm, causal_conv1d, chunk_gated_delta_rule)}
     of_mamba = causal_conv1d_fn, mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined
@@ -225,6 +226,9 @@ def kernels():
             names = vars(module).keys() & {*of_fla, "HAVE_FLA"} | {"l2norm"}
             values = {name: of_fla.get(name, True) for name in names}
             stack.enter_context(mock.patch.multiple(module, create=True, **values))
-        found = mock.patch.multiple(mamba_mixer, create=True, HAVE_MAMBA_SSM=True, **of_mamba)
-        stack.enter_context(found)
+        if find_spec("triton"):  # Without it, Megatron 0.16 cannot import its Mamba.
+            from megatron.core.ssm import mamba_mixer
+
+            found = mock.patch.multiple(mamba_mixer, create=True, HAVE_MAMBA_SSM=True, **of_mamba)
+            stack.enter_context(found)
         yield
