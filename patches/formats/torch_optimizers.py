@@ -26,7 +26,8 @@ def _state_of(optimizer: Optimizer) -> OptimizerState | None:
     if optimizer_state(optimizer):
         return None
     parameters = {each for group in optimizer.param_groups for each in group["params"]}
-    models = (each for each in list(layers) if existing_state(each))
+    # A model that was refused may still be alive, and has no parameters to ask for.
+    models = (each for each in list(layers) if existing_state(each) and hasattr(each, "_modules"))
     chunks = [each for each in models if not parameters.isdisjoint(each.parameters())]
     return OptimizerState(chunks, parameters) if chunks else None
 
