@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.extensions import transformer_engine as te
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from mindspeed_tp.collectives import sequence
@@ -105,14 +105,9 @@ def sum_the_norms_gradient(layer: Any) -> None:
 
 
 @patch(f"{LAYER}.sharded_state_dict", reason="It checks its shards for equal sizes.", **SCOPE)
-def save(
-    call: Call, layer: Any, prefix: str, sharded_offsets: tuple, metadata: dict | None
-) -> dict[str, Any]:
-    if decision_of(layer) is None:
-        return call()
-    entries = MegatronModule.sharded_state_dict(layer, prefix, sharded_offsets, metadata)
-    stored_by_section = "in_proj.weight", "conv1d.weight", "conv1d.bias"
-    return layer_kinds.with_sections_apart(entries, [prefix + name for name in stored_by_section])
+def save(call: Call, layer: Any) -> dict[str, Any]:
+    names = "in_proj.weight", "conv1d.weight", "conv1d.bias"
+    return layer_kinds.save_by_section(call, layer, names)
 
 
 @patch(

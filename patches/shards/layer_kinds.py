@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
@@ -21,7 +21,7 @@ from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.checkpoints import pieces_of, with_section_keys
 from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layers.sharded import config_with, nominal_sizes
-from mindspeed_tp.layers.state import state_of
+from mindspeed_tp.layers.state import decision_of, state_of
 from mindspeed_tp.layout import Split, axes, refusals
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.mixers import Mixer, MixerLayout
@@ -68,10 +68,7 @@ def build_along(axis: str, shard_specs: ShardSpecs, call: Call, layer: Module) -
         own = nominal_sizes(group.size(), **{axis: split.sizes[group.rank()]})
         nominal = config_with(config, **own)
         unaligned = specs.with_unaligned_linears(submodules, decision, axis, linears)
-        call(config=nominal, submodules=unaligned)
-        for part in layer.modules():
-            if getattr(part, "config", None) is nominal:
-                part.config = config
+        _construct(call, layer, nominal, unaligned)
         state_of(layer).decision = decision
     for path in declared.keys() - linears.keys():
         _register(layer, path, declared[path])
@@ -101,12 +98,8 @@ def build_whole(
     declared = {path: replace(spec, group=group, axis=axis) for path, spec in shard_specs.items()}
     linears = {path: spec for path, spec in declared.items() if hasattr(submodules, path)}
     nominal = config_with(config, **nominal_sizes(group.size(), **sizes), **options)
-    call(
-        config=nominal, submodules=specs.with_unaligned_linears(submodules, decision, axis, linears)
-    )
-    for part in layer.modules():
-        if getattr(part, "config", None) is nominal:
-            part.config = config
+    unaligned = specs.with_unaligned_linears(submodules, decision, axis, linears)
+    _construct(call, layer, nominal, unaligned)
     state_of(layer).decision = decision
     for path in declared.keys() - linears.keys():
         whole = layer.get_parameter(path)
@@ -159,13 +152,27 @@ def require_equal_rows(layer: Module, group: ProcessGroup) -> None:
     layer.register_forward_pre_hook(check)
 
 
-def with_sections_apart(entries: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    """Stores each section of these parameters under a key of its own, which ends in its name."""
-    for key in filter(entries.__contains__, keys):
+def save_by_section(call: Call, layer: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Runs a mixer's `sharded_state_dict`, with a key for each section of these parameters."""
+    if decision_of(layer) is None:
+        return call()
+    prefix, offsets, metadata = map(call.argument, ("prefix", "sharded_offsets", "metadata"))
+    entries = MegatronModule.sharded_state_dict(layer, prefix, offsets, metadata)
+    for key in filter(entries.__contains__, (prefix + name for name in names)):
+        # All versions store Mamba's convolution as the module that it once was.
+        entries[key].key = entries[key].key.replace("conv1d_", "conv1d.")
         if pieces := pieces_of(entries[key]):
             suffixes = [f".{name}" for name in pieces.spec.sections]
             entries[key] = with_section_keys(entries[key], pieces, suffixes)
     return entries
+
+
+def _construct(call: Call, layer: Module, nominal: object, submodules: object) -> None:
+    """Only the constructor sees the `nominal` config. Afterwards, all parts get the true one."""
+    call(config=nominal, submodules=submodules)
+    for part in layer.modules():
+        if getattr(part, "config", None) is nominal:
+            part.config = call.argument("config")
 
 
 def _register(layer: Module, path: str, spec: ShardSpec) -> None:

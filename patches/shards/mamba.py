@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from mindspeed_tp.collectives import functions
@@ -110,16 +110,8 @@ def build(call: Call, layer: Any, config: TransformerConfig, pg_collection: Any)
 
 
 @patch(f"{LAYER}.sharded_state_dict", reason="It checks its shards for equal sizes.", **SCOPE)
-def save(
-    call: Call, layer: Any, prefix: str, sharded_offsets: tuple, metadata: dict | None
-) -> dict[str, Any]:
-    if decision_of(layer) is None:
-        return call()
-    entries = MegatronModule.sharded_state_dict(layer, prefix, sharded_offsets, metadata)
-    convolution = [prefix + name for name in _convolutions_names()]
-    for key in convolution:  # All versions store it as the module that it once was.
-        entries[key].key = key.replace("conv1d_", "conv1d.")
-    return layer_kinds.with_sections_apart(entries, [f"{prefix}in_proj.weight", *convolution])
+def save(call: Call, layer: Any) -> dict[str, Any]:
+    return layer_kinds.save_by_section(call, layer, ("in_proj.weight", *_convolutions_names()))
 
 
 @patch(f"{LAYER}.forward", reason="It takes its heads to be whole, equal groups.", **SCOPE)
