@@ -25,7 +25,7 @@ def gradient_norm(call: Call, tensor_lists: list[list[Tensor]]) -> tuple[Tensor,
 @patch(
     "megatron.core.models.common.embeddings.rope_utils:_apply_rotary_pos_emb_thd",
     releases=versions.ROPE_READS_EACH_DOCUMENT,
-    reason="It copies `cu_seqlens` to the host in every layer.",
+    reason="It copies `cu_seqlens` to the host in every layer, and may fail on an empty document.",
 )
 def rotate_documents(call: Call, cu_seqlens: Tensor) -> Tensor:
-    return call(cu_seqlens=on_host(cu_seqlens))
+    return call(cu_seqlens=on_host(cu_seqlens).unique_consecutive())

@@ -67,6 +67,12 @@ def test_empty_documents_in_shared_work(heads):
     check(case, Parallel(2, sequence=True, environment=SHARE))
 
 
+@pytest.mark.brief
+def test_an_empty_document_under_interleaved_rope():
+    rope = {"config": {"rotary_interleaved": True}, "model": {"position_embedding_type": "rope"}}
+    check(BASE.but(lengths=(13,), packs=(((4, 6), (0, 0), (7, 7)),), **rope), Parallel(2))
+
+
 @pytest.mark.parametrize(
     ("experts", "dispatcher"), [(3, "alltoall"), (4, "alltoall"), (4, "allgather")]
 )
