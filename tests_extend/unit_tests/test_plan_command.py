@@ -229,6 +229,8 @@ def test_an_option_that_only_changes_speed_is_replaced(report):
     assert report(*flags)["plans"][0]["replaced"] == []
     (line,) = report(*flags, "--ep=3")["plans"][0]["replaced"]
     assert "moe_token_dispatcher_type='alltoall'" in line and "expert-parallel size 3" in line
+    (line,) = report(*GPT_FLAGS.split(), "--enable-cuda-graph", "--tp=5")["plans"][0]["replaced"]
+    assert "cuda_graph_impl='none'" in line
 
 
 def test_latent_experts_are_counted_at_their_own_width(report):

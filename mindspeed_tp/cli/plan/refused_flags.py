@@ -11,8 +11,10 @@ from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.options import Options
 
+#: Megatron's older ways to set `cuda_graph_impl`.
+_GRAPH_SWITCHES = {"enable_cuda_graph": "local", "external_cuda_graph": "transformer_engine"}
 #: The fields that the conditions in `refusals.REFUSED` read, beside their own and the sizes.
-_ALSO_READ = ("moe_token_dispatcher_type",)
+_ALSO_READ = ("moe_token_dispatcher_type", *_GRAPH_SWITCHES)
 #: Marks a field's attribute among the parsed flags.
 _PREFIX = "field:"
 
@@ -38,6 +40,9 @@ def with_refused(
         if name.startswith(_PREFIX)
     }
     fields |= {"fp8": flags.fp8, "fp8_recipe": flags.fp8_recipe, "num_moe_experts": None}
+    for switch, impl in _GRAPH_SWITCHES.items():
+        if fields[switch]:
+            fields["cuda_graph_impl"] = impl
     config = SimpleNamespace(**fields | model.fields, tensor_model_parallel_size=ranks)
     return replace(options, refused=(*refusals.refused_settings(config), *options.refused))
 
