@@ -85,7 +85,7 @@ def _declared_by(layer: object) -> dict[str, ShardSpec] | None:
 
 
 def _add_to_index(layers: Iterable[Module]) -> None:
-    roots = [layer for layer in layers if hasattr(layer, "_modules")]
+    roots = state.modules_among(layers)
     state.unindexed_layers.clear()
     visited: set[Module] = set()
     for _, module in (each for root in roots for each in root.named_modules(visited)):

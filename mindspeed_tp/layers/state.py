@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
+from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
 from mindspeed_tp.collectives.forward_context import ForwardContext
@@ -70,6 +71,11 @@ def state_of(layer: object) -> LayerState:
     if (state := vars(layer).get(ATTRIBUTE)) is None:
         state = vars(layer)[ATTRIBUTE] = LayerState(ref(layer))
     return state
+
+
+def modules_among(found: Iterable[Any]) -> list[Module]:
+    """Leaves out a model that was refused before `Module.__init__`, and may still be alive."""
+    return [layer for layer in list(found) if hasattr(layer, "_modules")]
 
 
 def decision_of(layer: object) -> Unaligned | None:

@@ -88,10 +88,8 @@ def _suits(call: Call, block: TransformerBlock, rows: object, split: Split) -> b
         return False  # Each rank needs spare rows, so most would lie inside the sequence.
     if config.context_parallel_size > 1 or (config.window_size or CAUSAL)[1] != 0:
         return False
-    if records_logits(config) or fp8.is_in_attention(
-        config
-    ):  # The spare rows' queries would count.
-        return False
+    if records_logits(config) or fp8.is_in_attention(config):
+        return False  # The spare rows' queries would count.
     if config.cuda_graph_impl != "none":  # The graphs are captured for the true rows.
         return False
     # For an input with no gradient, our GEMM skips a gather in backward that stock's makes.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from mindspeed_tp.layers.state import layers
+from mindspeed_tp.layers.state import layers, modules_among
 from mindspeed_tp.layout.planner import LAYOUT_VERSION
 from mindspeed_tp.layout.record import ORDER_KEY, VERSION_KEY
 from mindspeed_tp_patches.engine import Call, patch
@@ -26,8 +26,7 @@ def _state_of(optimizer: Optimizer) -> OptimizerState | None:
     if optimizer_state(optimizer):
         return None
     parameters = {each for group in optimizer.param_groups for each in group["params"]}
-    # A model that was refused may still be alive, and has no parameters to ask for.
-    models = (each for each in list(layers) if existing_state(each) and hasattr(each, "_modules"))
+    models = filter(existing_state, modules_among(layers))
     chunks = [each for each in models if not parameters.isdisjoint(each.parameters())]
     return OptimizerState(chunks, parameters) if chunks else None
 

@@ -74,6 +74,15 @@ class TestRefusals(DistributedTest):
                 with refused(f"{name}=2.*{sizes}.* on 2 ranks.*{entry.hint}"):
                     GPTModel(config_with(config, **{name: 2}), spec, 101, 13)
 
+    def test_a_refused_model_that_is_still_alive_harms_no_other(self):
+        use_parallel()
+        config = config_with(make_config(Case(), 2), test_mode=True)
+        with refused("test_mode") as keeps_it_alive:
+            GPTModel(config, get_gpt_layer_local_spec(), 101, 13)
+        optimizer = torch.optim.SGD(model_of(Case()).parameters())
+        optimizer.load_state_dict(optimizer.state_dict())
+        assert keeps_it_alive.tb
+
     def test_a_feature_is_refused_only_once_a_length_is_uneven(self):
         model = model_of(EVEN, sequence=True)
         model.config.test_mode = True
