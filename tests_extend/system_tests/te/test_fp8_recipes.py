@@ -37,6 +37,7 @@ CASES = {
     "biases": BLOCKS.but(config={"add_bias_linear": True, "normalization": "LayerNorm"}),
     "experts": BLOCKS.but(config=EXPERTS),
     "mla": BLOCKS.but(heads=10, config=LATENT | SIZES | {"qk_pos_emb_head_dim": 64}),
+    "tokens that fill no block": BLOCKS.but(batch=2, lengths=(16,)),
     "too narrow for whole blocks": BLOCKS.but(head_size=32, ffn=224),
 }
 # Where a value underflows in one block and not in another, later ones may round the other way. That
