@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from math import prod
 from typing import Any, cast
@@ -20,7 +21,7 @@ from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp.layout import Split, fp8, refusals
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.ops.padding import Padding, with_last_row_repeated, with_rows
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, patch, temporary
 from mindspeed_tp_patches.policy import decisions, specs
 from mindspeed_tp_patches.shards.linears import DIVIDES, build_layer
 from mindspeed_tp_patches.shards.recomputation import AND_PARAMETERS, recomputable
@@ -32,9 +33,12 @@ EQUAL_ROWS = "Its collectives need equally many rows on all ranks, and FP8 a mul
 @patch(f"{TE}:TERowParallelLinear.__init__", with_te=True, reason=DIVIDES)
 @patch(f"{TE}:TELayerNormColumnParallelLinear.__init__", with_te=True, reason=DIVIDES)
 @patch(f"{TE}:TEColumnParallelLinear.__init__", with_te=True, reason=DIVIDES)
-def build_linear(call: Call, module: Any) -> None:
+def build_linear(call: Call, module: Any, config: Any, tp_comm_buffer_name: str | None) -> None:
     unaligned = specs.counterpart(cast(type, call.target.owner), not _own_layers_are_forced())
-    build_layer(call, module, unaligned, build_stock=lambda call, _: call())
+    # Megatron 0.16 names no buffer for MTP's projection, and then fails for the lack of one.
+    overlaps = config.tp_comm_overlap and tp_comm_buffer_name is not None
+    with nullcontext() if overlaps else temporary.attributes(config, tp_comm_overlap=False):
+        build_layer(call, module, unaligned, build_stock=lambda call, _: call())
 
 
 @patch(

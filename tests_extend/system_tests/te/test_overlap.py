@@ -26,7 +26,11 @@ def overlapped():
 
 
 @pytest.mark.skipif(not current_backend().is_host, reason="Userbuffers reduce only half precision.")
-@pytest.mark.parametrize(("config", "ranks"), [({}, 2), (LLAMA, 4)], ids=["biases", "gated"])
+@pytest.mark.parametrize(
+    ("config", "ranks"),
+    [({}, 2), (LLAMA, 4), ({"mtp_num_layers": 1}, 2)],
+    ids=["biases", "gated", "MTP"],
+)
 def test_tp_comm_overlap(config, ranks):
     case, before = TE.but(config=config, lengths=(12,)), run_on(ranks, overlapped)
     run = overlapping(case, ranks)
