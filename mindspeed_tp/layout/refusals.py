@@ -17,11 +17,15 @@ from mindspeed_tp.layout import axes, fp8
 from mindspeed_tp.layout.mixers import GATED_DELTA_NET
 from mindspeed_tp.layout.reasons import Reasons
 
+#: The value of `experimental_attention_variant` for DeepSeek's sparse attention.
+SPARSE_ATTENTION = "dsa"
+
 
 class Needs(Enum):
     """The axes that a feature needs equal."""
 
     TOKENS = "the tokens"
+    HEADS = "the heads"
     ONLY_EXPERTS = "the experts' number and widths"
     ATTENTION = "the heads and the tokens"
     EXPERTS = "the experts' number and widths, and the tokens"
@@ -31,6 +35,8 @@ class Needs(Enum):
     def includes(self, axis: str) -> bool:
         if self is Needs.TOKENS:
             return axis == axes.TOKENS
+        if self is Needs.HEADS:
+            return axis == axes.ANY or axis in axes.OF_ATTENTION
         if self is Needs.ONLY_EXPERTS:
             return axis == axes.ANY or axis in axes.OF_EXPERTS
         if self is Needs.ALL or axis in (axes.ANY, axes.TOKENS):
@@ -129,6 +135,8 @@ def _graphs_beside(what: str, needs: Needs, name: str) -> Refused:
 #: A field is off if it is absent, None, 0 or False, or if it has the value listed here.
 OFF: dict[str, object] = {
     "attention_cp_layout": "zigzag",
+    "dsa_indexer_mode": "standard",
+    "dsa_kernel_backend": "none",
     **dict.fromkeys(["mlp_chunks_for_training", "mlp_chunks_for_prefill"], 1),
     **dict.fromkeys(["gtp_weight_remat_size", "expert_gtp_weight_remat_size"], 1),
 }
@@ -178,11 +186,31 @@ REFUSED: dict[str, Refused] = {
         freeze_base_model_for_mtp""",
     ),
     "attention_variants": _combination(
-        "Sparse attention, or a recurrent layer other than Gated DeltaNet and Mamba",
+        "A kind of attention or of mixer other than Gated DeltaNet, Mamba and sparse attention",
         Needs.ALL_BUT_VOCABULARY,
         "",
         "experimental_attention_variant",
-        lambda _, variant: variant not in GATED_DELTA_NET,
+        lambda _, variant: variant not in (*GATED_DELTA_NET, SPARSE_ATTENTION),
+    ),
+    "simplified_indexer": _architecture(
+        "Sparse attention with the simplified indexer", Needs.ALL_BUT_VOCABULARY, "dsa_indexer_mode"
+    ),
+    "sparse_in_head_groups": _combination(
+        "Sparse attention on more ranks than heads",
+        Needs.HEADS,
+        "Use no more ranks than heads",
+        "dsa_indexer_topk",
+        lambda config, _: (
+            config.experimental_attention_variant == SPARSE_ATTENTION
+            and config.num_attention_heads < config.tensor_model_parallel_size
+        ),
+    ),
+    # FlashMLA takes only some numbers of heads, so ranks would run different collectives.
+    "sparse_kernels": Refused(
+        "A fused kernel for sparse attention",
+        needs=Needs.HEADS,
+        fields=("dsa_kernel_backend",),
+        instead={"dsa_kernel_backend": "none"},
     ),
     "gdn_fusions": _speed_only(
         "A fusion inside Gated DeltaNet",

@@ -82,6 +82,10 @@ NAMES_EXPERTS_IN_METRICS = Releases(since="0.20")
 HAS_ONLY_MAMBA_MODEL = Releases(before="0.18")
 HAS_HYBRID_MODEL = Releases(since="0.18")
 MAMBA_HAS_BARE_CONVOLUTION = Releases(since="0.19")
+MAMBA_FILLS_A_CACHE_IN_EVAL = Releases(since="0.20")
+HAS_SPARSE_ATTENTION = Releases(since="0.16")
+SPARSE_ATTENTION_IS_ABSORBED = Releases(since="0.19")
+SUMS_THE_INDEXERS_GRADIENTS = Releases(since="0.16", before="0.19")
 LLAVA_NEEDS_AN_EVEN_SEQUENCE = Releases(before="0.19")
 
 # Optimizers and wrappers

@@ -30,6 +30,7 @@ from mindspeed_tp.layers.linear import gemm_is_patched
 from mindspeed_tp.layers.parameters import weight_spec
 from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import Split, fp8
+from mindspeed_tp.layout.refusals import SPARSE_ATTENTION
 from mindspeed_tp.ops import module_tree, user_code
 from mindspeed_tp.ops.attention.document_mask import DocumentMask, with_longer_last
 from mindspeed_tp.ops.attention.masks import CAUSAL, Grid
@@ -88,7 +89,8 @@ def _suits(call: Call, block: TransformerBlock, rows: object, split: Split) -> b
         return False  # Each rank needs spare rows, so most would lie inside the sequence.
     if config.context_parallel_size > 1 or (config.window_size or CAUSAL)[1] != 0:
         return False
-    if records_logits(config) or fp8.is_in_attention(config):
+    has_indexer = getattr(config, "experimental_attention_variant", None) == SPARSE_ATTENTION
+    if records_logits(config) or fp8.is_in_attention(config) or has_indexer:
         return False  # The spare rows' queries would count.
     if config.cuda_graph_impl != "none":  # The graphs are captured for the true rows.
         return False

@@ -31,6 +31,12 @@ _NEED_OUR_ATTENTION = {
     options.LATENT_ATTENTION,
     options.CONTEXT_PARALLELISM,
 }
+#: Megatron's core attentions that take any number of whole heads as they are, by their full names.
+CORES_FOR_ANY_HEADS: set[str] = set()
+
+
+def takes_any_heads(core: Any) -> bool:
+    return isinstance(core, type) and f"{core.__module__}.{core.__name__}" in CORES_FOR_ANY_HEADS
 
 
 def keeps_stock_split(module: Attention, stock: Any, submodules: Any, decision: Unaligned) -> bool:
@@ -40,7 +46,9 @@ def keeps_stock_split(module: Attention, stock: Any, submodules: Any, decision: 
     of_te = (te.TEDotProductAttention,) if has_te() else ()
     if method is not stock.get_query_key_value_tensors and not registry.is_patched(method):
         require_stock_split(module, decision, f"attention={type(module).__name__}")
-    elif core not in (DotProductAttention, LocalAttentionForTE, *of_te):
+    elif core not in (DotProductAttention, LocalAttentionForTE, *of_te) and not takes_any_heads(
+        core
+    ):
         require_stock_split(module, decision, f"core_attention={getattr(core, '__name__', core)}")
     else:
         return bool(_unknown_norms(submodules, decision)) and not _refusal_key(module, decision)

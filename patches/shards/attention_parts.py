@@ -98,7 +98,7 @@ def build_by_head(
 
     # With fewer groups than ranks, stock gives the core attention a config with more groups.
     for part in module.core_attention.modules():
-        if hasattr(part, "config"):
+        if hasattr(part, "config") and core is not submodules.core_attention:
             part.config = config
     if extras_of(config).alibi:
         module.core_attention.use_alibi()
@@ -140,8 +140,10 @@ def _whole_head(
 
 def _core_attention(
     spec: object, module: Attention, config: TransformerConfig, decision: Unaligned
-) -> ModuleSpec:
+) -> object:
     asked_for = specs.class_in(spec)
+    if own_attention.takes_any_heads(asked_for):
+        return spec
     kind: type = UnalignedDotProductAttention
     rules: object = TECrossRules if isinstance(module, CrossAttention) else TERules
     if asked_for is DotProductAttention:

@@ -114,6 +114,17 @@ def save(call: Call, layer: Any) -> dict[str, Any]:
     return layer_kinds.save_by_section(call, layer, ("in_proj.weight", *_convolutions_names()))
 
 
+@patch(
+    f"{LAYER}.refresh_cache",
+    releases=versions.MAMBA_FILLS_A_CACHE_IN_EVAL,
+    reason="`eval()` calls it, to fill a cache for generation that has equal shards.",
+    **SCOPE,
+)
+def refresh_cache(call: Call, layer: Any) -> None:
+    if decision_of(layer) is None:
+        call()
+
+
 @patch(f"{LAYER}.forward", reason="It takes its heads to be whole, equal groups.", **SCOPE)
 def run(
     call: Call,

@@ -11,16 +11,18 @@ TESTED = """
     bias_dropout_fusion calculate_per_token_loss context_parallel_size cpu_offloading
     cpu_offloading_num_layers cross_entropy_fusion_impl cross_entropy_loss_fusion cuda_graph_impl
     cuda_graph_modules cuda_graph_scope deallocate_pipeline_outputs defer_embedding_wgrad_compute
-    delay_wgrad_compute deterministic_mode experimental_attention_variant expert_model_parallel_size
-    expert_tensor_parallel_size ffn_hidden_size finalize_model_grads_func
-    fine_grained_activation_offloading fp16 fp32_residual_connection fp8 fp8_dot_product_attention
-    fp8_multi_head_attention fp8_param fp8_recipe gated_linear_unit gradient_accumulation_fusion
-    hetereogenous_dist_checkpoint hidden_dropout hidden_size init_method_std kv_channels
-    kv_lora_rank layernorm_zero_centered_gamma linear_attention_freq linear_key_head_dim
-    linear_num_key_heads linear_num_value_heads linear_value_head_dim log_max_attention_logit
-    mamba_head_dim mamba_num_groups mamba_num_heads mamba_state_dim masked_softmax_fusion
-    min_offloaded_tensor_size moe_apply_probs_on_input moe_aux_loss_coeff moe_enable_routing_replay
-    moe_expert_capacity_factor moe_ffn_hidden_size moe_grouped_gemm moe_latent_size moe_layer_freq
+    delay_wgrad_compute deterministic_mode dsa_indexer_head_dim dsa_indexer_loss_coeff
+    dsa_indexer_n_heads dsa_indexer_topk dsa_indexer_topk_freq dsa_indexer_use_sparse_loss
+    experimental_attention_variant expert_model_parallel_size expert_tensor_parallel_size
+    ffn_hidden_size finalize_model_grads_func fine_grained_activation_offloading fp16
+    fp32_residual_connection fp8 fp8_dot_product_attention fp8_multi_head_attention fp8_param
+    fp8_recipe gated_linear_unit gradient_accumulation_fusion hetereogenous_dist_checkpoint
+    hidden_dropout hidden_size init_method_std kv_channels kv_lora_rank
+    layernorm_zero_centered_gamma linear_attention_freq linear_key_head_dim linear_num_key_heads
+    linear_num_value_heads linear_value_head_dim log_max_attention_logit mamba_head_dim
+    mamba_num_groups mamba_num_heads mamba_state_dim masked_softmax_fusion min_offloaded_tensor_size
+    moe_apply_probs_on_input moe_aux_loss_coeff moe_enable_routing_replay moe_expert_capacity_factor
+    moe_ffn_hidden_size moe_grouped_gemm moe_latent_size moe_layer_freq
     moe_pad_expert_input_to_capacity moe_router_aux_loss_fusion moe_router_bias_update_rate
     moe_router_dtype moe_router_enable_expert_bias moe_router_fusion moe_router_group_topk
     moe_router_load_balancing_type moe_router_num_groups moe_router_padding_for_quantization
@@ -48,6 +50,14 @@ UNAFFECTED = {
         num_layers_in_last_pipeline_stage num_microbatches_with_partial_activation_checkpoints
         overlap_p2p_comm_warmup_flush pipeline_model_parallel_comm_backend
         pipeline_model_parallel_layout use_ring_exchange_p2p
+    """,
+    "inside the indexer of sparse attention, which each rank runs whole": """
+        dsa_indexer_k_norm_epsilon dsa_indexer_k_norm_fp32 dsa_indexer_kpool
+        dsa_indexer_kpool_always_select_tail dsa_indexer_kpool_use_quantization
+        dsa_indexer_qk_proj_use_quantization dsa_indexer_rope_interleaved
+        dsa_indexer_rotate_activation dsa_indexer_scoring_relu dsa_indexer_skip_topk_offset
+        dsa_indexer_weights_proj_output_dtype dsa_indexer_weights_proj_use_quantization
+        experimental_attention_variant_loss_scale_func
     """,
     "a call-back, a log or a timer": """
         barrier_with_L1_time config_logger_dir grad_scale_func grad_sync_func moe_grad_scale_func
@@ -139,17 +149,12 @@ REFUSED_WITH = {
     "mtp_variants": """
         mtp_kd_logit_temperature mtp_kd_loss_scale
     """,
+    "simplified_indexer": """
+        dsa_fwd_use_dense_attn dsa_reset_indexer_on_load
+    """,
     "attention_variants": """
         csa_compress_ratios csa_compress_rotary_base csa_dense_mode csa_window_size
-        cuda_graph_pair_hybrid_layers dsa_fwd_use_dense_attn dsa_indexer_head_dim
-        dsa_indexer_k_norm_epsilon dsa_indexer_k_norm_fp32 dsa_indexer_kpool
-        dsa_indexer_kpool_always_select_tail dsa_indexer_kpool_use_quantization
-        dsa_indexer_loss_coeff dsa_indexer_mode dsa_indexer_n_heads
-        dsa_indexer_qk_proj_use_quantization dsa_indexer_rope_interleaved
-        dsa_indexer_rotate_activation dsa_indexer_scoring_relu dsa_indexer_skip_topk_offset
-        dsa_indexer_topk dsa_indexer_topk_freq dsa_indexer_use_sparse_loss
-        dsa_indexer_weights_proj_output_dtype dsa_indexer_weights_proj_use_quantization
-        dsa_kernel_backend dsa_reset_indexer_on_load experimental_attention_variant_loss_scale_func
+        cuda_graph_pair_hybrid_layers
         gdn_conv_pad_alignment gdp_cutedsl_kernel gdp_g_clamp_value
         gdp_num_chunk_states_to_recompute gdp_num_householder linear_cp_layout linear_cp_mode
         output_projection_groups output_projection_lora_rank

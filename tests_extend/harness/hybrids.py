@@ -28,6 +28,17 @@ GDN = {
     "linear_num_value_heads": 6,
     "transformer_impl": "transformer_engine",
 }
+SPARSE = {
+    "experimental_attention_variant": "dsa",
+    "dsa_indexer_n_heads": 3,
+    "dsa_indexer_head_dim": 8,
+    "dsa_indexer_topk": 5,
+    "dsa_indexer_loss_coeff": 1.0,
+    "transformer_impl": "transformer_engine",
+}
+if Releases(since="0.21").hold():  # It would round them to bf16.
+    SPARSE["dsa_indexer_weights_proj_output_dtype"] = "fp32"
+    SPARSE["dsa_indexer_weights_proj_use_quantization"] = False
 #: The vectors that a mixer draws from its rank's own random stream.
 DRAWN_BY_RANK = ("A_log", "dt_bias", "conv1d.bias", "conv1d_bias")
 
@@ -36,6 +47,16 @@ def block_spec(config, te_spec, vp_stage):
     from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
     from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
 
+    if config.experimental_attention_variant == "dsa" and Releases(before="0.17").hold():
+        # Megatron 0.16 has the attention's spec, but leaves it to the user to put that in a block.
+        plain = config_with(config, experimental_attention_variant=None)
+        block = get_gpt_decoder_block_spec(plain, True, config.normalization, vp_stage=vp_stage)
+        attention = specs.get_dsa_module_spec_for_backend(
+            config, specs._get_backend_spec_provider(config)
+        )
+        for layer in block.layer_specs:
+            layer.submodules.self_attention = attention
+        return block
     if te_spec:
         return specs.get_transformer_block_with_experimental_attention_variant_spec(
             config, vp_stage
@@ -194,6 +215,14 @@ class ExtendedRMSNorm(torch.nn.Module):
         return make_sharded_tensors_for_checkpoint(state, prefix, {"weight": 0}, sharded_offsets)
 
 
+def rotate_activation(x):
+    """Megatron's call of fast_hadamard_transform, but for any type of tensor."""
+    matrix = x.new_ones(1, 1)
+    while len(matrix) < x.size(-1):
+        matrix = torch.kron(x.new_tensor([[1, 1], [1, -1]]), matrix)
+    return x @ matrix * x.size(-1) ** -0.5
+
+
 def mamba(case, config, stock, options):
     """The `Case.kind` of a hybrid, whose `model` has the pattern."""
     from megatron.core.models.mamba import MambaModel
@@ -214,14 +243,16 @@ def needs_kernels(case, parallel):
 
 @contextmanager
 def kernels():
-    """Makes Megatron find flash-linear-attention, mamba_ssm and causal-conv1d."""
+    """Makes Megatron find flash-linear-attention, mamba_ssm, causal-conv1d and a rotation."""
     from megatron.core.ssm import gated_delta_net
+    from megatron.core.transformer.experimental_attention_variant import dsa
 
     of_fla = {each.__name__: each for each in (l2norm, causal_conv1d, chunk_gated_delta_rule)}
     of_mamba = causal_conv1d_fn, mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined
     of_mamba = {each.__name__: each for each in (*of_mamba, ExtendedRMSNorm)}
     package = gated_delta_net.__name__
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(dsa, "rotate_activation", rotate_activation))
         for module in [each for name, each in sys.modules.items() if name.startswith(package)]:
             names = vars(module).keys() & {*of_fla, "HAVE_FLA"} | {"l2norm"}
             values = {name: of_fla.get(name, True) for name in names}

@@ -138,7 +138,8 @@ def _gpt(case, config, stock, options):
     if case.config.get("experimental_attention_variant"):
         spec = hybrids.block_spec(config, te_spec, **stage)
     for layer in getattr(spec, "layer_specs", [spec]):
-        if hasattr(layer.submodules.self_attention.submodules, "core_attention"):
+        is_sparse = "dsa_indexer_topk" in case.config
+        if hasattr(layer.submodules.self_attention.submodules, "core_attention") and not is_sparse:
             _set_attention(layer.submodules.self_attention, case, stock)
     if config.mtp_num_layers:
         options["mtp_block_spec"] = get_gpt_mtp_block_spec(config, spec, te_spec, **stage)

@@ -9,7 +9,7 @@ from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.local_ranks.pool import RankFailure
 from mindspeed_tp_patches.engine.versions import Releases
 from tests_extend.harness import hybrids
-from tests_extend.harness.cases import BF16, EVEN, LLAMA, MOE, Case, Parallel
+from tests_extend.harness.cases import BF16, EVEN, FULL_RECOMPUTE, LLAMA, MOE, Case, Parallel
 from tests_extend.harness.training import (
     assert_matches_one_rank,
     assert_same_training,
@@ -57,6 +57,7 @@ FEATURES = {
 }
 if Releases(since="0.18").hold():
     FEATURES["Gated DeltaNet"] = hybrid(pattern="GM*-").but(config=GDN), FOUR
+    FEATURES["recomputed"] = hybrid().but(config=FULL_RECOMPUTE), TWO
     FEATURES["MTP"] = hybrid(pattern="M*/M-").but(config={"mtp_num_layers": 1}), TWO
 
 
@@ -128,7 +129,7 @@ def test_cuda_graphs_change_no_result():
     [
         (hybrid(1, 3), "Cannot split 3 heads of Mamba over 4"),
         (hybrid(3, 10), "10 heads of Mamba do not form 3 equal groups"),
-        (hybrid(pattern="MK"), r"other than Gated DeltaNet and Mamba \('K' in the layer pattern\)"),
+        (hybrid(pattern="MK"), r"Mamba and sparse attention \('K' in the layer pattern\)"),
     ],
     ids=["too few heads", "unequal groups", "another layer"],
 )
