@@ -19,7 +19,8 @@ import torch
 
 from mindspeed_tp.checkpoint import export_hf, import_hf
 from mindspeed_tp.hf.hf_files import new_weight_files
-from mindspeed_tp.hf.mapping import Mapping, Naming
+from mindspeed_tp.hf.mapping import Mapping
+from mindspeed_tp.hf.naming import Naming
 from mindspeed_tp.hf.tensor_files import Header
 
 #: A layer has 0.4 GB in bf16.

@@ -17,6 +17,7 @@ from mindspeed_tp import environment
 from mindspeed_tp.collectives import sequence_length
 from mindspeed_tp.layout import ModelShape, Split, alternatives, load_balancing, plan, traffic, work
 from mindspeed_tp.layout.cost import WeightCounts
+from mindspeed_tp.layout.patterns import ATTENTION, DENSE_LAYER, MLP
 from mindspeed_tp.layout.step import BF16_BYTES, Step
 
 LENGTHS = (2048, 32768)
@@ -108,13 +109,14 @@ def count_pair(
     """For each length. It runs on a pool of one rank, whose process group it replaces."""
     by_rank = [count_rank(shape, ranks, rank, lengths) for rank in range(ranks)]
     return [
-        _beside_predictions(shape, Step(layers, length), traces)
+        _beside_predictions(shape, Step(DENSE_LAYER * layers, length), traces)
         for length, traces in zip(lengths, zip(*by_rank, strict=True), strict=True)
     ]
 
 
 def _beside_predictions(shape: ModelShape, step: Step, traces: Sequence[Trace]) -> dict[str, Any]:
-    ranks, repeats = len(traces), {"attention": step.layers, "mlp": step.layers, "output": 1}
+    repeats = {"attention": step.blocks(ATTENTION), "mlp": step.blocks(MLP), "output": 1}
+    ranks = len(traces)
     layout, balancing_cost = (
         plan(shape, ranks),
         load_balancing.cost_on("cpu", environment.load_balancing()),

@@ -31,6 +31,16 @@ from mindspeed_tp.layout import ModelShape
 def make_config(shape: ModelShape, layers: int, dtype: torch.dtype, **more: Any) -> Any:
     """Llama's style for a gated MLP, and GPT-2's for a plain one."""
     ranks = dist.get_world_size()
+    for mixer in shape.mixers:
+        more |= {
+            "experimental_attention_variant": "gated_delta_net",
+            "linear_attention_freq": 4,
+            "linear_conv_kernel_dim": 4,
+            "linear_num_value_heads": mixer.heads,
+            "linear_num_key_heads": mixer.groups,
+            "linear_value_head_dim": mixer.head_size,
+            "linear_key_head_dim": mixer.state_size,
+        }
     return TransformerConfig(
         tensor_model_parallel_size=ranks,
         sequence_parallel=ranks > 1,
@@ -53,7 +63,11 @@ def make_config(shape: ModelShape, layers: int, dtype: torch.dtype, **more: Any)
 
 
 def make_model(config: Any, shape: ModelShape, length: int, te: bool = False) -> Any:
-    if te:
+    if shape.mixers:
+        from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
+
+        spec = specs.get_transformer_block_with_experimental_attention_variant_spec(config)
+    elif te:
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
     else:
         spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization=config.normalization)

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from benchmarks import conversion, counts, parts, rounding, true_size
 from benchmarks.contenders import (
     CROWDED,
+    NOT_SHARING,
     ONE_RANK,
     OURS,
     PADDED,
@@ -29,7 +30,9 @@ from benchmarks.contenders import (
 from benchmarks.models import MODELS
 from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
-from mindspeed_tp.layout import ModelShape, alternatives, load_balancing, plan, work
+from mindspeed_tp.layout import ModelShape, alternatives, axes, load_balancing, plan, work
+from mindspeed_tp.layout.mixers import Mixer
+from mindspeed_tp.layout.patterns import DENSE_LAYER
 from mindspeed_tp.layout.step import Step
 from mindspeed_tp.local_ranks.pool import RankPool
 
@@ -54,7 +57,7 @@ def _layers_only(name: str) -> ModelShape:
 def _race(name: str, shape: ModelShape, layers: int, length: int, ranks: int, rounds: int) -> Any:
     results = race(ways_around(shape, layers, length, ranks), rounds)
     balancing_cost = load_balancing.cost_on(current_backend().device, environment.load_balancing())
-    counted = work.of_layout(plan(shape, ranks), Step(layers, length), balancing_cost)
+    counted = work.of_layout(plan(shape, ranks), Step(DENSE_LAYER * layers, length), balancing_cost)
     share = counted.critical_path / counted.total
     results["limit"] = {
         key: {statistic: share * value for statistic, value in results[ONE_RANK][key].items()}
@@ -79,6 +82,17 @@ def padding(settings: Settings) -> Any:
             {"model": model, **sizes, "contenders": race(contenders, 4 * settings.rounds)}
         )
     return results
+
+
+def hybrid(settings: Settings) -> Any:
+    """Three layers of Gated DeltaNet to one of attention, whose 9 heads are in 3 groups too."""
+    mixer = Mixer(axes.GDN_HEADS, ("value heads", "key heads"), 9, 3, 64, 64, 2, 1)
+    shape, depth = replace(_layers_only(HEADLINE_MODEL), mixers=(mixer,)), 4 * settings.layers
+    contenders = on_our_kernels(shape, depth, HEADLINE_LENGTH, settings.ranks)
+    del contenders[NOT_SHARING]
+    name = f"{HEADLINE_MODEL}'s layers with Gated DeltaNet"
+    sizes = {"layers": depth, "length": HEADLINE_LENGTH, "vocabulary": shape.vocabulary}
+    return [{"model": name, **sizes, "contenders": race(contenders, 3 * settings.rounds)}]
 
 
 def time_shares(settings: Settings) -> Any:
@@ -172,6 +186,7 @@ def rank(settings: Settings) -> Any:
 
 SUITES = {
     "padding": padding,
+    "hybrid": hybrid,
     "profile": time_shares,
     "layers": layers,
     "models": models,

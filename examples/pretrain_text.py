@@ -101,7 +101,10 @@ def main(datasets=datasets, forward_step=forward_step, add_flags=add_flags):
         from megatron.training import argument_utils, global_vars
 
         args = arguments.parse_and_validate_args(extra_args_provider=add_flags)
-        model = argument_utils.gpt_config_from_args(args)
+        if args.hybrid_layer_pattern:
+            model = argument_utils.hybrid_config_from_args(args)
+        else:
+            model = argument_utils.gpt_config_from_args(args)
         config = argument_utils.pretrain_cfg_container_from_args(args, model)
         if hasattr(global_vars, "set_run_config"):  # from Megatron 0.21 on
             global_vars.set_run_config(config)

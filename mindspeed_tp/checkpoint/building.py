@@ -1,4 +1,4 @@
-"""Builds Megatron's `GPTModel` for a Hugging Face architecture."""
+"""Builds Megatron's `GPTModel`, or its `HybridModel`, for a Hugging Face architecture."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
+from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
@@ -16,6 +17,7 @@ from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf.architecture import Architecture, Settings
 from mindspeed_tp.hf.options import OF_THE_MODEL
+from mindspeed_tp.hf.sizes import PATTERN
 from mindspeed_tp.layers.config import ConfigWithExtras, ConfigWithYarn, LatentConfigWithExtras
 
 
@@ -23,6 +25,7 @@ def build_gpt(architecture: Architecture, config_options: Settings) -> GPTModel 
     """Builds this rank's part on the device. An interleaved pipeline gets a list of chunks."""
     options = architecture.options()
     of_model = {name: options.pop(name) for name in OF_THE_MODEL.split() if name in options}
+    pattern, _ = options.pop(PATTERN, ""), options.pop("spec", None)
     config = _config(architecture, options, config_options)
 
     def chunk(vp_stage: int | None) -> GPTModel:
@@ -31,20 +34,45 @@ def build_gpt(architecture: Architecture, config_options: Settings) -> GPTModel 
             "post_process": parallel_state.is_pipeline_last_stage(False, vp_stage),
             "vp_stage": vp_stage,
         }
-        model = GPTModel(config, _spec(config, vp_stage=vp_stage), **stage, **of_model)
+        model = (
+            _hybrid(config, pattern, stage | of_model)
+            if pattern
+            else _gpt(config, stage | of_model)
+        )
         return model.to(torch.cuda.current_device(), config.params_dtype)
 
     chunks = config.virtual_pipeline_model_parallel_size
     return [chunk(number) for number in range(chunks)] if chunks else chunk(None)
 
 
+def _gpt(config: TransformerConfig, options: Settings) -> GPTModel:
+    spec, mtp = _spec(config, vp_stage=options["vp_stage"]), None
+    if config.mtp_num_layers:
+        uses_te = config.transformer_impl == "transformer_engine"
+        mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, uses_te, options["vp_stage"])
+    return GPTModel(config, spec, mtp_block_spec=mtp, **options)
+
+
+def _hybrid(config: TransformerConfig, pattern: str, options: Settings) -> Any:
+    from megatron.core.models.mamba import MambaModel  # Since 0.18, a subclass of `HybridModel`.
+    from megatron.core.models.mamba.mamba_layer_specs import mamba_stack_spec
+
+    if options["vp_stage"] is None:  # Megatron 0.16 has no such argument.
+        del options["vp_stage"]
+    return MambaModel(config, mamba_stack_spec=mamba_stack_spec, **{PATTERN: pattern}, **options)
+
+
 def _config(architecture: Architecture, options: Settings, of_user: Settings) -> TransformerConfig:
     swiglu, quick_geglu = options.pop("swiglu"), options.pop("quick_geglu", False)
+    activation = F.silu if swiglu else quick_gelu if quick_geglu else F.gelu
+    # Megatron's specs with a mixer have only TE's form, which the adaptor also builds without TE.
+    has_te_spec = architecture.sizes.pattern or architecture.sizes.shape.mixers
     options |= {
+        "is_hybrid_model": bool(architecture.sizes.pattern),
         "gated_linear_unit": swiglu or quick_geglu,
-        "activation_func": F.silu if swiglu else quick_gelu if quick_geglu else F.gelu,
+        "activation_func": squared_relu if options.pop("squared_relu", False) else activation,
         "pipeline_dtype": of_user.get("params_dtype", torch.float32),
-        "transformer_impl": "local",
+        "transformer_impl": "transformer_engine" if has_te_spec else "local",
         "perform_initialization": False,
     }
     kind = ConfigWithYarn if architecture["position_embedding_type"] == "yarn" else ConfigWithExtras
@@ -94,6 +122,12 @@ def _group_sizes(architecture: Architecture) -> Settings:
 
 
 def _spec(config: TransformerConfig, vp_stage: int | None) -> Any:
+    if config.experimental_attention_variant:
+        from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
+
+        return specs.get_transformer_block_with_experimental_attention_variant_spec(
+            config, vp_stage
+        )
     if config.num_moe_experts:
         block = gpt_layer_specs.get_gpt_decoder_block_spec(
             config, False, config.normalization, vp_stage=vp_stage

@@ -12,7 +12,7 @@ from mindspeed_tp.checkpoint import release, torch_dist, training_flags
 from mindspeed_tp.checkpoint.folders import new_folder
 from mindspeed_tp.checkpoint.template_folder import TEMPLATE_FOLDER
 from mindspeed_tp.hf import hf_files
-from mindspeed_tp.hf.mapping import Entry
+from mindspeed_tp.hf.entry import Entry, as_stored
 from mindspeed_tp.hf.model import Source, Template, progress_in_bytes
 
 FLAGS_FILE = "megatron_flags.txt"
@@ -22,7 +22,8 @@ def import_hf(source: str | Path, out: str | Path, *, overwrite: bool = False) -
     """Writes a folder for Megatron's `--load`, at any TP size. Returns the model's flags."""
     model = Source(source)
     flags, dtypes = model.mapping.architecture.flags(), model.dtypes()
-    total = sum(math.prod(entry.shape) * dtypes[entry.key].itemsize for entry in model.entries)
+    parts = as_stored(model.entries)
+    total = sum(math.prod(part.shape) * dtypes[part.key].itemsize for part in parts)
     with (
         new_folder(out, overwrite, model.inputs) as folder,
         progress_in_bytes("Importing", total) as progress,
@@ -58,8 +59,8 @@ def export_hf(
                 f"{checkpoint} did not begin with import-hf, so it has no config or tokenizer. "
                 "Pass --like with a Hugging Face model of the same shape, or a folder with them."
             )
-    template, reader = Template(like), torch_dist.Reader(iteration)
-    args = reader.training_arguments()
+    reader = torch_dist.Reader(iteration)
+    template, args = Template(like, reader.shapes), reader.training_arguments()
     if args is not None:
         training_flags.check(args, template.mapping.architecture, str(iteration))
     multiple = getattr(args, "make_vocab_size_divisible_by", 128)

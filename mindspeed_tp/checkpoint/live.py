@@ -15,9 +15,10 @@ from torch.nn import Module
 from mindspeed_tp.checkpoint import training_flags
 from mindspeed_tp.checkpoint.folders import new_folder
 from mindspeed_tp.hf import hf_files, hub
-from mindspeed_tp.hf.mapping import Entry, Mapping
+from mindspeed_tp.hf.entry import Entry, as_stored
+from mindspeed_tp.hf.mapping import Mapping
 from mindspeed_tp.hf.model import Source, Template
-from mindspeed_tp.hf.tensors import stacked_axes
+from mindspeed_tp.hf.tensors import mtp_layers_in, stacked_axes
 
 
 def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:
@@ -25,24 +26,27 @@ def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:
 
     It takes all parallel sizes from Megatron's process groups, and installs the patches if
     needed. `config_options` go to `TransformerConfig`. For an interleaved pipeline it returns
-    the list of this rank's chunks.
+    the list of this rank's chunks. Nemotron-H gives a `HybridModel`. Multi-token prediction is
+    built only if `mtp_num_layers` asks for it.
     """
     from mindspeed_tp_patches import install
 
     install()
     from mindspeed_tp.checkpoint.building import build_gpt
 
-    architecture = Mapping.of(hub.read_json(hub.config_file(str(source)))).architecture
-    model = build_gpt(architecture, config_options)
+    mapping = Mapping.of(hub.read_json(hub.config_file(str(source))))
+    mapping = mapping.with_mtp(config_options.get("mtp_num_layers") or 0)
+    model = build_gpt(mapping.architecture, config_options)
     load_hf(model, source)
     return model
 
 
 def load_hf(model: Module | Sequence[Module], source: str | Path) -> None:
     """Copies weights into a model or its list of chunks. Call it before making the optimizer."""
-    shards, weights = _Shards(model), Source(source)
+    shards = _Shards(model)
+    weights = Source(source, with_mtp=mtp_layers_in(shards.shapes) > 0)
     weights.mapping.check_fits(shards.shapes, "The model")
-    for entry in weights.mapping.entries(weights.naming, stored=shards.shapes):
+    for entry in as_stored(weights.mapping.entries(weights.naming, stored=shards.shapes)):
         if pieces := shards.pieces[entry.key, entry.place]:
             whole = weights.read(entry)
             for piece, region, _ in pieces:
@@ -62,7 +66,7 @@ def save_hf(
     overwrite: bool = False,
 ) -> None:
     """Rank 0 writes a folder for `from_pretrained`. `like` gives the config and tokenizer."""
-    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.common.language_module.language_module import LanguageModule
 
     for chunk in _chunks(model):
         # With this option, other ranks' updates would arrive only in the next forward pass.
@@ -71,10 +75,10 @@ def save_hf(
     shards, limit = _Shards(model), hf_files.parse_size(max_shard_size)
 
     def write(read: Callable[[Entry], Tensor]) -> None:
-        template = Template(like)
+        template = Template(like, shards.shapes)
         template.mapping.check_fits(shards.shapes, "The model")
         for part in _chunks(model)[0].modules():
-            if isinstance(part, GPTModel):
+            if isinstance(part, LanguageModule) and hasattr(part, "position_embedding_type"):
                 training_flags.check_built(part, template.mapping.architecture)
         with new_folder(out, overwrite, template.inputs) as folder:
             template.write(read, shards.dtypes, folder, limit)

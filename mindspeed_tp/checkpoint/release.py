@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.futures import Future
 
 from mindspeed_tp.checkpoint.torch_dist import TRACKER, chunk_of
-from mindspeed_tp.hf.mapping import Entry
+from mindspeed_tp.hf.entry import Entry, as_stored
 
 
 def write(
@@ -47,9 +47,11 @@ def write(
 
 def _extra_states(entry: Entry) -> Iterator[str]:
     """Yields the keys of the empty `_extra_state`s that stock's loader needs for TE's modules."""
-    if not (entry.key.startswith("decoder.") and entry.key.endswith(".weight")):
+    if not (entry.key.startswith(("decoder.", "mtp.")) and entry.key.endswith(".weight")):
         return
     module = entry.key.removesuffix(".weight")
+    if module == "decoder.final_norm":  # Unlike a GPT, a hybrid also stores its output layer's.
+        yield "output_layer._extra_state/shard_0_1"
     place, stack = (".".join(map(str, each)) for each in (entry.place or (0,), entry.stack or (1,)))
     for each in dict.fromkeys([module, module.replace(".linear_proj", ".core_attention")]):
         yield f"{each}._extra_state/shard_{place}_{stack}"
@@ -62,7 +64,9 @@ class _OneAtATime(dcp.DefaultSavePlanner):
         self, entries: list[Entry], dtypes: dict[str, torch.dtype], read: Callable[[Entry], Tensor]
     ) -> None:
         super().__init__()
-        self._entries = {MetadataIndex(each.key, chunk_of(each).offsets): each for each in entries}
+        parts = as_stored(entries)
+        self._entries = {MetadataIndex(each.key, chunk_of(each).offsets): each for each in parts}
+        self._empty_keys = [key for entry in entries for key in _extra_states(entry)]
         self._dtypes, self._read = dtypes, read
         self._empty_state = io.BytesIO()
         torch.save([None], self._empty_state)
@@ -73,8 +77,8 @@ class _OneAtATime(dcp.DefaultSavePlanner):
             properties = TensorProperties(self._dtypes[entry.key])
             data = TensorWriteData(chunk_of(entry), properties, Size(entry.stack + entry.shape))
             items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-        empty = (key for entry in self._entries.values() for key in _extra_states(entry))
-        items += [dcp.WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in empty]
+        empty = map(MetadataIndex, self._empty_keys)
+        items += [dcp.WriteItem(index, WriteItemType.BYTE_IO) for index in empty]
         return dcp.SavePlan(items, planner_data={})
 
     def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[Any, dcp.Metadata]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from mindspeed_tp.checkpoint.folders import new_folder
 from mindspeed_tp.checkpoint.torch_dist import TRACKER
 from mindspeed_tp.hf import hub
-from mindspeed_tp.hf.model import NAMING
+from mindspeed_tp.hf.naming import NAMING
 
 TEMPLATE_FOLDER = "huggingface"
 

@@ -18,7 +18,7 @@ from torch import Size, Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from mindspeed_tp.hf.mapping import Entry
+from mindspeed_tp.hf.entry import Entry
 from mindspeed_tp.hf.tensors import stacked_axes
 
 TRACKER = "latest_checkpointed_iteration.txt"

@@ -12,29 +12,23 @@ from typing import Any
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.extras import Extras
 from mindspeed_tp.hf.architecture import Architecture
+from mindspeed_tp.hf.families import nemotron
 from mindspeed_tp.hf.options import ONLY_IF_GIVEN, OPTIONS, Role, as_text, flag_of, names_in_args
 
 #: The features that no supported family has: the name in `args`, and the value that means "off".
 #: None means "off" too.
 REFUSED: dict[str, object] = {
     # Activations
-    "squared_relu": False,
     "use_grouped_gemm_for_dense_mlp": False,  # It takes gate and up rows as interleaved.
     "activation_func_tanh_clamp_scale": None,
     "activation_func_tanh_clamp_scale_linear": None,
     # Attention
     "qk_l2_norm": False,
-    "attention_output_gate": False,
-    "experimental_attention_variant": None,
     # The residual stream
     "use_mup": False,
     "enable_mhc_connections": False,
     "wide_residual_num_streams": None,
     # Other layers
-    "mtp_num_layers": 0,
-    "is_hybrid_model": False,
-    "hybrid_layer_pattern": None,
-    "hybrid_override_pattern": None,
     "heterogeneous_layers_config_path": None,
     "heterogeneous_layers_config_encoded_json": None,
     # A model that the flags do not describe
@@ -44,7 +38,6 @@ REFUSED: dict[str, object] = {
 }
 REFUSED_WITH_EXPERTS: dict[str, object] = {
     "moe_apply_probs_on_input": False,
-    "moe_latent_size": None,
     "moe_num_hash_layers": 0,
     "moe_shortcut_connection": False,
     # These interleave gate and up rows.
@@ -54,6 +47,7 @@ REFUSED_WITH_EXPERTS: dict[str, object] = {
 #: Load balancing by anything but a loss changes the chosen experts, also in inference.
 BALANCING = "moe_router_load_balancing_type"
 _BY_A_LOSS = {"aux_loss", "seq_aux_loss", "global_aux_loss", "none"}
+_HYBRID_SPECS = (nemotron.SPEC, "megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec")
 
 
 def check(args: Any, model: Architecture, holder: str) -> None:
@@ -76,18 +70,18 @@ def check(args: Any, model: Architecture, holder: str) -> None:
 
 
 def check_built(gpt: Any, model: Architecture) -> None:
-    """Raises unless the options of the `GPTModel` and its config match `model`."""
+    """Raises unless the options of the model and of its config match `model`."""
     rope = getattr(gpt, "rotary_pos_emb", None)
     kept = vars(gpt.config) | {
         "position_embedding_type": gpt.position_embedding_type,
-        "rotary_base": gpt.rotary_base,
-        "rope_scaling": gpt.rotary_scaling,
+        "rotary_base": getattr(gpt, "rotary_base", None),  # A hybrid keeps none of these.
+        "rope_scaling": getattr(gpt, "rotary_scaling", None),
         "seq_len_interpolation_factor": getattr(rope, "seq_len_interpolation_factor", None),
     }
     if gpt.config.multi_latent_attention:
         kept["rotary_base"] = gpt.config.rotary_base
     else:
-        kept["rotary_percent"] = gpt.rotary_percent
+        kept["rotary_percent"] = getattr(gpt, "rotary_percent", None)
     if kept.get("yarn_rotary_scaling_factor"):  # With --partial-yarn, the model says "rope".
         kept["position_embedding_type"] = "yarn"
     names = (name for name in OPTIONS if name in kept)
@@ -123,6 +117,8 @@ def _extras_of(args: Any) -> Extras:
 def _unsupported_flags(args: Any, model: Architecture) -> list[str]:
     refused = REFUSED | REFUSED_WITH_EXPERTS if model.sizes.shape.experts else REFUSED
     used = [name for name, off in refused.items() if getattr(args, name, None) not in (None, off)]
+    if "spec" in used and model.sizes.pattern and " ".join(args.spec) in _HYBRID_SPECS:
+        used.remove("spec")
     kinds = getattr(args, BALANCING, None) or []
     if model.sizes.shape.experts and set([kinds] if isinstance(kinds, str) else kinds) - _BY_A_LOSS:
         used.append(BALANCING)

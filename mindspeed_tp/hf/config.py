@@ -126,8 +126,8 @@ class Config:
         """Returns the error for a model with a `feature` that `plan` cannot count."""
         return UnsupportedError(
             f"{self.file} describes a model with {feature}, which plan cannot count. It covers "
-            "dense models whose layers are all alike, and the best-known mixtures of experts. "
-            "For other experts or latent attention, give Megatron's flags."
+            "dense models whose layers are all alike, and the families that import-hf takes. "
+            "For another model, give Megatron's flags."
         )
 
     def _whole_number(self, key: str, limit: int) -> int:

@@ -4,72 +4,33 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.hf import completion, norm_keys, published, sizes, tensors
+from mindspeed_tp.hf import completion, norm_keys, published, size_keys, tensors
 from mindspeed_tp.hf.architecture import Architecture
 from mindspeed_tp.hf.config import Config
+from mindspeed_tp.hf.entry import Entry, as_stored
 from mindspeed_tp.hf.families import FAMILIES
 from mindspeed_tp.hf.families.family import EXPERT, Family
-from mindspeed_tp.hf.tensors import EXPERTS, LAYERS, OUTPUT, WORDS, Shapes, require_shapes
-from mindspeed_tp.hf.transforms import SAME, Transform
-from mindspeed_tp.layout import ModelShape
+from mindspeed_tp.hf.naming import LM_HEAD, Naming
+from mindspeed_tp.hf.tensors import (
+    EXPERTS,
+    LAYERS,
+    MTP_LAYERS,
+    OUTPUT,
+    WORDS,
+    Shapes,
+    require_shapes,
+)
+from mindspeed_tp.hf.transforms import SAME
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.limits import require_at_most
 
-LM_HEAD = "lm_head.weight"
 _MAX_ELEMENTS = 2**48  # In one tensor. Far beyond it, torch's count of bytes overflows.
 _MAX_EXPERTS = 500_000  # In all layers together.
-
-
-class Naming(NamedTuple):
-    """Which of its family's naming conventions a model's files follow."""
-
-    #: Whether the names start with `Family.base`.
-    base: bool = True
-    #: Whether a tied output layer is stored too.
-    tied_copy: bool = False
-    #: Whether one tensor holds all experts of a layer.
-    fused_experts: bool = False
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One layer's (or one expert's) part of a Megatron tensor, with its Hugging Face tensors."""
-
-    #: The key in a checkpoint.
-    key: str
-    #: The numbers of layers and of experts that the key stacks along its leading axes.
-    stack: tuple[int, ...]
-    #: This entry's index along those axes.
-    place: tuple[int, ...]
-    shape: tuple[int, ...]
-    #: The Hugging Face tensors that it is made from.
-    names: tuple[str, ...]
-    #: The expert's index in those tensors, if they hold all experts of the layer.
-    row: int | None
-    transform: Transform = field(compare=False)
-    model: ModelShape = field(compare=False)
-
-    def split(self, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        return zip(self.names, self.transform.split(tensor, self.model), strict=True)
-
-    def hf_shapes(self) -> Shapes:
-        experts = () if self.row is None else self.stack[-1:]
-        shapes = _split_shapes(self.transform, self.shape, self.model)
-        return {name: (*experts, *shape) for name, shape in zip(self.names, shapes, strict=True)}
-
-
-@lru_cache
-def _split_shapes(transform: Transform, shape: tuple[int, ...], model: ModelShape) -> list[Any]:
-    return [part.shape for part in transform.split(torch.empty(shape, device="meta"), model)]
 
 
 @dataclass(frozen=True)
@@ -83,51 +44,99 @@ class Mapping:
 
     @classmethod
     def of(cls, written: dict[str, Any]) -> Mapping:
+        """Returns the mapping without multi-token prediction, which only the tensors can show."""
         trimmed = published.trimmed_config(written)
         family, config = _family_of(trimmed), completion.completed(trimmed)
-        model = sizes.read(config, sizes.KEYS[trimmed["model_type"]])
+        model = size_keys.read(config, size_keys.KEYS[trimmed["model_type"]])
         if model.shape.heads % model.shape.groups:
             heads = model.shape.heads
             raise config.unsupported("num_key_value_heads", f"a divisor of its {heads} heads")
+        for mixer in model.shape.mixers:
+            mixer.check()
         architecture = Architecture.of(model, family.read(config, model))
         completion.refuse_unread_fields(config, trimmed["model_type"])
         _require_within_limits(architecture)
-        return cls(family, architecture, trimmed)
+        return cls(family, architecture, trimmed).with_mtp(0)
 
-    def entries(self, naming: Naming, stored: Collection[str] | None = None) -> list[Entry]:
+    def with_mtp(self, layers: int) -> Mapping:
+        """Returns the mapping with that many depths of multi-token prediction."""
+        mtp = self.family.mtp
+        if layers and (mtp is None or (layers > 1 and mtp.has_one_depth)):
+            raise UnsupportedError(
+                f"The model has mtp_num_layers={layers}, but {self.family.title} has a place for "
+                f"{'one layer' if mtp else 'no layer'} of multi-token prediction. Train with "
+                "fewer, or keep the model in Megatron."
+            )
+        count = {mtp.key: layers} if mtp and mtp.key and (layers or mtp.key in self.config) else {}
+        architecture = self.architecture.with_mtp(layers)
+        return replace(self, architecture=architecture, config=self.config | count)
+
+    def entries(self, naming: Naming, stored: Collection[str] = ()) -> list[Entry]:
         """Lists all entries in the model's order, under the keys in `stored` or else TE's."""
-        model = self.architecture
-        kinds = model.sizes.fields.get("moe_layer_freq", [0] * model.sizes.layers)
-        stacks = len(set(kinds)) == 1
-        if stored is not None:
-            stacks = stacks and not any(map(tensors.names_its_layer, stored))
-        base, entries = self.family.base if naming.base else "", []
+        model, base, entries = self.architecture, naming.prefix(self.family), []
+        sizes = model.sizes
         for key, shape in tensors.outside_the_layers(model).items():
             head = (LM_HEAD,), SAME
             names, transform = head if key == OUTPUT else self.family.sources(key, base, True)
-            entries.append(Entry(key, (), (), shape, names, None, transform, model.sizes.shape))
-        for layer, kind in enumerate(kinds):
-            entries += self._of_layer(layer, bool(kind), stacks, naming, stored or ())
+            entries.append(Entry(key, (), (), shape, names, None, transform, sizes.shape))
+        are_alike = len(set(sizes.kinds)) == 1 and not (sizes.pattern or sizes.shape.mixers)
+        stacks = are_alike and not any(map(tensors.names_its_layer, stored))
+        for number, kind in enumerate(sizes.kinds):
+            key = LAYERS if stacks else f"{LAYERS}{number}."
+            prefix = f"{base}{self.family.layer}.{number}."
+            found = self._of_layer(kind, key, prefix, naming.fused_experts, stored)
+            entries += (each.stacked(number, sizes.layers) if stacks else each for each in found)
+        for depth in range(sizes.mtp_layers):
+            entries += self._of_mtp(depth, naming, stored)
         return entries
 
+    def copies(self, naming: Naming) -> dict[str, str]:
+        """Maps each Hugging Face tensor that only repeats another one to Megatron's key for it."""
+        found, sizes = {LM_HEAD: WORDS} if naming.tied_copy else {}, self.architecture.sizes
+        for depth in range(0 if naming.no_mtp_copies else sizes.mtp_layers):
+            assert self.family.mtp
+            first, *_ = self._mtp_prefixes(depth, naming)
+            for name, key in self.family.mtp.copies.items():
+                found[first + name] = WORDS if sizes.tied else key
+        return found
+
+    def _mtp_prefixes(self, depth: int, naming: Naming) -> list[str]:
+        """Returns how the Hugging Face names of each layer in this depth start."""
+        family, sizes = self.family, self.architecture.sizes
+        stem, count = "mtp.layers", len(sizes.mtp_kinds)
+        first = depth * count
+        if family.mtp and family.mtp.follows_the_layers:
+            stem, first = naming.prefix(family) + family.layer, first + sizes.layers
+        return [f"{stem}.{first + number}." for number in range(count)]
+
+    def _of_mtp(self, depth: int, naming: Naming, stored: Collection[str]) -> Iterator[Entry]:
+        assert self.family.mtp
+        sizes, key = self.architecture.sizes, f"{MTP_LAYERS}{depth}."
+        prefixes = self._mtp_prefixes(depth, naming)
+        for name, shape in tensors.around_an_mtp_layer(self.architecture).items():
+            module = self.family.mtp.modules[name.removesuffix(".weight")]
+            names = (f"{module.format(first=prefixes[0], last=prefixes[-1])}.weight",)
+            yield Entry(key + name, (), (), shape, names, None, SAME, sizes.shape)
+        for number, (kind, prefix) in enumerate(zip(sizes.mtp_kinds, prefixes, strict=True)):
+            inner = f"mtp_model_layer.layers.{number}." if sizes.pattern else "transformer_layer."
+            yield from self._of_layer(kind, key + inner, prefix, naming.fused_mtp_experts, stored)
+
     def _of_layer(
-        self, layer: int, has_experts: bool, stacks: bool, naming: Naming, stored: Collection[str]
+        self, kind: str, stem: str, prefix: str, fused_experts: bool, stored: Collection[str]
     ) -> Iterator[Entry]:
-        model, family = self.architecture, self.family
-        prefix = f"{family.base if naming.base else ''}{family.layer}.{layer}."
-        stack, place = ((model.sizes.layers,), (layer,)) if stacks else ((), ())
-        for name, shape in tensors.in_a_layer(model, has_experts).items():
-            key = tensors.as_te_stores(name, model, has_experts)
-            key = norm_keys.as_stored(LAYERS + key if stacks else f"{LAYERS}{layer}.{key}", stored)
-            names, transform = family.sources(name, prefix, naming.fused_experts)
-            rest = transform, model.sizes.shape
+        """Its keys start with `stem` in Megatron, and its names with `prefix` in Hugging Face."""
+        model = self.architecture
+        for name, shape in tensors.in_a_layer(model, kind).items():
+            key = norm_keys.as_stored(stem + tensors.as_te_stores(name, model, kind), stored)
+            names, transform = self.family.sources(name, prefix, fused_experts)
+            rest = transform, model.sizes.shape, tensors.sections_of(name, model)
             if not name.startswith(EXPERTS):
-                yield Entry(key, stack, place, shape, names, None, *rest)
+                yield Entry(key, (), (), shape, names, None, *rest)
                 continue
             for expert in range(count := model["num_moe_experts"]):
                 own = tuple(each.replace(EXPERT, str(expert)) for each in names)
                 row = expert if own == names else None
-                yield Entry(key, (*stack, count), (*place, expert), shape, own, row, *rest)
+                yield Entry(key, (count,), (expert,), shape, own, row, *rest)
 
     def check_fits(self, shapes: Shapes, holder: str, multiple: int = 128) -> None:
         """Raises unless `shapes`, Megatron's unsplit shapes by key, are those of this config.
@@ -135,7 +144,8 @@ class Mapping:
         The vocabulary may be padded as Megatron pads it with `multiple` at some TP size.
         `holder` names the checkpoint or model in the error.
         """
-        expected = {each.key: each.stack + each.shape for each in self.entries(Naming(), shapes)}
+        entries = as_stored(self.entries(Naming(), shapes))
+        expected = {each.key: each.stack + each.shape for each in entries}
         paddings = {
             round_up(expected[WORDS][0], unit * ranks)
             for unit in (1, multiple)
@@ -167,6 +177,8 @@ def _family_of(config: dict[str, Any]) -> Family:
 def _require_within_limits(model: Architecture) -> None:
     experts = model.sizes.expert_layers * (model["num_moe_experts"] or 0)
     require_at_most(_MAX_EXPERTS, experts, "config.json's number of experts in all layers")
-    shapes = tensors.outside_the_layers(model) | tensors.in_a_layer(model, False)
-    for key, shape in (shapes | tensors.in_a_layer(model, experts > 0)).items():
+    shapes = tensors.outside_the_layers(model)
+    for kind in dict.fromkeys(model.sizes.kinds):
+        shapes |= tensors.in_a_layer(model, kind)
+    for key, shape in shapes.items():
         require_at_most(_MAX_ELEMENTS, math.prod(shape), f"In config.json, the size of {key}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -17,12 +17,13 @@ from tqdm import tqdm
 
 from mindspeed_tp import environment
 from mindspeed_tp.hf import companions, hf_files, hub, published
-from mindspeed_tp.hf.mapping import LM_HEAD, Entry, Mapping, Naming
+from mindspeed_tp.hf.entry import Entry
+from mindspeed_tp.hf.mapping import Mapping
+from mindspeed_tp.hf.naming import LM_HEAD, NAMING, Naming
 from mindspeed_tp.hf.tensor_files import DTYPES, Header, Stored, Writer, tensors_in
-from mindspeed_tp.hf.tensors import WORDS, require_shapes
+from mindspeed_tp.hf.tensors import WORDS, mtp_layers_in, require_shapes
 
-NAMING, _BUFFERS = "mindspeed_tp_naming.json", "buffers.safetensors"
-_NAMING_FORMAT = 1
+_BUFFERS = "buffers.safetensors"
 # Constants that older files store beside the weights.
 _BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 
@@ -34,7 +35,7 @@ def progress_in_bytes(title: str, total: int) -> tqdm:
 class Source:
     """A model's weights, checked against its config before any is read."""
 
-    def __init__(self, source: str | Path) -> None:
+    def __init__(self, source: str | Path, with_mtp: bool = True) -> None:
         config_file = hub.config_file(str(source))
         written = hub.read_json(config_file)
         self.mapping = Mapping.of(written)
@@ -44,7 +45,7 @@ class Source:
         #: Every file that is read.
         self.inputs = [config_file, *files, *index, *companions.find(self.folder)]
         stored = tensors_in(files)
-        kept, self._left_out = published.kept_tensors(stored, written, sizes.layers)
+        kept, self._left_out = published.kept_tensors(stored, written)
         self._weights = {name: stored[as_stored] for name, as_stored in kept.items()}
         self._buffers = {
             name: self._weights.pop(name)
@@ -52,28 +53,45 @@ class Source:
             # A shared expert of no width has empty tensors.
             if _BUFFER.fullmatch(name) or not self._weights[name].header.nbytes
         }
-        self.naming = Naming(
-            base=any(name.startswith(self.mapping.family.base) for name in kept),
-            tied_copy=sizes.tied and LM_HEAD in kept,
-            fused_experts=any(name.endswith(".experts.down_proj") for name in kept),
-        )
+        self._last_joined: tuple[tuple[str, ...], Tensor] | None = None
+        mtp = published.mtp_prefixes(kept, sizes.layers)
+        headers = _headers(self._weights)
+        self.naming = Naming.of(headers, self.mapping.family, sizes.tied, mtp)
+        self._check(self.mapping, {name for name in headers if not name.startswith(mtp)})
+        if mtp and (why_not := self._add_mtp() if with_mtp else "which the model lacks"):
+            self._left_out.append(f"multi-token prediction ({'*, '.join(mtp)}*), {why_not}")
+            self._buffers = {k: each for k, each in self._buffers.items() if not k.startswith(mtp)}
+            self.naming = self.naming._replace(fused_mtp_experts=False, no_mtp_copies=False)
         self.entries = self.mapping.entries(self.naming)
-        self._check()
 
-    def _check(self) -> None:
-        for name, stored in self._weights.items():
-            if stored.header.dtype not in DTYPES:
-                raise published.quantised(f"{name} is {stored.header.dtype}")
-        expected = {name: shape for e in self.entries for name, shape in e.hf_shapes().items()}
-        found = {name: stored.header.shape for name, stored in self._weights.items()}
-        words = next(entry for entry in self.entries if entry.key == WORDS)
-        if self.naming.tied_copy:
-            expected[LM_HEAD] = words.shape
+    def _add_mtp(self) -> str | None:
+        """Adds the stored depths to the mapping, or says why Megatron cannot have them."""
+        depths = sum(name.endswith((".eh_proj.weight", "mtp.fc.weight")) for name in self._weights)
+        try:
+            self._check(mapping := self.mapping.with_mtp(depths), self._weights)
+        except ValueError as error:
+            return f"which is not converted: {str(error).rstrip('.')}"
+        self.mapping = mapping
+        return None
+
+    def _check(self, mapping: Mapping, names: Iterable[str]) -> None:
+        """Raises unless the tensors `names` are just those of `mapping`."""
+        headers = {name: self._weights[name].header for name in names}
+        for name, header in sorted(headers.items()):
+            if header.dtype not in DTYPES:
+                raise published.quantised(f"{name} is {header.dtype}")
+        entries = mapping.entries(self.naming)
+        expected = {name: shape for e in entries for name, shape in e.hf_shapes().items()}
+        copies = _copies(mapping, self.naming, entries)
+        expected |= {name: entry.shape for name, entry in copies.items()}
+        found = {name: header.shape for name, header in headers.items()}
         require_shapes(found, expected, f"{self.folder} does not fit its config.json")
-        if self.naming.tied_copy and not self._weights[LM_HEAD].read().equal(self.read(words)):
-            raise ValueError(
-                f"{LM_HEAD} differs from the embedding: set tie_word_embeddings to false."
-            )
+        for name, entry in copies.items():
+            if not self._weights[name].read().equal(self.read(entry)):
+                original = "the embedding: set tie_word_embeddings to false"
+                raise ValueError(
+                    f"{name} differs from {original if name == LM_HEAD else entry.names[0]}."
+                )
 
     def warn_of_left_out_parts(self) -> None:
         if self._left_out:
@@ -87,10 +105,20 @@ class Source:
         """Returns, for each Megatron key, a dtype that holds all of its tensors exactly."""
         by_key: dict[str, set[torch.dtype]] = defaultdict(set)
         for entry in self.entries:
-            by_key[entry.key] |= {DTYPES[self._weights[n].header.dtype] for n in entry.names}
+            stored = {DTYPES[self._weights[name].header.dtype] for name in entry.names}
+            for part in entry.parts():
+                by_key[part.key] |= {torch.float64} if entry.transform.computes else stored
         return {key: reduce(torch.promote_types, dtypes) for key, dtypes in by_key.items()}
 
     def read(self, entry: Entry) -> Tensor:
+        if entry.start is None:
+            return self._joined(entry)
+        # A tensor's sections are asked for one after the other.
+        if self._last_joined is None or self._last_joined[0] != entry.names:
+            self._last_joined = entry.names, self._joined(entry)
+        return self._last_joined[1].narrow(0, entry.start, entry.shape[0]).clone()
+
+    def _joined(self, entry: Entry) -> Tensor:
         parts = [self._weights[name].read(entry.row) for name in entry.names]
         return entry.transform.join(parts, entry.model)
 
@@ -99,10 +127,7 @@ class Source:
         folder.mkdir()
         companions.copy(self.folder, folder)
         _write_config(self.mapping.config, folder)
-        naming = {"format": _NAMING_FORMAT, **self.naming._asdict()}
-        if not self.naming.fused_experts:  # Omitted, so that the file equals older imports'.
-            del naming["fused_experts"]
-        (folder / NAMING).write_text(json.dumps(naming))
+        self.naming.write(folder)
         if self._buffers:
             _copy(self._buffers, Writer({folder / _BUFFERS: _headers(self._buffers)}))
 
@@ -110,19 +135,15 @@ class Source:
 class Template:
     """The config, tokenizer and tensor names that an export copies."""
 
-    def __init__(self, like: str | Path) -> None:
+    def __init__(self, like: str | Path, keys: Iterable[str]) -> None:
+        """`keys` are those of Megatron's model, and show whether it has multi-token prediction."""
         config_file = hub.config_file(str(like))
-        self.mapping = Mapping.of(hub.read_json(config_file))
+        self.mapping = Mapping.of(hub.read_json(config_file)).with_mtp(mtp_layers_in(keys))
         self.folder = hf_files.locate(like, weights=False)
         naming_file, buffers = self.folder / NAMING, self.folder / _BUFFERS
         #: Every file that is read, if it exists.
         self.inputs = [config_file, naming_file, buffers, *companions.find(self.folder)]
-        naming = hub.read_json(naming_file) if naming_file.is_file() else {}
-        if naming.get("format", _NAMING_FORMAT) != _NAMING_FORMAT:
-            raise ValueError(f"{naming_file} needs a newer mindspeed-tp.")
-        self._naming = Naming(
-            **{name: bool(naming[name]) for name in naming.keys() & Naming._fields}
-        )
+        self._naming = Naming.read(self.folder)
         self._buffers = tensors_in([buffers] if buffers.is_file() else [])
 
     def write(
@@ -134,14 +155,20 @@ class Template:
     ) -> None:
         """Writes the Hugging Face model into `folder`.
 
-        `read` returns an entry's unsplit tensor, of shape `entry.shape`, so without vocabulary
-        padding. `dtypes` has the dtype of each Megatron key. `max_shard_size` is in bytes.
+        `read` returns the unsplit tensor of an entry or of a section, without vocabulary padding.
+        `dtypes` has the dtype of each Megatron key. `max_shard_size` is in bytes.
         """
         entries = self.mapping.entries(self._naming, stored=dtypes)
-        if self._naming.tied_copy:
-            entries.append(replace(next(e for e in entries if e.key == WORDS), names=(LM_HEAD,)))
+        copies = _copies(self.mapping, self._naming, entries)
+        entries += [replace(entry, names=(name,)) for name, entry in copies.items()]
+
+        def dtype_of(entry: Entry) -> torch.dtype:
+            if not entry.transform.computes:
+                return dtypes[entry.parts()[0].key]
+            return torch.float32 if self._naming.float32_gated_norm else dtypes[WORDS]
+
         headers = {
-            name: Header.of(dtypes[entry.key], shape)
+            name: Header.of(dtype_of(entry), shape)
             for entry in entries
             for name, shape in entry.hf_shapes().items()
         }
@@ -150,8 +177,9 @@ class Template:
         )
         with progress_in_bytes("Exporting", sum(each.nbytes for each in headers.values())) as bar:
             for entry in entries:
-                for name, tensor in entry.split(read(entry)):
-                    writer.write(name, tensor, entry.row)
+                whole = torch.cat(list(map(read, entry.parts()))) if entry.sections else read(entry)
+                for name, part in entry.split(whole):
+                    writer.write(name, tensor := part.to(dtype_of(entry)), entry.row)
                     bar.update(tensor.nbytes)
         _copy(self._buffers, writer)
         companions.copy(self.folder, folder)
@@ -159,6 +187,11 @@ class Template:
         fields = [name for name in ("dtype", "torch_dtype") if name in config]
         dtype = str(dtypes[WORDS]).removeprefix("torch.")
         _write_config(config | dict.fromkeys(fields, dtype), folder)
+
+
+def _copies(mapping: Mapping, naming: Naming, entries: list[Entry]) -> dict[str, Entry]:
+    keys = mapping.copies(naming).items()
+    return {name: next(each for each in entries if each.key == key) for name, key in keys}
 
 
 def _headers(tensors: dict[str, Stored]) -> dict[str, Header]:

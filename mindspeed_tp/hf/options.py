@@ -59,11 +59,13 @@ OPTIONS = {
     "share_embeddings_and_output_weights": _shape(True, "untie-embeddings-and-output-weights"),
     "swiglu": _shape(False),
     "quick_geglu": _maths(False),
+    "squared_relu": _maths(False),
     "glu_linear_offset": _maths(0),
     "activation_func_clamp_value": _maths(),
     "add_bias_linear": _shape(True, "disable-bias-linear"),
     "add_qkv_bias": _shape(False),
     "qk_layernorm": _shape(False),
+    "attention_output_gate": _shape(False),
     "normalization": _shape("LayerNorm"),
     "layernorm_epsilon": _maths(1e-5, "norm-epsilon", "norm_epsilon layernorm_epsilon"),
     "layernorm_zero_centered_gamma": _maths(
@@ -118,9 +120,30 @@ OPTIONS = {
         mscale=_maths(1),
     ),
     **_of_part(
+        "gdn",
+        experimental_attention_variant=_shape(),
+        linear_attention_freq=_shape()._replace(each_nth=0),
+        linear_conv_kernel_dim=_shape(),
+        linear_num_key_heads=_maths(16),
+        linear_num_value_heads=_shape(),
+        linear_key_head_dim=_shape(),
+        linear_value_head_dim=_shape(),
+    ),
+    "spec": _shape(),
+    "hybrid_override_pattern": _shape(),
+    **_of_part(
+        "mamba",
+        mamba_num_heads=_shape(),
+        mamba_num_groups=_maths(8),
+        mamba_head_dim=_shape(),
+        mamba_state_dim=_shape(),
+    ),
+    "mtp_num_layers": _shape(),
+    **_of_part(
         "experts",
         num_moe_experts=_shape(None, "num-experts", "num_experts"),
         moe_ffn_hidden_size=_shape(),
+        moe_latent_size=_shape(),
         moe_layer_freq=_shape(1),
         moe_shared_expert_intermediate_size=_shape(),
         moe_shared_expert_gate=_shape(False),
@@ -160,7 +183,9 @@ def as_words(name: str, value: Any) -> list[str]:
     flags = [f"--{flag}" for flag in (OPTIONS[name].flag or flag_of(name)).split()]
     if isinstance(value, bool):
         return [] if value == OPTIONS[name].default else flags
-    return [*flags, as_text(value)]
+    if (text := as_text(value)).startswith("-"):  # A pattern may start so, as a flag does.
+        return [f"{flags[0]}={text}"]
+    return [*flags, *text.split()]
 
 
 def as_text(value: Any) -> str:
@@ -174,6 +199,8 @@ def pattern(name: str, kinds: list[int]) -> int | list[int] | None:
     option = OPTIONS[name]
     period = kinds.index(option.each_nth) + 1 if option.each_nth in kinds else 0
     if option.canonical(period, len(kinds)) != kinds:
+        return kinds
+    if not period and option.default is None:
         return kinds
     # Megatron takes a period of layers without RoPE only if it divides the number of layers.
     return kinds if period and name == "no_rope_freq" and len(kinds) % period else period or None

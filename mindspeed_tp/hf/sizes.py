@@ -1,24 +1,21 @@
-"""Reads a model's sizes from its Hugging Face config, for both `plan` and the conversions.
-
-This module imports neither torch nor transformers. If the config leaves out a size that only
-transformers knows, `read` raises `MissingKeyError`, and `completion.py` can fill it in.
-"""
+"""The sizes of a whole model, which `plan` counts and the conversions check."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
+from operator import add
 from types import SimpleNamespace
 from typing import Any
 
-from mindspeed_tp.hf.config import Config
-from mindspeed_tp.layout import ModelShape, cost, limits
+from mindspeed_tp.layout import ModelShape, cost, patterns
 from mindspeed_tp.layout.cost import WeightCounts
 
 #: Whether the output layer uses the embedding's weight, in Hugging Face's words and in Megatron's.
 TIED, TIED_FIELD = "tie_word_embeddings", "share_embeddings_and_output_weights"
-_GROUPS, _HEAD_SIZE, _TOP_K = "num_key_value_heads", "head_dim", "num_experts_per_tok"
+#: The field for a hybrid's pattern, under the name that every release of Megatron takes.
+PATTERN = "hybrid_override_pattern"
 
 
 @dataclass(frozen=True)
@@ -31,10 +28,44 @@ class ModelSizes:
     other_parameters: int = 0
     #: A sentence for each thing that the input left open and that was assumed.
     assumed: tuple[str, ...] = ()
+    #: In a hybrid, the symbols of one depth of multi-token prediction.
+    mtp_pattern: str = ""
 
     @cached_property
     def shape(self) -> ModelShape:
-        return ModelShape.of_config(SimpleNamespace(**self.fields), 1, self.fields["vocab_size"])
+        config = SimpleNamespace(**self.fields)
+        return ModelShape.of_config(config, 1, config.vocab_size).in_pattern(config, self.pattern)
+
+    @property
+    def pattern(self) -> str:
+        """The pattern of a `HybridModel`, or "" for a `GPTModel`."""
+        return self.fields.get(PATTERN, "")
+
+    @cached_property
+    def kinds(self) -> list[str]:
+        """Each layer's blocks, as symbols of `patterns`. A GPT's layer has two, such as `*E`."""
+        if self.pattern:
+            return list(self.pattern.partition(patterns.MTP)[0].replace("|", ""))
+        none = [0] * self.layers
+        has_mixer = self.fields.get("linear_attention_freq", none)
+        first = (patterns.GATED_DELTA_NET if each else patterns.ATTENTION for each in has_mixer)
+        has_experts = self.fields.get("moe_layer_freq", none)
+        second = (patterns.EXPERTS if each else patterns.MLP for each in has_experts)
+        return list(map(add, first, second))
+
+    @property
+    def mtp_layers(self) -> int:
+        return self.fields.get("mtp_num_layers") or 0
+
+    @property
+    def mtp_kinds(self) -> list[str]:
+        """The layers in one depth of multi-token prediction. A GPT repeats its last one."""
+        return list(self.mtp_pattern) if self.pattern else self.kinds[-1:]
+
+    @cached_property
+    def blocks(self) -> str:
+        """The symbols of all blocks, also of those in multi-token prediction."""
+        return "".join(self.kinds + self.mtp_kinds * self.mtp_layers)
 
     @property
     def layers(self) -> int:
@@ -50,13 +81,14 @@ class ModelSizes:
 
     @cached_property
     def expert_layers(self) -> int:
-        return sum(self.fields.get("moe_layer_freq", ()))
+        return self.blocks.count(patterns.EXPERTS)
 
     @property
     def replicated(self) -> int:
         """The number of parameters in all matrices that are never split."""
         routers = self.expert_layers * cost.router(self.shape)
-        return self.other_parameters + routers + self.layers * cost.down_projections(self.shape)
+        down = self.blocks.count(patterns.ATTENTION) * cost.down_projections(self.shape)
+        return self.other_parameters + routers + down
 
     def changed(self, **fields: Any) -> ModelSizes:
         return replace(self, fields=self.fields | fields)
@@ -80,15 +112,29 @@ class ModelSizes:
             moe_router_topk=top_k,
         )
 
+    def with_mtp(self, layers: int) -> ModelSizes:
+        """Returns a copy with that many depths of multi-token prediction."""
+        if not (layers or self.mtp_layers):
+            return self
+        model = self.changed(mtp_num_layers=layers or None)
+        if not self.pattern:
+            return model
+        depths = [self.pattern.partition(patterns.MTP)[0], *[self.mtp_pattern] * layers]
+        return model.changed(**{PATTERN: patterns.MTP.join(depths)})
+
     def assuming(self, *sentences: str) -> ModelSizes:
         return replace(self, assumed=(*self.assumed, *sentences))
 
     def dense_parameters(self, entries: WeightCounts, rank: int) -> int:
         """Counts the parameters in one TP rank's shards, without those of routed experts."""
+        by_symbol = {patterns.OF_MIXERS[axis]: each for axis, each in entries.mixers.items()} | {
+            patterns.ATTENTION: entries.attention,
+            patterns.MLP: entries.mlp,
+            patterns.EXPERTS: entries.shared_experts,
+        }
         return (
-            self.layers * entries.attention.sizes[rank]
-            + (self.layers - self.expert_layers) * entries.mlp.sizes[rank]
-            + self.expert_layers * entries.shared_experts.sizes[rank]
+            sum(self.blocks.count(symbol) * each.sizes[rank] for symbol, each in by_symbol.items())
+            + self.mtp_layers * entries.mtp_projection.sizes[rank]
             + (1 if self.tied else 2) * entries.vocabulary.sizes[rank]
         )
 
@@ -97,142 +143,3 @@ class ModelSizes:
         entries, experts = WeightCounts.of_stock(self.shape, 1), self.shape.experts
         in_experts = self.expert_layers * experts.number * entries.expert.total if experts else 0
         return self.dense_parameters(entries, 0) + in_experts
-
-
-@dataclass(frozen=True)
-class SizeKeys:
-    """The config keys under which a family states each size. Several keys are synonyms.
-
-    A size is derived if it has no key, is null, or is `optional` and absent: each head has its
-    own K/V, the heads fill the hidden size, and an ungated FFN is four times the hidden size.
-    """
-
-    hidden: tuple[str, ...] = ("hidden_size",)
-    layers: tuple[str, ...] = ("num_hidden_layers",)
-    heads: tuple[str, ...] = ("num_attention_heads",)
-    groups: tuple[str, ...] = (_GROUPS,)
-    head_size: tuple[str, ...] = (_HEAD_SIZE,)
-    ffn: tuple[str, ...] = ("intermediate_size",)
-    vocabulary: tuple[str, ...] = ("vocab_size",)
-    #: The number of rows of a learned position embedding.
-    positions: tuple[str, ...] = ()
-    gated: bool = True
-    #: The keys that published configs leave out, and that need no look-up in transformers.
-    #: An absent `TIED` means tied here, since transformers 4 saved that key only if it was false.
-    optional: tuple[str, ...] = ()
-    #: Adds the experts and latent attention, if the family has them.
-    read_experts: Callable[[Config, ModelSizes], ModelSizes] | None = None
-
-
-def read(config: Config, keys: SizeKeys) -> ModelSizes:
-    """Returns the sizes that `config` states under `keys`."""
-
-    def size(names: tuple[str, ...], derived: int | None) -> int:
-        if names and names[0] not in keys.optional:
-            config.require_key(*names)
-        return config.size(*names, default=derived)
-
-    hidden = config.size(*keys.hidden)
-    heads = config.size(*keys.heads, limit=limits.MAX_HEADS)
-    if hidden < heads and not config.gives(*keys.head_size):
-        raise ValueError(f"{config.file} has {heads} heads, but a hidden size of only {hidden}.")
-    fields = {
-        "hidden_size": hidden,
-        "num_attention_heads": heads,
-        "num_query_groups": size(keys.groups, derived=heads),
-        "kv_channels": size(keys.head_size, derived=hidden // heads),
-        "ffn_hidden_size": size(keys.ffn, derived=None if keys.gated else 4 * hidden),
-        "gated_linear_unit": keys.gated,
-        "vocab_size": config.size(*keys.vocabulary),
-        "num_layers": config.size(*keys.layers, limit=limits.MAX_LAYERS),
-    }
-    if TIED not in keys.optional:
-        config.require_key(TIED)
-    fields[TIED_FIELD] = config.switch(TIED, default=TIED in keys.optional)
-    model = ModelSizes(fields, config.size(*keys.positions) * hidden if keys.positions else 0)
-    return keys.read_experts(config, model) if keys.read_experts else model
-
-
-def _experts_in_every_layer(config: Config, model: ModelSizes) -> ModelSizes:
-    number = config.size("num_local_experts", "num_experts")
-    return model.with_experts(
-        number, model.shape.ffn, None, [1] * model.layers, config.size(_TOP_K)
-    )
-
-
-def _qwen_experts(config: Config, model: ModelSizes, has_shared: bool = False) -> ModelSizes:
-    dense, every = config.layers("mlp_only_layers"), config.size("decoder_sparse_step")
-    return model.with_experts(
-        number=config.size("num_experts", "num_local_experts"),
-        width=config.size("moe_intermediate_size"),
-        shared_width=config.count("shared_expert_intermediate_size") if has_shared else None,
-        kinds=((n + 1) % every == 0 and n not in dense for n in range(model.layers)),
-        top_k=config.size(_TOP_K),
-    )
-
-
-def _experts_after_dense_layers(config: Config, model: ModelSizes) -> ModelSizes:
-    # The model's remote code obeys this key, and transformers does not.
-    config.as_written().require("moe_layer_freq", 1, None)
-    config.require_key(_TOP_K)
-    if config["num_nextn_predict_layers"]:
-        model = model.assuming("The layers of num_nextn_predict_layers are not trained.")
-    if not config.gives(_TOP_K):
-        model = model.assuming(f"Each token is routed to 2 experts, since {_TOP_K} is not set.")
-    width, dense = config.size("moe_intermediate_size"), config.count("first_k_dense_replace")
-    return model.with_experts(
-        number=config.size("n_routed_experts", "num_local_experts", "num_experts"),
-        width=width,
-        shared_width=width * config.count("n_shared_experts"),
-        kinds=(n >= dense for n in range(model.layers)),
-        top_k=config.size(_TOP_K, default=2),
-    )
-
-
-def _latent_attention_and_experts(config: Config, model: ModelSizes) -> ModelSizes:
-    config.require_key("q_lora_rank")
-    model = model.changed(
-        multi_latent_attention=True,
-        q_lora_rank=config.size_or_null("q_lora_rank"),
-        kv_lora_rank=config.size("kv_lora_rank"),
-        qk_head_dim=config.size("qk_nope_head_dim"),
-        qk_pos_emb_head_dim=config.size("qk_rope_head_dim"),
-        v_head_dim=config.size("v_head_dim"),
-    )
-    return _experts_after_dense_layers(config, model)
-
-
-_MISTRAL = SizeKeys(optional=(_HEAD_SIZE,))
-_GPT2 = SizeKeys(
-    hidden=("n_embd", "hidden_size"),
-    layers=("n_layer", "num_hidden_layers"),
-    heads=("n_head", "num_attention_heads"),
-    groups=(),
-    head_size=(),
-    ffn=("n_inner",),
-    positions=("n_positions", "max_position_embeddings"),
-    gated=False,
-    optional=("n_inner", TIED),
-)
-
-#: By `model_type`: the families that are converted, and two more whose experts read the same way.
-KEYS = {
-    "llama": SizeKeys(optional=(_HEAD_SIZE, _GROUPS)),
-    "smollm3": SizeKeys(optional=(_HEAD_SIZE, TIED)),
-    **dict.fromkeys(["mistral", "phi3", "qwen2"], _MISTRAL),
-    **dict.fromkeys(["glm", "glm4", "qwen3"], SizeKeys()),
-    **dict.fromkeys(["gemma", "gemma2", "gemma3_text"], SizeKeys(optional=(TIED,))),
-    "gpt2": _GPT2,
-    "bloom": replace(_GPT2, hidden=("hidden_size", "n_embed"), ffn=(), positions=()),
-    "gpt_oss": SizeKeys(read_experts=_experts_in_every_layer),
-    **dict.fromkeys(["mixtral", "olmoe"], replace(_MISTRAL, read_experts=_experts_in_every_layer)),
-    "qwen2_moe": replace(_MISTRAL, read_experts=partial(_qwen_experts, has_shared=True)),
-    "qwen3_moe": replace(_MISTRAL, read_experts=_qwen_experts),
-    "glm4_moe": replace(_MISTRAL, read_experts=_experts_after_dense_layers),
-    **dict.fromkeys(
-        ["deepseek_v2", "deepseek_v3"],
-        SizeKeys(groups=(), head_size=(), read_experts=_latent_attention_and_experts),
-    ),
-}
-#: The model types that transformers knows under another name.
-ALIASES = {"kimi_k2": "deepseek_v3"}

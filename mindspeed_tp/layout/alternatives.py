@@ -6,6 +6,7 @@ from dataclasses import replace
 from math import lcm
 
 from mindspeed_tp.layout import work
+from mindspeed_tp.layout.mixers import Mixer
 from mindspeed_tp.layout.model import ModelShape
 from mindspeed_tp.layout.step import Step
 
@@ -21,7 +22,8 @@ def padded(shape: ModelShape, ranks: int) -> ModelShape:
     """
     per_group = shape.heads // shape.groups
     vocabulary = shape.vocabulary and round_up(shape.vocabulary, ranks)
-    widened = replace(shape, ffn=round_up(shape.ffn, ranks), vocabulary=vocabulary)
+    mixers = tuple(_with_more_groups(each, ranks) for each in shape.mixers)
+    widened = replace(shape, ffn=round_up(shape.ffn, ranks), vocabulary=vocabulary, mixers=mixers)
     if experts := shape.experts:
         shared = experts.shared_width and round_up(experts.shared_width, ranks)
         width = round_up(experts.width, experts.ranks)
@@ -34,8 +36,13 @@ def padded(shape: ModelShape, ranks: int) -> ModelShape:
         for groups in range(shape.groups, shape.groups + ranks)
         if groups % ranks == 0 or ranks % groups == 0
     )
-    dividing = (candidate for candidate in candidates if not candidate.uneven_sizes(ranks))
-    return min(dividing, key=lambda candidate: work.of_stock(candidate, ranks, Step(1)).total)
+    dividing = (each for each in candidates if not replace(each, mtp=False).uneven_sizes(ranks))
+    return min(dividing, key=lambda candidate: work.of_stock(candidate, ranks, Step()).total)
+
+
+def _with_more_groups(mixer: Mixer, ranks: int) -> Mixer:
+    groups = round_up(mixer.groups, ranks)
+    return mixer._replace(groups=groups, heads=mixer.heads // mixer.groups * groups)
 
 
 def largest_dividing(shape: ModelShape, ranks: int) -> int:

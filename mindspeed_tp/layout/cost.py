@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mindspeed_tp.layout import axes
-from mindspeed_tp.layout.mixers import Mixer
+from mindspeed_tp.layout.mixers import Mixer, MixerLayout
 from mindspeed_tp.layout.model import Experts, ModelLayout, ModelShape
 from mindspeed_tp.layout.split import Split
 
@@ -31,7 +31,12 @@ def kv_cost(shape: ModelShape) -> int:
 def of_mixer(mixer: Mixer, hidden: int) -> tuple[int, int]:
     """Returns the cost of a head, with its projections and its recurrence, and that of a group."""
     projections = (3 * mixer.head_size + mixer.scalars) * hidden
-    return projections + 4 * mixer.head_size * mixer.state_size, 2 * mixer.state_size * hidden
+    return projections + recurrence(mixer), 2 * mixer.state_size * hidden
+
+
+def recurrence(mixer: Mixer) -> int:
+    """Returns the cost of one head's recurrence, which is a few products with its state."""
+    return 4 * mixer.head_size * mixer.state_size
 
 
 def ffn_column_cost(shape: ModelShape) -> int:
@@ -69,6 +74,14 @@ def router(shape: ModelShape) -> int:
     return shape.hidden * (experts.number + 2 * (experts.latent_size or 0)) if experts else 0
 
 
+def _mixers_weights(layout: MixerLayout, hidden: int) -> Split:
+    sizes = zip(layout.in_proj.sizes, layout.inner.sizes, layout.shared.sizes, strict=True)
+    width = layout.mixer.convolution
+    return Split(
+        tuple(hidden * (n + inner) + width * (inner + 2 * shared) for n, inner, shared in sizes)
+    )
+
+
 class WeightCounts(NamedTuple):
     """The number of weights per rank in each block. Each weight costs a token one multiply-add."""
 
@@ -78,10 +91,14 @@ class WeightCounts(NamedTuple):
     #: The weights of one expert, over the experts' own tensor-parallel group.
     expert: Split
     vocabulary: Split
+    #: The projections and the convolution of each kind of mixer, by its axis.
+    mixers: dict[str, Split]
+    mtp_projection: Split
 
     @classmethod
     def of_layout(cls, layout: ModelLayout) -> WeightCounts:
         nothing, column = Split((0,) * layout.ranks), ffn_column_cost(layout.shape)
+        hidden = layout.shape.hidden
         return cls(
             attention=Split(projections(layout)),
             mlp=layout[axes.FFN].scaled(column),
@@ -89,7 +106,9 @@ class WeightCounts(NamedTuple):
             expert=layout.splits.get(axes.EXPERT_WIDTH, nothing).scaled(
                 expert_column_cost(layout.shape)
             ),
-            vocabulary=layout.splits.get(axes.VOCABULARY, nothing).scaled(layout.shape.hidden),
+            vocabulary=layout.splits.get(axes.VOCABULARY, nothing).scaled(hidden),
+            mixers={axis: _mixers_weights(each, hidden) for axis, each in layout.mixers.items()},
+            mtp_projection=layout.splits.get(axes.MTP, nothing).scaled(2 * hidden),
         )
 
     @classmethod
@@ -106,4 +125,11 @@ class WeightCounts(NamedTuple):
             shared_experts=Split.balanced((experts.shared_width or 0) * column, ranks),
             expert=Split.balanced(experts.width * expert_column_cost(shape), experts.ranks),
             vocabulary=Split.balanced((shape.vocabulary or 0) * shape.hidden, ranks),
+            mixers={
+                each.axis: Split.balanced(
+                    _mixers_weights(MixerLayout.equal(each, 1), shape.hidden).total, ranks
+                )
+                for each in shape.mixers
+            },
+            mtp_projection=Split.balanced(2 * shape.hidden**2 * shape.mtp, ranks),
         )

@@ -12,12 +12,15 @@ from functools import cached_property
 from math import gcd
 from typing import Any, NamedTuple
 
-from mindspeed_tp.layout import axes, patterns
+from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layout import axes, limits, patterns
 from mindspeed_tp.layout.heads import HeadLayout
 from mindspeed_tp.layout.split import Split
 
 #: The values of `experimental_attention_variant` for Gated DeltaNet. The first is from 0.20.
 GATED_DELTA_NET = ("gdn", "gated_delta_net")
+#: The width of Mamba's convolution, for which Megatron has no option.
+MAMBA_CONVOLUTION = 4
 
 
 class Mixer(NamedTuple):
@@ -33,6 +36,8 @@ class Mixer(NamedTuple):
     scalars: int
     #: Stock splits a rank's groups again, over this many context-parallel ranks.
     context_ranks: int
+    #: The width of the convolution over the heads' features and the shared vectors.
+    convolution: int = MAMBA_CONVOLUTION
 
     @classmethod
     def all_of(cls, config: Any, pattern: str = "") -> tuple[Mixer, ...]:
@@ -57,6 +62,32 @@ class Mixer(NamedTuple):
             context_ranks=getattr(config, "context_parallel_size", 1),
         )
 
+    @property
+    def name(self) -> str:
+        return self.axis.removesuffix("_heads")
+
+    @property
+    def inner(self) -> int:
+        """The features of all heads, which are the output projection's input."""
+        return self.heads * self.head_size
+
+    @property
+    def sections(self) -> dict[str, int]:
+        """The rows of the input projection, by the names under which stock stores them."""
+        inner, shared, heads = self.inner, self.groups * self.state_size, self.heads
+        if self.axis == axes.MAMBA_HEADS:
+            return {"z": inner, "x": inner, "B": shared, "C": shared, "dt": heads}
+        convolved = {"query": shared, "key": shared, "value": inner}
+        return convolved | {"z": inner, "beta": heads, "alpha": heads}
+
+    def check(self) -> None:
+        limits.require_at_most(limits.MAX_HEADS, self.heads, f"The number of {self.names[0]}")
+        if self.heads % self.groups:
+            raise UnsupportedError(
+                f"{self.heads} {self.names[0]} do not form {self.groups} equal groups. "
+                f"Make the number of {self.names[1]} a divisor of {self.heads}."
+            )
+
     def divides(self, ranks: int) -> bool:
         """Whether stock can split it."""
         if self.groups % ranks:
@@ -76,6 +107,7 @@ class Mixer(NamedTuple):
             head_size=config.linear_value_head_dim,
             state_size=config.linear_key_head_dim,
             scalars=2,
+            convolution=config.linear_conv_kernel_dim,
             context_ranks=getattr(config, "context_parallel_size", 1),
         )
 

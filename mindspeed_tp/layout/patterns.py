@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from mindspeed_tp.layout import axes
 
-MAMBA, GATED_DELTA_NET, MLP, MTP = "M", "G", "-", "/"
+ATTENTION, MAMBA, GATED_DELTA_NET, MLP, EXPERTS, MTP = "*", "M", "G", "-", "E", "/"
+#: A layer of a dense GPT is two layers of a hybrid.
+DENSE_LAYER = ATTENTION + MLP
+#: The symbol of each kind of mixer, by its axis.
+OF_MIXERS = {axes.MAMBA_HEADS: MAMBA, axes.GDN_HEADS: GATED_DELTA_NET}
 _AXES = {
     MAMBA: axes.MAMBA_HEADS,
     GATED_DELTA_NET: axes.GDN_HEADS,
-    "*": axes.HEADS,
+    ATTENTION: axes.HEADS,
     MLP: axes.FFN,
-    "E": axes.EXPERTS,
+    EXPERTS: axes.EXPERTS,
 }
 #: Stands for the pattern of a model that is given only ratios, or of which only a config is known.
 UNKNOWN = "M*-E"

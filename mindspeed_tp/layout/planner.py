@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import cache
 from math import gcd
 
-from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import axes, cost, limits
 from mindspeed_tp.layout.head_groups import HeadGroupLayout
 from mindspeed_tp.layout.heads import HeadLayout
@@ -72,11 +71,7 @@ def _attention(shape: ModelShape, ranks: int, units: Sequence[int]) -> HeadLayou
 
 
 def _mixer(mixer: Mixer, hidden: int, ranks: int, units: Sequence[int]) -> MixerLayout:
-    limits.require_at_most(limits.MAX_HEADS, mixer.heads, f"The number of {mixer.names[0]}")
-    if mixer.heads % mixer.groups:
-        raise UnsupportedError(
-            f"{mixer.heads} {mixer.names[0]} do not form {mixer.groups} equal {mixer.names[1]}."
-        )
+    mixer.check()
     require_one_per_rank(mixer.heads, mixer.names[0], ranks)
     steps = [unit // gcd(unit, mixer.head_size) for unit in units]
     heads = _split_heads(mixer.heads, mixer.groups, cost.of_mixer(mixer, hidden), ranks, steps)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import lcm
 from typing import NamedTuple
 
-from mindspeed_tp.layout import cost, load_balancing
+from mindspeed_tp.layout import cost, load_balancing, patterns
 from mindspeed_tp.layout.model import ModelLayout, ModelShape
 from mindspeed_tp.layout.queries import Document, Queries
 
@@ -13,16 +13,16 @@ BF16_BYTES = 2
 
 
 class Step(NamedTuple):
-    layers: int
+    #: A symbol of `patterns` for each block, also for those of multi-token prediction.
+    pattern: str = patterns.DENSE_LAYER
     length: int = cost.REFERENCE_LENGTH
     batch: int = 1
-    #: The layers that have experts in place of the MLP, and how many of them a token visits.
-    expert_layers: int = 0
+    #: How many experts a token visits.
     top_k: int = 0
+    mtp_layers: int = 0
 
-    @property
-    def dense_layers(self) -> int:
-        return self.layers - self.expert_layers
+    def blocks(self, symbol: str) -> int:
+        return self.pattern.count(symbol)
 
     def attention(self, layout: ModelLayout) -> load_balancing.Call:
         """Returns the step's attention call, which is causal with one document per sample."""

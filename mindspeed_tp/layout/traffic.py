@@ -10,7 +10,9 @@ from collections.abc import Callable, Sequence
 from mindspeed_tp.layout import cost, load_balancing
 from mindspeed_tp.layout.head_groups import HeadGroupLayout
 from mindspeed_tp.layout.heads import HeadLayout
+from mindspeed_tp.layout.mixers import MixerLayout
 from mindspeed_tp.layout.model import Experts, ModelLayout, ModelShape
+from mindspeed_tp.layout.patterns import ATTENTION, EXPERTS, MLP, OF_MIXERS
 from mindspeed_tp.layout.queries import overlap
 from mindspeed_tp.layout.split import Split
 from mindspeed_tp.layout.step import BF16_BYTES, Step, places
@@ -29,7 +31,12 @@ def of_layout(
     moved = load_balancing.bytes_moved(call, load_balancing.tasks_for(call, balancing_cost))
     per_feature = step.length * step.batch * BF16_BYTES
     for_heads = [a + per_feature * b for a, b in zip(moved, _for_heads(layout), strict=True)]
-    return _with_collectives(for_heads, layout.shape, step)
+    blocks = _with_collectives(for_heads, layout.shape, step)
+    for axis, each in layout.mixers.items():
+        sent = _for_groups(each).scaled(step.blocks(OF_MIXERS[axis]) * per_feature).sizes
+        by_device = enumerate(blocks[each.mixer.name])
+        blocks[each.mixer.name] = [n + sent[device % layout.ranks] for device, n in by_device]
+    return blocks
 
 
 def of_stock(shape: ModelShape, ranks: int, step: Step) -> Traffic:
@@ -48,18 +55,26 @@ def _with_collectives(for_heads: Sequence[int], shape: ModelShape, step: Step) -
     rotary_key = shape.latent.rotary_key if shape.latent else 0
     around_attention = (_COLUMN * sum(columns) + _ROW * (row + rotary_key)) * per_feature
     has_shared = shape.experts and shape.experts.shared_width
+    layers, mlps = step.blocks(ATTENTION), step.blocks(MLP)
+    mlps += step.blocks(EXPERTS) if has_shared else 0
     blocks = {
-        "attention": [step.layers * (around_attention + for_heads[each.tp]) for each in devices],
-        "mlp": [(step.layers if has_shared else step.dense_layers) * pair] * len(devices),
+        "attention": [layers * (around_attention + for_heads[each.tp]) for each in devices],
+        "mlp": [mlps * pair] * len(devices),
     }
+    for mixer in shape.mixers:
+        blocks[mixer.name] = [step.blocks(OF_MIXERS[mixer.axis]) * pair] * len(devices)
+    if step.mtp_layers:  # Its projection's input is twice as wide. Its output is split anew.
+        features = (2 * _COLUMN + _ROW) * shape.hidden
+        blocks["mtp"] = [step.mtp_layers * features * per_feature] * len(devices)
     if experts := shape.experts:
         copies = step.length * step.batch / ranks * step.top_k
-        per_copy = step.expert_layers * shape.expert_input * BF16_BYTES
+        per_copy = step.blocks(EXPERTS) * shape.expert_input * BF16_BYTES
         blocks["experts"] = [
             round(copies * per_copy * _trips(experts, each.ep)) for each in devices
         ]
-    blocks["embedding"] = [_ROW * shape.hidden * per_feature] * len(devices)
-    blocks["output"] = [_COLUMN * shape.hidden * per_feature] * len(devices)
+    for_all_predictions = (1 + step.mtp_layers) * shape.hidden * per_feature
+    blocks["embedding"] = [_ROW * for_all_predictions] * len(devices)
+    blocks["output"] = [_COLUMN * for_all_predictions] * len(devices)
     return blocks
 
 
@@ -83,6 +98,12 @@ def _for_heads(layout: ModelLayout) -> list[int]:
     *inputs, _ = layout.attention_widths().values()
     query, key_value = (_of_whole_heads(heads, split) for split in inputs)
     return [a + b for a, b in zip(query, key_value, strict=True)]
+
+
+def _for_groups(layout: MixerLayout) -> Split:
+    """Returns the features per token that each rank sends so that all get their shared vectors."""
+    groups = _assembled(layout.groups, lambda rank: [layout.groups_of(layout.heads.rows(rank))])
+    return Split(tuple(groups)).scaled(2 * layout.mixer.state_size)
 
 
 def _of_whole_heads(heads: HeadLayout, split: Split) -> list[int]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mindspeed_tp.layout import cost, load_balancing
 from mindspeed_tp.layout.cost import WeightCounts
 from mindspeed_tp.layout.model import ModelLayout, ModelShape
+from mindspeed_tp.layout.patterns import ATTENTION, EXPERTS, MLP, OF_MIXERS
 from mindspeed_tp.layout.step import Step, places
 
 
@@ -40,7 +41,8 @@ def of_layout(layout: ModelLayout, step: Step, balancing_cost: load_balancing.Co
     call = step.attention(layout)
     loads = load_balancing.loads(call, load_balancing.tasks_for(call, balancing_cost))
     attention = [load / (step.length * step.batch) for load in loads]
-    return _with_other_blocks(attention, WeightCounts.of_layout(layout), layout.shape, step)
+    heads = {axis: each.heads.sizes for axis, each in layout.mixers.items()}
+    return _with_other_blocks(attention, heads, WeightCounts.of_layout(layout), layout.shape, step)
 
 
 def of_stock(shape: ModelShape, ranks: int, step: Step) -> Work:
@@ -48,31 +50,47 @@ def of_stock(shape: ModelShape, ranks: int, step: Step) -> Work:
     weights = WeightCounts.of_stock(shape, ranks)
     core = shape.heads * sum(shape.key_and_value_size) * (step.length + 1) / 2
     attention = [(weights.attention.total + core) / ranks] * ranks
-    return _with_other_blocks(attention, weights, shape, step)
+    heads = {each.axis: [each.heads / ranks] * ranks for each in shape.mixers}
+    return _with_other_blocks(attention, heads, weights, shape, step)
 
 
 def _with_other_blocks(
-    attention: Sequence[float], weights: WeightCounts, shape: ModelShape, step: Step
+    attention: Sequence[float],
+    mixers_heads: Mapping[str, Sequence[float]],
+    weights: WeightCounts,
+    shape: ModelShape,
+    step: Step,
 ) -> Work:
-    ranks = len(attention)
+    ranks, expert_layers = len(attention), step.blocks(EXPERTS)
     devices = places(shape, ranks)
     down, router = cost.down_projections(shape) / ranks, cost.router(shape) / ranks
+    attention_layers, dense_layers = step.blocks(ATTENTION), step.blocks(MLP)
     blocks = {
-        "attention": tuple(step.layers * (attention[each.tp] + down) for each in devices),
+        "attention": tuple(attention_layers * (attention[each.tp] + down) for each in devices),
         "mlp": tuple(
-            step.dense_layers * weights.mlp.sizes[each.tp]
-            + step.expert_layers * (weights.shared_experts.sizes[each.tp] + router)
+            dense_layers * weights.mlp.sizes[each.tp]
+            + expert_layers * (weights.shared_experts.sizes[each.tp] + router)
             for each in devices
         ),
     }
+    for mixer in shape.mixers:
+        layers, heads = step.blocks(OF_MIXERS[mixer.axis]), mixers_heads[mixer.axis]
+        projections = weights.mixers[mixer.axis].sizes
+        blocks[mixer.name] = tuple(
+            layers * (projections[each.tp] + heads[each.tp] * cost.recurrence(mixer))
+            for each in devices
+        )
+    if step.mtp_layers:
+        projection = weights.mtp_projection.scaled(step.mtp_layers)
+        blocks["mtp"] = tuple(projection.sizes[each.tp] for each in devices)
     if experts := shape.experts:
         # The experts serve all devices of their groups, and the router favours none of them.
         visits = step.top_k / experts.number * experts.ranks * experts.parallel / ranks
         counts, widths = experts.counts.sizes, weights.expert.sizes
         blocks["experts"] = tuple(
-            step.expert_layers * visits * counts[each.ep] * widths[each.expert_tp]
-            for each in devices
+            expert_layers * visits * counts[each.ep] * widths[each.expert_tp] for each in devices
         )
     if shape.vocabulary:
-        blocks["output"] = tuple(weights.vocabulary.sizes[each.tp] for each in devices)
+        logits = weights.vocabulary.scaled(1 + step.mtp_layers)
+        blocks["output"] = tuple(logits.sizes[each.tp] for each in devices)
     return Work(blocks)

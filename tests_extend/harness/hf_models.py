@@ -52,6 +52,24 @@ LATENT = {name: size for name, size in SIGMOID_EXPERTS.items() if name != "head_
     "v_head_dim": 9,
 }
 GEMMA = LLAMA_SIZES | {"sliding_window": 5, "query_pre_attn_scalar": 5}
+DELTA_NET = LLAMA_SIZES | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 5,
+    "linear_conv_kernel_dim": 3,
+    "partial_rotary_factor": 0.5,
+}
+DELTA_NET_AND_EXPERTS = DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 23}
+MAMBA = {name: size for name, size in LLAMA_SIZES.items() if name != "num_hidden_layers"} | {
+    "hybrid_override_pattern": "M-*M",
+    "mamba_num_heads": 6,
+    "n_groups": 2,
+    "mamba_head_dim": 5,
+    "ssm_state_size": 4,
+    "chunk_size": 8,
+}
 
 MODELS = {
     "llama": ("llama", LLAMA_SIZES | {"attention_bias": True, "mlp_bias": True}),
@@ -80,6 +98,17 @@ MODELS = {
         EXPERTS | WINDOW | {"shared_expert_intermediate_size": 23, "mlp_only_layers": [1]},
     ),
     "qwen3_moe": ("qwen3_moe", EXPERTS | _yarn(attention_factor=1.3) | {"norm_topk_prob": True}),
+    "qwen3_next": ("qwen3_next", DELTA_NET_AND_EXPERTS | {"mlp_only_layers": [0]}),
+    "qwen3.5": ("qwen3_5_text", DELTA_NET | {"tie_word_embeddings": True}),
+    "qwen3.5 moe": ("qwen3_5_moe_text", DELTA_NET_AND_EXPERTS),
+    "nemotron_h": ("nemotron_h", MAMBA),
+    "nemotron 3": (
+        "nemotron_h",
+        MAMBA
+        | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 7, "num_experts_per_tok": 3}
+        | {"moe_intermediate_size": 19, "moe_shared_expert_intermediate_size": 23}
+        | {"routed_scaling_factor": 1.5, "moe_latent_size": 12},
+    ),
     "glm4": ("glm4", LLAMA_SIZES | _yarn()),
     "glm4_moe": ("glm4_moe", SIGMOID_EXPERTS | {"use_qk_norm": True, "attention_bias": True}),
     "deepseek_v3": (
@@ -114,7 +143,11 @@ MODELS = {
     "bloom": ("bloom", {"hidden_size": 42, "n_head": 7, "n_layer": 2}),
 }
 
-WITH_EXPERTS = [name for name, (_, sizes) in MODELS.items() if "num_experts_per_tok" in sizes]
+HYBRIDS = [
+    name for name, (kind, _) in MODELS.items() if kind.startswith(("qwen3_5", "qwen3_n", "nemo"))
+]
+WITH_ATTENTION_ONLY = [name for name in MODELS if name not in HYBRIDS]
+WITH_EXPERTS = [name for name in WITH_ATTENTION_ONLY if "num_experts_per_tok" in MODELS[name][1]]
 
 
 def tokens():

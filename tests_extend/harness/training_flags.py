@@ -9,7 +9,10 @@ IN_THE_SHAPES = """
     moe_shared_expert_intermediate_size multi_latent_attention normalization num_experts num_layers
     num_query_groups pad_vocab_size padded_vocab_size q_lora_rank qk_head_dim qk_layernorm
     qk_pos_emb_head_dim swiglu untie_embeddings_and_output_weights v_head_dim vocab_extra_ids
-    vocab_size
+    vocab_size attention_output_gate experimental_attention_variant hybrid_layer_pattern
+    hybrid_override_pattern is_hybrid_model linear_attention_freq linear_conv_kernel_dim
+    linear_key_head_dim linear_num_value_heads linear_value_head_dim mamba_head_dim mamba_num_heads
+    mamba_state_dim moe_latent_size mtp_num_layers
 """
 
 #: By the reason why the exported model does not depend on them.
@@ -47,13 +50,13 @@ HARMLESS = {
         moe_use_upcycling moe_virtual_expert_load_balance moe_z_loss_coeff
         use_grouped_gemm_for_shared_expert
     """,
-    "read only with multi-token prediction": """
+    "how multi-token prediction is trained": """
         freeze_base_model_for_mtp keep_mtp_in_bf16 mtp_ce_loss_weight mtp_detach_heads mtp_hsm
         mtp_hybrid_override_pattern mtp_kd_logit_temperature mtp_kd_loss_scale mtp_kl_loss_weight
         mtp_loss_early_backward mtp_loss_scaling_factor mtp_normalize_loss_by_main_tokens
         mtp_standalone mtp_use_repeated_layer
     """,
-    "how latent attention is run, or read only with sparse or linear attention or Mamba": """
+    "how latent attention or a mixer is run, or read only with a layer of other tensors": """
         attention_latent_norm_epsilon
         cache_mla_latents csa_compress_ratios csa_compress_rotary_base csa_dense_mode
         csa_window_size dsa_fwd_use_dense_attn dsa_indexer_head_dim dsa_indexer_k_norm_epsilon
@@ -66,11 +69,9 @@ HARMLESS = {
         dsa_kernel_backend dsa_reset_indexer_on_load gdn_conv_pad_alignment
         gdn_gated_output_norm_fusion gdn_kernel_backend gdn_pre_gated_delta_rule_fusion
         gdp_cutedsl_kernel gdp_g_clamp_value gdp_num_chunk_states_to_recompute gdp_num_householder
-        hybrid_attention_ratio hybrid_mlp_ratio linear_attention_freq linear_conv_kernel_dim
-        linear_cp_layout linear_cp_mode linear_key_head_dim linear_num_key_heads
-        linear_num_value_heads linear_value_head_dim mamba_head_dim
+        hybrid_attention_ratio hybrid_mlp_ratio linear_cp_layout linear_cp_mode
         mamba_inference_conv_states_dtype mamba_inference_ssm_states_dtype mamba_kernel_backend
-        mamba_num_groups mamba_num_heads mamba_replay_buffer_len mamba_replay_ssm mamba_state_dim
+        mamba_replay_buffer_len mamba_replay_ssm
         mamba_training_ssm_states_dtype mla_down_proj_fusion output_projection_groups
         output_projection_lora_rank rmsnorm_impl use_mamba_mem_eff_path
     """,

@@ -24,7 +24,7 @@ from mindspeed_tp_patches.installation import stock_megatron
 from mindspeed_tp_patches.policy.job import job
 from tests_extend.commons import assert_close, use_parallel
 from tests_extend.harness.hf_models import (
-    MODELS,
+    WITH_ATTENTION_ONLY,
     WITH_EXPERTS,
     assert_same_bits,
     load,
@@ -36,12 +36,12 @@ from tests_extend.harness.hf_models import (
 from tests_extend.harness.ranks import run_on
 
 
-def sharded_model(source, checkpoint=None, pp=1, ep=1):
+def sharded_model(source, checkpoint=None, pp=1, ep=1, **options):
     # Megatron cannot split gpt-oss's experts.
     whole_experts = ep > 1 or "gpt_oss" in (source / "config.json").read_text()
     groups = {"expert_model_parallel_size": ep, "expert_tensor_parallel_size": 1}
     use_parallel(dist.get_world_size() // pp, pp, **groups if whole_experts else {})
-    model = gpt_from_hf(source, sequence_parallel=True).eval()
+    model = gpt_from_hf(source, sequence_parallel=dist.get_world_size() > pp, **options).eval()
     if checkpoint:
         for tensor in filter(torch.is_tensor, model.state_dict().values()):
             tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
@@ -60,15 +60,15 @@ def logits(source, checkpoint=None, ids=None, ep=1):
     return result.cpu()
 
 
-def save_three_ways(source, folder, pp=1, ep=1):
-    model = sharded_model(source, pp=pp, ep=ep)
+def save_three_ways(source, folder, pp=1, ep=1, **options):
+    model = sharded_model(source, pp=pp, ep=ep, **options)
     save_hf(model, folder / "one file", like=source)
     save_hf(model, folder / "capped", like=source, max_shard_size="20KB")
     (folder / "shards").mkdir(exist_ok=True)
     dist_checkpointing.save(model.sharded_state_dict(), str(folder / "shards"))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", WITH_ATTENTION_ONLY)
 def test_family_saves_and_loads_at_any_size(name, tmp_path):
     source = save_tiny(name, tmp_path / "source")
     expected = logits_of(source)

@@ -12,7 +12,8 @@ from benchmarks.counts import count
 from mindspeed_tp.cli import main
 from mindspeed_tp.collectives import sequence_length
 from tests_extend.commons import use_parallel
-from tests_extend.harness.cases import BF16, MLA, MOE, Case
+from tests_extend.harness.cases import BF16, LLAMA, MLA, MOE, Case
+from tests_extend.harness.hybrids import GDN
 from tests_extend.harness.models import make_config, make_model
 from tests_extend.harness.ranks import run_on
 
@@ -79,3 +80,20 @@ def test_each_rank_sends_what_plan_says(capsys, monkeypatch, case, flags, tp, ep
         )
         # plan leaves out the router's weights and counts.
         assert sent["mlp"] == pytest.approx(planned["mlp"] + planned["experts"], rel=0.01)
+
+
+def sent_by_a_mixer(case):
+    os.environ.update(MINDSPEED_TP_COLLECTIVES="padded")
+    use_parallel()
+    layer = make_model(case, make_config(case, 3, True)).bfloat16().decoder.layers[0]
+    x = torch.randn(LENGTH // 3, 1, HIDDEN).bfloat16().cuda().requires_grad_()
+    with sequence_length(LENGTH):
+        return count(layer.self_attention, layer, x, None)["sent_bytes"]
+
+
+def test_a_mixer_sends_what_plan_says(capsys):
+    sizes = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in GDN.items())
+    assert main(f"plan {FLAGS} {sizes} --num-attention-heads 9 --vocab-size 99 --tp 3".split()) == 0
+    (entry,) = json.loads(capsys.readouterr().out)["plans"]
+    sent = run_on(3, sent_by_a_mixer, BASE.but(config=LLAMA | GDN))
+    assert sent == [rank["sent_bytes"]["gdn"] for rank in entry["ranks"]]

@@ -11,9 +11,10 @@ import transformers
 
 from mindspeed_tp.checkpoint import import_hf
 from mindspeed_tp.cli.plan.hf_config import from_config
-from mindspeed_tp.hf import sizes
+from mindspeed_tp.hf import size_keys
 from mindspeed_tp.hf.families import FAMILIES
-from mindspeed_tp.hf.mapping import Mapping, Naming
+from mindspeed_tp.hf.mapping import Mapping
+from mindspeed_tp.hf.naming import Naming
 from tests_extend.harness.hf_models import MODELS, edit, logits_of, save_tiny
 
 IGNORED_BY_ALL = {
@@ -106,6 +107,11 @@ def test_what_changes_transformers_logits_is_refused(name, change, tmp_path):
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax'"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq=2"),
         ("deepseek_v3", {"auto_map": {"AutoModelForCausalLM": "theirs.Model"}}, "auto_map"),
+        ("qwen3.5", {"linear_num_key_heads": 4}, "6 value heads .* do not form 4 equal groups"),
+        ("qwen3.5", {"attention_bias": True}, "attention_bias=True"),
+        ("nemotron_h", {"conv_kernel": 3}, "conv_kernel=3"),
+        ("nemotron_h", {"time_step_limit": [0.1, 1.0]}, "time_step_limit="),
+        ("nemotron_h", {"layer_norm_epsilon": 1e-6}, "layer_norm_epsilon=1e-06"),
         ("gpt_oss", {"swiglu_alpha": 1.5}, "swiglu_alpha=1.5"),
         ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantised: .* for mxfp4"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
@@ -175,7 +181,7 @@ def test_a_default_config_has_the_tensors_of_transformers_and_the_sizes_of_plan(
     expected = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if config.tie_word_embeddings:
         del expected["lm_head.weight"]
-    entries = mapping.entries(Naming(fused_experts=True))
+    entries = mapping.entries(Naming(fused_experts=True, other_base=model_type == "nemotron_h"))
     assert {name: shape for e in entries for name, shape in e.hf_shapes().items()} == expected
 
 
@@ -183,7 +189,7 @@ def test_a_default_config_has_the_tensors_of_transformers_and_the_sizes_of_plan(
 def test_plan_reads_a_saved_config_without_transformers(model_type, tmp_path, monkeypatch):
     """Also without the keys that published configs leave out."""
     saved = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
-    config = {key: saved[key] for key in saved.keys() - set(sizes.KEYS[model_type].optional)}
+    config = {key: saved[key] for key in saved.keys() - set(size_keys.KEYS[model_type].optional)}
     (tmp_path / "config.json").write_text(json.dumps(config))
     expected = Mapping.of(config).architecture.sizes
     monkeypatch.setitem(sys.modules, "transformers", None)

@@ -24,7 +24,8 @@ COUNTED = """
 """
 WITH_EXPERTS = "deepseek_v2 deepseek_v3 glm4_moe gpt_oss mixtral olmoe qwen2_moe qwen3_moe"
 WITHOUT_KV_CACHE = "openai-gpt"
-COUNTED_TYPES = f"{COUNTED} {WITH_EXPERTS} {WITHOUT_KV_CACHE}".split()
+HYBRIDS = "nemotron_h qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next"
+COUNTED_TYPES = f"{COUNTED} {WITH_EXPERTS} {HYBRIDS} {WITHOUT_KV_CACHE}".split()
 OTHER_TYPES = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in COUNTED_TYPES]
 
 # The default configs of these leave something open that their models need.
@@ -35,6 +36,7 @@ COMPLETIONS = {
     "hunyuan_v1_dense": {"head_dim": 128},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
+    "nemotron_h": {"time_step_limit": [0.0, float("inf")]},
 }
 # Under every name that a family may have for them. No part is under 2% of such a model.
 SMALL_SIZES = {
@@ -51,6 +53,7 @@ SMALL_SIZES = {
     "num_experts num_local_experts n_routed_experts": 8,
     "q_lora_rank kv_lora_rank qk_nope_head_dim v_head_dim": 48,
     "first_k_dense_replace": 1,
+    "num_experts_per_tok": 2,
 }
 PER_LAYER_LISTS = ("layer_types", "no_rope_layers", "layer_rope_theta", "cross_attention_layers")
 # Some families obey these without saving them, and others ignore them.
@@ -179,7 +182,8 @@ def test_each_key_changed_null_or_left_out(planned, model_type):
             report = planned(changed(config, key, value))
             if isinstance(report, str):
                 rejected = count is None and "transformers rejects" in report
-                assert rejected or key in report or "KV groups" in report or "head_dim" in report
+                reasons = key, "KV groups", "equal groups", "head_dim"
+                assert rejected or any(each in report for each in reasons), report
             elif count:
                 assert counts_of(report) == pytest.approx([count] * 2, rel=0.02), (key, value)
                 compared += 1

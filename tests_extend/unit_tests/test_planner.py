@@ -10,6 +10,7 @@ from benchmarks.models import MODELS
 from mindspeed_tp import UnsupportedError
 from mindspeed_tp.layout import ModelShape, alternatives, cost, limits, plan, version_1, work
 from mindspeed_tp.layout.load_balancing import COSTS
+from mindspeed_tp.layout.patterns import DENSE_LAYER
 from mindspeed_tp.layout.split import Split, logits_width
 from mindspeed_tp.layout.step import Step
 
@@ -56,7 +57,7 @@ def test_padding_is_the_cheapest_of_all_shapes_that_divide():
             if size >= shape.heads // shape.groups
         ]
         dividing = [each for each in candidates if not each.uneven_sizes(ranks)]
-        assert padded == min(dividing, key=lambda each: work.of_stock(each, ranks, Step(1)).total)
+        assert padded == min(dividing, key=lambda each: work.of_stock(each, ranks, Step()).total)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +148,7 @@ def test_the_ways_around(name, ranks, heads, groups, smaller):
 def test_device_use_of_real_models_at_tp_2_to_16(length, least):
     uses = []
     for (shape, layers), ranks in product(MODELS.values(), range(2, 17)):
-        step = Step(layers, length)
+        step = Step(DENSE_LAYER * layers, length)
         done = work.of_layout(plan(shape, ranks), step, COSTS["cpu"])
         uses.append(done.device_use(work.of_stock(shape, ranks, step).total))
     assert len(uses) == 225 and max(uses) < 1 + 1e-9

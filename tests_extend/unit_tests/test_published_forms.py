@@ -10,7 +10,15 @@ from safetensors.torch import save_file
 from mindspeed_tp.checkpoint import export_hf, import_hf
 from mindspeed_tp.hf.mapping import Mapping
 from tests_extend.harness import hf_models
-from tests_extend.harness.hf_models import assert_same_bits, edit, logits_of, save_tiny, tensors_in
+from tests_extend.harness.hf_models import (
+    HYBRIDS,
+    assert_same_bits,
+    edit,
+    logits_of,
+    save_tiny,
+    tensors_in,
+)
+from tests_extend.harness.hf_mtp import add_mtp
 
 
 def round_trip(source, tmp_path):
@@ -21,7 +29,7 @@ def round_trip(source, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe"])
-def test_multi_token_prediction_is_left_out_and_that_is_said(name, tmp_path, caplog):
+def test_multi_token_prediction_that_does_not_fit_is_left_out(name, tmp_path, caplog):
     plain, source = (save_tiny(name, tmp_path / folder) for folder in ("plain", "source"))
     modules = "eh_proj", "enorm", "self_attn.o_proj", "shared_head.head"
     more = {f"model.layers.2.{module}.weight": torch.ones(3) for module in modules}
@@ -31,6 +39,69 @@ def test_multi_token_prediction_is_left_out_and_that_is_said(name, tmp_path, cap
     assert "without multi-token prediction (model.layers.2.*)" in caplog.text
     assert_same_bits(tmp_path / "exported", plain)
     assert transformers.AutoConfig.from_pretrained(tmp_path / "exported").num_mtp_layers == 0
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize(("dtype", "fused"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_a_hybrid_returns_bit_for_bit(name, dtype, fused, tmp_path):
+    source = save_tiny(name, tmp_path / "source", dtype, fused=fused)
+    # Below a half, a weight minus one would be rounded. Qwen3.5 has this norm in float32.
+    small = torch.tensor([1e-3, -0.3, 0.49, 1.0, 3e-7]).to(
+        torch.float32 if "3.5" in name else dtype
+    )
+    norms = {key: small for key in tensors_in(source) if key.endswith("linear_attn.norm.weight")}
+    replace_tensors(source, norms)
+    round_trip(source, tmp_path)
+    assert_same_bits(tmp_path / "exported", source)
+
+
+def replace_tensors(folder, changes):
+    save_file(tensors_in(folder) | changes, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("deepseek_v3", "num_nextn_predict_layers"),
+        ("glm4_moe", "num_nextn_predict_layers"),
+        ("nemotron 3", "num_nextn_predict_layers"),
+        ("qwen3.5 moe", "mtp_num_hidden_layers"),
+    ],
+)
+def test_multi_token_prediction_returns_bit_for_bit(name, key, tmp_path, caplog):
+    """Qwen3.5 has fused experts in its layers, and separate ones there."""
+    source = save_tiny(name, tmp_path / "source", fused="3.5" in name)
+    add_mtp(source)
+    assert round_trip(source, tmp_path)[key] == 1
+    assert_same_bits(tmp_path / "exported", source)
+    assert "without" not in caplog.text
+
+
+def test_multi_token_prediction_with_an_embedding_of_its_own_is_left_out(tmp_path, caplog):
+    add_mtp(source := save_tiny("glm4_moe", tmp_path / "source"))
+    replace_tensors(source, {"model.layers.2.embed_tokens.weight": torch.ones(101, 36)})
+    assert round_trip(source, tmp_path)["num_nextn_predict_layers"] == 0
+    assert "model.layers.2.embed_tokens.weight differs from model.embed_tokens" in caplog.text
+
+
+def test_a_config_that_counts_layers_which_transformers_did_not_save(tmp_path):
+    source = save_tiny("deepseek_v3", tmp_path / "source", num_nextn_predict_layers=1)
+    assert round_trip(source, tmp_path)["num_nextn_predict_layers"] == 0
+
+
+@pytest.mark.parametrize(("name", "kind"), [("qwen3.5", "Qwen3_5"), ("qwen3.5 moe", "Qwen3_5Moe")])
+def test_the_language_model_of_qwen3_5_with_vision(name, kind, tmp_path, caplog):
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+    text = json.loads((save_tiny(name, tmp_path / "text") / "config.json").read_text())
+    tied = {"tie_word_embeddings": text["tie_word_embeddings"]}
+    config = getattr(transformers, f"{kind}Config")(text_config=text, vision_config=vision, **tied)
+    model = getattr(transformers, f"{kind}ForConditionalGeneration")(config).eval()
+    model.set_experts_implementation("eager")
+    model.save_pretrained(tmp_path / "source")
+    assert round_trip(tmp_path / "source", tmp_path)["model_type"] == text["model_type"]
+    assert "without the vision tower" in caplog.text
+    torch.testing.assert_close(logits_of(tmp_path / "exported"), model(hf_models.tokens()).logits)
 
 
 def test_an_ordinary_layer_is_not_taken_for_multi_token_prediction(tmp_path):
@@ -79,8 +150,7 @@ def test_quantised_weights_are_refused_though_the_config_does_not_say_so(tmp_pat
 def test_a_float32_router_bias_beside_bf16_weights_keeps_its_bits(tmp_path):
     source = save_tiny("glm4_moe", tmp_path / "source", torch.bfloat16)
     bias = {"model.layers.1.mlp.gate.e_score_correction_bias": torch.randn(7)}
-    save_file(tensors_in(source) | bias, tmp_path / "mixed")
-    (tmp_path / "mixed").replace(source / "model.safetensors")
+    replace_tensors(source, bias)
     round_trip(source, tmp_path)
     assert_same_bits(tmp_path / "exported", source)
 
@@ -110,6 +180,11 @@ LONG = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 4
         ({"model_type": "gemma3_text", "rope_local_base_freq": 500.0}, "--local-rotary-base 500"),
         ({"model_type": "smollm3"}, "--no-rope-freq 4"),
         ({"model_type": "smollm3", "num_hidden_layers": 5}, "--no-rope-freq [0]*3+[1]*1+[0]*1"),
+        ({"model_type": "qwen3_next", "full_attention_interval": 3}, "--linear-attention-freq 3"),
+        (
+            {"model_type": "nemotron_h", "hybrid_override_pattern": "-M*", "mamba_n_groups": 4},
+            "--hybrid-override-pattern=-M* --mamba-num-heads 128 --mamba-num-groups 4",
+        ),
         ({"model_type": "deepseek_v3"}, "--moe-layer-freq [0]*3+[1]*58"),
     ],
 )

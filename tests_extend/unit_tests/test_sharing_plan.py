@@ -67,7 +67,7 @@ def test_each_query_is_computed_once_with_its_own_keys(line, groups, per_group, 
 
 
 def test_the_gain_must_pay_for_the_bytes_and_the_call():
-    call = Step(1, 4096).attention(plan(ModelShape(192, 3, 1, 64, 512, True), 2))
+    call = Step(length=4096).attention(plan(ModelShape(192, 3, 1, 64, 512, True), 2))
     tasks = load_balancing.tasks_for(call, load_balancing.FREE)
     gain = max(load_balancing.loads(call, None)) - max(load_balancing.loads(call, tasks))
     left = gain - 100 * max(load_balancing.bytes_moved(call, tasks))

@@ -109,7 +109,7 @@ def _measure(attention: _Attention, lengths: tuple[int, ...]) -> tuple[Cost, flo
         plain, balanced = times(length)
         if balanced < 0.95 * plain:
             break
-    call = Step(1, length).attention(attention.layout)
+    call = Step(length=length).attention(attention.layout)
     call = call._replace(element_size=attention.dtype.itemsize)
     tasks = load_balancing.tasks_for(call, FREE)
     moved = max(load_balancing.bytes_moved(call, tasks))

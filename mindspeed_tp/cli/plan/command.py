@@ -18,7 +18,7 @@ from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf import hub
 from mindspeed_tp.hf.sizes import ModelSizes
-from mindspeed_tp.layout import cost, limits, load_balancing
+from mindspeed_tp.layout import cost, limits, load_balancing, patterns
 from mindspeed_tp.layout.options import Options
 from mindspeed_tp.layout.planner import LAYOUT_VERSION
 from mindspeed_tp.layout.step import Step, device_count
@@ -99,6 +99,8 @@ def run(flags: argparse.Namespace) -> int:
     model, options = _read_input(flags)
     model = model.changed(expert_model_parallel_size=flags.ep)
     limits.check_heads(model.shape.heads, model.shape.groups)
+    for mixer in model.shape.mixers:
+        mixer.check()
     if flags.ep > 1 and not model.shape.experts:
         model = model.assuming(f"--ep {flags.ep} has no effect, since the model has no experts.")
     device = flags.device or environment.choice(environment.DEVICE, load_balancing.COSTS) or "cuda"
@@ -144,8 +146,9 @@ def _plans(
 ) -> tuple[list[dict[str, Any]], str | None]:
     """Returns an entry for each TP size, and why it stopped early above the head count, if so."""
     step = Step(
-        model.layers, flags.seq_length, flags.micro_batch_size, model.expert_layers, model.top_k
+        model.blocks, flags.seq_length, flags.micro_batch_size, model.top_k, model.mtp_layers
     )
+    options = replace(options, unused=patterns.unused_by(model.pattern))
     models = {tp: model.changed(expert_tensor_parallel_size=flags.etp or tp) for tp in flags.tp}
     rows = {tp: device_count(each.shape, tp) for tp, each in models.items()}
     required = [tp for tp in flags.tp if tp <= model.shape.heads] or [flags.tp[0]]
@@ -173,7 +176,13 @@ def _require_short(sizes: Sequence[int], rows: dict[int, int]) -> None:
 
 def _sizes(model: ModelSizes) -> dict[str, Any]:
     shape, sizes = model.shape, asdict(model.shape)
-    del sizes["experts"], sizes["latent"], sizes["mtp"], sizes["other_axes"]
+    del sizes["experts"], sizes["latent"], sizes["mtp"], sizes["other_axes"], sizes["mixers"]
+    for mixer in shape.mixers:
+        of_mixer = ("heads", "groups", "head_size", "state_size")
+        sizes[mixer.name] = {name: getattr(mixer, name) for name in of_mixer}
+        sizes[mixer.name]["layers"] = model.blocks.count(patterns.OF_MIXERS[mixer.axis])
+    if shape.mixers or model.pattern or model.mtp_layers:
+        sizes |= {"blocks": model.blocks, "mtp_layers": model.mtp_layers}
     if experts := shape.experts:
         sizes["experts"] = {
             "number": experts.number,

@@ -17,6 +17,7 @@ from mindspeed_tp.layout import (
 )
 from mindspeed_tp.layout.cost import BYTES_PER_PARAMETER, WeightCounts
 from mindspeed_tp.layout.decision import Unaligned, decide, stock_shape
+from mindspeed_tp.layout.mixers import MixerLayout
 from mindspeed_tp.layout.options import Options
 from mindspeed_tp.layout.step import Place, Step, places
 
@@ -39,11 +40,13 @@ def describe(
             work.of_layout(layout, step, p) for p in (balancing_cost, None, load_balancing.FREE)
         )
         shards = [_unaligned_shards(layout, rank) for rank in range(ranks)]
+        mixers = list(layout.mixers.values())
         expert_columns = layout.splits.get(axes.EXPERT_WIDTH)
     else:
         weights, sent = WeightCounts.of_stock(shape, ranks), traffic.of_stock(shape, ranks, step)
         done = never = always = work.of_stock(shape, ranks, step)
         shards = [_stock_shards(shape, ranks, rank) for rank in range(ranks)]
+        mixers = [MixerLayout.equal(each, ranks) for each in shape.mixers]
         expert_columns = shape.experts and Split.balanced(shape.experts.width, shape.experts.ranks)
 
     useful, total = work.of_stock(model.shape, ranks, step).total, done.total
@@ -66,6 +69,7 @@ def describe(
         "largest_dividing": _largest_dividing(model.shape, ranks),
         "ranks": [
             shards[place.tp]
+            | {each.mixer.name: _mixer_shards(each, place.tp) for each in mixers}
             | _expert_shards(shape, expert_columns, place)
             | _parameters(model, weights, device, place)
             | {
@@ -102,6 +106,10 @@ def _parameters(
         "parameters": sum(count for count, span in kinds if device < span),
         "memory_bytes": sum(count for count, _ in kinds) * BYTES_PER_PARAMETER,
     }
+
+
+def _mixer_shards(layout: MixerLayout, rank: int) -> dict[str, Any]:
+    return {"heads": _bounds(layout.heads.rows(rank)), "groups": _bounds(layout.groups.rows(rank))}
 
 
 def _expert_shards(shape: ModelShape, columns: Split | None, place: Place) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Gets the sizes for `plan` from a Hugging Face config, in one of three ways.
 
-- A type in `hf.sizes.KEYS` is read as the conversions read it. transformers is imported only if
+- A type in `hf.size_keys.KEYS` is read as the conversions read it. transformers is imported only if
   the config leaves out a size.
 - Any other causal language model of transformers is built on the meta device and measured.
 - A type that transformers does not know is taken for a Llama, and the assumptions are listed.
@@ -13,9 +13,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.hf import completion, hub, sizes
+from mindspeed_tp.hf import completion, hub, size_keys
 from mindspeed_tp.hf.config import Config, MissingKeyError
-from mindspeed_tp.hf.sizes import TIED, ModelSizes, SizeKeys
+from mindspeed_tp.hf.size_keys import SizeKeys
+from mindspeed_tp.hf.sizes import TIED, ModelSizes
 
 # Causal LM types of transformers that have image or audio parts, and so need --text-only.
 _BUILT_WITH_TOWERS = ("fuyu", "gemma3", "got_ocr2", "moshi", "moss_transcribe_diarize")
@@ -62,7 +63,7 @@ def from_config(source: str, text_only: bool) -> ModelSizes:
             f"{file} describes a model with image or audio parts (model_type {model_type}), which "
             "plan cannot count. Add --text-only to plan its language model alone."
         )
-    if model_type not in sizes.KEYS and isinstance(config["text_config"], dict):
+    if model_type not in size_keys.KEYS and isinstance(config["text_config"], dict):
         return _read_multimodal(config)
     return _read_language_model(config, config)
 
@@ -70,7 +71,7 @@ def from_config(source: str, text_only: bool) -> ModelSizes:
 def _model_type(config: Config) -> str:
     """Returns the type as transformers spells it, or "" if the config has none."""
     model_type = str(config["model_type"] or "").strip().lower()
-    return sizes.ALIASES.get(model_type, model_type)
+    return size_keys.ALIASES.get(model_type, model_type)
 
 
 def _has_small_tower(config: Config) -> bool:
@@ -105,7 +106,7 @@ def _read_language_model(config: Config, outer: Config) -> ModelSizes:
     """Reads `config`, which is the `text_config` of `outer`, or else `outer` itself."""
     model_type = _model_type(config)
     _refuse_keys(config, _REFUSED_ALWAYS)
-    if model_type in sizes.KEYS:
+    if model_type in size_keys.KEYS:
         model = _read_stated_sizes(config, model_type)
     elif measured := _measure(config) or _measure(outer):  # Mllama builds only from the outer.
         model = measured
@@ -119,16 +120,16 @@ def _read_language_model(config: Config, outer: Config) -> ModelSizes:
 
 
 def _read_stated_sizes(config: Config, model_type: str) -> ModelSizes:
-    keys = sizes.KEYS[model_type]
+    keys = size_keys.KEYS[model_type]
     if not keys.read_experts:
         _refuse_keys(config, _REFUSED_IF_DENSE)
     try:
-        return sizes.read(config, keys)
+        return size_keys.read(config, keys)
     except MissingKeyError as error:
         need = f"{config.file} leaves out {error.keys[0]}, and finding its default"
     hub.optional_import("transformers", "hf", need)
     filled = completion.load(config.values | {"model_type": model_type}).to_dict()
-    return sizes.read(config.with_defaults(filled), keys)
+    return size_keys.read(config.with_defaults(filled), keys)
 
 
 def _measure(config: Config) -> ModelSizes | None:
@@ -152,13 +153,13 @@ def _guess(config: Config, model_type: str) -> ModelSizes:
         if kind not in _ORDINARY_LAYERS:
             raise config.refusal(f"{kind} among its layer_types")
     if not model_type and config.gives("n_embd"):
-        keys = sizes.KEYS["gpt2"]
+        keys = size_keys.KEYS["gpt2"]
         if not config.gives(*keys.positions):
             keys = replace(keys, positions=())
-        model = sizes.read(config, keys)
+        model = size_keys.read(config, keys)
     else:
         keys = _GUESSED_KEYS
-        model = sizes.read(config.with_defaults({TIED: False}), keys)
+        model = size_keys.read(config.with_defaults({TIED: False}), keys)
     if config.switch("multi_query"):
         model = model.changed(num_query_groups=1)
     return model.assuming(*_assumptions(config, model_type, keys, model))

@@ -1,22 +1,24 @@
-"""Reads Megatron's `--moe-layer-freq` without running it as code."""
+"""Reads Megatron's `--moe-layer-freq` and `--linear-attention-freq`, without running any code."""
 
 from __future__ import annotations
 
 import ast
 
 
-def layer_kinds(text: str, layers: int) -> list[int]:
-    """Returns 1 for each layer with experts, from a period (`2`) or a list (`[0]*3+[1]*58`)."""
+def layer_kinds(flag: str, text: str, layers: int) -> list[int]:
+    """Returns 1 for each layer of the flag's kind, from a period or a list (`[0]*3+[1]*58`)."""
     try:
         match ast.parse(text.strip(), mode="eval").body:
-            case ast.Constant(int(every)) if every > 0:
+            case ast.Constant(int(every)) if every > 0 and flag == "--moe-layer-freq":
                 return [int(layer % every == 0) for layer in range(layers)]
+            case ast.Constant(int(every)) if every > 0:  # The last of each period is attention.
+                return [int((layer + 1) % every > 0) for layer in range(layers)]
             case pattern if len(kinds := _kinds(pattern, layers)) == layers:
                 return kinds
     except (SyntaxError, TypeError, ValueError, OverflowError, RecursionError):
         pass
     raise ValueError(
-        f"--moe-layer-freq is {text!r:.80}. Give a number above 0, or a 0 or a 1 for each of the "
+        f"{flag} is {text!r:.80}. Give a number above 0, or a 0 or a 1 for each of the "
         f"{layers} layers, as in [0]+[1]*{layers - 1}."
     )
 

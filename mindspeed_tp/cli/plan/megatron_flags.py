@@ -7,11 +7,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from mindspeed_tp.cli.plan import hybrid_flags
 from mindspeed_tp.cli.plan.layer_pattern import layer_kinds
 from mindspeed_tp.cli.text import positive
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf.sizes import TIED_FIELD, ModelSizes
-from mindspeed_tp.layout import fp8, limits
+from mindspeed_tp.layout import fp8, limits, patterns
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.options import Options
 
@@ -28,9 +29,10 @@ _SIZES = (
     "--decoder-seq-length",
     "--context-parallel-size",
     "--pipeline-model-parallel-size",
+    *(f"--{name.replace('_', '-')}" for name in hybrid_flags.SIZES),
 )
 # For these, 0 means none.
-_OF_EXPERTS_AND_LATENTS = (
+_COUNTS = (
     "--num-experts",
     "--moe-ffn-hidden-size",
     "--moe-shared-expert-intermediate-size",
@@ -41,6 +43,7 @@ _OF_EXPERTS_AND_LATENTS = (
     "--qk-head-dim",
     "--qk-pos-emb-head-dim",
     "--v-head-dim",
+    "--mtp-num-layers",
 )
 _SWITCHES = (
     "--group-query-attention",
@@ -65,14 +68,15 @@ _NAMES = {
     "--optimizer": None,
     "--muon-tp-mode": None,
     "--moe-layer-freq": None,
+    **dict.fromkeys(hybrid_flags.NAMES),
 }
 
 _UNPADDED = "a vocabulary that only --padded-vocab-size can state"
 # The flags that plan refuses, under the feature that they add.
 _REFUSED = {
-    "multi-token prediction": "--mtp-num-layers",
-    "another kind of attention": "--experimental-attention-variant --linear-attention-type",
-    "layers that differ": """--is-hybrid-model --hybrid-layer-pattern --hybrid-override-pattern
+    "a layer of multi-token prediction that is used again": "--mtp-use-repeated-layer",
+    "another kind of attention": "--linear-attention-type",
+    "layers that differ": """--hybrid-attention-ratio --hybrid-mlp-ratio
         --heterogeneous-layers-config-path --heterogeneous-layers-config-encoded-json""",
     "a wider residual stream": "--enable-mhc-connections --wide-residual",
     "an encoder and a decoder": "--encoder-num-layers --decoder-num-layers",
@@ -82,7 +86,7 @@ _REFUSED = {
 }
 # These may override the sizes in the other flags, so plan prints an assumption for each.
 _ASSUMED = {
-    "--spec": "The layers of --spec are ordinary attention and a dense MLP, of the flags' sizes.",
+    "--spec": "The layers of --spec are Megatron's usual ones, of the flags' sizes.",
     "--use-checkpoint-args": "The checkpoint of --use-checkpoint-args agrees with these flags.",
     "--vocab-extra-ids": "The vocabulary's size includes the tokens of --vocab-extra-ids.",
 }
@@ -96,7 +100,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     )
     for flag in _SIZES:
         group.add_argument(flag, type=positive, metavar="N")
-    for flag in _OF_EXPERTS_AND_LATENTS:
+    for flag in _COUNTS:
         group.add_argument(flag, type=_count, metavar="N")
     for flag in _SWITCHES:
         group.add_argument(flag, action="store_true")
@@ -116,7 +120,7 @@ def _count(text: str) -> int:
 
 
 def given(flags: argparse.Namespace) -> list[str]:
-    known = (*_SIZES, *_OF_EXPERTS_AND_LATENTS, *_SWITCHES, *_NAMES, *_FEATURES, *_ASSUMED)
+    known = (*_SIZES, *_COUNTS, *_SWITCHES, *_NAMES, *_FEATURES, *_ASSUMED)
     return [flag for flag in known if _value(flags, flag) not in (None, False)]
 
 
@@ -127,6 +131,7 @@ def _value(flags: argparse.Namespace, flag: str) -> Any:
 def model_of(flags: argparse.Namespace) -> ModelSizes:
     """Returns the model's sizes, with Megatron's defaults and its vocabulary padding at TP=1."""
     _refuse_uncounted(flags)
+    flags.num_layers = hybrid_flags.layers_of(flags)
     missing = [flag for flag in _REQUIRED if not _value(flags, flag)]
     if not flags.vocab_size and not flags.padded_vocab_size:
         missing.append("--vocab-size")
@@ -134,8 +139,9 @@ def model_of(flags: argparse.Namespace) -> ModelSizes:
         raise ValueError(f"Give a MODEL, or Megatron's flags. Missing: {', '.join(missing)}.")
     hidden, heads = flags.hidden_size, flags.num_attention_heads
     limits.require_at_most(limits.MAX_LAYERS, flags.num_layers, "--num-layers")
+    limits.require_at_most(limits.MAX_LAYERS, flags.mtp_num_layers or 0, "--mtp-num-layers")
     limits.require_at_most(limits.MAX_HEADS, heads, "--num-attention-heads")
-    for flag in (*_SIZES, *_OF_EXPERTS_AND_LATENTS):
+    for flag in (*_SIZES, *_COUNTS):
         limits.require_at_most(limits.MAX_WIDTH, _value(flags, flag) or 0, flag)
     if flags.num_query_groups and not flags.group_query_attention:
         raise ValueError("Megatron ignores --num-query-groups without --group-query-attention.")
@@ -170,13 +176,19 @@ def model_of(flags: argparse.Namespace) -> ModelSizes:
     if flags.multi_latent_attention and flags.transformer_impl == "local":
         assumed.append("Every rank has the whole down-projections, as in TE's spec.")
     model = ModelSizes(fields, _learned_positions(flags) * hidden, tuple(assumed))
-    if not flags.num_experts:
+    if flags.num_experts:
+        model = _with_experts(model, flags)
+    return hybrid_flags.with_mixers(model, flags)
+
+
+def _with_experts(model: ModelSizes, flags: argparse.Namespace) -> ModelSizes:
+    if (pattern := patterns.of_settings(flags)) and patterns.EXPERTS not in pattern:
         return model
     return model.changed(moe_latent_size=flags.moe_latent_size).with_experts(
         number=flags.num_experts,
         width=flags.moe_ffn_hidden_size or model.shape.ffn,
         shared_width=flags.moe_shared_expert_intermediate_size,
-        kinds=layer_kinds(flags.moe_layer_freq or "1", model.layers),
+        kinds=layer_kinds("--moe-layer-freq", flags.moe_layer_freq or "1", model.layers),
         top_k=flags.moe_router_topk or 2,
     )
 
@@ -198,8 +210,8 @@ def _is_on(flags: argparse.Namespace, flag: str) -> bool:
 
 def _refuse_uncounted(flags: argparse.Namespace) -> None:
     features = dict(_FEATURES)
-    if re.search("mamba|hybrid", " ".join(flags.spec or ())):
-        features["--spec"] = "recurrent layers"
+    if re.search("mamba|hybrid", " ".join(flags.spec or ())) and not patterns.of_settings(flags):
+        features["--spec"] = "recurrent layers with no --hybrid-layer-pattern"
     for flag, feature in features.items():
         if _is_on(flags, flag) and not (feature == _UNPADDED and flags.padded_vocab_size):
             raise UnsupportedError(

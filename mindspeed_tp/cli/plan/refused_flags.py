@@ -40,6 +40,7 @@ def with_refused(
         if name.startswith(_PREFIX)
     }
     fields |= {"fp8": flags.fp8, "fp8_recipe": flags.fp8_recipe, "num_moe_experts": None}
+    fields["experimental_attention_variant"] = flags.experimental_attention_variant
     for switch, impl in _GRAPH_SWITCHES.items():
         if fields[switch]:
             fields["cuda_graph_impl"] = impl

@@ -6,8 +6,11 @@ from typing import Any
 
 from mindspeed_tp.cli.text import span, table
 from mindspeed_tp.environment import SHARE, load_balancing
+from mindspeed_tp.layout import patterns
 from mindspeed_tp.layout.cost import BYTES_PER_PARAMETER
 from mindspeed_tp.layout.load_balancing import cost_on
+
+_MIXERS = {"gdn": "Gated DeltaNet", "mamba": "Mamba"}
 
 
 def as_text(report: dict[str, Any]) -> str:
@@ -62,6 +65,11 @@ def _summary(model: dict[str, Any]) -> str:
         parts.append(f"{model['heads']} heads of {latent['query_per_head']} with latent attention")
     else:
         parts.append("{heads} heads of {head_size} in {groups} KV groups".format(**model))
+    for name in filter(model.__contains__, _MIXERS):
+        sizes = "{heads} heads of {head_size} in {groups} groups in {layers} layers"
+        parts.append(f"{_MIXERS[name]} with {sizes.format(**model[name])}")
+    if model.get("mtp_layers"):
+        parts.append(f"multi-token prediction of depth {model['mtp_layers']}")
     if _has_dense_layers(model):
         parts.append(f"FFN {model['ffn']}")
     if experts := model.get("experts"):
@@ -71,6 +79,8 @@ def _summary(model: dict[str, Any]) -> str:
 
 
 def _has_dense_layers(model: dict[str, Any]) -> bool:
+    if "blocks" in model:
+        return patterns.MLP in model["blocks"]
     return "experts" not in model or model["experts"]["layers"] < model["layers"]
 
 
@@ -94,6 +104,8 @@ def _rank_row(rank: int, held: dict[str, Any], model: dict[str, Any]) -> dict[st
         "K/V": span(held["kv_groups"]),
         "K/V from": "-" if held["kv_from_rank"] is None else f"rank {held['kv_from_rank']}",
     }
+    for name in filter(held.__contains__, _MIXERS):
+        row[f"{_MIXERS[name]} heads"] = span(range(*held[name]["heads"]))
     if _has_dense_layers(model):
         row["FFN"] = span(range(*held["ffn"]))
     if "experts" in held:

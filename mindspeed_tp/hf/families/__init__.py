@@ -9,8 +9,10 @@ from mindspeed_tp.hf.families import (
     gpt_oss,
     llama,
     mistral,
+    nemotron,
     phi,
     qwen,
+    qwen3_5,
     smollm,
 )
 
@@ -23,6 +25,10 @@ FAMILIES = {
     "qwen3": qwen.QWEN3,
     "qwen2_moe": qwen.QWEN2_MOE,
     "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_next": qwen3_5.QWEN3_NEXT,
+    "qwen3_5_text": qwen3_5.QWEN3_5,
+    "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE,
+    "nemotron_h": nemotron.NEMOTRON_H,
     "deepseek_v3": deepseek.DEEPSEEK_V3,
     "glm": glm.GLM,
     "glm4": glm.GLM4,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
 from mindspeed_tp.hf.families import experts, llama, rope
-from mindspeed_tp.hf.families.family import Family
+from mindspeed_tp.hf.families.family import Family, Mtp
 from mindspeed_tp.hf.sizes import ModelSizes
-from mindspeed_tp.hf.tensors import ATTENTION
+from mindspeed_tp.hf.tensors import ATTENTION, OUTPUT, WORDS
 from mindspeed_tp.hf.transforms import SAME
 
 _LATENT_EPSILON = 1e-6  # transformers hard-codes this for the latents' norms.
@@ -23,6 +23,13 @@ _MODULES = {
     f"{ATTENTION}kv_layernorm.": ("self_attn.kv_a_layernorm", SAME),
     f"{ATTENTION}linear_kv_up_proj.": ("self_attn.kv_b_proj", SAME),
 }
+MTP = Mtp(
+    {name: f"{{first}}{name}" for name in ("enorm", "hnorm", "eh_proj")}
+    | {"final_layernorm": "{last}shared_head.norm"},
+    follows_the_layers=True,
+    key="num_nextn_predict_layers",
+    copies={"embed_tokens.weight": WORDS, "shared_head.head.weight": OUTPUT},
+)
 
 
 def _read(config: Config, sizes: ModelSizes) -> Settings:
@@ -48,5 +55,6 @@ DEEPSEEK_V3 = Family(
     _read,
     _MODULES,
     experts.per_expert(),
-    notes="Its layer for multi-token prediction is left out. `kimi_k2` is exported as this type",
+    mtp=MTP,
+    notes="`kimi_k2` is exported as this type",
 )

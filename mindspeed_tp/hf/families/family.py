@@ -18,6 +18,25 @@ EXPERT = "#"
 
 
 @dataclass(frozen=True)
+class Mtp:
+    """What a family calls the tensors of multi-token prediction."""
+
+    #: The Hugging Face module for each of Megatron's around the layers. `{first}` and `{last}`
+    #: stand for the prefixes of the first and of the last layer in one depth.
+    modules: dict[str, str]
+    #: Whether its layers follow the model's own in one list. Or else they are `mtp.layers`.
+    follows_the_layers: bool = False
+    #: The key in config.json for the number of depths, if there is one.
+    key: str = ""
+    #: The tensors that each depth may repeat, with their keys in Megatron.
+    copies: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def has_one_depth(self) -> bool:
+        return "{first}" not in self.modules["eh_proj"]
+
+
+@dataclass(frozen=True)
 class Family:
     title: str
     model_class: str
@@ -28,7 +47,10 @@ class Family:
     per_expert: Sources = field(default_factory=dict)
     #: The prefix of all names except `lm_head`. Some published files leave it out.
     base: str = "model."
+    #: A prefix that other files have in its place.
+    other_base: str = ""
     layer: str = "layers"
+    mtp: Mtp | None = None
     #: Shown in the docs' table of families.
     notes: str = ""
 

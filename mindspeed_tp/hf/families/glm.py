@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mindspeed_tp.hf.architecture import Settings
 from mindspeed_tp.hf.config import Config
-from mindspeed_tp.hf.families import experts, llama
+from mindspeed_tp.hf.families import deepseek, experts, llama
 from mindspeed_tp.hf.families.family import Family
 from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.hf.tensors import MLP
@@ -42,5 +42,5 @@ GLM4_MOE = Family(
     _glm4_moe,
     experts.MODULES | experts.shared("mlp.shared_experts"),
     experts.per_expert(),
-    notes="Its layer for multi-token prediction is left out",
+    mtp=deepseek.MTP,
 )

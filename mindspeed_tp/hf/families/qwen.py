@@ -13,8 +13,8 @@ from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.hf.tensors import SHARED
 from mindspeed_tp.hf.transforms import SAME
 
-_QWEN2_MOE_MODULES = experts.MODULES | experts.shared("mlp.shared_expert")
-_QWEN2_MOE_MODULES[f"{SHARED}gate_weight"] = ("mlp.shared_expert_gate.weight", SAME)
+QWEN2_MOE_MODULES = experts.MODULES | experts.shared("mlp.shared_expert")
+QWEN2_MOE_MODULES[f"{SHARED}gate_weight"] = ("mlp.shared_expert_gate.weight", SAME)
 
 
 def _qwen2(config: Config, sizes: ModelSizes) -> Settings:
@@ -48,7 +48,7 @@ def _qwen3_moe(config: Config, sizes: ModelSizes) -> Settings:
 QWEN2 = Family("Qwen2, Qwen2.5", "Qwen2ForCausalLM", _qwen2, llama.MODULES)
 QWEN3 = Family("Qwen3", "Qwen3ForCausalLM", _qwen3, llama.MODULES)
 QWEN2_MOE = Family(
-    "Qwen2-MoE", "Qwen2MoeForCausalLM", _qwen2_moe, _QWEN2_MOE_MODULES, experts.per_expert()
+    "Qwen2-MoE", "Qwen2MoeForCausalLM", _qwen2_moe, QWEN2_MOE_MODULES, experts.per_expert()
 )
 QWEN3_MOE = Family(
     "Qwen3-MoE", "Qwen3MoeForCausalLM", _qwen3_moe, experts.MODULES, experts.per_expert()
