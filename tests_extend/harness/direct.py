@@ -25,7 +25,7 @@ def model_and_batch(case=UNEVEN, **options):
     MoEAuxLossAutoScaler.main_loss_backward_scale = None  # An earlier test's schedule has set it.
     forget_logged_losses()
     model = make_model(case, make_config(case, ranks, ranks > 1), stock=ranks == 1, **options)
-    perturb([model])
+    perturb([model], matrices=case.named_weights)
     return model, make_batch(case, 0, 0)
 
 

@@ -16,6 +16,7 @@ from mindspeed_tp.collectives.strategies import STRATEGIES
 from mindspeed_tp.layout.refusals import REFUSED
 from mindspeed_tp_patches.engine.versions import Releases
 from tests_extend.harness.cases import FULL_RECOMPUTE, MLA, MOE, Case, Parallel
+from tests_extend.harness.drawn_layers import with_other_layers
 from tests_extend.harness.te_attention import UNREADABLE, refuses_mask, te_is_the_oracle
 from tests_extend.harness.user_programs import KINDS, WRAPPERS, Program
 
@@ -206,6 +207,7 @@ def _with_other_optimizers(job, chance):
     # Stock clips only behind TE's attention, and takes no other rows in the QKV weight.
     has_other_rows = case.config.get("attention_output_gate") or "mtp_num_layers" in case.config
     on_te = is_plain and has_te() and case.te_spec and te_is_the_oracle(case)
+    on_te &= "experimental_attention_variant" not in case.config
     if on_te and not (has_other_rows or case.packs or resumed or parallel.cp > 1):
         case = case.but(config={"qk_clip": True, "qk_clip_threshold": 0.3})
     return Job(case, parallel, resumed)
@@ -216,7 +218,10 @@ def _with_options_for_speed(job, chance):
     case, parallel, resumed = job
     config, on_te, options = case.config, has_te() and case.te_spec and case.kind == "gpt", []
     is_unaligned = case.heads % parallel.tp
-    if is_unaligned and parallel.pp > 1 and case.kind == "gpt":
+    # In torch's checkpoint, TE's fused accumulation gives DDP's overlap no gradient to wait for.
+    is_wrapped = on_te and case.program and case.program.kind == "checkpoint_wrapper"
+    fails_in_te = is_wrapped and parallel.ddp.get("overlap_grad_reduce")
+    if is_unaligned and parallel.pp > 1 and case.kind == "gpt" and not fails_in_te:
         options.append(DEFERRING | {"wgrad_deferral_limit": chance.randint(0, 1)})
     has_alltoall = config.get("moe_token_dispatcher_type") == "alltoall" and not case.routed_on
     if has_alltoall and case.hidden % 4 == 0 and (parallel.ep > 1 or not parallel.expert_tp):
@@ -227,7 +232,8 @@ def _with_options_for_speed(job, chance):
         # Stock offloads attention's inputs only where RoPE has copied them, and fails on a stage
         # of one layer.
         has_rope = case.model["position_embedding_type"] == "rope" and "no_rope_freq" not in config
-        if has_rope and parallel.pp == 1:
+        frees_its_gate = config.get("attention_output_gate") and not is_unaligned
+        if has_rope and parallel.pp == 1 and not frees_its_gate:
             options.append(OFFLOADING)
         elif is_unaligned:
             options.append({"cuda_graph_impl": "local"})
@@ -316,14 +322,19 @@ def draw(number):
     case = _beside_te(_as_a_user_runs_it(case, sizes, chance), parallel)
     case = _with_packs(_with_own_loss(case, chance), parallel, chance)
     job = Job(case, parallel, _another_layout(case, parallel, chance))
-    for add in (_with_recipe_options, _with_other_optimizers, _with_options_for_speed):
+    for add in (
+        _with_recipe_options,
+        with_other_layers,
+        _with_other_optimizers,
+        _with_options_for_speed,
+    ):
         job = add(job, chance)
     return job
 
 
 def allowed_refusals(case, parallel):
     """Words of the refusals that docs/support.md has for this job."""
-    config, encoder, context = case.config, case.kind != "gpt", parallel.cp > 1
+    config, encoder, context = case.config, case.kind in ("bert", "t5"), parallel.cp > 1
     applies = {
         "encoder_options": encoder and context,
         "cross_attention": case.kind == "t5" and "window_size" in config,
@@ -342,10 +353,11 @@ def limit_of_stock(case, error):
     """The name of the known limit that keeps stock from running the case on one rank, if any."""
     mtp, program = "mtp_num_layers" in case.config, case.program and case.program.kind
     on_softmax = program == "checkpoint_wrapper" and "softmax" in str(case.program.target)
+    has_one_token = 1 in case.lengths or any(n <= 1 for pack in case.packs for n, _ in pack)
     limits = {
         "a recomputed softmax, which masks in place": (on_softmax, "by an inplace operation"),
         "MTP with no_rope_freq": (mtp and "no_rope_freq" in case.config, "index out of range"),
-        "TE on one token": (case.kind != "gpt" and 1 in case.lengths, "qkv memory layout"),
+        "TE on one token": (case.kind != "gpt" and has_one_token, "qkv memory layout"),
         "T5's two masks for TE in a recomputed attention": (case.kind == "t5", "is of type tuple"),
         "a patch of a cached forward": (program == "class patch", "no attribute 'cache_clear'"),
     }

@@ -292,7 +292,7 @@ def aimed(case):
     """On one rank: the case, with its program's target found in stock's model."""
     if case.program is None:
         return case
-    with stock_megatron():
+    with set_up(case.but(program=None), Parallel(stock=True)):
         use_parallel(1)
         model = make_model(case, make_config(case), stock=True)
     return case.but(program=case.program.aimed_at(model, partial(_means_the_same, case)))

@@ -16,11 +16,14 @@ from tests_extend.harness.cases import EVEN, LLAMA, MLA, MOE, Case, Parallel
 from tests_extend.harness.direct import model_and_batch
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import Trainer, oracle
+from tests_extend.system_tests.test_gated_delta_net import SPANNING
+from tests_extend.system_tests.test_mamba import hybrid
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = [pytest.mark.parity, pytest.mark.te]
 
 SHARED = {"moe_shared_expert_intermediate_size": 14}
+COLUMNS, ROWS = ("linear_qkv", "linear_fc1", "in_proj"), ("linear_proj", "linear_fc2", "out_proj")
 ONE_HEAD = Case(heads=1, groups=1)
 KINDS = {
     "biases and sinks": {"softmax_type": "learnable"},
@@ -79,14 +82,12 @@ class Adapted(torch.nn.Module):
 
 def gradients_with_adapters(case):
     model, batch = model_and_batch(case)
-    layer, adapters = model.decoder.layers[0], []
-    for owner, names in (
-        (layer.self_attention, ("linear_qkv", "linear_proj")),
-        (layer.mlp, ("linear_fc1", "linear_fc2")),
-    ):
-        for name, is_column in zip(names, (True, False), strict=True):
-            adapters.append(Adapted(getattr(owner, name), is_column))
+    adapters = []
+    for owner in list(model.decoder.layers[0].children()):
+        for name in filter(owner._modules.__contains__, (*COLUMNS, *ROWS)):
+            adapters.append(Adapted(getattr(owner, name), name in COLUMNS))
             setattr(owner, name, adapters[-1])
+    assert adapters
     losses = model(**batch)
     losses.sum().backward()
     found = [losses.detach()]
@@ -105,6 +106,14 @@ def test_linears_that_line_up(sizes):
     for found in run_on(2, gradients_with_adapters, case):
         for ours, theirs in zip(found, expected, strict=True):
             assert_close(torch.from_numpy(ours), torch.from_numpy(theirs))
+
+
+@pytest.mark.skipif(not has_te(), reason="Stock's hybrids need Transformer Engine.")
+@pytest.mark.parametrize("case", [SPANNING, hybrid()], ids=["Gated DeltaNet", "Mamba"])
+def test_a_mixers_parameters_and_linears(case):
+    expected = {name: whole.numpy() for name, whole in oracle(case).initial.items()}
+    run_on(2, gather_and_shard, case, expected)
+    test_linears_that_line_up(case)
 
 
 def calls_to_visit_all(layers, visit):

@@ -38,6 +38,7 @@ def plain_jobs():
         plain = {"program": None, "own_loss": None, "mask": None, "mask_type": "causal"}
         case = replace(without(case, "qk_clip", "window"), te_spec=True, optimizer={}, **plain)
         is_usual = case.kind == "gpt" and not (case.packs or case.routed_on)
+        is_usual &= "experimental_attention_variant" not in case.config
         if is_usual and case.heads % parallel.tp and not allowed_refusals(case, parallel):
             yield number, case, replace(parallel, config={})
 
