@@ -50,6 +50,8 @@ class UnfusedAttention(DotProductAttention):
         hidden = None  # A user's patch then finds None where the caller gave None.
         if not (mask.implied and alike and not mask.window and len(query) == len(key)):
             hidden = mask.hidden(grid, query.device)
+        # Latent attention pads the values of a packed sequence to the keys' size.
+        self.hidden_size_per_partition = query.size(2) * value.size(3)
         output = super().forward(query, key, value, hidden, attn_mask_type=stocks_type)
         return mask.without_blind(output)
 

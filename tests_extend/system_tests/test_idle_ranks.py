@@ -68,6 +68,12 @@ def test_empty_documents_in_shared_work(heads):
 
 
 @pytest.mark.brief
+def test_watched_latent_attention_on_a_pack():
+    watched = {"program": Program("hook", f"{CORE}.attention_dropout"), "te_spec": False}
+    check(BASE.but(packs=(((4, 6), (7, 7)),), config=MLA, **watched), Parallel(2))
+
+
+@pytest.mark.brief
 def test_an_empty_document_under_interleaved_rope():
     rope = {"config": {"rotary_interleaved": True}, "model": {"position_embedding_type": "rope"}}
     check(BASE.but(lengths=(13,), packs=(((4, 6), (0, 0), (7, 7)),), **rope), Parallel(2))
