@@ -56,7 +56,10 @@ def _sparse_attention(case, parallel, chance):
         return None
     if parallel.dp > 1 and not NEWER:  # Stock then adds up that loss over the microbatches.
         return None
-    case = _without(case, "softmax_type", "window", "qk_clip", "bias", *() if NEWER else ("mtp",))
+    lacked = (
+        () if NEWER else ("mtp", "recompute") if "recompute_modules" in case.config else ("mtp",)
+    )
+    case = _without(case, "softmax_type", "window", "qk_clip", "bias", *lacked)
     own = {"add_bias_linear": False, "dsa_indexer_topk": chance.randint(1, 9)}
     return case.but(config=hybrids.SPARSE | own)
 

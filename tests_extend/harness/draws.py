@@ -233,7 +233,8 @@ def _with_options_for_speed(job, chance):
         # of one layer.
         has_rope = case.model["position_embedding_type"] == "rope" and "no_rope_freq" not in config
         frees_its_gate = config.get("attention_output_gate") and not is_unaligned
-        if has_rope and parallel.pp == 1 and not frees_its_gate:
+        frees_the_indexers_input = "dsa_indexer_topk" in config
+        if has_rope and parallel.pp == 1 and not (frees_its_gate or frees_the_indexers_input):
             options.append(OFFLOADING)
         elif is_unaligned:
             options.append({"cuda_graph_impl": "local"})

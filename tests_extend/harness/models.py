@@ -133,10 +133,10 @@ def _gpt(case, config, stock, options):
             **{name: getattr(config, name, False) for name in names},
         )
     stage = {"vp_stage": options.get("vp_stage")}
-    if config.num_moe_experts and config.moe_layer_freq != 1:
-        spec = get_gpt_decoder_block_spec(config, te_spec, config.normalization, **stage)
     if case.config.get("experimental_attention_variant"):
         spec = hybrids.block_spec(config, te_spec, **stage)
+    elif config.num_moe_experts and config.moe_layer_freq != 1:
+        spec = get_gpt_decoder_block_spec(config, te_spec, config.normalization, **stage)
     for layer in getattr(spec, "layer_specs", [spec]):
         is_sparse = "dsa_indexer_topk" in case.config
         if hasattr(layer.submodules.self_attention.submodules, "core_attention") and not is_sparse:
