@@ -92,8 +92,11 @@ class MixerCall:
     @property
     def document_numbers(self) -> Tensor | None:
         """The number of each token's document, as `[1, tokens]`, if there are several."""
-        lengths = torch.tensor(self.documents, device="cpu")
-        return self._on_device("numbers", lambda: torch.repeat_interleave(lengths)[None].int())
+
+        def numbers() -> Tensor:
+            return torch.repeat_interleave(torch.tensor(self.documents, device="cpu"))[None].int()
+
+        return self._on_device("numbers", numbers)
 
     @property
     def needs_no_other_rank(self) -> bool:

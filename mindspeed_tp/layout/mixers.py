@@ -82,6 +82,10 @@ class Mixer(NamedTuple):
 
     def check(self) -> None:
         limits.require_at_most(limits.MAX_HEADS, self.heads, f"The number of {self.names[0]}")
+        if not self.heads:
+            raise UnsupportedError(
+                f"No head of {self.head_size} fits. Give the number of {self.names[0]}."
+            )
         if self.heads % self.groups:
             raise UnsupportedError(
                 f"{self.heads} {self.names[0]} do not form {self.groups} equal groups. "

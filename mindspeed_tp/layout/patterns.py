@@ -16,14 +16,15 @@ _AXES = {
     MLP: axes.FFN,
     EXPERTS: axes.EXPERTS,
 }
+#: The names of a pattern among the flags and the arguments. The second is the older one.
+FIELDS = ("hybrid_layer_pattern", "hybrid_override_pattern")
 #: Stands for the pattern of a model that is given only ratios, or of which only a config is known.
 UNKNOWN = "M*-E"
 
 
 def of_settings(settings: object) -> str:
     """Returns the pattern of flags or of a config, which is empty unless the model is a hybrid."""
-    names = "hybrid_layer_pattern", "hybrid_override_pattern"
-    given = next(filter(None, (getattr(settings, name, None) for name in names)), "")
+    given = next(filter(None, (getattr(settings, name, None) for name in FIELDS)), "")
     return given or (UNKNOWN if getattr(settings, "is_hybrid_model", False) else "")
 
 

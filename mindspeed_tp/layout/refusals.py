@@ -134,7 +134,7 @@ def _graphs_beside(what: str, needs: Needs, name: str) -> Refused:
 
 #: A field is off if it is absent, None, 0 or False, or if it has the value listed here.
 OFF: dict[str, object] = {
-    "attention_cp_layout": "zigzag",
+    **dict.fromkeys(["attention_cp_layout", "linear_cp_layout"], "zigzag"),
     "dsa_indexer_mode": "standard",
     "dsa_kernel_backend": "none",
     **dict.fromkeys(["mlp_chunks_for_training", "mlp_chunks_for_prefill"], 1),
@@ -151,7 +151,7 @@ REFUSED: dict[str, Refused] = {
     "context_variants": _option(
         "Context parallelism of changing size, or in another token order",
         Needs.ALL_BUT_VOCABULARY,
-        "hybrid_context_parallel dynamic_context_parallel attention_cp_layout",
+        "hybrid_context_parallel dynamic_context_parallel attention_cp_layout linear_cp_layout",
     ),
     "moe_variants": _architecture(
         "A variant of the mixture of experts",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import accumulate, pairwise
+
 
 def layers_by_stage(layers: int, stages: int, *, embedding: bool, loss: bool) -> list[int] | None:
     """Returns each stage's layers, or None if they divide or are too few to give each stage one.
@@ -22,3 +24,9 @@ def layers_by_stage(layers: int, stages: int, *, embedding: bool, loss: bool) ->
 def as_layout(counts: list[int], mtp_layers: int) -> str:
     """Returns Megatron's `pipeline_model_parallel_layout`, such as `Ettt|ttL`."""
     return f"E{'|'.join('t' * count for count in counts)}{'m' * mtp_layers}L"
+
+
+def as_pattern(pattern: str, counts: list[int]) -> str:
+    """Returns a hybrid's pattern with a `|` between the stages, such as `M*M|M-/M*`."""
+    bounds = pairwise(accumulate(counts, initial=0))
+    return "|".join(pattern[start:stop] for start, stop in bounds) + pattern[sum(counts) :]

@@ -79,6 +79,7 @@ EXPERTS_TRUST_ROUTER_PADDING = Releases(since="0.18")
 NAMES_EXPERTS_IN_METRICS = Releases(since="0.20")
 
 # Other models
+PATTERN_HAS_STAGES_AND_MTP = Releases(since="0.17")
 HAS_ONLY_MAMBA_MODEL = Releases(before="0.18")
 HAS_HYBRID_MODEL = Releases(since="0.18")
 MAMBA_HAS_BARE_CONVOLUTION = Releases(since="0.19")

@@ -12,11 +12,12 @@ from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import Tensor
 
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import axes, patterns, refusals
 from mindspeed_tp_patches.engine import Call, patch, temporary, versions
 from mindspeed_tp_patches.entry import lengths, models
-from mindspeed_tp_patches.shards import layer_kinds
+from mindspeed_tp_patches.shards import layer_kinds, stages
 from mindspeed_tp_patches.stand_ins import absent
 from mindspeed_tp_patches.stand_ins.provider import without_te
 
@@ -53,6 +54,7 @@ def one_sequence(
 def build_hybrid(call: Call, model: LanguageModule, config: TransformerConfig) -> None:
     name = "hybrid_stack_spec" if versions.HAS_HYBRID_MODEL.hold() else "mamba_stack_spec"
     spec, pattern = call.argument(name) or _default_spec(), _pattern_of(call)
+    call = _with_stages(call, config)
     if not has_te():  # Megatron's specs for these models name TE's classes.
         absent.record("local layers for TE's")
         call = call.with_changes(**{name: (spec := without_te(spec))})
@@ -66,6 +68,18 @@ def build_hybrid(call: Call, model: LanguageModule, config: TransformerConfig) -
         layer_kinds.require_equal_rows(model.decoder, model.pg_collection.tp)
     for layer in model.modules():
         _check_mixer(layer, model)
+
+
+def _with_stages(call: Call, config: TransformerConfig) -> Call:
+    name = next((each for each in patterns.FIELDS if call.argument(each, None)), None)
+    given = call.argument(name) if name else ""
+    if patterns.MTP in given and not versions.PATTERN_HAS_STAGES_AND_MTP.hold():
+        raise UnsupportedError(
+            f"The pattern {given} has multi-token prediction, which needs megatron-core 0.17 or "
+            f"newer. Leave out the part from {patterns.MTP} on."
+        )
+    staged = stages.pattern_with_stages(given, config)
+    return call.with_changes(**{name: staged}) if name else call
 
 
 def _default_spec() -> Any:

@@ -33,7 +33,9 @@ from mindspeed_tp_patches.shards import layer_kinds
 MODULE = "megatron.core.ssm.mamba_mixer"
 LAYER, PART = f"{MODULE}:MambaMixer", "Mamba"
 SCOPE: dict[str, Any] = {"part": PART, "on_import": True}
-NO_KERNELS = Reason("Mamba without mamba_ssm", axes.MAMBA_HEADS, "install mamba-ssm")
+NO_KERNELS = Reason(
+    "Mamba without its kernels", axes.MAMBA_HEADS, "install mamba-ssm and causal-conv1d"
+)
 _CONVOLUTION_UNIT = 8  # of the channels, in the kernel of causal-conv1d
 
 
@@ -43,9 +45,11 @@ def kernels() -> ModuleType:
     return importlib.import_module(MODULE)
 
 
-decisions.LACKING_KERNELS[axes.MAMBA_HEADS] = lambda: (
-    None if kernels().HAVE_MAMBA_SSM else NO_KERNELS
-)
+def _on_kernels() -> bool:
+    return kernels().HAVE_MAMBA_SSM and kernels().causal_conv1d_fn is not None
+
+
+decisions.LACKING_KERNELS[axes.MAMBA_HEADS] = lambda: None if _on_kernels() else NO_KERNELS
 
 
 class GroupRMSNorm(torch.nn.Module):
@@ -104,9 +108,13 @@ def build(call: Call, layer: Any, config: TransformerConfig, pg_collection: Any)
     if not kernels().HAVE_MAMBA_SSM:
         stand_ins["ExtendedRMSNorm"] = GroupRMSNorm
     sizes = {"mamba_num_heads": mixer.heads, "mamba_num_groups": mixer.groups}
+    # These keep the constructor from asking for kernels that are never called.
+    plain: dict[str, object] = {"mamba_kernel_backend": "triton"}
+    if not _on_kernels():  # Plain torch keeps its states in float32.
+        plain["mamba_training_ssm_states_dtype"] = None
     with temporary.attributes(kernels(), **stand_ins):
         specs = shard_specs(layout, options)
-        return layer_kinds.build_whole(call, layer, decision, axes.MAMBA_HEADS, sizes, specs, {})
+        return layer_kinds.build_whole(call, layer, decision, axes.MAMBA_HEADS, sizes, specs, plain)
 
 
 @patch(f"{LAYER}.sharded_state_dict", reason="It checks its shards for equal sizes.", **SCOPE)
@@ -151,10 +159,6 @@ def run(
             else layer.norm(output)
         )
     return layer.out_proj(output)
-
-
-def _on_kernels() -> bool:
-    return kernels().HAVE_MAMBA_SSM and kernels().causal_conv1d_fn is not None
 
 
 def _convolution(layer: Any) -> tuple[Tensor, Tensor]:

@@ -10,8 +10,8 @@ from megatron.core.transformer.pipeline_parallel_layer_layout import PipelinePar
 
 from mindspeed_tp.environment import warn_without_repeating
 from mindspeed_tp.errors import UnsupportedError
-from mindspeed_tp.layout.stages import as_layout, layers_by_stage
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp.layout.stages import as_layout, as_pattern, layers_by_stage
+from mindspeed_tp_patches.engine import Call, patch, versions
 
 #: The fields and flags with which a user places the layers, or has other kinds of layer.
 _OWN_PLACEMENT = [
@@ -42,10 +42,32 @@ def _layout_for(settings: Any, chunks: int) -> str | None:
         return None
     settings.account_for_embedding_in_pipeline_split = False
     settings.account_for_loss_in_pipeline_split = False
-    warn_without_repeating(
-        f"mindspeed-tp splits {layers} layers over {len(counts)} pipeline stages as {counts}."
-    )
+    _report(counts)
     return as_layout(counts, settings.mtp_num_layers or 0)
+
+
+def _report(counts: list[int]) -> None:
+    warn_without_repeating(
+        f"mindspeed-tp splits {sum(counts)} layers over {len(counts)} pipeline stages as {counts}."
+    )
+
+
+def pattern_with_stages(pattern: str, config: TransformerConfig) -> str:
+    """Marks the stages in a hybrid's pattern, if stock needs that and the user has not done it."""
+    chunks, layers = config.virtual_pipeline_model_parallel_size or 1, config.num_layers
+    stages = config.pipeline_model_parallel_size * chunks
+    ends = config.num_layers_in_first_pipeline_stage, config.num_layers_in_last_pipeline_stage
+    if layers % stages and not versions.PATTERN_HAS_STAGES_AND_MTP.hold():
+        raise UnsupportedError(
+            f"This Megatron would build only {layers // stages * stages} of a hybrid's {layers} "
+            f"layers on {stages} pipeline stages. Use megatron-core 0.17 or newer, or a number of "
+            "stages that divides the layers."
+        )
+    if "|" in pattern or any(ends) or layers < stages or not (layers % stages or chunks > 1):
+        return pattern
+    counts = layers_by_stage(layers, stages, embedding=False, loss=False)
+    _report(counts := counts or [layers // stages] * stages)
+    return as_pattern(pattern, counts)
 
 
 def lay_out_config(config: TransformerConfig) -> None:

@@ -126,6 +126,7 @@ UNAFFECTED = {
 #: Read only with a refused feature, by its key in `refusals.REFUSED`.
 REFUSED_WITH = {
     "context_variants": """
+        linear_cp_mode
         max_seqlen_per_dp_cp_rank min_dynamic_context_parallel_size
     """,
     "moe_variants": """
@@ -156,7 +157,7 @@ REFUSED_WITH = {
         csa_compress_ratios csa_compress_rotary_base csa_dense_mode csa_window_size
         cuda_graph_pair_hybrid_layers
         gdn_conv_pad_alignment gdp_cutedsl_kernel gdp_g_clamp_value
-        gdp_num_chunk_states_to_recompute gdp_num_householder linear_cp_layout linear_cp_mode
+        gdp_num_chunk_states_to_recompute gdp_num_householder
         output_projection_groups output_projection_lora_rank
     """,
     "residual_variants": """

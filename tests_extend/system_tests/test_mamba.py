@@ -2,14 +2,19 @@
 
 from dataclasses import replace
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.local_ranks.pool import RankFailure
 from mindspeed_tp_patches.engine.versions import Releases
+from tests_extend.commons import use_parallel
 from tests_extend.harness import hybrids
 from tests_extend.harness.cases import BF16, EVEN, FULL_RECOMPUTE, LLAMA, MOE, Case, Parallel
+from tests_extend.harness.models import make_config, make_model
+from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
     assert_matches_one_rank,
     assert_same_training,
@@ -58,6 +63,14 @@ FEATURES = {
 if Releases(since="0.18").hold():
     FEATURES["Gated DeltaNet"] = hybrid(pattern="GM*-").but(config=GDN), FOUR
     FEATURES["recomputed"] = hybrid().but(config=FULL_RECOMPUTE), TWO
+    FEATURES["five layers on two stages"] = (
+        hybrid(pattern="M*M-M").but(lengths=(13, 7)),
+        replace(TWO, pp=2),
+    )
+    FEATURES["an interleaved pipeline"] = (
+        hybrid().but(lengths=(13, 13)),
+        replace(TWO, pp=2, chunks=2),
+    )
     FEATURES["MTP"] = hybrid(pattern="M*/M-").but(config={"mtp_num_layers": 1}), TWO
 
 
@@ -136,3 +149,28 @@ def test_cuda_graphs_change_no_result():
 def test_refusals(case, message):
     with pytest.raises(RankFailure, match=message):
         train(case, FOUR)
+
+
+@pytest.mark.skipif(Releases(since="0.17").hold(), reason="Its patterns have stages.")
+def test_layers_that_this_megatron_would_drop():
+    with pytest.raises(RankFailure, match="only 4 of a hybrid's 5 layers on 2 pipeline stages"):
+        train(hybrid(pattern="M*M-M"), replace(TWO, pp=2))
+
+
+@pytest.mark.skipif(Releases(before="0.20").hold(), reason="It has no such option.")
+def test_another_order_of_tokens_is_refused():
+    case = hybrid(2, 4, case=EVEN).but(config={"linear_cp_layout": "contiguous"})
+    with pytest.raises(RankFailure, match="linear_cp_layout='contiguous'"):
+        train(case, Parallel(cp=2))
+
+
+def keeps_stocks_mixer_without_the_convolution(case):
+    from megatron.core.ssm import mamba_mixer
+
+    use_parallel()
+    with hybrids.kernels(), mock.patch.object(mamba_mixer, "causal_conv1d_fn", None):
+        return decision_of(make_model(case, make_config(case, 2))) is None
+
+
+def test_it_needs_both_packages_for_stocks_mixer():
+    assert not any(run_on(2, keeps_stocks_mixer_without_the_convolution, hybrid(2, 4, case=EVEN)))
