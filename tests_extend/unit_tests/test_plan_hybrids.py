@@ -87,6 +87,10 @@ def test_the_flags_of_an_import_count_its_matrices(name, tmp_path, capsys):
         ("--hybrid-layer-pattern M*K", "'K' in the layer pattern adds another kind of layer"),
         ("--hybrid-layer-pattern M* --mamba-num-heads 9", "9 heads of Mamba do not form 8 equal"),
         ("--hybrid-layer-pattern M* --mamba-num-groups 1", "2 heads of Mamba over 3"),
+        ("--num-layers 4 --is-hybrid-model", "with no --hybrid-layer-pattern"),
+        ("--hybrid-layer-pattern M* --mamba-head-dim 256", "No head of 256 fits"),
+        ("--hybrid-layer-pattern M*/M/*", "the same layers for each depth"),
+        ("--hybrid-layer-pattern M* --mtp-num-layers 1", "the same layers for each depth"),
         ("--hybrid-layer-pattern ME", "--num-experts"),
         ("--num-layers 4 --experimental-attention-variant gdn", "needs --linear-attention-freq"),
         ("--num-layers 4 --experimental-attention-variant gdn2", "plan cannot count"),
@@ -95,3 +99,10 @@ def test_the_flags_of_an_import_count_its_matrices(name, tmp_path, capsys):
 def test_refusals(flags, message, capsys):
     assert main(f"plan {SIZES} {flags}".split()) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_range_ends_where_a_rank_would_get_no_head_of_the_mixer(capsys):
+    flags = "--hybrid-layer-pattern M* --is-hybrid-model --mamba-num-heads 3 --mamba-num-groups 1"
+    report = planned(capsys, *f"{SIZES} {flags} --tp 2-4".split())
+    assert [entry["tp"] for entry in report["plans"]] == [2, 3]
+    assert "3 heads of Mamba over 4" in report["left_out"]

@@ -151,7 +151,8 @@ def _plans(
     options = replace(options, unused=patterns.unused_by(model.pattern))
     models = {tp: model.changed(expert_tensor_parallel_size=flags.etp or tp) for tp in flags.tp}
     rows = {tp: device_count(each.shape, tp) for tp, each in models.items()}
-    required = [tp for tp in flags.tp if tp <= model.shape.heads] or [flags.tp[0]]
+    heads = min([model.shape.heads, *(each.heads for each in model.shape.mixers)])
+    required = [tp for tp in flags.tp if tp <= heads] or [flags.tp[0]]
     _require_short(required, rows)
     plans = []
     for tp in flags.tp:

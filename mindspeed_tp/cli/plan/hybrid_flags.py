@@ -53,11 +53,16 @@ def with_mixers(model: ModelSizes, flags: argparse.Namespace) -> ModelSizes:
     if pattern:
         _, *depths = pattern.split(patterns.MTP)
         of_mtp = depths[0] if depths else flags.mtp_hybrid_override_pattern or ""
+        if len(set(depths)) > 1 or (flags.mtp_num_layers and not of_mtp):
+            raise ValueError(
+                f"{pattern:.80} must end in the same layers for each depth of multi-token "
+                "prediction, as in M*M-/M*/M*."
+            )
         limits.require_at_most(limits.MAX_LAYERS, len(of_mtp), "The length of MTP's pattern")
         if symbols := patterns.other_symbols(of_mtp):
             raise _uncounted(f"{symbols!r} in the pattern of multi-token prediction")
         model = replace(model.changed(**sizes, **{PATTERN: pattern}), mtp_pattern=of_mtp)
-        return model.with_mtp(len(depths) or (flags.mtp_num_layers or 0) * bool(of_mtp))
+        return model.with_mtp(len(depths) or flags.mtp_num_layers or 0)
     if variant in GATED_DELTA_NET:
         if not flags.linear_attention_freq:
             raise ValueError("Gated DeltaNet needs --linear-attention-freq, such as 4.")

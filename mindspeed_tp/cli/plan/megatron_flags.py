@@ -72,6 +72,7 @@ _NAMES = {
 }
 
 _UNPADDED = "a vocabulary that only --padded-vocab-size can state"
+_NO_PATTERN = "recurrent layers with no --hybrid-layer-pattern"
 # The flags that plan refuses, under the feature that they add.
 _REFUSED = {
     "a layer of multi-token prediction that is used again": "--mtp-use-repeated-layer",
@@ -82,6 +83,7 @@ _REFUSED = {
     "an encoder and a decoder": "--encoder-num-layers --decoder-num-layers",
     "weights that are split further": "--tensor-parallel-num-weight-shards",
     "a model that is described elsewhere": "--yaml-cfg",
+    _NO_PATTERN: "--is-hybrid-model",
     _UNPADDED: "--no-pad-vocab-size --disable-pad-vocab-size",
 }
 # These may override the sizes in the other flags, so plan prints an assumption for each.
@@ -210,10 +212,11 @@ def _is_on(flags: argparse.Namespace, flag: str) -> bool:
 
 def _refuse_uncounted(flags: argparse.Namespace) -> None:
     features = dict(_FEATURES)
-    if re.search("mamba|hybrid", " ".join(flags.spec or ())) and not patterns.of_settings(flags):
-        features["--spec"] = "recurrent layers with no --hybrid-layer-pattern"
+    if re.search("mamba|hybrid", " ".join(flags.spec or ())):
+        features["--spec"] = _NO_PATTERN
+    is_stated = {_UNPADDED: flags.padded_vocab_size, _NO_PATTERN: patterns.of_settings(flags)}
     for flag, feature in features.items():
-        if _is_on(flags, flag) and not (feature == _UNPADDED and flags.padded_vocab_size):
+        if _is_on(flags, flag) and not is_stated.get(feature):
             raise UnsupportedError(
                 f"{flag} adds {feature}, which plan cannot count. "
                 "Leave it out to plan the GPT model of the other flags."
