@@ -67,6 +67,14 @@ def _config(architecture: Architecture, options: Settings, of_user: Settings) ->
     activation = F.silu if swiglu else quick_gelu if quick_geglu else F.gelu
     # Megatron's specs with a mixer have only TE's form, which the adaptor also builds without TE.
     has_te_spec = architecture.sizes.pattern or architecture.sizes.shape.mixers
+    if (
+        has_te_spec
+        and of_user.get("transformer_impl", "transformer_engine") != "transformer_engine"
+    ):
+        raise ValueError(
+            "Megatron has only TE's spec for this model. Leave out transformer_impl: that spec is "
+            "also built where TE is not installed."
+        )
     options |= {
         "is_hybrid_model": bool(architecture.sizes.pattern),
         "gated_linear_unit": swiglu or quick_geglu,

@@ -34,9 +34,12 @@ def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:
     install()
     from mindspeed_tp.checkpoint.building import build_gpt
 
-    mapping = Mapping.of(hub.read_json(hub.config_file(str(source))))
-    mapping = mapping.with_mtp(config_options.get("mtp_num_layers") or 0)
-    model = build_gpt(mapping.architecture, config_options)
+    architecture = Mapping.of(hub.read_json(hub.config_file(str(source)))).architecture
+    if depths := config_options.get("mtp_num_layers"):
+        # This raises if the files lack those layers.
+        Source(source, 1 if config_options.get("mtp_use_repeated_layer") else depths)
+        architecture = architecture.with_mtp(depths)
+    model = build_gpt(architecture, config_options)
     load_hf(model, source)
     return model
 
@@ -44,7 +47,7 @@ def gpt_from_hf(source: str | Path, **config_options: Any) -> Any:
 def load_hf(model: Module | Sequence[Module], source: str | Path) -> None:
     """Copies weights into a model or its list of chunks. Call it before making the optimizer."""
     shards = _Shards(model)
-    weights = Source(source, with_mtp=mtp_layers_in(shards.shapes) > 0)
+    weights = Source(source, mtp_layers_in(shards.shapes))
     weights.mapping.check_fits(shards.shapes, "The model")
     for entry in as_stored(weights.mapping.entries(weights.naming, stored=shards.shapes)):
         if pieces := shards.pieces[entry.key, entry.place]:
@@ -115,14 +118,17 @@ class _Shards:
     """This rank's shards and their places in the whole tensors, from `sharded_state_dict`."""
 
     def __init__(self, model: Module | Sequence[Module]) -> None:
+        from megatron.core import parallel_state
         from megatron.core.dist_checkpointing import dict_utils, mapping
         from megatron.core.utils import unwrap_model
 
         from mindspeed_tp.layers.quantized import plain
 
         chunks = _chunks(model)
+        replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
         described = {
-            number: unwrap_model(chunk).sharded_state_dict() for number, chunk in enumerate(chunks)
+            number: unwrap_model(chunk).sharded_state_dict(metadata={"dp_cp_group": replicas})
+            for number, chunk in enumerate(chunks)
         }
         #: Each parameter that is stored in FP8, with the plain copy that stands in for it here.
         self._quantized = []

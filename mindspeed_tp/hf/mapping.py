@@ -26,6 +26,7 @@ from mindspeed_tp.hf.tensors import (
     require_shapes,
 )
 from mindspeed_tp.hf.transforms import SAME
+from mindspeed_tp.layout import patterns
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.limits import require_at_most
 
@@ -67,6 +68,9 @@ class Mapping:
                 f"{'one layer' if mtp else 'no layer'} of multi-token prediction. Train with "
                 "fewer, or keep the model in Megatron."
             )
+        sizes = self.architecture.sizes
+        if layers and patterns.EXPERTS in sizes.mtp_pattern and not sizes.shape.experts:
+            raise UnsupportedError("Multi-token prediction has experts, though the model has none.")
         count = {mtp.key: layers} if mtp and mtp.key and (layers or mtp.key in self.config) else {}
         architecture = self.architecture.with_mtp(layers)
         return replace(self, architecture=architecture, config=self.config | count)

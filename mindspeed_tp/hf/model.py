@@ -35,7 +35,8 @@ def progress_in_bytes(title: str, total: int) -> tqdm:
 class Source:
     """A model's weights, checked against its config before any is read."""
 
-    def __init__(self, source: str | Path, with_mtp: bool = True) -> None:
+    def __init__(self, source: str | Path, mtp_layers: int | None = None) -> None:
+        """`mtp_layers` is the depth of multi-token prediction that is needed. None takes all."""
         config_file = hub.config_file(str(source))
         written = hub.read_json(config_file)
         self.mapping = Mapping.of(written)
@@ -58,21 +59,32 @@ class Source:
         headers = _headers(self._weights)
         self.naming = Naming.of(headers, self.mapping.family, sizes.tied, mtp)
         self._check(self.mapping, {name for name in headers if not name.startswith(mtp)})
-        if mtp and (why_not := self._add_mtp() if with_mtp else "which the model lacks"):
-            self._left_out.append(f"multi-token prediction ({'*, '.join(mtp)}*), {why_not}")
-            self._buffers = {k: each for k, each in self._buffers.items() if not k.startswith(mtp)}
+        self._choose_mtp(mtp, mtp_layers)
+        if not self.mapping.architecture.sizes.mtp_layers:  # The naming is then an older import's.
             self.naming = self.naming._replace(fused_mtp_experts=False, no_mtp_copies=False)
         self.entries = self.mapping.entries(self.naming)
 
-    def _add_mtp(self) -> str | None:
-        """Adds the stored depths to the mapping, or says why Megatron cannot have them."""
-        depths = sum(name.endswith((".eh_proj.weight", "mtp.fc.weight")) for name in self._weights)
+    def _choose_mtp(self, prefixes: tuple[str, ...], needed: int | None) -> None:
+        """Adds multi-token prediction to the mapping, unless Megatron cannot have it."""
+        stored = sum(name.endswith((".eh_proj.weight", "mtp.fc.weight")) for name in self._weights)
+        usable, reason = stored, "the model has fewer such layers"
         try:
-            self._check(mapping := self.mapping.with_mtp(depths), self._weights)
+            if prefixes and needed != 0:
+                self._check(self.mapping.with_mtp(stored), self._weights)
         except ValueError as error:
-            return f"which is not converted: {str(error).rstrip('.')}"
-        self.mapping = mapping
-        return None
+            usable, reason = 0, str(error).rstrip(".")
+        if (layers := usable if needed is None else needed) > usable:
+            raise ValueError(
+                f"The model has mtp_num_layers={needed}, but {self.folder} has weights for {usable}"
+                f"{f', since {reason}' if usable < stored else ''}. Lower that number."
+            )
+        self.mapping = self.mapping.with_mtp(layers)
+        if prefixes and layers < max(stored, 1):
+            self._left_out.append(
+                f"multi-token prediction ({'*, '.join(prefixes)}*), since {reason}"
+            )
+            kept = (name for name in self._buffers if not name.startswith(prefixes))
+            self._buffers = {name: self._buffers[name] for name in kept}
 
     def _check(self, mapping: Mapping, names: Iterable[str]) -> None:
         """Raises unless the tensors `names` are just those of `mapping`."""

@@ -65,7 +65,8 @@ def save_three_ways(source, folder, pp=1, ep=1, **options):
     save_hf(model, folder / "one file", like=source)
     save_hf(model, folder / "capped", like=source, max_shard_size="20KB")
     (folder / "shards").mkdir(exist_ok=True)
-    dist_checkpointing.save(model.sharded_state_dict(), str(folder / "shards"))
+    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+    dist_checkpointing.save(model.sharded_state_dict(metadata=metadata), str(folder / "shards"))
 
 
 @pytest.mark.parametrize("name", WITH_ATTENTION_ONLY)

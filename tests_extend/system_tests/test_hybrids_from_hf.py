@@ -104,6 +104,21 @@ def test_multi_token_prediction(name, tmp_path):
         assert_same_but_for_rounding(tmp_path / folder, source)
 
 
+def ask_for_two_depths(source):
+    with pytest.raises(ValueError, match=r"mtp_num_layers=2, but .* has weights for 1\."):
+        sharded_model(source, mtp_num_layers=2)
+    if Releases(since="0.17").hold():
+        assert (
+            len(sharded_model(source, mtp_num_layers=2, mtp_use_repeated_layer=True).mtp.layers)
+            == 1
+        )
+
+
+def test_more_depths_than_the_files_have(tmp_path):
+    add_mtp(source := save_tiny("qwen3.5", tmp_path))
+    run_on(2, ask_for_two_depths, source)
+
+
 def test_a_model_without_multi_token_prediction_is_saved_without(tmp_path):
     plain, source = (save_tiny("glm4_moe", tmp_path / folder) for folder in ("plain", "source"))
     add_mtp(source)
