@@ -199,7 +199,9 @@ def _with_recipe_options(job, chance):
 def _with_other_optimizers(job, chance):
     case, parallel, resumed = job
     is_plain = case.kind == "gpt" and not (case.program or parallel.ddp)
-    if is_plain and HAS_MUON and _one_in(chance, 2):
+    # With one token, Q and K have no gradient, and Muon would blow up its rounding error.
+    longest = max([n for pack in case.packs for n, _ in pack] or case.lengths)
+    if is_plain and HAS_MUON and _one_in(chance, 2) and longest > 1:
         mode = chance.choice(["duplicated", "distributed"])
         # Its default precision rounds to bf16 within each iteration.
         muon = {"optimizer": "muon", "muon_tp_mode": mode, "muon_fp32_matmul_prec": "highest"}

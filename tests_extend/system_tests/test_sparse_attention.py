@@ -24,6 +24,10 @@ FEATURES = {
     "fewer tokens than ranks": (BASE.but(lengths=(2, 1)), THREE),
     "the loss on the chosen keys": (BASE.but(config={"dsa_indexer_use_sparse_loss": True}), TWO),
     "experts": (BASE.but(config=MOE | {"moe_grouped_gemm": True}), TWO),
+    "the collectives of NCCL": (
+        BASE,
+        replace(TWO, environment={"MINDSPEED_TP_COLLECTIVES": "padded"}),
+    ),
     "recomputed": (BASE.but(config=FULL_RECOMPUTE), TWO),
     "a pipeline": (BASE.but(lengths=(13, 7)), replace(TWO, pp=2)),
     "our own linears": (BASE, replace(TWO, environment={"MINDSPEED_TP_FORCE": "1"})),
