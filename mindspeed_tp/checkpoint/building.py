@@ -34,11 +34,8 @@ def build_gpt(architecture: Architecture, config_options: Settings) -> GPTModel 
             "post_process": parallel_state.is_pipeline_last_stage(False, vp_stage),
             "vp_stage": vp_stage,
         }
-        model = (
-            _hybrid(config, pattern, stage | of_model)
-            if pattern
-            else _gpt(config, stage | of_model)
-        )
+        arguments = stage | of_model
+        model = _hybrid(config, pattern, arguments) if pattern else _gpt(config, arguments)
         return model.to(torch.cuda.current_device(), config.params_dtype)
 
     chunks = config.virtual_pipeline_model_parallel_size
@@ -67,10 +64,7 @@ def _config(architecture: Architecture, options: Settings, of_user: Settings) ->
     activation = F.silu if swiglu else quick_gelu if quick_geglu else F.gelu
     # Megatron's specs with a mixer have only TE's form, which the adaptor also builds without TE.
     has_te_spec = architecture.sizes.pattern or architecture.sizes.shape.mixers
-    if (
-        has_te_spec
-        and of_user.get("transformer_impl", "transformer_engine") != "transformer_engine"
-    ):
+    if has_te_spec and of_user.get("transformer_impl") not in (None, "transformer_engine"):
         raise ValueError(
             "Megatron has only TE's spec for this model. Leave out transformer_impl: that spec is "
             "also built where TE is not installed."

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from megatron.core import dist_checkpointing
+from megatron.core import dist_checkpointing, parallel_state
 
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.checkpoint import building, export_hf, import_hf
@@ -62,10 +62,14 @@ def stocks_logits(source, checkpoint):
     use_parallel()
     with stock_megatron(), hybrids.kernels():
         model = building.build_gpt(Source(source).mapping.architecture, {}).eval()
-        state = dist_checkpointing.load({"model": model.sharded_state_dict()}, str(checkpoint))
-        model.load_state_dict(state["model"])
-        with torch.no_grad():
-            return model(tokens().cuda(), None, None, runtime_gather_output=True).cpu()
+        metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(True)}
+        state = {"model": model.sharded_state_dict(metadata=metadata)}
+        model.load_state_dict(dist_checkpointing.load(state, str(checkpoint))["model"])
+        found, ids = [], tokens().cuda()
+        model.output_layer.register_forward_hook(lambda *call: found.append(call[-1][0].clone()))
+        with torch.no_grad():  # With multi-token prediction, Megatron 0.16 needs labels.
+            model(ids, torch.arange(ids.size(1)).expand_as(ids).cuda(), None, labels=ids)
+        return found[-1].transpose(0, 1).cpu()
 
 
 @pytest.mark.te
@@ -73,6 +77,8 @@ def stocks_logits(source, checkpoint):
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_an_import_beside_te_and_in_stock(name, tmp_path):
     source, release = tiny(name, tmp_path / "source"), tmp_path / "imported/release"
+    if name.startswith("qwen") or (name == "nemotron 3" and Releases(since="0.17").hold()):
+        add_mtp(source)
     import_hf(source, release.parent)
     assert_close(run_on(1, stocks_logits, source, release)[0], logits_of(source))
     assert_close(run_on(3, logits, source, release)[0], logits_of(source))
