@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -50,6 +51,14 @@ _AXES = {"q_down_proj": axes.QUERY_LATENT, "kv_down_proj": axes.KV_LATENT}
 @patch(f"{LAYERS}:ColumnParallelLinear.__init__", reason=DIVIDES)
 def build_local_layer(call: Call, module: Any) -> None:
     build_layer(call, module, _UNALIGNED_CLASSES[call.target.owner], _build_stock)
+    is_column = call.target.owner is layers.ColumnParallelLinear
+    if (
+        is_column
+        and module.config.defer_embedding_wgrad_compute
+        and module.grad_output_buffer is None
+    ):
+        # Stock's `forward` appends to this in every layer, though only the output layer has one.
+        module.embedding_activation_buffer = deque(maxlen=0)
 
 
 def build_layer(

@@ -16,6 +16,7 @@ from tests_extend.harness.draws import DEFERRING
 from tests_extend.harness.launch_scripts import logged, needs_training, pretrain
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
+    aimed,
     assert_matches_one_rank,
     assert_same_training,
     gathered,
@@ -24,6 +25,7 @@ from tests_extend.harness.training import (
     train,
     train_on_rank,
 )
+from tests_extend.harness.user_programs import Program
 from tests_extend.system_tests.test_expert_options import FIELDS, with_log
 
 pytestmark = [pytest.mark.parity, pytest.mark.by_version, pytest.mark.te]
@@ -162,6 +164,12 @@ def test_deferred_gradients_of_the_output_layer(changes, parallel, deferred):
     runs, counts = zip(*found, strict=True)
     assert_same_training(gathered(runs), oracle(case))
     assert counts[-1] == deferred
+
+
+def test_deferred_gradients_beside_a_patch_of_stocks_linear():
+    (case,) = run_on(1, aimed, DEFERRED.but(program=Program("class patch", "output_layer")))
+    run = train(case.but(config=DEFERRING), Parallel(2, pp=2, sequence=True))
+    assert_same_training(run, oracle(case))
 
 
 @pytest.mark.skipif(not has_te(), reason="Stock defers only beside the linears of TE.")
