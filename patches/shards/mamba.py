@@ -7,8 +7,8 @@ sends B and C to the others, and the ranks add up the norm's sum of squares.
 from __future__ import annotations
 
 import importlib
-from functools import cache
-from types import ModuleType
+from functools import cache, partial
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mindspeed_tp.collectives import functions
 from mindspeed_tp.layers.mixer import MixerCall
@@ -23,6 +24,7 @@ from mindspeed_tp.layers.shard_spec import ShardSpec, columns, rows
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import axes, refusals
+from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.mixers import Mixer, MixerLayout
 from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp.ops import recurrence
@@ -114,7 +116,11 @@ def build(call: Call, layer: Any, config: TransformerConfig, pg_collection: Any)
         plain["mamba_training_ssm_states_dtype"] = None
     with temporary.attributes(kernels(), **stand_ins):
         specs = shard_specs(layout, options)
-        return layer_kinds.build_whole(call, layer, decision, axes.MAMBA_HEADS, sizes, specs, plain)
+        layer_kinds.build_whole(call, layer, decision, axes.MAMBA_HEADS, sizes, specs, plain)
+    if layer.rmsnorm and layout.groups_span_ranks:  # The module stays, so that hooks on it run.
+        forward = partial(_norm_across_ranks, type(layer.norm), decision, pg_collection.tp)
+        layer.norm.forward = MethodType(forward, layer.norm)
+    return None
 
 
 @patch(f"{LAYER}.sharded_state_dict", reason="It checks its shards for equal sizes.", **SCOPE)
@@ -152,13 +158,7 @@ def run(
     this = MixerCall.of(projected, packed_seq_params, layout, (groups.tp, groups.cp))
     scan = _in_one_kernel if _on_kernels() and this.needs_no_other_rank else _step_by_step
     output = this.own_tokens(scan(layer, this, this.whole_sequence(projected)))
-    if layer.rmsnorm:
-        output = (
-            _norm_across_ranks(layer, layout, output)
-            if layout.groups_span_ranks
-            else layer.norm(output)
-        )
-    return layer.out_proj(output)
+    return layer.out_proj(layer.norm(output) if layer.rmsnorm else output)
 
 
 def _convolution(layer: Any) -> tuple[Tensor, Tensor]:
@@ -228,17 +228,21 @@ def _convolve(layer: Any, this: MixerCall, x: Tensor, weight: Tensor, bias: Tens
     return F.silu(recurrence.causal_convolution(x, weight, bias, this.positions))
 
 
-def _norm_across_ranks(layer: Any, layout: MixerLayout, x: Tensor) -> Tensor:
+def _norm_across_ranks(
+    built_as: type, decision: Unaligned, group: ProcessGroup, norm: Any, x: Tensor
+) -> Tensor:
     """Normalizes `[tokens, batch, own heads x size]` by the root mean square of whole groups."""
-    group, mixer = layer.pg_collection.tp, layout.mixer
+    replaced = type(norm).forward
+    if replaced.__globals__["__name__"] not in {each.__module__ for each in built_as.__mro__}:
+        raise refusals.refusal("other_layers", decision.reasons, "a forward for Mamba's norm")
+    layout = decision.layout.mixers[axes.MAMBA_HEADS]
+    mixer = layout.mixer
     heads = layout.heads.rows(group.rank())
     own, sizes = layout.groups_of(heads), [n * mixer.head_size for n in layout.group_sizes(heads)]
     parts = x.float().split(sizes, dim=-1)
     squares = torch.stack([each.square().sum(-1) for each in parts], dim=-1)
     of_all = functions.all_reduce(F.pad(squares, (own.start, mixer.groups - own.stop)), group)
-    means = (
-        functions.sum_gradients(of_all, group)[..., own.start : own.stop] / layer.norm.group_size
-    )
-    scales = (means + layer.norm.eps).rsqrt().split(1, dim=-1)
+    means = functions.sum_gradients(of_all, group)[..., own.start : own.stop] / norm.group_size
+    scales = (means + norm.eps).rsqrt().split(1, dim=-1)
     normed = torch.cat([each * scale for each, scale in zip(parts, scales, strict=True)], dim=-1)
-    return (normed * layer.norm.weight.float()).to(x.dtype)
+    return (normed * norm.weight.float()).to(x.dtype)

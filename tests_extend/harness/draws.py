@@ -345,6 +345,12 @@ def allowed_refusals(case, parallel):
         and config.get("softmax_type") == "learnable",
     }
     words = [REFUSED[key].feature for key in applies if applies[key]]
+    if (
+        case.program
+        and case.program.kind == "subclass"
+        and "mixer.norm" in str(case.program.target)
+    ):
+        words.append("a forward for Mamba's norm")
     if refuses_mask(case):
         words.append("Give None, or a torch.bool mask")
     if case.heads * min(case.head_size, config.get("v_head_dim", 99)) < parallel.tp:

@@ -300,6 +300,10 @@ def aimed(case):
 
 def _means_the_same(case, name, for_whole_class):
     """Whether code on this module of the oracle finds the same module in the model under test."""
+    if "conv1d" in name:  # The kernels take its weights, and do not call it.
+        return False
+    if name.endswith("mixer.norm"):  # Its class is a stand-in.
+        return not for_whole_class
     if not case.te_spec:
         return True
     if "core_attention" in name:

@@ -1,5 +1,6 @@
 """Mamba2 against stock on one rank, whose kernels' stand-ins go token by token."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from unittest import mock
@@ -16,11 +17,13 @@ from tests_extend.harness.cases import BF16, EVEN, FULL_RECOMPUTE, LLAMA, MOE, C
 from tests_extend.harness.models import make_config, make_model
 from tests_extend.harness.ranks import run_on
 from tests_extend.harness.training import (
+    aimed,
     assert_matches_one_rank,
     assert_same_training,
     oracle,
     train,
 )
+from tests_extend.harness.user_programs import Program
 from tests_extend.system_tests.te import test_cuda_graphs, test_fp8
 from tests_extend.system_tests.te.test_checkpoints import there_and_back
 from tests_extend.system_tests.test_checkpoints import RESHARDABLE, SHARDED, stop_and_resume
@@ -108,6 +111,15 @@ def test_without_te_or_kernels():
     """Stock cannot build it, so the oracle is our own model, which has its parity beside TE."""
     case = hybrid(pattern="ME*-").but(config=EXPERTS)
     assert_same_training(train(case, FOUR), train(case, Parallel()))
+
+
+@needs_te
+@pytest.mark.parametrize("kind", ["hook", "wrapper", "subclass"])
+def test_a_users_code_on_a_norm_that_spans_ranks(kind):
+    (case,) = run_on(1, aimed, hybrid().but(program=Program(kind, "decoder.layers.*.mixer.norm")))
+    refusal = pytest.raises(RankFailure, match="a forward for Mamba's norm")
+    with refusal if kind == "subclass" else nullcontext():
+        assert_matches_one_rank(case, TWO)
 
 
 RESUMED = hybrid(2, 6).but(lengths=(13, 13), steps=4)
