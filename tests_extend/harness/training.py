@@ -312,7 +312,7 @@ def _means_the_same(case, name, for_whole_class):
         return not (for_whole_class and "dropout" in name) or te_attention.te_is_the_oracle(case)
     # The oracle then has the local spec, whose norms and experts are modules of their own.
     if for_whole_class:
-        return not re.search("norm|linear|output_layer|eh_proj|mlp|cross_att", name)
+        return not re.search("norm|linear|output_layer|_proj|mlp|cross_att", name)
     return not re.search(r"(input|pre_mlp|q|kv)_layernorm|local_experts", name)
 
 
