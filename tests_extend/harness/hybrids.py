@@ -47,8 +47,8 @@ def block_spec(config, te_spec, vp_stage):
     from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
     from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
 
-    if config.experimental_attention_variant == "dsa" and Releases(before="0.17").hold():
-        # Megatron 0.16 has the attention's spec, but leaves it to the user to put that in a block.
+    if config.experimental_attention_variant == "dsa" and Releases(before="0.18").hold():
+        # Megatron has the attention's spec, but leaves it to the user to put that in a block.
         plain = config_with(config, experimental_attention_variant=None)
         block = get_gpt_decoder_block_spec(plain, True, config.normalization, vp_stage=vp_stage)
         attention = specs.get_dsa_module_spec_for_backend(

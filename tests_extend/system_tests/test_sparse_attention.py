@@ -10,6 +10,7 @@ from mindspeed_tp_patches.engine.versions import Releases
 from tests_extend.harness.cases import EVEN, FULL_RECOMPUTE, LLAMA, MLA, MOE, Case, Parallel
 from tests_extend.harness.hybrids import SPARSE
 from tests_extend.harness.training import assert_matches_one_rank, assert_same_training, train
+from tests_extend.system_tests.te import test_fp8
 from tests_extend.system_tests.te.test_checkpoints import there_and_back
 from tests_extend.system_tests.test_checkpoints import SHARDED
 
@@ -73,6 +74,13 @@ def test_without_te():
 @needs_te
 def test_checkpoints_go_from_stock_and_back(tmp_path):
     there_and_back(BASE.but(lengths=(13, 13), steps=4), replace(THREE, ddp=SHARDED), tmp_path)
+
+
+@needs_te
+def test_in_fp8():
+    sizes = {"dsa_indexer_n_heads": 16, "dsa_indexer_head_dim": 32}
+    case = test_fp8.FP8.but(heads=5, groups=5, config=LLAMA | test_fp8.LATENT | SPARSE | sizes)
+    test_fp8.assert_like_one_rank(case, THREE)
 
 
 def test_a_rank_needs_a_head():
