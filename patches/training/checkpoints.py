@@ -16,10 +16,11 @@ from mindspeed_tp import environment
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layout import record
-from mindspeed_tp_patches.engine import Call, patch, temporary
+from mindspeed_tp_patches.engine import Call, patch, temporary, versions
 from mindspeed_tp_patches.policy import all_ranks, modules
 from mindspeed_tp_patches.training import model_flags, per_rank_files
 from mindspeed_tp_patches.training.saved_run import SavedRun, latest
+from mindspeed_tp_patches.upstream_fixes import permalink
 
 CHECKPOINTING = "megatron.training.checkpointing"
 
@@ -48,6 +49,17 @@ def save(
     if first and folder.is_dir() and not early:
         _write_record(folder, model, flags, is_per_rank)
     return result
+
+
+@patch(
+    f"{CHECKPOINTING}:_maybe_setup_gpt_to_hybrid_load",
+    releases=versions.TAKES_AN_IMPORT_FOR_A_GPT,
+    part="Mamba",
+    reason="It takes a checkpoint with no flags, such as an imported hybrid, to be a GPT's.",
+    upstream=permalink("training/checkpointing.py", 2013, "0.19.2"),
+)
+def keep_a_hybrids_keys(call: Call, ckpt_args: object) -> tuple:
+    return call() if vars(ckpt_args) else (None, False)
 
 
 def _write_record(folder: Path, chunks: list[Module], flags: Namespace, is_per_rank: bool) -> None:

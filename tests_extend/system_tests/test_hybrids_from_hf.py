@@ -140,7 +140,9 @@ RUN = """--seq-length 31 --tokenizer-type NullTokenizer --vocab-size 256 --seque
 
 @needs_training
 @pytest.mark.training
-@pytest.mark.parametrize("name", ["qwen3.5 moe", "nemotron 3"])
+@pytest.mark.parametrize(
+    "name", ["qwen3.5 moe", pytest.param("nemotron 3", marks=pytest.mark.brief)]
+)
 def test_import_train_and_export(name, tmp_path):
     add_mtp(source := tiny(name, tmp_path / "source", vocab_size=256))
     flags = " ".join(import_hf(source, tmp_path / "imported"))
