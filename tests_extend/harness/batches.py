@@ -21,7 +21,8 @@ def make_batch(case, step, index):
     length = case.lengths[index % len(case.lengths)]
     generator = torch.Generator().manual_seed(1000 * step + index)
     text = torch.randint(case.vocabulary, (case.batch, length + 1), generator=generator)
-    if case.routed_on:  # Equal starts give equal scores, and rounding would choose which to drop.
+    # Equal starts give equal scores, and rounding would choose which token to drop.
+    if case.config.get("moe_expert_capacity_factor"):
         text[:, :2] = (torch.arange(case.batch)[:, None] + torch.arange(2)) % case.vocabulary
     batch = {
         "input_ids": text[:, :-1],
