@@ -19,11 +19,12 @@ from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import axes, options, refusals
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.reasons import Reason
-from mindspeed_tp_patches.engine import Call, patch, registry
+from mindspeed_tp_patches.engine import Call, frameworks, patch, registry
 from mindspeed_tp_patches.entry import passes
 from mindspeed_tp_patches.formats import weights
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.policy.job import job
+from mindspeed_tp_patches.policy.layout_log import log_layout
 from mindspeed_tp_patches.policy.model_state import model_state
 from mindspeed_tp_patches.policy.unused import unused_by
 from mindspeed_tp_patches.shards import gpt_parts, gpt_rope, vocabulary
@@ -169,3 +170,5 @@ def construct(call: Call, model: LanguageModule, decision: Unaligned | None) -> 
     passes.attach_to_model(model)
     vocabulary.register(model, model.vocab_size)
     absent.report()
+    if frameworks.progress.packages:  # They do not go through `megatron.training`, which logs it.
+        log_layout(decision)

@@ -1,6 +1,8 @@
 """Tiny random models with a tokenizer. Those that divide by 2 say so in their names."""
 
 from collections import deque
+from contextlib import redirect_stdout
+from io import StringIO
 
 import torch
 import transformers
@@ -9,8 +11,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.memory import memory_meter
 from mindspeed_tp.layers.sharded import ShardedLayer
+from mindspeed_tp_patches.policy import layout_log
 from tests_extend.commons import assert_close
 from tests_extend.harness.hf_models import LATENT, LLAMA_SIZES
+from tests_extend.harness.ranks import run_on
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 256 + len(_SPECIAL)
@@ -156,6 +160,20 @@ def assert_little_memory(chunks, load, export):
     """The whole model is over 30 such copies."""
     held = copies_held(chunks, load), copies_held(chunks, lambda: deque(export(), maxlen=0))
     assert 0 < min(held) <= max(held) <= 6, held
+
+
+def assert_logs_the_layout(job, *arguments):
+    """Runs `job` on two ranks, with the model "dense"."""
+    first, second = run_on(2, _layouts_logged_by, job, arguments, timeout=400)
+    assert len(first) == 1 and "heads (5, 4), K/V (1, 2), FFN (27, 26)" in first[0]
+    assert not second
+
+
+def _layouts_logged_by(job, arguments):
+    layout_log.print_once.cache_clear()  # These ranks have run other jobs.
+    with redirect_stdout(StringIO()) as output:
+        job(*arguments)
+    return [line for line in output.getvalue().splitlines() if "by TP rank" in line]
 
 
 def has_unaligned_layers(chunks):

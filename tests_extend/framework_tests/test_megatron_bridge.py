@@ -57,6 +57,10 @@ def test_training_and_export(train, tiny, kind, experts, lora_rank):
         assert_close(models.logits_of(tiny(kind), output / "adapter"), run.logits)
 
 
+def test_the_layout_is_logged_once(tiny, tmp_path):
+    models.assert_logs_the_layout(bridge_jobs.round_trip, tiny("dense"), tmp_path, {"tp": 2})
+
+
 @pytest.mark.parametrize("kind", ["minimax", "minimax, dividing"])
 def test_training_a_norm_over_all_heads(train, kind):
     (_, run), (_, expected) = train(kind, None, 2, **SPLIT_EXPERTS), train(kind, None, 1)

@@ -257,7 +257,8 @@ def test_the_example_with_the_real_command(smollm2, tmp_path):
     command.chmod(0o755)
     exact = USUAL | TRAINING | {"model": smollm2, "global_batch_size": 2, "lr": 1e-3}
     example = "bash", ROOT / "examples/ms_swift_lora.sh", tmp_path, *as_flags(exact)
-    run(*CLI, "run", *example, PATH=f"{tmp_path}:{os.environ['PATH']}", MASTER_ADDR="127.0.0.1")
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "MASTER_ADDR": "127.0.0.1"}
+    assert run(*CLI, "run", *example, **variables).count("unaligned layers, by TP rank") == 1
 
     logits, expected = sft(tmp_path / "one", dataset=tmp_path / "chats.jsonl", **exact | ADAPTER)
     models.assert_same_steps(logged(tmp_path / "run"), expected)

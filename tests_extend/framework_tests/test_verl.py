@@ -64,6 +64,10 @@ def test_a_pipeline(tiny, tmp_path):
     check(tiny("dense"), tmp_path, 4, pipeline_model_parallel_size=2, **TP)
 
 
+def test_an_actor_and_its_reference_log_their_layout_once(tiny):
+    models.assert_logs_the_layout(verl_jobs.infer_and_step, tiny("dense"), TP)
+
+
 def test_a_rank_without_vocabulary(tiny, tmp_path):
     check(tiny("7 tokens"), tmp_path, 2, **TP)
 

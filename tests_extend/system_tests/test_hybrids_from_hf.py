@@ -1,5 +1,6 @@
 """Hugging Face's hybrids, and multi-token prediction, against transformers itself."""
 
+import re
 from functools import partial
 from importlib.util import find_spec
 
@@ -148,6 +149,7 @@ def test_import_train_and_export(name, tmp_path):
     flags = " ".join(import_hf(source, tmp_path / "imported"))
     flags += f" {RUN} --pretrained-checkpoint {tmp_path}/imported"
     one, three = (pretrain(f"{flags} --save {tmp_path}/{tp}", tp=tp, bare=True) for tp in (1, 3))
+    assert re.search(r"heads of (Mamba|Gated DeltaNet) \(2, 2, 2\)", three)
     for loss in ("lm loss", "mtp_1 loss", "grad norm"):
         assert len(logged(three, loss)) == 3
         assert logged(three, loss) == pytest.approx(
