@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from mindspeed_tp.hf.config import Config
+from mindspeed_tp.hf.options import OPTIONS
 from mindspeed_tp.hf.sizes import PATTERN, ModelSizes
 from mindspeed_tp.layout import limits, patterns
 
@@ -27,7 +28,7 @@ def gated_delta_net(config: Config, model: ModelSizes) -> ModelSizes:
         has_mixer = config.for_each_layer("layer_types", model.layers, *names)
     else:
         every = config.size("full_attention_interval")
-        has_mixer = [int((layer + 1) % every > 0) for layer in range(model.layers)]
+        has_mixer = OPTIONS["linear_attention_freq"].canonical(every, model.layers)
     sizes = {key: config.size(key, limit=limits.MAX_HEADS) for key in _GDN_HEADS}
     sizes |= {key: config.size(key) for key in _GDN_WIDTHS}
     model = model.changed(attention_output_gate=True)

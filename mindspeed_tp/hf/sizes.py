@@ -45,7 +45,7 @@ class ModelSizes:
     def kinds(self) -> list[str]:
         """Each layer's blocks, as symbols of `patterns`. A GPT's layer has two, such as `*E`."""
         if self.pattern:
-            return list(self.pattern.partition(patterns.MTP)[0].replace("|", ""))
+            return list(patterns.layers_in(self.pattern))
         none = [0] * self.layers
         has_mixer = self.fields.get("linear_attention_freq", none)
         first = (patterns.GATED_DELTA_NET if each else patterns.ATTENTION for each in has_mixer)

@@ -28,6 +28,11 @@ def of_settings(settings: object) -> str:
     return given or (UNKNOWN if getattr(settings, "is_hybrid_model", False) else "")
 
 
+def layers_in(pattern: str) -> str:
+    """Returns the symbol of each layer, without the stages' marks and multi-token prediction."""
+    return pattern.partition(MTP)[0].replace("|", "")
+
+
 def unused_by(pattern: str) -> frozenset[str]:
     return frozenset(axis for symbol, axis in _AXES.items() if pattern and symbol not in pattern)
 

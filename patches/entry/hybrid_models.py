@@ -70,8 +70,13 @@ def build_hybrid(call: Call, model: LanguageModule, config: TransformerConfig) -
         _check_mixer(layer, model)
 
 
+def _pattern_argument(call: Call) -> str | None:
+    """Returns the name under which the caller gave a pattern."""
+    return next((each for each in patterns.FIELDS if call.argument(each, None)), None)
+
+
 def _with_stages(call: Call, config: TransformerConfig) -> Call:
-    name = next((each for each in patterns.FIELDS if call.argument(each, None)), None)
+    name = _pattern_argument(call)
     given = call.argument(name) if name else ""
     if patterns.MTP in given and not versions.PATTERN_HAS_STAGES_AND_MTP.hold():
         raise UnsupportedError(
@@ -91,8 +96,8 @@ def _default_spec() -> Any:
 def _pattern_of(call: Call) -> str:
     if call.argument("hybrid_layer_config_list", None):
         return patterns.UNKNOWN + OWN_CONFIGS
-    given = call.argument("hybrid_layer_pattern", None) or call.argument("hybrid_override_pattern")
-    return given or patterns.UNKNOWN
+    name = _pattern_argument(call)
+    return call.argument(name) if name else patterns.UNKNOWN
 
 
 def _check_mixer(layer: Any, model: LanguageModule) -> None:

@@ -5,7 +5,7 @@ import json
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 LLAMA_SIZES = {
     "hidden_size": 36,
@@ -191,6 +191,11 @@ def assert_same_bits(folder, original):
     for name, tensor in theirs.items():
         assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), name
         assert torch.equal(ours[name].view(torch.uint8), tensor.view(torch.uint8)), name
+
+
+def replace_tensors(folder, changes):
+    save_file(tensors_in(folder) | changes, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
 
 
 def edit(file, **changes):

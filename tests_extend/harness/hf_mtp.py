@@ -6,9 +6,8 @@ transformers saves no such layers, so they are put together here from its own mo
 import copy
 
 import torch
-from safetensors.torch import save_file
 
-from tests_extend.harness.hf_models import edit, load, tensors_in, tokens
+from tests_extend.harness.hf_models import edit, load, replace_tensors, tokens
 
 AROUND = ("enorm", "hnorm", "eh_proj", "final")
 QWEN = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
@@ -63,8 +62,7 @@ def add_mtp(folder):
         added[f"{prefixes[0]}embed_tokens.weight"] = words.weight
         added[f"{prefixes[0]}shared_head.head.weight"] = model.lm_head.weight
     added = {name: tensor.to(model.dtype).clone() for name, tensor in added.items()}
-    save_file(tensors_in(folder) | added, folder / "new")
-    (folder / "new").replace(folder / "model.safetensors")
+    replace_tensors(folder, added)
     edit(folder / "config.json", **{key: 1} if key else {})
 
     hidden, following = base(tokens()).last_hidden_state[:, :-1], words(tokens()[:, 1:])

@@ -15,6 +15,7 @@ from tests_extend.harness.hf_models import (
     assert_same_bits,
     edit,
     logits_of,
+    replace_tensors,
     save_tiny,
     tensors_in,
 )
@@ -53,11 +54,6 @@ def test_a_hybrid_returns_bit_for_bit(name, dtype, fused, tmp_path):
     replace_tensors(source, norms)
     round_trip(source, tmp_path)
     assert_same_bits(tmp_path / "exported", source)
-
-
-def replace_tensors(folder, changes):
-    save_file(tensors_in(folder) | changes, folder / "new")
-    (folder / "new").replace(folder / "model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,7 @@ NAMES = (
 
 def layers_of(flags: argparse.Namespace) -> int | None:
     """Returns the number of layers. A pattern states it too."""
-    main = patterns.of_settings(flags).partition(patterns.MTP)[0]
-    return len(main.replace("|", "")) or flags.num_layers
+    return len(patterns.layers_in(patterns.of_settings(flags))) or flags.num_layers
 
 
 def with_mixers(model: ModelSizes, flags: argparse.Namespace) -> ModelSizes:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 
+from mindspeed_tp.hf.options import OPTIONS
+
 
 def layer_kinds(flag: str, text: str, layers: int) -> list[int]:
     """Returns 1 for each layer of the flag's kind, from a period or a list (`[0]*3+[1]*58`)."""
@@ -12,7 +14,7 @@ def layer_kinds(flag: str, text: str, layers: int) -> list[int]:
             case ast.Constant(int(every)) if every > 0 and flag == "--moe-layer-freq":
                 return [int(layer % every == 0) for layer in range(layers)]
             case ast.Constant(int(every)) if every > 0:  # The last of each period is attention.
-                return [int((layer + 1) % every > 0) for layer in range(layers)]
+                return OPTIONS["linear_attention_freq"].canonical(every, layers)
             case pattern if len(kinds := _kinds(pattern, layers)) == layers:
                 return kinds
     except (SyntaxError, TypeError, ValueError, OverflowError, RecursionError):
