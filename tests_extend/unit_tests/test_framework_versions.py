@@ -16,6 +16,7 @@ model, batch = model_and_batch(EVEN)
 model(**batch)
 with pytest.raises(RuntimeError, match="mbridge 9.9 uneven shards.*lacks .*Install mbridge 0.15"):
     model_and_batch(Case())
+dist.destroy_process_group()
 """
 
 
