@@ -15,6 +15,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 
+from mindspeed_tp.backends import current_backend
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp_patches.engine.versions import Releases
 
@@ -237,8 +238,14 @@ def mamba(case, config, stock, options):
 
 
 def needs_kernels(case, parallel):
-    is_hybrid = case.config.get("experimental_attention_variant") or "pattern" in case.model
-    return is_hybrid and (parallel.stock or parallel.kernels)
+    """Whether it needs the stand-ins. In bf16, a GPU runs the real kernels if it has them."""
+    variant = case.config.get("experimental_attention_variant")
+    variant = "mamba" if "pattern" in case.model else variant
+    package = {"mamba": "mamba_ssm", "gated_delta_net": "fla"}.get(variant)
+    has_real = package and current_backend().device == "cuda" and find_spec(package)
+    if has_real and case.config.get("bf16"):
+        return False
+    return variant and (parallel.stock or parallel.kernels)
 
 
 @contextmanager

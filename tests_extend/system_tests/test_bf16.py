@@ -22,11 +22,15 @@ CASES = {
 }
 
 
+def assert_rounds_like_stock(case, parallel):
+    apart = case.but(documents="apart" if case.packs else None)
+    run = train(case.but(config=BF16), parallel)
+    ours, stocks = (gradient_error(e, oracle(apart)) for e in (run, oracle(apart.but(config=BF16))))
+    assert run.unaligned
+    assert ours <= 2 * stocks < 0.2
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_gradients_are_at_most_twice_as_far_from_float32_as_stocks(name):
     case, environment = CASES[name]
-    apart = case.but(documents="apart" if case.packs else None)
-    run = train(case.but(config=BF16), Parallel(2, sequence=True, environment=PADDED | environment))
-    ours, stocks = (gradient_error(e, oracle(apart)) for e in (run, oracle(apart.but(config=BF16))))
-    assert run.unaligned
-    assert ours <= 2 * stocks
+    assert_rounds_like_stock(case, Parallel(2, sequence=True, environment=PADDED | environment))
