@@ -390,7 +390,7 @@ REFUSED: dict[str, Refused] = {
         "Use LoRA, with share_expert_adapters or with an expert_tensor_parallel_size of 1",
     ),
     "fused_log_probs": Refused(
-        "verl's fused log-probabilities on a vocabulary that does not divide",
+        "verl's fused log-probabilities on a vocabulary so small that a rank has none of it",
         "Set use_fused_kernels=False",
     ),
     "shard_export": Refused(

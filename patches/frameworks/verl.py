@@ -18,7 +18,6 @@ from torch.nn import Module
 
 from mindspeed_tp import environment, sharding
 from mindspeed_tp.layers import parameters
-from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import axes, refusals
 from mindspeed_tp_patches.engine import Call, patch, temporary
 from mindspeed_tp_patches.engine.versions import ROUTER_TAKES_A_PADDING_MASK
@@ -150,17 +149,6 @@ def find_padding(call: Call, input_ids: Tensor) -> object:
     if (masks := _padding.get()) is not None and not masks:
         masks.append(call(input_ids=torch.ones_like(input_ids), pre_process=True)[0] == 0)
     return call()
-
-
-@patch(
-    "verl.models.mcore.model_forward_fused:patch_fused_forward",
-    reason="Its kernels start a rank's vocabulary at rank x the weight's rows.",
-)
-def use_fused_kernels(call: Call, model: Module) -> None:
-    for decision in filter(None, map(decision_of, model.modules())):
-        if axes.VOCABULARY in decision.layout.uneven:
-            raise refusals.refusal("fused_log_probs", decision.reasons)
-    call()
 
 
 @patch(

@@ -1,7 +1,10 @@
+import os
 from functools import cache
+from unittest import mock
 
 import pytest
 
+from mindspeed_tp.backends import current_backend
 from mindspeed_tp.hf import hf_files
 from tests_extend.harness import fork_server
 from tests_extend.harness.ranks import close_pools
@@ -10,7 +13,9 @@ from tests_extend.harness.ranks import close_pools
 @pytest.fixture(scope="module", autouse=True)
 def own_ranks(request):
     """Each framework patches Megatron for good, so its ranks come from a server of their own."""
-    fork_server.start(["pytest", *request.module.IMPORTED_ONCE])
+    on_the_cpu = {"TRITON_INTERPRET": "1"} if current_backend().is_host else {}
+    with mock.patch.dict(os.environ, on_the_cpu):
+        fork_server.start(["pytest", *request.module.IMPORTED_ONCE])
     yield
     close_pools()
     fork_server.stop()

@@ -66,6 +66,8 @@ KINDS = {
     # On 2 ranks, the second has no row of this vocabulary.
     "7 tokens": ("qwen3", _TIED | {"vocab_size": 7, "eos_token_id": 6}),
     "7 tokens, untied": ("qwen3", _DENSE | {"vocab_size": 7, "eos_token_id": 6}),
+    # verl's kernels take 1024 rows at a time. On 2 ranks, only the first has a second block.
+    "2049 tokens": ("qwen3", _TIED | {"vocab_size": 2049, "hidden_size": 128}),
     "minimax": ("minimax_m2", _DENSE | _MINIMAX),
     "minimax, dividing": ("minimax_m2", _DENSE | _MINIMAX | _ONE_GROUP | {"vocab_size": 512}),
     "next 6/2": ("qwen3_next", _DENSE | _NEXT | {"num_attention_heads": 6}),

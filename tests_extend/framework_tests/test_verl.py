@@ -91,14 +91,21 @@ def test_routers_count_no_padding(tiny):
         models.assert_same_weights(run(2, use_remove_padding=remove_padding), expected, 2e-5)
 
 
-def start_with_fused_kernels(folder):
+@pytest.mark.parametrize("sequence_parallel", [True, False])
+def test_fused_log_probs(tiny, tmp_path, sequence_parallel):
+    options = {"use_fused_kernels": True, "sequence_parallel": sequence_parallel}
+    check(tiny("2049 tokens"), tmp_path, 2, **TP | options)
+
+
+def infer_with_fused_kernels(folder):
     forget_groups()
+    engine = verl_jobs.start(folder, forward_only=True, use_fused_kernels=True, **TP)
     with pytest.raises(UnsupportedError, match="use_fused_kernels=False"):
-        verl_jobs.start(folder, use_fused_kernels=True, **TP)
+        verl_jobs.infer(engine, 2)
 
 
-def test_fused_kernels_are_refused_on_an_uneven_vocabulary(tiny):
-    run_on(2, start_with_fused_kernels, tiny("dense"), timeout=400)
+def test_fused_log_probs_are_refused_where_a_rank_has_no_vocabulary(tiny):
+    run_on(2, infer_with_fused_kernels, tiny("7 tokens"), timeout=400)
 
 
 def export_shards(folder):

@@ -1,7 +1,10 @@
 """Drives verl's Megatron engine on a rank, as verl's workers do."""
 
 import json
+from functools import cache
+from unittest import mock
 
+import numpy
 import torch
 
 from tests_extend.commons import forget_groups
@@ -16,11 +19,27 @@ def sequences(vocabulary):
     return drawn
 
 
+@cache
+def _interpret_fused_kernels():
+    """Triton's interpreter runs them on the CPU, but verl asserts that their input is on a GPU."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+    from verl.utils.kernel import kernels
+
+    def splat(builder, block, scalar):  # Triton 3.9's turns the result of a comparison into an int.
+        return TensorHandle(numpy.full(block.shape, scalar.data), scalar.dtype.scalar)
+
+    InterpreterBuilder.create_splat = splat
+    for name in ("efficient_entropy_forward", "efficient_entropy_backward"):
+        vars(kernels)[name] = mock.patch.object(torch.Tensor, "is_cuda", True)(vars(kernels)[name])
+
+
 def start(folder, critic=False, overrides=None, **options):
     from verl.trainer.config import CheckpointConfig
     from verl.workers.config import HFModelConfig, McoreEngineConfig, McoreOptimizerConfig
     from verl.workers.engine.megatron import transformer_impl
 
+    if options.get("use_fused_kernels"):
+        _interpret_fused_kernels()
     rope = json.loads((folder / "config.json").read_text())
     model = HFModelConfig(
         path=str(folder),
