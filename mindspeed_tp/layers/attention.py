@@ -26,7 +26,7 @@ from mindspeed_tp.layers.mask_rules import MaskRules, TERules, checked
 from mindspeed_tp.layers.shard_spec import rows
 from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layers.unfused_attention import UnfusedAttention
-from mindspeed_tp.layout import ModelLayout, axes, cost, fp8, load_balancing, refusals
+from mindspeed_tp.layout import HeadLayout, ModelLayout, axes, cost, fp8, load_balancing, refusals
 from mindspeed_tp.layout.load_balancing import Call, Cost, Task
 from mindspeed_tp.layout.queries import Document, Queries, Spans, of_batch
 from mindspeed_tp.layout.reasons import Reasons
@@ -261,11 +261,7 @@ class UnalignedDotProductAttention(UnfusedAttention):
         return Call(self.layout, self._projections, queries, *sizes)
 
     def _own_columns(self, output: Tensor) -> Tensor:
-        """Keeps the features of a head group's output that this rank's projection takes."""
-        if not self.layout.splits_heads:
-            return output
-        own = self.layout.features(output.size(-1)).rows(self.tp_group.rank())
-        return output.narrow(-1, own.start % output.size(-1), len(own)).contiguous()
+        return own_columns(output, self.layout, self.tp_group.rank())
 
     def on_torch(
         self,
@@ -374,6 +370,20 @@ def repeat_groups(groups: Tensor, copies: list[int]) -> Tensor:
         return groups
     pairs = zip(groups.split(1, dim=-2), copies, strict=True)
     return torch.cat([group for group, count in pairs for _ in range(count)], dim=-2)
+
+
+def own_columns(output: Tensor, layout: HeadLayout, rank: int) -> Tensor:
+    """Keeps the features of a head group's `[..., size]` that this rank's projection takes."""
+    if not layout.splits_heads:
+        return output
+    own = layout.features(output.size(-1)).rows(rank)
+    return output.narrow(-1, own.start % output.size(-1), len(own)).contiguous()
+
+
+def standalone(x: Tensor) -> Tensor:
+    """Resets a slice's strides and storage offset, from which TE guesses the QKV layout."""
+    flat = x.reshape(-1)
+    return (flat.clone() if flat.storage_offset() else flat).view(x.shape)
 
 
 @cache

@@ -6,7 +6,8 @@ To save, Megatron asks each layer for `ShardedTensor`s, whose offsets assume equ
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -23,6 +24,8 @@ from mindspeed_tp.layers.shard_spec import ShardSpec
 
 #: An entry of a sharded state dict.
 Entry: TypeAlias = ShardedTensor | ShardedTensorFactory
+#: Within `placed_afterwards`: the spec of each entry that is still to be placed, by its data's id.
+_waiting: ContextVar[dict[int, ShardSpec] | None] = ContextVar("waiting", default=None)
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,9 @@ class ShardPieces:
 
 def placed_by(spec: ShardSpec, entry: Entry) -> Entry:
     """Returns `entry` with the offsets of `spec`, in place of those for equal shards."""
+    if (waiting := _waiting.get()) is not None:
+        waiting[id(entry.data)] = spec
+        return entry
     if pieces := pieces_of(entry):
         return replace(entry, build_fn=replace(pieces, spec=spec))
     stacked = entry.prepend_axis_num
@@ -97,6 +103,20 @@ def placed_by(spec: ShardSpec, entry: Entry) -> Entry:
     start, size = spec.own[0].start, spec.split.total
     placed = pieces.describe(entry.key, entry.data, start, size, entry.replica_id)
     return replace(placed, allow_shape_mismatch=entry.allow_shape_mismatch)
+
+
+def placed_afterwards(describe: Callable[..., dict], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Runs a `sharded_state_dict` that edits its parts' entries, and knows only stock's kind."""
+    specs: dict[int, ShardSpec] = {}
+    token = _waiting.set(specs)
+    try:
+        entries = describe(*args, **kwargs)
+    finally:
+        _waiting.reset(token)
+    for name, entry in entries.items():
+        if spec := specs.get(id(getattr(entry, "data", None))):
+            entries[name] = placed_by(spec, entry)
+    return entries
 
 
 def with_section_keys(entry: Entry, pieces: ShardPieces, suffixes: Sequence[str]) -> Entry:

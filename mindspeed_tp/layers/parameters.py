@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from weakref import ref
 
 from torch import Tensor
@@ -57,8 +58,13 @@ def spec_of(tensor: Tensor) -> ShardSpec | None:
 
 
 def unless_stock(spec: ShardSpec | None) -> ShardSpec | None:
-    """Returns `spec`, or None if stock's code can handle it: stock's own shards, or one rank."""
-    return spec if spec and not spec.is_stock and spec.group.size() > 1 else None
+    """Returns `spec`, or None if stock's code can handle it: its own shards, or a whole tensor."""
+    if spec is None or spec.is_stock:
+        return None
+    is_whole = spec.group.size() == 1 and list(spec.own) == sorted(
+        spec.own, key=attrgetter("start")
+    )
+    return None if is_whole else spec
 
 
 def owner_of(tensor: Tensor) -> tuple[Module, str] | None:

@@ -35,6 +35,8 @@ class LayerState:
     decision: Unaligned | None = None
     #: Set while a user's patch of the constructor runs. The adaptor's patch inside it calls this.
     construct: Callable[..., None] | None = None
+    #: A mixer that orders its rows in its own way: moves a spec from Megatron's order to that.
+    reorder: Callable[[ShardSpec], ShardSpec] | None = None
     #: An output layer: the width of its logits, if they are padded with spare columns.
     logits_width: int | None = None
     #: Attention in head groups: the split of each linear whose output is gathered, and the hooks.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import gcd
 from typing import ClassVar
 
 from mindspeed_tp.layout.split import Split
@@ -73,6 +74,11 @@ class HeadLayout:
     def group_sizes(self, heads: range) -> list[int]:
         """Returns how many of `heads` lie in each of the KV groups that they touch."""
         return [part.heads for part in self._kv_parts(heads)]
+
+    def kv_copies(self, heads: range) -> list[int]:
+        """Returns how often to repeat each group's K and V so that all serve equally many heads."""
+        sizes = self.group_sizes(heads)
+        return [size // gcd(*sizes) for size in sizes]
 
     @cached_property
     def kv_parts(self) -> tuple[tuple[KVGroupPart, ...], ...]:

@@ -362,10 +362,6 @@ REFUSED: dict[str, Refused] = {
         "A hook or patch inside attention, with attention dropout on more ranks than heads",
         "Turn attention dropout off, or use no more ranks than heads",
     ),
-    "uneven_experts_in_frameworks": Refused(
-        "A framework's own handling of experts that do not divide the expert-parallel size",
-        "Train with megatron.training",
-    ),
     "upcycling": Refused(
         "Upcycling a dense model to experts that do not divide the expert-parallel size",
         "Upcycle at a size that divides, and resume from that checkpoint",
@@ -401,14 +397,28 @@ REFUSED: dict[str, Refused] = {
         "A custom linear, attention or expert layer",
         "Make the spec from Megatron's own classes, the local ones or those for TE",
     ),
+    "own_split": Refused(
+        "A subclass of a linear that adds a split parameter",
+        "Put that in a layer of its own, from sharding.linear_like",
+    ),
     "own_attention": Refused(
-        "A custom core attention, or a subclass that forms its own queries, keys and values, on "
-        "heads that stock cannot split",
-        "Use Megatron's own classes or a tensor-parallel size that divides the heads and KV groups",
+        "A subclass of attention that forms its own queries, keys and values, unless it is "
+        "self-attention from a spec",
+        "Name the class in a layer's spec, or use Megatron's own",
+    ),
+    "own_qkv": Refused(
+        "A get_query_key_value_tensors that uses its input other than through linear_qkv, or "
+        "returns tensors that are not by head",
+        "Return Q, K, V and any gate as [sequence, batch, heads, size], from linear_qkv alone",
+    ),
+    "own_core": Refused(
+        "A custom core attention that has parameters, or uses the tensor-parallel rank or group",
+        "Use Megatron's own core attention",
     ),
     "own_head_norm": Refused(
-        "A custom query or key norm, on heads or KV groups that do not divide",
-        "If it treats each head by itself, set normalizes_each_head = True on its class",
+        "A custom query or key norm that a subclass adds, on heads or KV groups that do not divide",
+        "Name it in the spec. If it treats each head by itself, set normalizes_each_head = True on "
+        "its class",
     ),
     "early_patch": Refused(
         "A patch of SelfAttention.get_query_key_value_tensors from before the adaptor's import",

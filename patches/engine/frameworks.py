@@ -19,16 +19,17 @@ from mindspeed_tp_patches.engine.registry import Patch
 
 class Framework(NamedTuple):
     distribution: str
-    tested: str
+    #: The newest first.
+    tested: tuple[str, ...]
 
 
 #: The tested frameworks, by import name.
 TESTED = {
-    "swift": Framework("ms-swift", "4.6.0"),
-    "mcore_bridge": Framework("mcore-bridge", "1.6.5"),
-    "megatron.bridge": Framework("megatron-bridge", "0.8.0"),
-    "mbridge": Framework("mbridge", "0.15.1"),
-    "verl": Framework("verl", "0.9.1"),
+    "swift": Framework("ms-swift", ("4.6.0",)),
+    "mcore_bridge": Framework("mcore-bridge", ("1.6.5",)),
+    "megatron.bridge": Framework("megatron-bridge", ("0.8.0", "0.5.1")),
+    "mbridge": Framework("mbridge", ("0.15.1",)),
+    "verl": Framework("verl", ("0.9.1",)),
 }
 
 
@@ -75,10 +76,10 @@ def _apply(patches: list[Patch]) -> None:
     package = patches[0].package
     if package not in progress.packages:
         progress.packages.add(package)
-        if (version := version_of(package)) != (tested := TESTED[package]).tested:
+        if (version := version_of(package)) not in (tested := TESTED[package]).tested:
             environment.warn_once_per_job(
-                f"mindspeed-tp is tested with {tested.distribution} {tested.tested}, not with "
-                f"{version}. Compare a few steps with TP 1 before you trust uneven shards."
+                f"mindspeed-tp is tested with {tested.distribution} {tested.tested[0]}, not "
+                f"with {version}. Compare a few steps with TP 1 before you trust uneven shards."
             )
     if progress.has_unaligned_model:
         require()
@@ -100,12 +101,12 @@ def require() -> None:
         if first.package in progress.packages and not _exists(module, first.package):
             missing[first] = module
     for each, what in missing.items():
-        if each.device is None:
+        if each.device is None and not each.if_present:
             name, tested = TESTED[each.package]
             raise PatchError(
                 f"mindspeed-tp cannot give {name} {version_of(each.package)} uneven shards, "
-                f"because it lacks {what}. Install {name} {tested}, or use a tensor-parallel size "
-                "that divides the model."
+                f"because it lacks {what}. Install {name} {tested[0]}, or use a tensor-parallel "
+                "size that divides the model."
             )
 
 

@@ -50,6 +50,8 @@ class Patch:
     device: str | None = None
     #: The optional model or layer that it is for, such as "MoE". Its target may be missing.
     part: str | None = None
+    #: Whether a version of a framework that lacks the target needs no patch in its place.
+    if_present: bool = False
     #: Whether it applies only with Transformer Engine.
     with_te: bool = False
     #: Returns whether it applies, if that depends on another optional library.

@@ -51,6 +51,7 @@ def require_recent() -> None:
 
 # Collectives
 REDUCE_SUMS_A_COPY = Releases(before="0.19")
+IGNORES_THE_MARK_TO_SUM = Releases(before="0.21")
 
 # Attention
 RANKS_CAN_SHARE_A_GROUP = Releases(since="0.16")
@@ -82,6 +83,7 @@ NAMES_EXPERTS_IN_METRICS = Releases(since="0.20")
 PATTERN_HAS_STAGES_AND_MTP = Releases(since="0.17")
 HAS_ONLY_MAMBA_MODEL = Releases(before="0.18")
 HAS_HYBRID_MODEL = Releases(since="0.18")
+MAMBA_TAKES_PACKS = Releases(since="0.16")
 MAMBA_HAS_BARE_CONVOLUTION = Releases(since="0.19")
 MAMBA_FILLS_A_CACHE_IN_EVAL = Releases(since="0.20")
 HAS_SPARSE_ATTENTION = Releases(since="0.16")

@@ -87,7 +87,7 @@ def _suits(call: Call, block: TransformerBlock, rows: object, split: Split) -> b
     units = fp8.units_of(config)
     if units and fp8.padded_rows(split.largest, rows.size(1), split.ranks, units) > split.largest:
         return False  # Each rank needs spare rows, so most would lie inside the sequence.
-    if config.context_parallel_size > 1 or (config.window_size or CAUSAL)[1] != 0:
+    if config.context_parallel_size > 1 or not _ends_at_its_query(config.window_size):
         return False
     has_indexer = getattr(config, "experimental_attention_variant", None) == SPARSE_ATTENTION
     if records_logits(config) or fp8.is_in_attention(config) or has_indexer:
@@ -177,3 +177,8 @@ def _padded_packing(packing: PackedSeqParams, tokens: int, spare: int) -> Packed
     for name in given.intersection(_LONGEST):
         setattr(padded, name, fields[name] + spare)
     return padded
+
+
+def _ends_at_its_query(window: object) -> bool:
+    """A framework may keep a plain number there, for classes of its own to read."""
+    return not window or (isinstance(window, (tuple, list)) and window[1] == 0)

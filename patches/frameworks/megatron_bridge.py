@@ -1,18 +1,16 @@
-"""Patches Megatron-Bridge's mappings between Hugging Face's weights and Megatron's."""
+"""Patches Megatron-Bridge's start-up, and the gathers and scatters of its mappings."""
 
 from __future__ import annotations
 
-import pkgutil
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from mindspeed_tp import environment, sharding
+from mindspeed_tp import environment
 from mindspeed_tp.backends import current_backend
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import parameters
@@ -27,8 +25,6 @@ from mindspeed_tp_patches.policy import decisions, modules
 MAPPINGS = "megatron.bridge.models.conversion.param_mapping"
 MAPPING = f"{MAPPINGS}:MegatronParamMapping"
 START = "megatron.bridge.training.initialize"
-SPLITS = "It splits weights into equal shards."
-_VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight", "output_layer.bias")
 #: Stands for the spec of a replicated parameter that the mapping believes to be split.
 WHOLE = "whole"
 
@@ -81,77 +77,11 @@ def kind_of_layer(call: Call, mapping: Any, module: Module) -> str:
     return "row" if spec.dim else "column"
 
 
-def _parameter_of(mapping: Any, module: Module) -> Tensor | None:
-    """Returns the mapping's parameter if it is an uneven shard. For experts, that of the first."""
-    name = mapping._normalize_expert_param_name(mapping.megatron_param).rpartition(".")[2]
-    uneven = parameters.unless_stock(parameters.specs_of(module).get(name))
-    return getattr(module, name) if uneven else None
-
-
-def _from_first_rank(mapping: Any, whole: Tensor | None, parameter: Tensor) -> Tensor:
-    """Broadcasts `whole` from TP rank 0, the only rank that is sure to have it."""
-    is_first, shapes = mapping.tp_rank == 0, [None if whole is None else whole.shape]
-    dist.broadcast_object_list(shapes, group_src=0, group=mapping.tp_group)
-    if shapes[0] is None:
-        raise ValueError(f"The first rank has no weights for {mapping.megatron_param}.")
-    placing: dict[str, Any] = {"dtype": parameter.dtype, "device": torch.cuda.current_device()}
-    if is_first and whole is not None:
-        whole = whole.to(**placing).contiguous()
-    else:
-        whole = torch.empty(shapes[0], **placing)
-    dist.broadcast(whole, group_src=0, group=mapping.tp_group)
-    return whole
-
-
-@patch(f"{MAPPINGS}:RowParallelMapping.hf_to_megatron", reason=SPLITS)
-@patch(f"{MAPPINGS}:ColumnParallelMapping.hf_to_megatron", reason=SPLITS)
-def load(call: Call, mapping: Any, hf_weights: Tensor | None, megatron_module: Module) -> Tensor:
-    parameter = _parameter_of(mapping, megatron_module)
-    if parameter is None or (spec := parameters.spec_of(parameter)) is None:
-        return call()
-    whole, shape = _from_first_rank(mapping, hf_weights, parameter), spec.whole_shape(parameter)
-    if mapping.megatron_param.endswith(_VOCABULARY) and len(whole) < shape[0]:
-        whole = F.pad(whole, (0, 0) * (whole.dim() - 1) + (0, shape[0] - len(whole)))
-    elif spec.dim == 1 and whole.shape != shape and whole.shape[::-1] == shape:
-        whole = whole.t()  # as some models store their experts
-    return sharding.shard(parameter, whole)
-
-
-@patch(f"{MAPPINGS}:GatedMLPMapping.hf_to_megatron", reason=SPLITS)
-def load_gated(
-    call: Call, mapping: Any, hf_weights: dict[str, Tensor], megatron_module: Module
-) -> Tensor:
-    parameter = _parameter_of(mapping, megatron_module)
-    if parameter is None:
-        return call()
-    whole = torch.cat([hf_weights["gate"], hf_weights["up"]]) if mapping.tp_rank == 0 else None
-    return sharding.shard(parameter, _from_first_rank(mapping, whole, parameter))
-
-
-@patch(
-    f"{MAPPINGS}:FusedGatedExpertMapping.hf_to_megatron",
-    reason="It takes an expert's width to be a shard's times the TP size.",
-)
-def load_stacked_experts(
-    call: Call, mapping: Any, hf_weights: Tensor, megatron_module: Module
-) -> Tensor:
-    parameter = _parameter_of(mapping, megatron_module)
-    if parameter is None or (spec := parameters.spec_of(parameter)) is None:
-        return call()
-    number = pkgutil.resolve_name(f"{MAPPINGS}:extract_expert_number_from_param")
-    align = pkgutil.resolve_name(f"{MAPPINGS}:_align_expert_weight_to_shape")
-    whole = hf_weights[number(mapping.megatron_param)] if hf_weights.dim() >= 3 else hf_weights
-    rows, columns = spec.whole_shape(parameter)
-    if whole.dim() == 3:  # gate and up
-        whole = torch.cat([align(half, (rows // 2, columns), "gate or up") for half in whole])
-    return sharding.shard(parameter, align(whole, (rows, columns), "gate_up")).to(parameter)
-
-
 @patch(f"{MAPPING}.broadcast_from_pp_rank", reason="Other stages get a shard, but not its spec.")
 def send_spec(call: Call, mapping: Any, tensor: Tensor | None, cache_key: str | None) -> object:
-    """Stores the tensor's spec on the mapping, for `gather`. Every export calls this first."""
+    """Stores an adapter's spec on the mapping, for `gather`. Every export calls this first."""
     result = call()
-    if result is not None:
+    if result is not None and mapping.tp_size > 1:
         spec = None if tensor is None else (_portable_spec(tensor),)
         if mapping.pp_size > 1:
             spec = mapping.broadcast_obj_from_pp_rank(spec, cache_key and f"spec of {cache_key}")
@@ -204,7 +134,11 @@ def _unknown_mapping(mapping: Any) -> UnsupportedError:
     )
 
 
-@patch(f"{MAPPING}.local_hf_params", reason="It describes a rank's weights as equal shards.")
+@patch(
+    f"{MAPPING}.local_hf_params",
+    if_present=True,
+    reason="It describes a rank's weights as equal shards.",
+)
 def export_shards(call: Call, mapping: Any, megatron_module: Module) -> object:
     if spec := parameters.unless_stock(parameters.weight_spec(megatron_module)):
         raise refusals.refusal("shard_export", Reasons.of_shards(spec.split))

@@ -19,19 +19,23 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from mindspeed_tp import sharding
-from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers import one_rank, parameters
 from mindspeed_tp.layers.checkpoints import ShardPieces
 from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layers.sharded import nominal_sizes
-from mindspeed_tp.layout import refusals
+from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.sharding import factors
 from mindspeed_tp.sharding.factors import WholeFactor
 from mindspeed_tp_patches.engine import Call, patch, temporary
+from mindspeed_tp_patches.shards.expert_counts import NUMBERING
 
 PEFT = "megatron.bridge.peft"
 ADAPTER = f"{PEFT}.utils:ParallelLinearAdapter"
 EXPORTER = "megatron.bridge.models.conversion.peft_bridge:MegatronPeftBridge"
+RANK_BY_RANK = (
+    "It takes a gathered factor to have each rank's sections, such as gate and up, in turn."
+)
 OTHERS = "Refuses other adapters on uneven shards."
 
 #: The layer that is being given an adapter.
@@ -57,6 +61,8 @@ def wrap(call: Call, wrapper: Module, to_wrap: Module, adapter: Module) -> None:
 def build_for_each_expert(call: Call, adapter: Module) -> None:
     if spec := parameters.unless_stock(parameters.weight_spec(_base.get())):
         raise _refusal(spec, type(adapter).__name__)
+    if _base.get() is not None and (counts := _counts_of(_base.get())):
+        raise refusals.refusal("other_adapters", Reasons.of_shards(counts), type(adapter).__name__)
     call()
 
 
@@ -137,6 +143,7 @@ def _draw(adapter: Any, factor: Any, method: str, shape: tuple[int, int]) -> Non
 
 @patch(
     f"{PEFT}.utils:mark_expert_parallel_replicated",
+    if_present=True,
     reason="The gradients' norm counts an adapter that experts share on each expert-parallel rank.",
 )
 def count_once(call: Call, weight: Tensor, ep_group: ProcessGroup | None) -> None:
@@ -187,17 +194,42 @@ def _mean_of(places: list[ShardPieces], pieces: list[Tensor]) -> Tensor:
 @patch(f"{EXPORTER}.materialize_adapter_weights", reason="Records the order of the gathered rows.")
 def gather_adapter(call: Call, bridge: Any, adapter_tasks: list[Any]) -> object:
     gathered = call()
-    for task in adapter_tasks:
-        mapping = task.linear_out_task.mapping
-        if task.global_base_prefix.endswith("linear_fc1") and not mapping.is_expert:
-            bridge.mindspeed_tp_gate_first = getattr(mapping, "mindspeed_tp_spec", None) is not None
+    specs = (getattr(t.linear_out_task.mapping, "mindspeed_tp_spec", None) for t in adapter_tasks)
+    bridge.mindspeed_tp_in_whole_order = any(specs)
     return gathered
 
 
-@patch(
-    f"{EXPORTER}._split_fused_fc1_linear_out_weight",
-    reason="It takes the gathered rows to be each rank's gate and up in turn.",
-)
-def gate_and_up(call: Call, bridge: object, linear_out_weight: Tensor) -> tuple[Tensor, ...]:
-    is_gate_first = getattr(bridge, "mindspeed_tp_gate_first", False)
-    return linear_out_weight.chunk(2) if is_gate_first else call()
+@patch(f"{EXPORTER}._merge_lora_adapter_weights", reason=RANK_BY_RANK)
+@patch(f"{EXPORTER}._get_fused_adapter_linear_out_slices", reason=RANK_BY_RANK)
+def split_sections(call: Call, bridge: object) -> object:
+    if not getattr(bridge, "mindspeed_tp_in_whole_order", False):
+        return call()
+    with one_rank.as_default(one_rank.ONE_RANK):
+        return call()
+
+
+def _counts_of(adapter: Any) -> Split | None:
+    """Returns each expert-parallel rank's number of experts, if those differ."""
+    experts, ranks = adapter.config.num_moe_experts or 0, adapter.config.expert_model_parallel_size
+    return Split.balanced(experts, ranks) if experts % ranks else None
+
+
+@patch(f"{ADAPTER}.local_experts_per_rank", reason=NUMBERING)
+def count_experts(call: Call, adapter: Any) -> int:
+    counts = _counts_of(adapter)
+    return counts.sizes[adapter.ep_group.rank()] if counts else call()
+
+
+@patch(f"{ADAPTER}._expert_axis_info", reason=NUMBERING)
+def first_expert(call: Call, adapter: Any, sharded_offsets: tuple) -> tuple[int, int, int]:
+    if (counts := _counts_of(adapter)) is None:
+        return call()
+    return len(sharded_offsets), counts.starts[adapter.ep_group.rank()], counts.total
+
+
+@patch(f"{EXPORTER}._select_expert_adapter_weight", reason=NUMBERING)
+def select_expert(
+    call: Call, bridge: object, weight: Tensor, gathered: list[Tensor] | None, num_experts: int
+) -> Tensor:
+    """Experts that do not divide can only share one adapter, which all ranks have alike."""
+    return weight if gathered and num_experts % len(gathered) else call()

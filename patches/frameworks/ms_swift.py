@@ -129,7 +129,7 @@ def _listed(tensors: Tensor | list[Tensor] | None) -> list[Any]:
     return list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
 
 
-def _on_one_rank(call: Call) -> Call:
+def on_one_rank(call: Call) -> Call:
     """Returns the same call on a copy of the bridge with TP=1, which neither splits nor gathers."""
     bridge = copy.copy(call.args[0])
     bridge.tp_size = bridge.etp_size = 1
@@ -157,7 +157,7 @@ def load_weight(
         )
     wholes = hf_weight.reshape(len(weights), *spec.whole_shape(weights[0]))
     shards = [sharding.shard(*pair) for pair in zip(weights, wholes, strict=True)]
-    return _on_one_rank(call)(hf_weight=torch.cat(shards))
+    return on_one_rank(call)(hf_weight=torch.cat(shards))
 
 
 @patch(f"{BRIDGE}._get_weight", reason="It gathers equal shards.")
@@ -168,7 +168,7 @@ def export_weight(
     weights = _listed(mg_weight)
     if _uneven(weights[0]) is None:
         return call()
-    return _on_one_rank(call)(mg_weight=[sharding.gather(each) for each in weights])
+    return on_one_rank(call)(mg_weight=[sharding.gather(each) for each in weights])
 
 
 @patch(

@@ -1,12 +1,9 @@
-"""Patches verl, and mbridge, which it can use instead of Megatron-Bridge to load and export."""
+"""Patches verl's Megatron engine and its checkpoints."""
 
 from __future__ import annotations
 
-import copy
 import pkgutil
-from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,70 +13,18 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 from torch.nn import Module
 
-from mindspeed_tp import environment, sharding
-from mindspeed_tp.layers import parameters
-from mindspeed_tp.layout import axes, refusals
+from mindspeed_tp import environment
+from mindspeed_tp.layout import refusals
 from mindspeed_tp_patches.engine import Call, patch, temporary
 from mindspeed_tp_patches.engine.versions import ROUTER_TAKES_A_PADDING_MASK
 from mindspeed_tp_patches.frameworks import routers
 from mindspeed_tp_patches.policy import modules
 
-BRIDGE = "mbridge.core.bridge"
 ENGINE = "verl.workers.engine.megatron.transformer_impl:MegatronEngine"
 CHECKPOINTS = "verl.utils.checkpoint.megatron_checkpoint_manager"
 MANAGER = f"{CHECKPOINTS}:MegatronCheckpointManager"
 PACKING = "verl.models.mcore.util"
 PADDING = "It pads each sequence by the TP size, and the routers count that padding."
-_VOCABULARY = ("lm_head.weight", "model.embed_tokens.weight")
-
-
-@patch(f"{BRIDGE}:Bridge.load_weights", reason="It scatters equal shards.")
-@torch.no_grad()
-def load_weights(call: Call, bridge: Any, models: list[Module], weights_path: str) -> None:
-    """Has every rank read one whole tensor at a time, and keep its own shard."""
-    if not modules.reasons_in(*models):
-        return call()
-    files = bridge.safetensor_io = bridge._get_safetensor_io(weights_path)
-    for model in models:
-        state = model.state_dict()
-        names = bridge._weight_name_mapping_mcore_local_to_global(model)
-        for name, in_whole_model in names.items():
-            if "_extra_state" in name:
-                continue
-            own, sources = state[name], bridge._weight_name_mapping_mcore_to_hf(in_whole_model)
-            is_split = parameters.spec_of(own) is not None
-            if not is_split and len(own) == 1 and _is_a_new_value_head(sources[0], files):
-                continue
-            whole = bridge._weight_to_mcore_format(name, [*map(files.load_one_hf_weight, sources)])
-            if not is_split and whole.shape != own.shape:
-                raise ValueError(f"{name} is {tuple(own.shape)}, but {tuple(whole.shape)} on disk.")
-            own.copy_(sharding.shard(own, whole) if is_split else whole)
-    return None
-
-
-def _is_a_new_value_head(source: str, files: Any) -> bool:
-    """Returns whether `source` is a language model's head, which a value head cannot load."""
-    return source in _VOCABULARY and (
-        source not in files.index or len(files.load_one_hf_weight(source)) > 1
-    )
-
-
-@patch(f"{BRIDGE}:broadcast_from_megatron_pp", only_here=True, reason="Its caller gathers evenly.")
-def gather_before_broadcast(call: Call, tensor: Tensor | None) -> Tensor:
-    """Gathers an uneven shard. The result is not marked as split, so mbridge leaves it alone."""
-    if tensor is not None and (spec := parameters.spec_of(tensor)) and not spec.is_stock:
-        return call(tensor=spec.gather(tensor))
-    return call()
-
-
-@patch(f"{BRIDGE}:Bridge.export_weights", reason="It gathers experts, split or not.")
-def export_weights(call: Call, bridge: Any, models: list[Module]) -> Iterator[tuple[str, Tensor]]:
-    decision = modules.decision_in(*models)
-    if not (decision and decision.shape.experts and decision.uses_unaligned(axes.EXPERTS)):
-        return call()
-    with_whole_experts = copy.copy(bridge)
-    with_whole_experts.mpu = replace(bridge.mpu, etp_size=1)
-    return call.original(with_whole_experts, models)
 
 
 @patch(

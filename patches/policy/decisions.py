@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.layers.one_rank import StandInGroup
 from mindspeed_tp.layout import ModelShape, axes, fp8, patterns, refusals
 from mindspeed_tp.layout.decision import Unaligned, decide, plan_in_units
 from mindspeed_tp.layout.options import ALIBI, GATE, SOFT_CAP, Options, those_that_hold
@@ -97,10 +98,6 @@ def decision_for(
         return None
     require_patches_for(decision.shape)
     frameworks.require()
-    if axes.EXPERTS in decision.layout.uneven and frameworks.progress.packages:
-        # Their converters number a rank's experts from its rank times their count.
-        names = ", ".join(sorted(frameworks.progress.packages))
-        raise refusals.refusal("uneven_experts_in_frameworks", decision.reasons, names)
     if isinstance(config, TransformerConfig):  # and not a copy of the flags
         replace_settings(config, decision.replaced)
     return decision
@@ -140,7 +137,7 @@ def decision_of_part(
     config: TransformerConfig, group: ProcessGroup | None, axis: str, *also_used: str
 ) -> Unaligned | None:
     """Returns the enclosing model's decision for `axis`, or else decides from the part's sizes."""
-    if group is None:
+    if group is None or isinstance(group, StandInGroup):
         return None
     decision = construction.get().decision or decision_for(
         config, group.size(), unused=unused_except(axis, *also_used)
@@ -151,12 +148,15 @@ def decision_of_part(
 def decision_of_attention(
     config: TransformerConfig, group: ProcessGroup | None
 ) -> Unaligned | None:
-    """Like `decision_of_part`, but replans heads that differ from the model's (T5's encoder)."""
+    """Like `decision_of_part`, with a layout for the heads of `config`."""
     # A model has already checked the output gate, from the class in its spec.
     gate = () if construction.get().is_in_a_model else (GATE,)
     decision = decision_of_part(config, group, axes.HEADS, *gate)
-    if decision is None:
-        return None
+    return decision and for_heads_of(config, decision)
+
+
+def for_heads_of(config: TransformerConfig, decision: Unaligned) -> Unaligned:
+    """Replans heads that differ from the model's, as in T5's encoder or Gemma 4's global layers."""
     ranks = decision.reasons.ranks
     own, of_model = shape_of(config, ranks, decision.shape.vocabulary), decision.shape
     shape = replace(own, experts=of_model.experts, mtp=of_model.mtp, mixers=of_model.mixers)

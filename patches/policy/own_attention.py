@@ -1,6 +1,7 @@
-"""Attention that contains a user's or a framework's code gets stock's split, or is refused.
+"""Decides how attention that contains a user's or a framework's code is split.
 
-Such code may assume equally many heads on each rank, and we cannot tell whether it does.
+Such code was written for equal shards, so it keeps stock's split wherever that works. Elsewhere
+`shards/own_qkv.py` and `shards/own_core.py` run it.
 """
 
 from __future__ import annotations
@@ -8,7 +9,8 @@ from __future__ import annotations
 from typing import Any
 
 from megatron.core.extensions import transformer_engine as te
-from megatron.core.transformer.attention import Attention
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import Attention, SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch.nn import Module
 
@@ -39,43 +41,63 @@ def takes_any_heads(core: Any) -> bool:
     return isinstance(core, type) and f"{core.__module__}.{core.__name__}" in CORES_FOR_ANY_HEADS
 
 
+def is_replaced(core: object) -> bool:
+    """Whether the spec of a core attention names a class for which we have one of our own."""
+    of_te = (te.TEDotProductAttention,) if has_te() else ()
+    return specs.class_in(core) in (DotProductAttention, LocalAttentionForTE, *of_te)
+
+
+def forms_own_qkv(kind: Any, stock: Any = SelfAttention) -> bool:
+    method = kind.get_query_key_value_tensors
+    return method is not stock.get_query_key_value_tensors and not registry.is_patched(method)
+
+
+def needs_all_heads(kind: type, submodules: object, decision: Unaligned) -> bool:
+    """Whether a class of self-attention has to form its queries, keys and values as on one rank."""
+    has_own_code = forms_own_qkv(kind) or bool(_unknown_norms(submodules, decision))
+    return has_own_code and not _suits_stock(kind, decision)
+
+
 def keeps_stock_split(module: Attention, stock: Any, submodules: Any, decision: Unaligned) -> bool:
     """Returns whether user code in `module` needs the constructor of `stock` to run unchanged."""
-    method = type(module).get_query_key_value_tensors
-    core = specs.class_in(submodules.core_attention)
-    of_te = (te.TEDotProductAttention,) if has_te() else ()
-    if method is not stock.get_query_key_value_tensors and not registry.is_patched(method):
-        require_stock_split(module, decision, f"attention={type(module).__name__}")
-    elif core not in (DotProductAttention, LocalAttentionForTE, *of_te) and not takes_any_heads(
-        core
-    ):
-        require_stock_split(module, decision, f"core_attention={getattr(core, '__name__', core)}")
-    else:
-        return bool(_unknown_norms(submodules, decision)) and not _refusal_key(module, decision)
-    return True
+    if forms_own_qkv(type(module), stock):
+        require_stock_split(module, decision)
+        return True
+    core = submodules.core_attention
+    is_known = is_replaced(core) or takes_any_heads(specs.class_in(core))
+    has_own_code = not is_known or bool(_unknown_norms(submodules, decision))
+    return has_own_code and _suits_stock(type(module), decision)
 
 
-def require_stock_split(module: Attention, decision: Unaligned, part: str) -> None:
-    if key := _refusal_key(module, decision):
-        raise refusals.refusal(key, decision.reasons, part)
+def require_stock_split(module: Attention, decision: Unaligned) -> None:
+    if not _suits_stock(type(module), decision):
+        name = f"attention={type(module).__name__}"
+        raise refusals.refusal("own_attention", decision.reasons, name)
 
 
-def _refusal_key(module: Attention, decision: Unaligned) -> str | None:
-    """Returns a refusal's key if stock's split does not work for this attention, or else None."""
+def _suits_stock(kind: Any, decision: Unaligned) -> bool:
     shape, ranks = decision.shape, decision.reasons.ranks
     can_share = ranks % shape.groups == 0 and versions.RANKS_CAN_SHARE_A_GROUP.hold()
     if shape.output_gate and not versions.SPLITS_GATES_OF_SHARED_GROUPS.hold():
-        can_share &= not registry.is_patched(type(module).get_query_key_value_tensors)
+        can_share &= not registry.is_patched(kind.get_query_key_value_tensors)
     widths = [shape.heads * width for width in shape.widths_per_head]
     widths += [] if shape.latent else [shape.qkv_rows]
     divides = shape.heads % ranks == 0 and (shape.groups % ranks == 0 or can_share)
-    if not divides or any(width % (ranks * decision.unit) for width in widths):
-        return "own_attention"
-    return "other_layers" if _NEED_OUR_ATTENTION.intersection(decision.reasons.items) else None
+    divides &= not any(width % (ranks * decision.unit) for width in widths)
+    return divides and not _NEED_OUR_ATTENTION.intersection(decision.reasons.items)
+
+
+def check_core_options(config: TransformerConfig, decision: Unaligned, name: str) -> None:
+    """Refuses a custom core attention beside an option that only ours has on these heads."""
+    splits_over_cp = config.context_parallel_size > 1 and "a2a" in str(config.cp_comm_type)
+    if _NEED_OUR_ATTENTION.intersection(decision.reasons.items) or splits_over_cp:
+        raise refusals.refusal("other_layers", decision.reasons, name)
+    if decision.layout.attention.splits_heads and config.attention_dropout:
+        raise refusals.refusal("dropout_in_head_groups", decision.reasons, name)
 
 
 def check_norms(holder: object, decision: Unaligned) -> None:
-    """Refuses a query or key norm that may span several heads, unless the heads divide.
+    """Refuses a query or key norm that may span several heads, and would get only some of them.
 
     `holder` is an attention, or its spec's submodules. A spec's factories are skipped, since
     only the norms that they build can be checked.

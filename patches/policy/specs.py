@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,6 +13,8 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.layers import parameters
+from mindspeed_tp.layers.grouped import ShardedExperts
 from mindspeed_tp.layers.like_te.experts import (
     ColumnParallelGroupedLinear,
     RowParallelGroupedLinear,
@@ -22,10 +24,11 @@ from mindspeed_tp.layers.like_te.linear import (
     UnalignedLayerNormColumnParallelLinear,
 )
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear, UnalignedRowParallelLinear
-from mindspeed_tp.layers.sharded import SpecOrMaker
+from mindspeed_tp.layers.sharded import ShardedLayer, SpecOrMaker
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.reasons import Reasons
+from mindspeed_tp.ops.user_code import is_foreign
 
 _FOR_LOCAL_CLASSES: dict[type, type] = {
     ColumnParallelLinear: UnalignedColumnParallelLinear,
@@ -61,12 +64,39 @@ def linear_classes() -> tuple[type, ...]:
     return (*_FOR_LOCAL_CLASSES, *_for_te_classes())
 
 
-def counterpart(stock: type, keeps_te: bool) -> type | None:
+def counterpart(stock: Any, keeps_te: bool) -> type | None:
     """Returns the unaligned class for `stock`, which may be `stock` itself, or None if unknown."""
     if pair := _for_te_classes().get(stock):
         return pair[0] if keeps_te else pair[1]
-    ours = (*_FOR_LOCAL_CLASSES.values(), *(pair[0] for pair in _for_te_classes().values()))
-    return stock if stock in ours else _FOR_LOCAL_CLASSES.get(stock)
+    if stock in _FOR_LOCAL_CLASSES:
+        return _FOR_LOCAL_CLASSES[stock]
+    if ShardedLayer in stock.__mro__:
+        return stock
+    base = next((each for each in stock.__mro__ if each in linear_classes()), None)
+    unaligned = base and counterpart(base, keeps_te=True)
+    return with_subclass(unaligned, stock) if unaligned else None
+
+
+def with_subclass(unaligned: Any, subclass: Any) -> type | None:
+    """Joins a user's subclass of a stock layer with that layer's unaligned class.
+
+    The unaligned class comes first. It treats the subclass as it does a user's patch of the stock
+    layer, and so runs its code. Returns None for grouped linears, and for Megatron's own
+    subclasses, which have other kernels.
+    """
+    if issubclass(unaligned, ShardedExperts) or not is_foreign(subclass.__module__, ["megatron"]):
+        return None
+
+    def construct(layer: Any, *args: Any, **options: Any) -> None:
+        unaligned.__init__(layer, *args, **options)
+        own = parameters.specs_of(layer)
+        for name, parameter in layer.named_parameters():
+            if getattr(parameter, "tensor_model_parallel", False) and name not in own:
+                reasons = Reasons.of_shards(layer.shard_spec.split)
+                raise refusals.refusal("own_split", reasons, f"{subclass.__name__}.{name}")
+
+    members = {"__init__": construct, "__module__": subclass.__module__}
+    return type(subclass.__name__, (unaligned, subclass), members)
 
 
 def with_unaligned_linears(
@@ -89,6 +119,18 @@ def unaligned_class(submodules: object, name: str, decision: Unaligned) -> type:
     if decision.unit > 1 and not issubclass(found, tuple(_for_te_classes())):
         raise refusals.refusal("fp8_layers", decision.reasons, f"{name}={found.__name__}")
     return found
+
+
+class _Built:
+    """Megatron calls only a class in a spec, and not a function."""
+
+    def __new__(cls, *args: Any, build: Callable[..., Any], **kwargs: Any) -> Any:
+        return build(*args, **kwargs)
+
+
+def built_by(build: Callable[..., Any]) -> ModuleSpec:
+    """Returns a spec that hands the constructor's arguments to `build`."""
+    return ModuleSpec(_Built, params={"build": build})
 
 
 def class_in(spec: object) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
@@ -13,7 +12,7 @@ from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from mindspeed_tp.layout import axes
 from mindspeed_tp.layout.mixers import Mixer
 from mindspeed_tp.layout.options import GATE
-from mindspeed_tp_patches.engine import registry
+from mindspeed_tp_patches.policy import own_attention
 from mindspeed_tp_patches.policy.specs import class_in
 
 
@@ -55,9 +54,8 @@ def _class_built_by(spec: object) -> type:
 
 def _has_stock_gate(attention: type) -> bool:
     """Returns False for a subclass that forms its own queries, and so splits its own gate."""
-    method = getattr(attention, "get_query_key_value_tensors", None)
-    is_stocks = method is SelfAttention.get_query_key_value_tensors or registry.is_patched(method)
-    return attention is object or is_stocks
+    has_method = hasattr(attention, "get_query_key_value_tensors")
+    return attention is object or (has_method and not own_attention.forms_own_qkv(attention))
 
 
 def _is_gated_delta_net(kind: type) -> bool:

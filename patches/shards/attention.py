@@ -15,6 +15,7 @@ from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.attention import SINKS
 from mindspeed_tp.layers.like_te.linear import UnalignedLayerNormColumnParallelLinear
 from mindspeed_tp.layers.linear import UnalignedColumnParallelLinear
+from mindspeed_tp.layers.one_rank import StandInGroup
 from mindspeed_tp.layers.shard_spec import ShardSpec, columns
 from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import HeadLayout, refusals
@@ -33,9 +34,9 @@ def build_attention(call: Call, module: SelfAttention) -> None:
     decision = decision_by_head(call, module)
     if decision is None:
         call()
-        if torch.is_tensor(sinks := getattr(module.core_attention, SINKS, None)):
-            group = module.pg_collection.tp
-            parameters.register_stock(module.core_attention, {SINKS: 0}, group, len(sinks))
+        core = module.core_attention
+        if torch.is_tensor(sinks := getattr(core, SINKS, None)) and not parameters.specs_of(core):
+            parameters.register_stock(core, {SINKS: 0}, module.pg_collection.tp, len(sinks))
         return None
     heads = decision.layout.attention
     linears = {
@@ -51,7 +52,7 @@ def build_attention(call: Call, module: SelfAttention) -> None:
 )
 def query_key_value(call: Call, module: SelfAttention, hidden_states: Tensor) -> tuple[Tensor, ...]:
     decision = decision_of(module)
-    if decision is None:
+    if decision is None or isinstance(module.pg_collection.tp, StandInGroup):
         return call()
     if user_code.is_user_code(call.original):
         raise refusals.refusal("early_patch", decision.reasons)

@@ -20,16 +20,19 @@ from torch.distributed import ProcessGroup
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.collectives.history import registry_of
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
+from mindspeed_tp.layers.checkpoints import placed_afterwards
 from mindspeed_tp.layers.mask_rules import LocalRules, TECrossRules, TERules
 from mindspeed_tp.layers.sharded import SpecOrMaker
-from mindspeed_tp.layers.state import decision_of, state_of
+from mindspeed_tp.layers.state import state_of
 from mindspeed_tp.layout import HeadLayout, Split, axes, refusals
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.split_registry import FeatureKind, FeatureSplit
 from mindspeed_tp.ops.attention.assembly import assembled
+from mindspeed_tp.ops.user_code import is_user_code
 from mindspeed_tp_patches.engine import Call, patch, temporary, versions
 from mindspeed_tp_patches.policy import decisions, modules, own_attention, specs
 from mindspeed_tp_patches.policy.job import extras_of
+from mindspeed_tp_patches.shards import own_core
 from mindspeed_tp_patches.stand_ins import absent
 
 STOCK = "megatron.core.transformer.attention"
@@ -58,8 +61,7 @@ def build_base(
     if _by_head.get() is not module:
         decision = decisions.decision_of_attention(config, modules.tp_group_of(pg_collection))
         if decision:
-            part = f"attention={type(module).__name__}"
-            own_attention.require_stock_split(module, decision, part)
+            own_attention.require_stock_split(module, decision)
     call()
 
 
@@ -69,48 +71,44 @@ def count_heads(call: Call, numerator: int, denominator: int) -> int:
     return call() if _by_head.get() is None else -(-numerator // denominator)
 
 
-@patch(
-    "megatron.core.transformer.spec_utils:build_module",
-    reason="A subclass of attention may add norms or linears after the patched constructor.",
-)
-def check_built(call: Call) -> object:
-    built = call()
-    if isinstance(built, Attention) and (decision := decision_of(built)):
-        own_attention.check_norms(built, decision)
-        own_attention.check_added_linears(built, decision)
-    return built
-
-
 def build_by_head(
     call: Call, module: Attention, decision: Unaligned, linears: Mapping[str, SpecOrMaker]
 ) -> None:
     """Runs stock's constructor on the true config. `linears` has each linear's spec, by name."""
     config, submodules = call.argument("config"), call.argument("submodules")
     heads = decision.layout.attention
-    if heads.splits_heads and config.softmax_type == "learnable":
-        raise refusals.refusal("sinks_in_head_groups", decision.reasons)
     own_attention.check_norms(submodules, decision)
-    core = _core_attention(submodules.core_attention, module, config, decision)
+    is_cross = isinstance(module, CrossAttention)
+    core = core_attention(submodules.core_attention, config, decision, is_cross)
     submodules = specs.with_unaligned_linears(submodules, decision, axes.HEADS, linears)
     with temporary.value(_by_head, module), decisions.constructing(decision):
         call(submodules=replace(submodules, core_attention=core))
     own_attention.check_norms(module, decision)
 
     # With fewer groups than ranks, stock gives the core attention a config with more groups.
-    for part in module.core_attention.modules():
-        if hasattr(part, "config") and core is not submodules.core_attention:
-            part.config = config
-    if extras_of(config).alibi:
+    if own_attention.is_replaced(submodules.core_attention):
+        for part in module.core_attention.modules():
+            if hasattr(part, "config"):
+                part.config = config
+    finish(module, decision)
+    inner = linears.keys() - {"linear_qkv", "linear_proj"}
+    if heads.splits_heads and inner:  # Stock's code reads their outputs as whole heads.
+        splits = {name: getattr(module, name).shard_spec.split for name in inner}
+        state_of(module).gathered_linears = splits
+        module.register_forward_pre_hook(partial(_gather_outputs, heads))
+
+
+def finish(module: Attention, decision: Unaligned) -> None:
+    """Tells a newly built attention its decision, and this rank's true numbers of heads."""
+    heads, projection = decision.layout.attention, module.linear_proj.shard_spec
+    if extras_of(module.config).alibi:
         module.core_attention.use_alibi()
-    state, projection = state_of(module), module.linear_proj.shard_spec
-    state.decision, rank = decision, projection.group.rank()
+    state_of(module).decision, rank = decision, projection.group.rank()
     registry_of(projection.group).record(FeatureSplit(projection.split, FeatureKind.INNER))
     module.num_attention_heads_per_partition = len(heads.heads_by_rank[rank])
     module.num_query_groups_per_partition = len(heads.kv_parts[rank])
-    inner = linears.keys() - {"linear_qkv", "linear_proj"}
-    if heads.splits_heads and inner:  # Stock's code reads their outputs as whole heads.
-        state.gathered_linears = {name: getattr(module, name).shard_spec.split for name in inner}
-        module.register_forward_pre_hook(partial(_gather_outputs, heads))
+    if is_user_code(describe := type(module).sharded_state_dict):
+        module.sharded_state_dict = partial(placed_afterwards, describe, module)
 
 
 def _gather_outputs(heads: HeadLayout, module: Attention, inputs: object) -> None:
@@ -138,14 +136,19 @@ def _whole_head(
     return assembled(outputs[0], split, needed_by, group)[0], outputs[1]
 
 
-def _core_attention(
-    spec: object, module: Attention, config: TransformerConfig, decision: Unaligned
+def core_attention(
+    spec: object, config: TransformerConfig, decision: Unaligned, is_cross: bool = False
 ) -> object:
+    """Returns the spec of a core attention that does the work of `spec` on this rank's heads."""
     asked_for = specs.class_in(spec)
+    if decision.layout.attention.splits_heads and config.softmax_type == "learnable":
+        raise refusals.refusal("sinks_in_head_groups", decision.reasons)
     if own_attention.takes_any_heads(asked_for):
         return spec
+    if not own_attention.is_replaced(spec):
+        return specs.built_by(partial(own_core.build, spec, config, decision))
     kind: type = UnalignedDotProductAttention
-    rules: object = TECrossRules if isinstance(module, CrossAttention) else TERules
+    rules: object = TECrossRules if is_cross else TERules
     if asked_for is DotProductAttention:
         rules = partial(LocalRules, window_replaces_mask=versions.WINDOW_REPLACES_MASK.hold())
     elif has_te() and asked_for is te.TEDotProductAttention:

@@ -13,7 +13,7 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor
 
-from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.policy import modules
 
 
@@ -27,7 +27,7 @@ def sum_replicated_gradients(
 ) -> None:
     group = modules.tp_group(tp_group)
     if call.argument("config").qk_layernorm:
-        call = call.with_changes(model=[_without_split_norms(chunk) for chunk in model])
+        call = call.with_changes(model=[_without(_is_split_norm, chunk) for chunk in model])
     chunks = [chunk for chunk in model if hasattr(chunk, "param_to_bucket_group")]
     if group is None or group.size() == 1 or not modules.reasons_in(*chunks):
         return call()
@@ -40,6 +40,10 @@ def sum_replicated_gradients(
         for parameter, bucket in _replicated(chunks):
             _zero_outside_own_slice(parameter.main_grad, bucket.grad_data, data_group)
         _in_one_call(partial(dist.all_reduce, group=data_group), gradients)
+    if versions.IGNORES_THE_MARK_TO_SUM.hold():
+        marked = [each.main_grad for each, _ in _replicated(chunks) if _is_marked("", each)]
+        _in_one_call(partial(dist.all_reduce, group=group), marked)
+        call = call.with_changes(model=[_without(_is_marked, c) for c in call.argument("model")])
     call()
     if chunks[0].dp_cp_group.size() > 2:
         # The order of a sum of three or more terms depends on the place in the buffer. Left
@@ -48,15 +52,20 @@ def sum_replicated_gradients(
         _in_one_call(partial(dist.broadcast, src=first, group=group), gradients)
 
 
-def _without_split_norms(chunk: DistributedDataParallel) -> object:
-    """Hides split query and key norms from stock, which sums their gradients going by name."""
+def _is_split_norm(name: str, parameter: Tensor) -> bool:
+    """Stock sums the gradients of query and key norms going by name, even if they are split."""
+    is_split = getattr(parameter, "tensor_model_parallel", False)
+    return is_split and ("q_layernorm" in name or "k_layernorm" in name)
 
-    def is_split_norm(name: str, parameter: Tensor) -> bool:
-        is_split = getattr(parameter, "tensor_model_parallel", False)
-        return is_split and ("q_layernorm" in name or "k_layernorm" in name)
 
+def _is_marked(name: str, parameter: Tensor) -> bool:
+    return getattr(parameter, "sum_gradients_across_tp_domain", False)
+
+
+def _without(is_hidden: Callable[[str, Tensor], bool], chunk: Any) -> object:
+    """Returns what stock reads of a chunk, with some of its parameters hidden."""
     named = get_attr_wrapped_model(chunk, "named_parameters")()
-    others = [pair for pair in named if not is_split_norm(*pair)]
+    others = [pair for pair in named if not is_hidden(*pair)]
     return SimpleNamespace(ddp_config=chunk.ddp_config, named_parameters=lambda: others)
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 
@@ -144,6 +145,8 @@ def _stack_shape(entry: Any) -> tuple[int, ...]:
     """Returns the leading axes: layers, and then experts unless all experts share the entry."""
     if pieces := pieces_of(entry):
         return pieces.stack_shape
+    if isinstance(entry, ShardedTensorFactory):  # An adapter's, which has placed itself.
+        return ()
     return tuple(entry.global_shape[: getattr(entry, "prepend_axis_num", None)])
 
 

@@ -5,7 +5,7 @@ A new kind of layer needs only an axis and those specs. docs/development.md has 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from typing import Any, cast
 
@@ -95,7 +95,10 @@ def build_whole(
     """
     config, submodules = call.argument("config"), call.argument("submodules")
     group = call.argument("pg_collection").tp
-    declared = {path: replace(spec, group=group, axis=axis) for path, spec in shard_specs.items()}
+    declared = {
+        path: replace(spec, group=group, axis=axis)
+        for path, spec in _in_own_order(layer, shard_specs).items()
+    }
     linears = {path: spec for path, spec in declared.items() if hasattr(submodules, path)}
     nominal = config_with(config, **nominal_sizes(group.size(), **sizes), **options)
     unaligned = specs.with_unaligned_linears(submodules, decision, axis, linears)
@@ -108,18 +111,38 @@ def build_whole(
     _require_specs(layer)
 
 
+def _in_own_order(layer: Module, shard_specs: dict[str, ShardSpec]) -> dict[str, ShardSpec]:
+    reorder = state_of(layer).reorder
+    return {path: reorder(spec) if reorder else spec for path, spec in shard_specs.items()}
+
+
 def layout_for(
-    call: Call, layer: Module, decision: Unaligned | None, mixer: Mixer
+    call: Call,
+    layer: Module,
+    decision: Unaligned | None,
+    mixer: Mixer,
+    may_override: Container[str] = (),
 ) -> MixerLayout | None:
     """Returns the mixer's layout, or None if it keeps stock's shards.
 
-    A subclass may have code of its own, so it keeps them, as does a mixer of other sizes than the
-    model's config has announced.
+    A subclass keeps those wherever they work, as does a mixer of other sizes than the model's
+    config has announced. Elsewhere our code must not skip a method of the subclass, so that may
+    override only its constructor and the methods in `may_override`.
     """
-    layout = decision and decision.layout.mixers.get(mixer.axis)
-    if layout and layout.mixer == mixer and type(layer) is call.target.owner:
+    if decision is None:
+        return None
+    stock, layout = cast(type, call.target.owner), decision.layout.mixers.get(mixer.axis)
+    layout = layout if layout and layout.mixer == mixer else None
+    if layout and type(layer) is stock:
         return layout
-    if decision and not mixer.divides(call.argument("pg_collection").tp.size()):
+    divides = mixer.divides(call.argument("pg_collection").tp.size())
+    if divides and not decisions.LACKING_KERNELS[mixer.axis]():
+        return None
+    own = {name for kind in type(layer).__mro__ if kind not in stock.__mro__ for name in vars(kind)}
+    skipped = [n for n in own & {*dir(stock)} if not n.startswith("__") and n not in may_override]
+    if layout and (state_of(layer).reorder or not skipped):
+        return layout
+    if not divides:
         raise refusals.refusal("other_layers", decision.reasons, type(layer).__name__)
     return None
 
@@ -129,7 +152,7 @@ def build_stock(call: Call, layer: Module, shard_specs: dict[str, ShardSpec]) ->
     with decisions.constructing(None):
         call()
     group = call.argument("pg_collection").tp
-    for path, spec in shard_specs.items():
+    for path, spec in _in_own_order(layer, shard_specs).items():
         linear = layer._modules.get(path)
         for name in [f"{path}.{each}" for each in parameters.specs_of(linear)] or [path]:
             _register(layer, name, replace(spec, group=group, is_stock=True))

@@ -30,7 +30,7 @@ from mindspeed_tp.layout.reasons import Reason, Reasons
 from mindspeed_tp.layout.split_registry import FeatureKind, FeatureSplit
 from mindspeed_tp.ops.gemm import column_gemm
 from mindspeed_tp_patches.engine import Call, never_compiled, patch
-from mindspeed_tp_patches.policy import decisions, modules
+from mindspeed_tp_patches.policy import decisions, modules, specs
 from mindspeed_tp_patches.stand_ins import absent
 from mindspeed_tp_patches.upstream_fixes.layers import mark_as_split
 
@@ -82,18 +82,17 @@ def build_layer(
     axis = _axis_of(call, size, group) if stride == 1 else axes.ANY
     decision, divides = decisions.current_decision(axis), size // stride % group.size() == 0
     is_subclass = type(module) is not call.target.owner
-    if is_subclass and decision and axis == axes.VOCABULARY:
-        raise refusals.refusal("other_layers", decision.reasons, type(module).__name__)
-    if is_subclass and not divides:
-        reasons = Reasons((Reason(f"{size} features"),), group.size())
-        raise refusals.refusal("other_layers", reasons, type(module).__name__)
-    if divides and (is_subclass or not (decision or environment.forced())):
+    is_wanted = decision and axis == axes.VOCABULARY if is_subclass else decision
+    if divides and not is_wanted and (is_subclass or not environment.forced()):
         build_stock(call, module)
         return _register_stock(module, unaligned, Split.balanced(size, group.size()), group, stride)
 
     spec = None
     if decision and axis != axes.ANY:
         spec = replace(rows(decision.layout[axis]), axis=axis)
+    if is_subclass and not (unaligned := specs.with_subclass(unaligned, type(module))):
+        reasons = Reasons((Reason(f"{size} features"),), group.size())
+        raise refusals.refusal("other_layers", reasons, type(module).__name__)
     module.__class__ = unaligned
     if call.target.owner in unaligned.__mro__:
         return module.construct(allocate, *args, spec=spec, **options)

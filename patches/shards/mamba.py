@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import importlib
 from functools import cache, partial
-from types import MethodType, ModuleType
-from typing import Any
+from types import MethodType, ModuleType, SimpleNamespace
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +39,8 @@ NO_KERNELS = Reason(
     "Mamba without its kernels", axes.MAMBA_HEADS, "install mamba-ssm and causal-conv1d"
 )
 _CONVOLUTION_UNIT = 8  # of the channels, in the kernel of causal-conv1d
+#: Our code calls the first of these methods. The others serve generation, which is refused.
+_MAY_BE_OVERRIDDEN = ("_ssm_training", "_static_prefill", "ssm_prefill", "ssm_decode")
 
 
 @cache
@@ -96,7 +98,7 @@ def build(call: Call, layer: Any, config: TransformerConfig, pg_collection: Any)
     decision = decisions.decision_of_part(hybrid, group, axes.MAMBA_HEADS)
     options = {name: call.argument(name) for name in ("D_has_hdim", "rmsnorm")}
     mixer = Mixer.of_mamba(config, call.argument("expand") * call.argument("d_model"))
-    layout = layer_kinds.layout_for(call, layer, decision, mixer)
+    layout = layer_kinds.layout_for(call, layer, decision, mixer, _MAY_BE_OVERRIDDEN)
     if decision is None or layout is None:
         specs = shard_specs(MixerLayout.equal(mixer, pg_collection.tp.size()), options)
         return layer_kinds.build_stock(call, layer, specs)
@@ -105,7 +107,7 @@ def build(call: Call, layer: Any, config: TransformerConfig, pg_collection: Any)
     stand_ins: dict[str, Any] = {
         "HAVE_MAMBA_SSM": True,
         "HAVE_EINOPS": True,
-        "MambaContextParallel": dict,
+        "MambaContextParallel": SimpleNamespace,
     }
     if not kernels().HAVE_MAMBA_SSM:
         stand_ins["ExtendedRMSNorm"] = GroupRMSNorm
@@ -117,10 +119,19 @@ def build(call: Call, layer: Any, config: TransformerConfig, pg_collection: Any)
     with temporary.attributes(kernels(), **stand_ins):
         specs = shard_specs(layout, options)
         layer_kinds.build_whole(call, layer, decision, axes.MAMBA_HEADS, sizes, specs, plain)
+    _set_sizes(layer, layout, pg_collection.tp.rank())
     if layer.rmsnorm and layout.groups_span_ranks:  # The module stays, so that hooks on it run.
         forward = partial(_norm_across_ranks, type(layer.norm), decision, pg_collection.tp)
         layer.norm.forward = MethodType(forward, layer.norm)
     return None
+
+
+def _set_sizes(layer: Any, layout: MixerLayout, rank: int) -> None:
+    """A subclass finds the sections of the input projection's output by these attributes."""
+    splits = {"d_inner": layout.inner, "ngroups": layout.groups, "nheads": layout.scalars}
+    for name, split in splits.items():
+        setattr(layer, f"{name}_local_tp", split.sizes[rank])
+        setattr(layer.cp, f"{name}_local_tpcp", split.sizes[rank])
 
 
 @patch(f"{LAYER}.sharded_state_dict", reason="It checks its shards for equal sizes.", **SCOPE)
@@ -153,12 +164,31 @@ def run(
         return call()
     if inference_context or inference_params:
         raise refusals.refusal("inference", decision.reasons, PART)
-    layout, groups = decision.layout.mixers[axes.MAMBA_HEADS], layer.pg_collection
     projected, _ = layer.in_proj(hidden_states)
+    method = layer._ssm_training if versions.MAMBA_TAKES_PACKS.hold() else partial(_recur, layer)
+    return layer.out_proj(method(projected, packed_seq_params))
+
+
+@patch(
+    f"{LAYER}._ssm_training",
+    releases=versions.MAMBA_TAKES_PACKS,
+    reason="It takes its heads to be whole, equal groups.",
+    **SCOPE,
+)
+def recur(
+    call: Call, layer: Any, zxBCdt: Tensor, packed_seq_params: PackedSeqParams | None
+) -> Tensor:
+    return _recur(layer, zxBCdt, packed_seq_params) if decision_of(layer) else call()
+
+
+def _recur(layer: Any, projected: Tensor, packed_seq_params: PackedSeqParams | None) -> Tensor:
+    """Maps the input projection's `[tokens, batch, features]` to the output projection's input."""
+    decision, groups = cast(Unaligned, decision_of(layer)), layer.pg_collection
+    layout = decision.layout.mixers[axes.MAMBA_HEADS]
     this = MixerCall.of(projected, packed_seq_params, layout, (groups.tp, groups.cp))
     scan = _in_one_kernel if _on_kernels() and this.needs_no_other_rank else _step_by_step
     output = this.own_tokens(scan(layer, this, this.whole_sequence(projected)))
-    return layer.out_proj(layer.norm(output) if layer.rmsnorm else output)
+    return layer.norm(output) if layer.rmsnorm else output
 
 
 def _convolution(layer: Any) -> tuple[Tensor, Tensor]:

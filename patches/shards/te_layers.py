@@ -34,7 +34,8 @@ EQUAL_ROWS = "Its collectives need equally many rows on all ranks, and FP8 a mul
 @patch(f"{TE}:TELayerNormColumnParallelLinear.__init__", with_te=True, reason=DIVIDES)
 @patch(f"{TE}:TEColumnParallelLinear.__init__", with_te=True, reason=DIVIDES)
 def build_linear(call: Call, module: Any, config: Any, tp_comm_buffer_name: str | None) -> None:
-    unaligned = specs.counterpart(cast(type, call.target.owner), not _own_layers_are_forced())
+    keeps_te = type(module) is not call.target.owner or not _own_layers_are_forced()
+    unaligned = specs.counterpart(cast(type, call.target.owner), keeps_te)
     # Megatron 0.16 names no buffer for MTP's projection, and then fails for the lack of one.
     overlaps = config.tp_comm_overlap and tp_comm_buffer_name is not None
     with nullcontext() if overlaps else temporary.attributes(config, tp_comm_overlap=False):

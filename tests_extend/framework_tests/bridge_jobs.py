@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 import torch
+from megatron.core.transformer.enums import AttnBackend
 
-from tests_extend.commons import forget_groups
+from tests_extend.commons import forget_groups, set_random_seed
 from tests_extend.framework_tests import models
 
 
@@ -26,8 +27,9 @@ def _provider(bridge, load_weights, tp=1, pp=1, **options):
         "pipeline_dtype": torch.float32,
         "bf16": False,
         "fp16": False,
-        "perform_initialization": False,  # It would move the stream from which LoRA is drawn.
+        "perform_initialization": False,
         "moe_permute_fusion": False,  # a Triton kernel
+        "attention_backend": AttnBackend.auto,  # Some families ask for flash attention.
     }
     for name, value in (settings | options).items():
         setattr(provider, name, value)
@@ -51,6 +53,10 @@ def round_trip(folder, output, options):
     return models.megatron_logits(chunks[0])
 
 
+def _without_loss_mask(model, args, options):
+    options.pop("loss_mask", None)
+
+
 def finetune(folder, output, options, lora_rank=None, resume=None, **of_lora):
     """Saves checkpoints, and leaves `output/hf` and, for LoRA, `output/adapter`."""
     from megatron.bridge import AutoBridge
@@ -65,9 +71,20 @@ def finetune(folder, output, options, lora_rank=None, resume=None, **of_lora):
     forget_groups()
     MockGPTLowLevelDataset.size = 100  # documents
     bridge, trained = AutoBridge.from_hf_pretrained(folder), Trained()
-    lora = lora_rank and LoRA(dim=lora_rank, alpha=2 * lora_rank, **of_lora)
+
+    class SeededLoRA(LoRA):
+        def __call__(self, *args, **kwargs):
+            set_random_seed(0)  # Building a model moves the streams by amounts that depend on TP.
+            return super().__call__(*args, **kwargs)
+
+    lora = lora_rank and SeededLoRA(dim=lora_rank, alpha=2 * lora_rank, **of_lora)
 
     class Watch(Callback):
+        def on_train_start(self, context):
+            model = unwrap_model(context.model[0])
+            if type(model).__name__ == "FalconH1Model":  # It rejects this argument of `gpt_step`.
+                model.register_forward_pre_hook(_without_loss_mask, with_kwargs=True)
+
         def on_train_step_end(self, context):
             if context.loss_dict:
                 trained.steps.append((context.loss_dict["lm loss"].item(), context.grad_norm))

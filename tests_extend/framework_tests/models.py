@@ -2,6 +2,7 @@
 
 from collections import deque
 from contextlib import redirect_stdout
+from copy import deepcopy
 from io import StringIO
 
 import torch
@@ -13,7 +14,7 @@ from benchmarks.memory import memory_meter
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp_patches.policy import layout_log
 from tests_extend.commons import assert_close
-from tests_extend.harness.hf_models import LATENT, LLAMA_SIZES
+from tests_extend.harness.hf_models import DELTA_NET, DELTA_NET_AND_EXPERTS, LATENT, LLAMA_SIZES
 from tests_extend.harness.ranks import run_on
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -39,6 +40,9 @@ _MINIMAX = {
     "num_local_experts": 4,
     "num_experts_per_tok": 2,
     "bos_token_id": None,
+    "scoring_func": "sigmoid",  # ms-swift reads these, which published configs have.
+    "use_routing_bias": True,
+    "use_qk_norm": True,
 }
 _NEXT = _EXPERTS | {
     "vocab_size": 264,
@@ -53,6 +57,58 @@ _NEXT = _EXPERTS | {
     "linear_key_head_dim": 4,
     "linear_value_head_dim": 4,
 }
+# On 3 ranks, neither the heads nor their groups divide.
+_EIGHT = {"num_attention_heads": 8, "num_key_value_heads": 2}
+_OLMOE = {"num_attention_heads": 4, "num_key_value_heads": 4, "hidden_size": 32}
+_OLMOE |= {"num_experts": 4, "num_experts_per_tok": 2}
+_ONLY_GLOBAL = {"sliding_window": None, "layer_types": ["full_attention"] * 2}
+_GEMMA = _TIED | _EIGHT | {"sliding_window": 5, "hidden_size": 40}
+_GEMMA4 = _GEMMA | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "vocab_size": 512,  # Megatron-Bridge pads it to a multiple of 128.
+    "global_head_dim": 16,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
+_GEMMA4_SMALL = {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 64}
+_GEMMA4_SMALL["vocab_size_per_layer_input"] = 512
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+_GEMMA4_EXPERTS["moe_intermediate_size"] = 23
+_MINISTRAL = _DENSE | _EIGHT | {"model_type": "ministral3", "tie_word_embeddings": True}
+_MINISTRAL["rope_parameters"] = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+_PIXTRAL = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "image_size": 28}
+_PIXTRAL |= {"num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 14}
+_FALCON = {
+    "mamba_d_ssm": 64,
+    "mamba_n_heads": 8,
+    "mamba_d_head": 8,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 4,
+    "mamba_rms_norm": True,
+    "mamba_norm_before_gate": False,
+    "key_multiplier": 0.7,
+    "lm_head_multiplier": 0.5,
+    "mlp_multipliers": [0.9, 1.1],
+    "ssm_multipliers": [0.6, 0.8, 1.2, 1.4, 1.6],
+}
+_HYBRID = _EIGHT | {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_QWEN3_5 = _DENSE | DELTA_NET | _HYBRID | {"full_attention_interval": 2}
+_QWEN3_5["rope_parameters"] = {"rope_theta": 1e4, "partial_rotary_factor": 0.5}
+_QWEN3_5["rope_parameters"] |= {"rope_type": "default", "mrope_section": [2, 1, 1]}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_QWEN_VISION |= {"out_hidden_size": 36, "patch_size": 4, "num_position_embeddings": 16}
 KINDS = {
     "latent": ("deepseek_v3", _DENSE | _LATENT),
     "dense": ("qwen3", _TIED),
@@ -70,7 +126,16 @@ KINDS = {
     "2049 tokens": ("qwen3", _TIED | {"vocab_size": 2049, "hidden_size": 128}),
     "minimax": ("minimax_m2", _DENSE | _MINIMAX),
     "minimax, dividing": ("minimax_m2", _DENSE | _MINIMAX | _ONE_GROUP | {"vocab_size": 512}),
-    "next 6/2": ("qwen3_next", _DENSE | _NEXT | {"num_attention_heads": 6}),
+    "minimax 8/2": ("minimax_m2", _DENSE | _MINIMAX | _EIGHT | {"rotary_dim": 8, "head_dim": 8}),
+    "olmoe": ("olmoe", _DENSE | _OLMOE),
+    "exaone4": ("exaone4", _TIED | _EIGHT | _ONLY_GLOBAL),
+    "gemma3": ("gemma3_text", _GEMMA | {"num_hidden_layers": 6, "query_pre_attn_scalar": 8}),
+    "gemma4": ("gemma4_text", _GEMMA4 | _GEMMA4_SMALL),
+    "gemma4 moe": ("gemma4_text", _GEMMA4 | _GEMMA4_EXPERTS),
+    "ministral3": ("mistral3", {"text_config": _MINISTRAL, "vision_config": _PIXTRAL}),
+    "falcon_h1": ("falcon_h1", _DENSE | _EIGHT | _FALCON),
+    "qwen3_next": ("qwen3_next", _DENSE | DELTA_NET_AND_EXPERTS | _HYBRID),
+    "qwen3.5": ("qwen3_5", {"text_config": _QWEN3_5, "vision_config": _QWEN_VISION}),
     "next 16/2, dividing": ("qwen3_next", _DENSE | _NEXT | {"num_attention_heads": 16}),
 }
 
@@ -78,16 +143,26 @@ KINDS = {
 def save_model(kind, folder):
     name, sizes = KINDS[kind]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    config = transformers.AutoConfig.for_model(name, **deepcopy(sizes))
+    model = _class_for(config).from_config(config)
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
+    for layer in model.model.layers if name == "gemma4_text" else ():
+        layer.self_attn.q_norm.weight.data /= 4  # Its logits have no other scale.
+        if not hasattr(layer.self_attn, "k_norm"):  # Megatron-Bridge reads the unused ones too.
+            layer.self_attn.k_norm = deepcopy(layer.self_attn.q_norm)
     if name == "qwen3_next":  # ms-swift reads this, which published configs have.
-        model.config.full_attention_interval = 1
+        model.config.full_attention_interval = config.num_hidden_layers
     # The memory meter counts a mapped file whole.
     model.save_pretrained(folder, max_shard_size="40KB" if kind == "deep" else "1GB")
     _tokenizer().save_pretrained(folder)
     return folder
+
+
+def _class_for(config):
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _tokenizer():
@@ -106,7 +181,7 @@ def tokens(vocabulary):
 
 
 def load(folder, adapter=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model = _class_for(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager"
     )
     if adapter:
@@ -119,12 +194,13 @@ def load(folder, adapter=None):
 @torch.no_grad()
 def logits_of(folder, adapter=None):
     model = load(folder, adapter)
-    return model(tokens(model.config.vocab_size), use_cache=False).logits
+    return model(tokens(model.config.get_text_config().vocab_size), use_cache=False).logits
 
 
 @torch.no_grad()
 def megatron_logits(model, length=13):
     """On a rank. None for a stage of a pipeline."""
+    model = getattr(model, "language_model", model)
     if not (model.pre_process and model.post_process):
         return None
     ids = tokens(model.vocab_size)[:, :length].cuda()

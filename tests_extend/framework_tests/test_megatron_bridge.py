@@ -46,9 +46,9 @@ def test_an_untrained_export_is_exact(tiny, tmp_path, kind, experts):
 
 @pytest.mark.parametrize("lora_rank", [None, 3])
 @pytest.mark.parametrize(("kind", "experts"), MODELS, ids=IDS)
-def test_training_and_export(train, tiny, kind, experts, lora_rank):
+def test_training_and_export(train, tiny, kind, experts, lora_rank, tp=2):
     _, expected = train(kind, lora_rank, 1)
-    output, run = train(kind, lora_rank, 2, **experts)
+    output, run = train(kind, lora_rank, tp, **experts)
     models.assert_same_steps(run.steps, expected.steps)
     assert_close(run.logits, expected.logits)
     assert (run.logits - models.logits_of(tiny(kind))).abs().max() > 0.1
@@ -91,10 +91,44 @@ def test_more_ranks_than_heads(train, tiny):
     test_training_and_export(train, tiny, "one head", {}, lora_rank=3)
 
 
-def test_experts_that_do_not_divide_are_refused(tiny, tmp_path):
-    options = {"tp": 3, "expert_tensor_parallel_size": 1, "expert_model_parallel_size": 3}
-    with pytest.raises(Exception, match="framework's own handling of experts"):
-        run_on(3, bridge_jobs.round_trip, tiny("moe"), tmp_path, options, timeout=400)
+FAMILIES = ["gemma3", "gemma4", "gemma4 moe", "ministral3", "olmoe", "exaone4", "falcon_h1"]
+UNEVEN_EXPERTS = {"expert_tensor_parallel_size": 1, "expert_model_parallel_size": 3}
+
+
+@pytest.mark.parametrize("kind", [*FAMILIES, "minimax 8/2", "qwen3_next", "qwen3.5"])
+def test_a_family_with_layers_of_its_own(tiny, tmp_path, kind, experts=()):
+    job = tiny(kind), tmp_path, dict(experts, tp=3)
+    for logits in run_on(3, bridge_jobs.round_trip, *job, timeout=400):
+        assert_close(logits, models.logits_of(tiny(kind)))
+    models.assert_same_weights(models.weights_in(tmp_path), models.weights_in(tiny(kind)))
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4", "olmoe", "minimax 8/2", "falcon_h1"])
+def test_such_a_family_trains(train, tiny, kind):
+    test_training_and_export(train, tiny, kind, {}, None, tp=3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [
+        ("gemma3", ["linear_qkv", "linear_proj", "linear_fc2"]),
+        ("qwen3.5", ["in_proj", "out_proj", "*language_model*linear_qkv"]),
+    ],
+)
+def test_such_a_family_takes_lora(tiny, tmp_path, kind, targets):
+    """Gemma 3's adapters come after a norm, so that even one rank's export is another model."""
+    one, three = tmp_path / "one", tmp_path / "three"
+    expected = with_lora(tiny(kind), one, {"tp": 1}, target_modules=targets)
+    run = with_lora(tiny(kind), three, {"tp": 3}, target_modules=targets)
+    models.assert_same_steps(run.steps, expected.steps)
+    assert_close(run.logits, expected.logits)
+    assert_close(models.logits_of(three / "hf"), models.logits_of(one / "hf"))
+    assert_close(*(models.logits_of(tiny(kind), each / "adapter") for each in (three, one)))
+
+
+@pytest.mark.parametrize("lora_rank", [None, 3])
+def test_experts_that_do_not_divide(train, tiny, lora_rank):
+    test_training_and_export(train, tiny, "moe", UNEVEN_EXPERTS, lora_rank, tp=3)
 
 
 @pytest.mark.parametrize(("saved_on", "resumed_on"), [(2, 1), (1, 2)])
@@ -149,22 +183,22 @@ def test_an_adapter_for_each_split_expert_is_refused(tiny):
     run_on(2, adapt_each_expert, tiny("moe"))
 
 
-def map_stacked_experts(folder):
-    from megatron.bridge.models.conversion.param_mapping import FusedGatedExpertMapping
+def test_stacked_experts_that_do_not_divide(tiny, tmp_path):
+    test_a_family_with_layers_of_its_own(tiny, tmp_path, "gemma4 moe", UNEVEN_EXPERTS)
 
-    _, (model,) = bridge_jobs.load(folder, tp=2, **SPLIT_EXPERTS)
-    name = "decoder.layers.0.mlp.experts.linear_fc1"
-    layer, mapping = model.get_submodule(name), FusedGatedExpertMapping(f"{name}.weight1", "stack")
-    shape = 4, 2 * model.config.moe_ffn_hidden_size, model.config.hidden_size
-    stack = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    shard = mapping.hf_to_megatron(stack, layer)
-    assert torch.equal(sharding.gather(layer.weight1, shard).cpu(), stack[1])
+
+def export_shards(folder):
+    bridge, chunks = bridge_jobs.load(folder, tp=3, **UNEVEN_EXPERTS)
+    task = next(t for t in bridge.get_conversion_tasks(chunks) if "qkv.weight" in t.param_name)
+    names = {"global_param_name": task.global_param_name, "megatron_module": task.megatron_module}
     with pytest.raises(UnsupportedError, match="Send whole weights"):
-        mapping.local_hf_params(shard, global_param_name=f"{name}.weight1", megatron_module=layer)
+        task.mapping.local_hf_params(task.param_weight, **names)
+    with pytest.raises(UnsupportedError, match="current_pp_stage_only"):
+        next(bridge.export_hf_weights(chunks, current_pp_stage_only=True))
 
 
-def test_stacked_experts_load_and_their_shards_are_not_handed_out(tiny):
-    run_on(2, map_stacked_experts, tiny("moe"))
+def test_shards_are_not_handed_out(tiny):
+    run_on(3, export_shards, tiny("moe"))
 
 
 @pytest.mark.parametrize("kind", ["LoRA", "DoRA"])

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mindspeed_tp import UnsupportedError
 from tests_extend.commons import assert_close
 from tests_extend.framework_tests import models
 from tests_extend.framework_tests.swift_jobs import (
@@ -156,7 +155,13 @@ def test_routers_count_no_padding(train, sizes, options):
     models.assert_same_steps(train("moe", **sizes, **options)[2], train("moe", **options)[2])
 
 
-def build_with_transformers_delta_net(folder):
+def layers_and_logits(folder):
+    chunks = build(folder)
+    chunks[0].config.bridge.load_weights(chunks, str(folder))
+    return models.has_unaligned_layers(chunks), models.megatron_logits(chunks[0], length=12)
+
+
+def with_transformers_delta_net(folder):
     """ms-swift registers these classes at its import, if USE_MCORE_GDN is 0."""
     from mcore_bridge.model.gpts.qwen3_next import Qwen3NextBridge, Qwen3NextLoader
     from mcore_bridge.model.register import MODEL_MAPPING
@@ -165,18 +170,53 @@ def build_with_transformers_delta_net(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("USE_MCORE_GDN", "0")
         patch.setitem(MODEL_MAPPING, "qwen3_next", replace(MODEL_MAPPING["qwen3_next"], **classes))
-        with pytest.raises(UnsupportedError, match=r"Qwen3NextSelfAttention.*2 KV groups.* on 3"):
-            build(folder)
+        return layers_and_logits(folder)
 
 
-def test_an_attention_with_its_own_constructor_is_refused_on_uneven_groups(tiny):
-    run_on(3, build_with_transformers_delta_net, tiny("next 6/2"))
+def test_an_attention_with_its_own_constructor(tiny):
+    for _, logits in run_on(3, with_transformers_delta_net, tiny("qwen3_next")):
+        assert_close(logits, models.logits_of(tiny("qwen3_next"))[:, :12])
 
 
-def layers_and_logits(folder):
-    chunks = build(folder)
-    chunks[0].config.bridge.load_weights(chunks, str(folder))
-    return models.has_unaligned_layers(chunks), models.megatron_logits(chunks[0], length=12)
+@pytest.mark.parametrize("kind", ["qwen3_next", "minimax 8/2", "olmoe"])
+def test_a_family_with_layers_of_its_own(tiny, kind):
+    for _, logits in run_on(3, layers_and_logits, tiny(kind)):
+        assert_close(logits, models.logits_of(tiny(kind))[:, :12])
+
+
+@pytest.mark.parametrize("kind", ["minimax 8/2", "qwen3_next"])
+def test_such_a_family_trains(train, kind):
+    check_training(train, kind, {"tp": 3}, PACKED)
+
+
+def check_training(train, kind, sizes, options):
+    _, expected_logits, expected = train(kind, **RESHARDABLE | options)
+    folder, logits, steps = train(kind, **sizes | SAVING | options)
+    models.assert_same_steps(steps, expected)
+    assert_close(logits, expected_logits)
+    saved = "checkpoint-3-merged" if options.get("merge_lora") else "checkpoint-3"
+    assert_close(models.logits_of(folder / saved), logits)
+
+
+UNEVEN_EXPERTS = {"tp": 3, "expert_model_parallel_size": 3}
+EVEN_EXPERTS = {"expert_model_parallel_size": 2}
+
+
+def test_experts_that_do_not_divide(train):
+    check_training(train, "moe", UNEVEN_EXPERTS, PACKED)
+
+
+def test_lora_on_experts_that_do_not_divide(train, tiny, tmp_path):
+    """The first factors are drawn rank by rank, so the oracle resumes from this run."""
+    folder, logits, steps = train("moe", **UNEVEN_EXPERTS | SAVING | PACKED | LORA)
+    start = {"mcore_adapter": folder / "checkpoint-2", "finetune": False}
+    _, expected_logits, expected = train("moe", dp=2, **EVEN_EXPERTS | PACKED | LORA | start)
+    models.assert_same_steps(steps[2:], expected)
+    assert_close(logits, expected_logits)
+    assert_close(models.logits_of(tiny("moe"), folder / "checkpoint-3"), logits)
+    options = {"adapters": folder / "checkpoint-3", "merge_lora": True, "to_hf": True}
+    merged = export(tmp_path / "merged", model=tiny("moe"), **UNEVEN_EXPERTS | options)
+    assert_close(models.logits_of(merged), logits)
 
 
 def test_an_attention_that_cuts_its_own_gate_is_left_alone(tiny):

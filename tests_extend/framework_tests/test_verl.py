@@ -56,6 +56,13 @@ def test_whole_experts_on_each_rank(tiny, tmp_path):
     check(tiny("moe"), tmp_path, 2, **TP | experts)
 
 
+@pytest.mark.parametrize("stages", [1, 2])
+def test_experts_that_do_not_divide(tiny, tmp_path, stages):
+    sizes = {"tensor_model_parallel_size": 3, "pipeline_model_parallel_size": stages}
+    experts = {"expert_model_parallel_size": 3, "expert_tensor_parallel_size": 1}
+    check(tiny("moe"), tmp_path, 3 * stages, **sizes | experts)
+
+
 def test_more_ranks_than_heads(tiny, tmp_path):
     check(tiny("one head"), tmp_path, 2, **TP)
 

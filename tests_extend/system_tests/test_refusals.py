@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallelConfig, TorchFullyShardedDataParallel
 from megatron.core.distributed.fsdp import mcore_fsdp_adapter
 from megatron.core.models.common.language_module.language_module import LanguageModule
@@ -36,8 +35,8 @@ def model_of(case, sequence=False, **changes):
     return make_model(case, make_config(case, 2, sequence, **changes))
 
 
-class OwnLinear(tensor_parallel.ColumnParallelLinear):
-    pass
+class OwnLinear(torch.nn.Linear):
+    """It is no subclass of one of Megatron's, so nothing says how it is split."""
 
 
 class WithoutBlocks(LanguageModule):

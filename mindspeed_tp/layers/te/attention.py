@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import cache
-from math import gcd
 from typing import Any
 
 from megatron.core.extensions.transformer_engine import TEDotProductAttention
@@ -23,12 +22,13 @@ from mindspeed_tp.layers.attention import (
     RECORDING_LOGITS,
     UnalignedDotProductAttention,
     repeat_groups,
+    standalone,
 )
 from mindspeed_tp.layers.mask_rules import MaskRules
 from mindspeed_tp.layers.sharded import config_with, nominal_sizes
 from mindspeed_tp.layers.te import calls
 from mindspeed_tp.layers.te.calls import TECall
-from mindspeed_tp.layout import HeadLayout, ModelLayout, fp8
+from mindspeed_tp.layout import ModelLayout, fp8
 from mindspeed_tp.layout.load_balancing import Task
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.ops.attention.masks import Mask, Window
@@ -54,7 +54,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         **options: Any,
     ) -> None:
         heads = layout.attention.heads_by_rank[pg_collection.tp.rank()]
-        copies = _copies(layout.attention, heads)
+        copies = layout.attention.kv_copies(heads)
         nominal = config_with(
             config,
             **nominal_sizes(
@@ -129,7 +129,7 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
             key, value = (
                 with_rows(each, call.keys.stop)[call.keys.start :] for each in (key, value)
             )
-        copies = self._copies if task.heads == self._heads else _copies(self.layout, task.heads)
+        copies = self._copies if task.heads == self._heads else self.layout.kv_copies(task.heads)
         if max(copies) > 1:
             key, value = repeat_groups(key, copies), repeat_groups(value, copies)
         if call.packing is not None:
@@ -173,23 +173,11 @@ class UnalignedTEDotProductAttention(TEDotProductAttention):
         )
         attributes["fp8"] = in_fp8  # In a recomputation, TE would go by its last call.
         try:
-            inputs = *map(_standalone, qkv), None, call.mask_type
+            inputs = *map(standalone, qkv), None, call.mask_type
             return super().forward(*inputs, packed_seq_params=call.packing)
         finally:
             del attributes["softmax_offset"]
             attributes.update(fixed)
-
-
-def _copies(layout: HeadLayout, heads: range) -> list[int]:
-    """Returns how often to repeat each KV head: TE needs equally many query heads for each."""
-    sizes = layout.group_sizes(heads)
-    return [size // gcd(*sizes) for size in sizes]
-
-
-def _standalone(x: Tensor) -> Tensor:
-    """Resets a slice's strides and storage offset, from which TE guesses the QKV layout."""
-    flat = x.reshape(-1)
-    return (flat.clone() if flat.storage_offset() else flat).view(x.shape)
 
 
 @cache

@@ -122,6 +122,7 @@ def with_edited_spec(case, edit):
     ("case", "edit"),
     [
         (TE, "a local layer"),
+        (TE, "a subclass"),
         (TE.but(config={"attention_dropout": 0.5}), "options"),
         (TE.but(config=MLA), "split down-projections"),
     ],
@@ -131,10 +132,6 @@ def test_an_edited_spec_of_known_classes(case, edit):
 
 
 class TestModels(DistributedTest):
-    def test_a_class_of_the_users_is_refused(self):
-        with pytest.raises(UnsupportedError, match="linear_proj=Own"):
-            with_edited_spec(TE, "a subclass")
-
     @pytest.mark.parametrize(
         "config",
         [{"qk_layernorm": True, "softmax_type": "learnable"}, MLA | MOE | {"mtp_num_layers": 1}],
