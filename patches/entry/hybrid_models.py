@@ -54,7 +54,7 @@ def one_sequence(
 def build_hybrid(call: Call, model: LanguageModule, config: TransformerConfig) -> None:
     name = "hybrid_stack_spec" if versions.HAS_HYBRID_MODEL.hold() else "mamba_stack_spec"
     spec, pattern = call.argument(name) or _default_spec(), _pattern_of(call)
-    call = _with_stages(call, config)
+    call = models.with_requested_vocabulary(_with_stages(call, config), model)
     if not has_te():  # Megatron's specs for these models name TE's classes.
         absent.record("local layers for TE's")
         call = call.with_changes(**{name: (spec := without_te(spec))})

@@ -46,8 +46,7 @@ def build_gpt(
     transformer_layer_spec: Spec,
     logit_dtype: torch.dtype | None = None,
 ) -> None:
-    if vocabulary_size := model_state(model).requested_vocabulary:
-        call = call.with_changes(vocab_size=vocabulary_size)
+    call = with_requested_vocabulary(call, model)
     lacks_te = te_specs.lacks_te(transformer_layer_spec)
     if lacks_te and (config.fp8 or config.fp4):
         raise UnsupportedError("FP8 and FP4 need Transformer Engine. Install it, or turn them off.")
@@ -102,6 +101,11 @@ def build_t5(
         }
         refusals.refuse_any("encoder_options", decision.reasons, refused)
     construct(call, model, decision)
+
+
+def with_requested_vocabulary(call: Call, model: LanguageModule) -> Call:
+    size = model_state(model).requested_vocabulary
+    return call.with_changes(vocab_size=size) if size else call
 
 
 def finalize_job(

@@ -6,11 +6,13 @@ the same tensors either way.
 
 from __future__ import annotations
 
+import inspect
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.transformer.moe.router import Router
@@ -36,6 +38,7 @@ EXPORTER = "megatron.bridge.models.conversion.peft_bridge:MegatronPeftBridge"
 RANK_BY_RANK = (
     "It takes a gathered factor to have each rank's sections, such as gate and up, in turn."
 )
+COUNTED_AGAIN = "The gradients' norm counts an adapter that experts share on each of their ranks."
 OTHERS = "Refuses other adapters on uneven shards."
 
 #: The layer that is being given an adapter.
@@ -113,7 +116,6 @@ def build_adapter(
     if getattr(base, "return_layernorm_output_gathered", False):
         base.return_layernorm_output_gathered = False
     if adapter._uses_grouped_expert_sharding():
-        adapter._synchronize_shared_expert_parameters()
         adapter._register_shared_expert_grad_sync_hooks()
     return None
 
@@ -131,7 +133,7 @@ def _group_for_our_factors(base: Any, dim: int) -> ProcessGroup | None:
 
 def _draw(adapter: Any, factor: Any, method: str, shape: tuple[int, int]) -> None:
     """Initialises the whole factor as at TP=1, and keeps this rank's shard."""
-    draw = adapter._get_init_fn(method, fan_in=shape[1], fan_out=shape[0])
+    draw = adapter._get_init_fn(method, **_fans(adapter, shape))
     if adapter.config.use_cpu_initialization:
         draw(whole := torch.empty(shape, dtype=torch.float32))
     else:
@@ -141,14 +143,41 @@ def _draw(adapter: Any, factor: Any, method: str, shape: tuple[int, int]) -> Non
     factors.copy_from_first_rank(factor.weight, whole, adapter.tp_group)
 
 
+def _fans(adapter: Any, shape: tuple[int, int]) -> dict[str, int]:
+    """Megatron-Bridge 0.5 takes none, and goes by the tensor."""
+    takes_them = "fan_in" in inspect.signature(adapter._get_init_fn).parameters
+    return {"fan_in": shape[1], "fan_out": shape[0]} if takes_them else {}
+
+
+@patch(
+    f"{ADAPTER}._register_shared_expert_grad_sync_hooks",
+    reason="In 0.5, each rank draws other factors. Its hooks miss a fused gradient. "
+    + COUNTED_AGAIN,
+)
+def share_among_experts(call: Call, adapter: Any) -> None:
+    call()
+    if adapter.ep_group is None or adapter.ep_group.size() == 1:
+        return
+    for factor in adapter.linear_in, adapter.linear_out:
+        first = factor.weight.detach().cuda()
+        dist.broadcast(first, group_src=0, group=adapter.ep_group)
+        factor.weight.data.copy_(first)
+        factor.gradient_accumulation_fusion = False
+        _count_once(factor.weight, adapter.ep_group)
+
+
 @patch(
     f"{PEFT}.utils:mark_expert_parallel_replicated",
     if_present=True,
-    reason="The gradients' norm counts an adapter that experts share on each expert-parallel rank.",
+    reason=COUNTED_AGAIN,
 )
 def count_once(call: Call, weight: Tensor, ep_group: ProcessGroup | None) -> None:
-    """Megatron leaves a `shared` parameter out of the norm, as it does a tied embedding's copy."""
     call()
+    _count_once(weight, ep_group)
+
+
+def _count_once(weight: Tensor, ep_group: ProcessGroup | None) -> None:
+    """Megatron leaves a `shared` parameter out of the norm, as it does a tied embedding's copy."""
     if ep_group is not None and ep_group.rank() > 0:
         vars(weight)["shared"] = True
 

@@ -10,7 +10,6 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -73,16 +72,26 @@ def convert_whole(call: Call, bridge: object, megatron_model: list[Module]) -> l
     for index, task in enumerate(tasks):
         mapping, alike = task.mapping, on_this_stage.get(_of_any_expert(task))
         if any(_of_any_expert(task) in names for names in by_stage):
-            mapping.set_process_groups_from_pg_collection(_groups(mapping, "tp", "expt_tp"))
+            _set_groups(mapping, _tp_group=ONE_RANK, _etp_group=ONE_RANK)
             mapping.hf_to_megatron = partial(_load, mapping.hf_to_megatron, task)
             mapping.megatron_to_hf = partial(_export, mapping.megatron_to_hf, alike)
         if counts and (number := experts.number_in(task.global_param_name)) is not None:
             fetch = partial(experts.fetched, number=number, counts=counts, group=mapping.ep_group)
             mapping.megatron_to_hf = partial(_export_expert, mapping.megatron_to_hf, alike, fetch)
-            mapping.set_process_groups_from_pg_collection(_groups(mapping, "ep"))
+            _set_groups(mapping, ep_group=ONE_RANK)
             # Stacked experts take their place from this name.
             tasks[index] = replace(task, param_name=task.global_param_name)
     return tasks
+
+
+@patch(
+    "megatron.bridge.models.conversion.param_mapping:AutoMapping._get_or_create_mapping",
+    reason="The mapping that it makes takes the model's groups, and not its own.",
+)
+def pass_groups_on(call: Call, mapping: Any) -> object:
+    made = call()
+    _set_groups(made, **{n: getattr(mapping, n) for n in ("_tp_group", "_etp_group", "ep_group")})
+    return made
 
 
 def _of_any_expert(task: Any) -> str:
@@ -97,10 +106,12 @@ def _is_ours(weight: Tensor | None) -> bool:
     return not any(spec.is_stock for spec in parameters.specs_of(owner[0]).values())
 
 
-def _groups(mapping: Any, *of_one_rank: str) -> SimpleNamespace:
-    groups = {"pp": mapping.pp_group, "ep": mapping.ep_group}
-    groups |= {"tp": mapping._tp_group, "expt_tp": mapping._etp_group}
-    return SimpleNamespace(**groups | dict.fromkeys(of_one_rank, ONE_RANK))
+def _set_groups(mapping: Any, **groups: object) -> None:
+    """Sets them on the mapping and on those that it delegates to."""
+    vars(mapping).update(groups)
+    for child in vars(mapping).values():
+        if hasattr(child, "megatron_to_hf"):
+            _set_groups(child, **groups)
 
 
 def _load(convert: Callable[..., Tensor], task: Any, hf_weights: object, layer: Module) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import re
 from contextvars import ContextVar
 from dataclasses import replace
@@ -68,6 +69,15 @@ def build_model(
         model._forward_output_layer = partial(_logits_of_true_tokens, model)
 
 
+@patch(
+    "mcore_bridge.model.hybrid_model:HybridModel.__init__",
+    reason="It pads the vocabulary by the TP size, which changes the loss.",
+)
+def build_hybrid(call: Call, model: Module, config: Any) -> None:
+    model_state(model).requested_vocabulary = config.padded_vocab_size
+    call()
+
+
 def _logits_of_true_tokens(model: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Masks the logits of the vocabulary's padding, also after a soft cap.
 
@@ -112,6 +122,15 @@ def warm_up(call: Call, config: TransformerConfig) -> None:
 
 
 @patch(
+    "swift.megatron.utils.utils:get_padding_to",
+    reason="At an odd TP size, its padding does not fill the two chunks of each CP rank.",
+)
+def pad_for_context_parallelism(call: Call, args: Any) -> int | None:
+    multiple, ranks = call(), args.context_parallel_size
+    return math.lcm(multiple, 2 * ranks) if ranks > 1 else multiple
+
+
+@patch(
     "swift.megatron.utils.megatron_lm_utils:save_mcore_checkpoint",
     reason="By default the optimizer's state loads only at the TP size that saved it.",
 )
@@ -133,6 +152,7 @@ def on_one_rank(call: Call) -> Call:
     """Returns the same call on a copy of the bridge with TP=1, which neither splits nor gathers."""
     bridge = copy.copy(call.args[0])
     bridge.tp_size = bridge.etp_size = 1
+    bridge.tp_rank = bridge.etp_rank = 0
     return Call(call.target, (bridge, *call.args[1:]), call.kwargs)
 
 
@@ -158,6 +178,14 @@ def load_weight(
     wholes = hf_weight.reshape(len(weights), *spec.whole_shape(weights[0]))
     shards = [sharding.shard(*pair) for pair in zip(weights, wholes, strict=True)]
     return on_one_rank(call)(hf_weight=torch.cat(shards))
+
+
+@patch(
+    f"{BRIDGE}._split_tp",
+    reason="It pads any output layer by the TP size, also a reward model's, which is not split.",
+)
+def pad_only_a_vocabulary(call: Call, bridge: object, tp_dim: int | None) -> Tensor:
+    return call(is_embedding=False) if tp_dim is None else call()
 
 
 @patch(f"{BRIDGE}._get_weight", reason="It gathers equal shards.")

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from mindspeed_tp.backends.from_host import to_device
+from mindspeed_tp.collectives import functions
 from mindspeed_tp.layout import Split
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.ops.attention.assembly import assembled
@@ -139,3 +140,20 @@ def mask_padding(
         mask = pkgutil.resolve_name("mcore_bridge:split_cp_inputs")(mask, ends, 1, cp_layout)
     mask = routers.own_tokens(mask, model.config, model.pg_collection.tp)
     return call(extra_block_kwargs={"padding_mask": mask} | (extra_block_kwargs or {}))
+
+
+@patch(
+    "mcore_bridge.model.mm_gpts.qwen3_vl:Qwen3VL_Vit._get_inputs_embeds",
+    reason="Each rank sends the vision tower's deep features the gradient of its own tokens alone.",
+)
+def sum_gradients_of_deep_features(call: Call, tower: Any, visual: Module) -> object:
+    group = parallel_state.get_tensor_model_parallel_group()
+
+    def summed(module: Module, inputs: object, output: Any) -> None:
+        features = output[1] if isinstance(output, tuple) else output.deepstack_features
+        features[:] = [functions.sum_gradients(each, group) for each in features]
+
+    if not tower.config.sequence_parallel or group.size() == 1:
+        return call()
+    with visual.register_forward_hook(summed):
+        return call()

@@ -1,1 +1,1 @@
-"""The real frameworks, unedited. `ci/run_cell frameworks` installs them and runs these."""
+"""The real frameworks, unedited. The cells `frameworks-*` install them and run these."""

@@ -3,21 +3,35 @@
 from collections import deque
 from contextlib import redirect_stdout
 from copy import deepcopy
+from importlib.util import find_spec
 from io import StringIO
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.integrations import hub_kernels
 
 from benchmarks.memory import memory_meter
 from mindspeed_tp.layers.sharded import ShardedLayer
 from mindspeed_tp_patches.policy import layout_log
 from tests_extend.commons import assert_close
-from tests_extend.harness.hf_models import DELTA_NET, DELTA_NET_AND_EXPERTS, LATENT, LLAMA_SIZES
+from tests_extend.harness.hf_models import (
+    DELTA_NET,
+    DELTA_NET_AND_EXPERTS,
+    LATENT,
+    LLAMA_SIZES,
+    MAMBA,
+)
 from tests_extend.harness.ranks import run_on
 
+vars(hub_kernels)["_kernels_available"] = False  # Nemotron-H would download compiled kernels.
+
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_CHAT = """{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
 VOCABULARY = 256 + len(_SPECIAL)
 _DENSE = LLAMA_SIZES | {
     "vocab_size": VOCABULARY,
@@ -31,6 +45,8 @@ _TIED = _DENSE | {"tie_word_embeddings": True}
 _ONE_GROUP = {"num_attention_heads": 4, "num_key_value_heads": 1}
 _IN_UNITS = {"hidden_size": 64, "head_dim": 32, "moe_intermediate_size": 64} | _EVEN
 _LATENT = LATENT | {"vocab_size": VOCABULARY, "head_dim": LATENT["qk_rope_head_dim"]}
+_TWENTY_HEADS = {"num_attention_heads": 20, "num_key_value_heads": 20, "n_routed_experts": 8}
+_TWENTY_HEADS |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _MINIMAX = {
     "num_hidden_layers": 1,
     "num_attention_heads": 48,
@@ -107,11 +123,38 @@ _HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _QWEN3_5 = _DENSE | DELTA_NET | _HYBRID | {"full_attention_interval": 2}
 _QWEN3_5["rope_parameters"] = {"rope_theta": 1e4, "partial_rotary_factor": 0.5}
 _QWEN3_5["rope_parameters"] |= {"rope_type": "default", "mrope_section": [2, 1, 1]}
+#: Megatron-Bridge puts its window on other layers than `transformers`, so this one hides nothing.
+_GEMMA_2 = {"query_pre_attn_scalar": 8, "attn_logit_softcapping": 2.0, "sliding_window": 64}
+_NEMOTRON = MAMBA | {"vocab_size": VOCABULARY, "hybrid_override_pattern": "ME*E"}
+_NEMOTRON |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 19}
+_NEMOTRON |= {"moe_shared_expert_intermediate_size": 23}
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
-_QWEN_VISION |= {"out_hidden_size": 36, "patch_size": 4, "num_position_embeddings": 16}
+_QWEN_VISION |= {"out_hidden_size": 36, "patch_size": 16, "num_position_embeddings": 16}
+PICTURE_TOKENS = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
+PICTURE_IDS = {
+    f"{name}_token_id": VOCABULARY + n
+    for n, name in enumerate(("vision_start", "vision_end", "image", "video"))
+}
+_VL_TEXT = _DENSE | _EIGHT | {"head_dim": 8, "hidden_size": 64}
+_VL_TEXT["rope_parameters"] = {
+    "rope_type": "default",
+    "rope_theta": 1e4,
+    "mrope_section": [2, 1, 1],
+}
+
+
+def _seeing(text, **vision):
+    vision = _QWEN_VISION | {"out_hidden_size": text["hidden_size"]} | vision
+    text = text | {"vocab_size": VOCABULARY + len(PICTURE_TOKENS)}
+    return {"text_config": text, "vision_config": vision} | PICTURE_IDS
+
+
 KINDS = {
     "latent": ("deepseek_v3", _DENSE | _LATENT),
+    "glm4 lite": ("glm4_moe_lite", _DENSE | _LATENT | _TWENTY_HEADS),
     "dense": ("qwen3", _TIED),
+    "reward": ("qwen3", _DENSE | {"num_labels": 1, "pad_token_id": VOCABULARY - 3}),
+    "gemma2": ("gemma2", _GEMMA | _GEMMA_2),
     "moe": ("qwen3_moe", _DENSE | _EXPERTS | {"norm_topk_prob": True}),
     "moe for FP8": ("qwen3_moe", _DENSE | _EXPERTS | _IN_UNITS),
     "one head": ("qwen3", _TIED | {"num_attention_heads": 1, "num_key_value_heads": 1}),
@@ -134,8 +177,12 @@ KINDS = {
     "gemma4 moe": ("gemma4_text", _GEMMA4 | _GEMMA4_EXPERTS),
     "ministral3": ("mistral3", {"text_config": _MINISTRAL, "vision_config": _PIXTRAL}),
     "falcon_h1": ("falcon_h1", _DENSE | _EIGHT | _FALCON),
+    "nemotron_h": ("nemotron_h", _NEMOTRON),
     "qwen3_next": ("qwen3_next", _DENSE | DELTA_NET_AND_EXPERTS | _HYBRID),
     "qwen3.5": ("qwen3_5", {"text_config": _QWEN3_5, "vision_config": _QWEN_VISION}),
+    "qwen3.5 with pictures": ("qwen3_5", _seeing(_QWEN3_5)),
+    "qwen3 vl": ("qwen3_vl", _seeing(_VL_TEXT, depth=2, deepstack_visual_indexes=[0])),
+    "qwen2.5 vl": ("qwen2_5_vl", _seeing(_VL_TEXT, patch_size=14, fullatt_block_indexes=[0])),
     "next 16/2, dividing": ("qwen3_next", _DENSE | _NEXT | {"num_attention_heads": 16}),
 }
 
@@ -155,11 +202,29 @@ def save_model(kind, folder):
         model.config.full_attention_interval = config.num_hidden_layers
     # The memory meter counts a mapped file whole.
     model.save_pretrained(folder, max_shard_size="40KB" if kind == "deep" else "1GB")
-    _tokenizer().save_pretrained(folder)
+    if name == "nemotron_h":  # This `transformers` does not write the published name of one weight.
+        weights = weights_in(folder)
+        weights["backbone.embeddings.weight"] = weights.pop("backbone.embedding.weight")
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    tokenizer = _tokenizer()
+    if getattr(config, "vision_start_token_id", None) == VOCABULARY and find_spec("torchvision"):
+        tokenizer = _with_pictures(name, tokenizer)
+    tokenizer.save_pretrained(folder)
     return folder
 
 
+def _with_pictures(name, tokenizer):
+    tokenizer.add_tokens(list(PICTURE_TOKENS), special_tokens=True)
+    kind = "Qwen2_5_VL" if name == "qwen2_5_vl" else "Qwen3VL"
+    sizes = {"patch_size": 14 if name == "qwen2_5_vl" else 16}
+    pictures = transformers.Qwen2VLImageProcessor(**sizes)
+    videos = getattr(transformers, kind.replace("_5_", "") + "VideoProcessor")(**sizes)
+    return getattr(transformers, f"{kind}Processor")(pictures, tokenizer, videos)
+
+
 def _class_for(config):
+    if config.num_labels == 1:
+        return transformers.AutoModelForSequenceClassification
     if hasattr(config, "vision_config"):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
@@ -172,7 +237,9 @@ def _tokenizer():
     bytewise.decoder = decoders.ByteLevel()
     bytewise.add_special_tokens(_SPECIAL)
     names = {"pad_token": _SPECIAL[0], "eos_token": _SPECIAL[-1]}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, **names)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, chat_template=_CHAT, **names
+    )
 
 
 def tokens(vocabulary):
@@ -182,7 +249,7 @@ def tokens(vocabulary):
 
 def load(folder, adapter=None):
     model = _class_for(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager"
+        folder, dtype=torch.float32, experts_implementation="eager", attn_implementation="eager"
     )
     if adapter:
         import peft

@@ -40,15 +40,19 @@ TRAINING = {
 }
 
 
-def write_chats(file):
-    chats = (
-        [
-            {"role": "user", "content": f"Count to {n}."},
-            {"role": "assistant", "content": " ".join(map(str, range(1, n + 1)))},
-        ]
+def write_chats(file, prefix="", **more):
+    """`more` has other columns, as functions of the chat's number."""
+    rows = (
+        {
+            "messages": [
+                {"role": "user", "content": f"{prefix}Count to {n}."},
+                {"role": "assistant", "content": " ".join(map(str, range(1, n + 1)))},
+            ],
+            **{name: column(n) for name, column in more.items()},
+        }
         for n in range(1, 25)
     )
-    file.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
 
 
@@ -98,6 +102,7 @@ def _forget_groups():
 def _train(flags):
     from swift.megatron.pipelines.train.rlhf import MegatronRLHF
     from swift.megatron.pipelines.train.sft import MegatronSft
+    from swift.template.templates import qwen
 
     command = MegatronRLHF if "--rlhf_type" in flags else MegatronSft
     trainers, prepare = [], command.prepare_trainer
@@ -106,6 +111,8 @@ def _train(flags):
         trainers.append(prepare(self))
         return trainers[0]
 
+    for template in (qwen.Qwen2VLTemplate, qwen.Qwen3_5Template):  # They name the published ids.
+        template.image_token_id = models.PICTURE_IDS["image_token_id"]
     _forget_groups()
     with (
         mock.patch.object(command, "prepare_trainer", keep),
@@ -114,7 +121,8 @@ def _train(flags):
         command(flags).main()
     model = trainers[0].unwrapped_models[0]
     model.config.mlp_padding_free = False  # It needs a mask.
-    return models.megatron_logits(model) if model.config.context_parallel_size == 1 else None
+    gives_logits = model.config.context_parallel_size == 1 and model.config.task_type == "causal_lm"
+    return models.megatron_logits(model) if gives_logits else None
 
 
 def _export(flags):

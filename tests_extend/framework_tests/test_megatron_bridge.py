@@ -103,6 +103,30 @@ def test_a_family_with_layers_of_its_own(tiny, tmp_path, kind, experts=()):
     models.assert_same_weights(models.weights_in(tmp_path), models.weights_in(tiny(kind)))
 
 
+def with_a_picture():
+    """A picture of 4 x 6 patches makes 6 tokens."""
+    ids = models.tokens(models.VOCABULARY)[:1].repeat(1, 2)[:, :15]
+    start, end, picture = (models.VOCABULARY + n for n in range(3))
+    ids[0, 2:10] = torch.tensor([start, *[picture] * 6, end])
+    pixels = torch.randn(24, 3 * 2 * 16 * 16, generator=torch.Generator().manual_seed(0))
+    return {"input_ids": ids, "pixel_values": pixels, "image_grid_thw": torch.tensor([[1, 4, 6]])}
+
+
+@torch.no_grad()
+def logits_with_a_picture(folder):
+    _, (model,) = bridge_jobs.load(folder, tp=3)
+    inputs = {name: each.cuda() for name, each in with_a_picture().items()}
+    return model.eval()(**inputs, runtime_gather_output=True).cpu()
+
+
+def test_qwen3_vl_with_a_picture(tiny):
+    inputs = with_a_picture()
+    kinds = (inputs["input_ids"] == models.PICTURE_IDS["image_token_id"]).int()
+    expected = models.load(tiny("qwen3 vl"))(**inputs, mm_token_type_ids=kinds).logits
+    for logits in run_on(3, logits_with_a_picture, tiny("qwen3 vl")):
+        assert_close(logits, expected)
+
+
 @pytest.mark.parametrize("kind", ["gemma3", "gemma4", "olmoe", "minimax 8/2", "falcon_h1"])
 def test_such_a_family_trains(train, tiny, kind):
     test_training_and_export(train, tiny, kind, {}, None, tp=3)

@@ -110,6 +110,25 @@ def test_distillation_between_vocabularies(train, tiny, student, teacher, tp):
     models.assert_same_steps(train(student, tp=tp, **options)[2], train(student, **options)[2])
 
 
+@pytest.fixture(scope="module")
+def preferences(tmp_path_factory):
+    file = tmp_path_factory.mktemp("data") / "preferences.jsonl"
+    return write_chats(file, rejected_response=lambda n: "No, " * (n % 5) + "I cannot.")
+
+
+def test_dpo(train, preferences):
+    options = {"rlhf_type": "dpo", "dataset": preferences, "lr": 1e-3} | BRIEF
+    models.assert_same_steps(train("dense", tp=4, **options)[2], train("dense", **options)[2])
+
+
+def test_a_reward_model_with_a_stored_head(train, preferences):
+    options = {"rlhf_type": "rm", "dataset": preferences, "no_save_optim": True}
+    (one, _, expected), (two, _, steps) = (train("reward", tp=tp, **options) for tp in (1, 2))
+    models.assert_same_steps(steps, expected)
+    heads = (models.weights_in(each / "checkpoint-3")["score.weight"] for each in (two, one))
+    assert_close(*heads)
+
+
 def loss_of_a_ray_worker(*folders):
     """The worker's loss object, without Ray around it."""
     from swift.ray.megatron.loss.gkd import GKDLoss, TeacherOutput
@@ -247,6 +266,19 @@ def test_a_rank_without_vocabulary(tiny):
         assert_close(logits, models.logits_of(folder))
         assert_close(scores[:, 0], rows[6] - rows[2])
         models.assert_same_weights(exported, expected)
+
+
+@pytest.mark.parametrize("sizes", [{"tp": 3, "pp": 2}, {"tp": 2, "cp": 2}], ids=["pp", "cp"])
+def test_lora_beside_other_parallelism(train, sizes):
+    """A later stage draws other factors, so both runs start from one adapter."""
+    start = {"adapters": train("dense", **RESHARDABLE | PACKED | LORA)[0] / "checkpoint-3"}
+    options = PACKED | ADAPTER | BRIEF | start
+    models.assert_same_steps(train("dense", **sizes, **options)[2], train("dense", **options)[2])
+
+
+def test_glm_4_7_flash_on_8_ranks(tiny):
+    for _, logits in run_on(8, layers_and_logits, tiny("glm4 lite")):
+        assert_close(logits, models.logits_of(tiny("glm4 lite"))[:, :12])
 
 
 def test_a_pipeline(train):

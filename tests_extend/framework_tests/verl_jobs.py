@@ -1,15 +1,18 @@
 """Drives verl's Megatron engine on a rank, as verl's workers do."""
 
 import json
+import os
+from contextlib import nullcontext
 from functools import cache
 from unittest import mock
 
 import numpy
 import torch
 
-from tests_extend.commons import forget_groups
+from tests_extend.commons import forget_groups, set_random_seed
 
 LENGTHS, TEMPERATURE = (13, 7, 9, 4), 0.7
+_PLAIN = {"attention_backend": "auto", "moe_permute_fusion": False}
 
 
 def sequences(vocabulary):
@@ -33,9 +36,21 @@ def _interpret_fused_kernels():
         vars(kernels)[name] = mock.patch.object(torch.Tensor, "is_cuda", True)(vars(kernels)[name])
 
 
-def start(folder, critic=False, overrides=None, **options):
+def _seeded_adapters():
+    """Building a model moves the random streams by amounts that depend on the TP size."""
+    from megatron.bridge.peft.base import PEFT
+
+    def seeded(*args, add=PEFT.__call__, **options):
+        set_random_seed(0)
+        return add(*args, **options)
+
+    return mock.patch.object(PEFT, "__call__", seeded)
+
+
+def start(folder, critic=False, overrides=None, lora=None, replay="disabled", **options):
     from verl.trainer.config import CheckpointConfig
     from verl.workers.config import HFModelConfig, McoreEngineConfig, McoreOptimizerConfig
+    from verl.workers.config.engine import EngineRouterReplayConfig
     from verl.workers.engine.megatron import transformer_impl
 
     if options.get("use_fused_kernels"):
@@ -45,12 +60,13 @@ def start(folder, critic=False, overrides=None, **options):
         path=str(folder),
         model_type="value_model" if critic else "language_model",
         # mbridge looks for it where transformers 4 kept it.
-        override_config={"rope_theta": rope.get("rope_parameters", rope)["rope_theta"]},
+        override_config={"rope_theta": rope.get("rope_parameters", rope).get("rope_theta")},
+        **({"lora": lora} if lora else {}),
     )
     engine = McoreEngineConfig(
-        vanilla_mbridge=True,
-        override_transformer_config={"attention_backend": "auto"} | (overrides or {}),
-        **options,
+        override_transformer_config=_PLAIN | (overrides or {}),
+        router_replay=EngineRouterReplayConfig(mode=replay),
+        **{"vanilla_mbridge": True} | options,
     )
     vars(engine)["dtype"] = "fp32"  # Only its config objects, and bf16 would hide a small fault.
     optimizer = McoreOptimizerConfig(
@@ -62,11 +78,12 @@ def start(folder, critic=False, overrides=None, **options):
     )
     name = "MegatronEngineWithValueHead" if critic else "MegatronEngineWithLMHead"
     made = getattr(transformer_impl, name)(model, engine, optimizer, CheckpointConfig())
-    made.initialize()
+    with _seeded_adapters() if lora else nullcontext():
+        made.initialize()
     return made
 
 
-def batch(engine, size):
+def batch(engine, size, routes=None):
     from verl.utils import tensordict_utils
 
     drawn = sequences(engine.model_config.hf_config.vocab_size)
@@ -80,7 +97,9 @@ def batch(engine, size):
         "calculate_entropy": True,
         "use_dynamic_bsz": False,
         "micro_batch_size_per_gpu": size,
+        "enable_routing_replay": engine.enable_routing_replay,
     }
+    tensors |= {} if routes is None else {"routed_experts": routes}
     nested = {k: torch.nested.as_nested_tensor(v, layout=torch.jagged) for k, v in tensors.items()}
     return tensordict_utils.get_tensordict(nested, settings)
 
@@ -104,9 +123,9 @@ def infer(engine, size):
     return _but_the_last(output["model_output"]) if output else None
 
 
-def step(engine, size=2):
+def step(engine, size=2, routes=None):
     with engine.train_mode():
-        engine.train_batch(batch(engine, size), _loss)
+        engine.train_batch(batch(engine, size, routes), _loss)
 
 
 def for_rollout(engine):
@@ -136,3 +155,31 @@ def two_steps(folder, options, save=None, load=None):
         engine.save_checkpoint(str(save), global_step=1)
     step(engine)
     return for_rollout(engine)
+
+
+def step_on_other_routes(folder, options):
+    """Records each token's experts, and trains with their neighbours replayed in their place."""
+    forget_groups()
+    engine = start(folder, replay="R2", **options)
+    with engine.eval_mode():
+        recorded = engine.infer_batch(batch(engine, 2))["model_output"]["routed_experts"].unbind()
+    step(engine, routes=[(each + 1) % engine.tf_config.num_moe_experts for each in recorded])
+    return torch.cat(recorded), for_rollout(engine)
+
+
+def sft(words):
+    """verl's own trainer, which needs no Ray."""
+    from hydra import compose, initialize_config_module
+    from verl.trainer.sft_trainer import SFTTrainer
+
+    class InFloat32(SFTTrainer):
+        def _build_config(self):
+            super()._build_config()
+            vars(self.engine_config)["dtype"] = "fp32"
+
+    forget_groups()
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # Its worker only reads them.
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        trainer = InFloat32(compose("sft_trainer_engine", words))
+    trainer.fit()
+    return for_rollout(trainer.engine)

@@ -1,5 +1,7 @@
 """RoPE, and the packed format of TE's unfused attention."""
 
+from itertools import pairwise
+
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -34,3 +36,9 @@ def convert_bshd_to_thd(padded, ends, tokens):
     )  # The kernel sets no more.
     packed[: ends[-1]] = torch.cat([row[:n] for row, n in zip(padded, ends.diff(), strict=True)])
     return packed
+
+
+def thd_get_partitioned_indices(cu_seqlens, total_tokens, ranks, rank):
+    """Each document has two chunks for each context-parallel rank: one early, and one late."""
+    chunks = (torch.arange(*each).chunk(2 * ranks) for each in pairwise(cu_seqlens.tolist()))
+    return torch.cat([own for each in chunks for own in (each[rank], each[-1 - rank])]).int()
