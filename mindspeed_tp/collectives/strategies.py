@@ -17,7 +17,7 @@ from torch.distributed import ProcessGroup
 from mindspeed_tp import environment
 from mindspeed_tp.backends import backend_of
 from mindspeed_tp.collectives.shared_memory import checked_barrier, pool_of
-from mindspeed_tp.collectives.transfers import Pending, all_to_all, new_rows
+from mindspeed_tp.collectives.transfers import Pending, all_to_all, new_rows, unwrapped
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split
 
@@ -249,7 +249,8 @@ def strategy_for(group: ProcessGroup, tensor: Tensor) -> Strategy:
     by_device, device = chosen.setdefault(group, {}), tensor.device.type
     if device not in by_device:
         # By the group's backend, not by the device: gloo can carry CUDA tensors.
-        usual = "shared_memory" if f"{device}:gloo" in dist.get_backend_config(group) else "padded"
+        backends = dist.get_backend_config(unwrapped(group))
+        usual = "shared_memory" if f"{device}:gloo" in backends else "padded"
         name = environment.choice(environment.COLLECTIVES, ALL_STRATEGIES)
         by_device[device] = ALL_STRATEGIES[name or usual]
     return by_device[device]

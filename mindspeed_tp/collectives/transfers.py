@@ -57,3 +57,8 @@ def all_to_all_never_empty(
         return incoming
 
     return Pending(pending.works, finish)
+
+
+def unwrapped(group: ProcessGroup) -> ProcessGroup:
+    """Returns the group that torch knows. slime wraps each one, to close and reopen it."""
+    return getattr(group, "group", group)

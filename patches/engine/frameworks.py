@@ -19,8 +19,10 @@ from mindspeed_tp_patches.engine.registry import Patch
 
 class Framework(NamedTuple):
     distribution: str
-    #: The newest first.
+    #: The newest first. Empty if no version is ported.
     tested: tuple[str, ...]
+    #: For a framework that is used from a checkout, and changes too fast for a mere warning.
+    refuses_others: bool = False
 
 
 #: The tested frameworks, by import name.
@@ -30,6 +32,8 @@ TESTED = {
     "megatron.bridge": Framework("megatron-bridge", ("0.8.0", "0.5.1")),
     "mbridge": Framework("mbridge", ("0.15.1",)),
     "verl": Framework("verl", ("0.9.1",)),
+    "slime": Framework("slime", ("0.3.1",), refuses_others=True),
+    "nemo_rl": Framework("nemo-rl", (), refuses_others=True),
 }
 
 
@@ -102,12 +106,20 @@ def require() -> None:
             missing[first] = module
     for each, what in missing.items():
         if each.device is None and not each.if_present:
-            name, tested = TESTED[each.package]
-            raise PatchError(
-                f"mindspeed-tp cannot give {name} {version_of(each.package)} uneven shards, "
-                f"because it lacks {what}. Install {name} {tested[0]}, or use a tensor-parallel "
-                "size that divides the model."
-            )
+            raise _refusal(each.package, f"it lacks {what}")
+    for package, framework in TESTED.items():
+        is_used = framework.refuses_others and package in sys.modules
+        if is_used and version_of(package) not in framework.tested:
+            raise _refusal(package, "that version is not ported")
+
+
+def _refusal(package: str, cause: str) -> PatchError:
+    name, tested, _ = TESTED[package]
+    way_out = f"Install {name} {tested[0]}, or use" if tested else "Use"
+    return PatchError(
+        f"mindspeed-tp cannot give {name} {version_of(package)} uneven shards, because {cause}. "
+        f"{way_out} a tensor-parallel size that divides the model."
+    )
 
 
 def _exists(module: str, package: str) -> bool:

@@ -14,14 +14,14 @@ from mindspeed_tp.backends import consensus, installation_facts
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.policy import decisions, modules
+from mindspeed_tp_patches.policy import all_ranks, decisions, modules
 
 _SETTINGS = ("num_layers", "params_dtype", "sequence_parallel", "num_moe_experts", "mtp_num_layers")
 
 
 def _require_same(subject: str, facts: Mapping[str, object], group: ProcessGroup | None) -> None:
     if group is not None and group.size() > 1 and dist.get_backend(group) != "fake":
-        store = dist.distributed_c10d._get_process_group_store(group)
+        store = all_ranks.store_of(group)
         members = dist.get_process_group_ranks(group)
         consensus.require_same(subject, facts, store, members, dist.get_rank())
 

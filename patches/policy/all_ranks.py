@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from mindspeed_tp.backends import consensus
+from mindspeed_tp.collectives.transfers import unwrapped
 
 
 def combine(
@@ -21,7 +22,7 @@ def combine(
     group = group or dist.group.WORLD
     if group is None or group.size() == 1 or dist.get_backend(group) == "fake":
         return reduce([value])
-    store = dist.distributed_c10d._get_process_group_store(group)
+    store = store_of(group)
     members = dist.get_process_group_ranks(group)
     return consensus.agree(subject, value, reduce, store, members, dist.get_rank())
 
@@ -33,3 +34,7 @@ def first(values: list) -> Any:
 
 def differ(values: list) -> bool:
     return len(set(values)) > 1
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(unwrapped(group))

@@ -25,6 +25,16 @@ from mindspeed_tp_patches.policy import modules
 def sum_replicated_gradients(
     call: Call, model: list[DistributedDataParallel], tp_group: dist.ProcessGroup | None
 ) -> None:
+    sum_replicated(call, model, tp_group, versions.IGNORES_THE_MARK_TO_SUM.hold())
+
+
+def sum_replicated(
+    call: Call,
+    model: list[DistributedDataParallel],
+    tp_group: dist.ProcessGroup | None,
+    ignores_marks: bool,
+) -> None:
+    """`ignores_marks` says that the called function skips `sum_gradients_across_tp_domain`."""
     group = modules.tp_group(tp_group)
     if call.argument("config").qk_layernorm:
         call = call.with_changes(model=[_without(_is_split_norm, chunk) for chunk in model])
@@ -40,7 +50,7 @@ def sum_replicated_gradients(
         for parameter, bucket in _replicated(chunks):
             _zero_outside_own_slice(parameter.main_grad, bucket.grad_data, data_group)
         _in_one_call(partial(dist.all_reduce, group=data_group), gradients)
-    if versions.IGNORES_THE_MARK_TO_SUM.hold():
+    if ignores_marks:
         marked = [each.main_grad for each, _ in _replicated(chunks) if _is_marked("", each)]
         _in_one_call(partial(dist.all_reduce, group=group), marked)
         call = call.with_changes(model=[_without(_is_marked, c) for c in call.argument("model")])

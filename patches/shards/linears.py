@@ -81,7 +81,7 @@ def build_layer(
     size, stride = call.argument(unaligned.split_argument), call.argument("stride", 1)
     axis = _axis_of(call, size, group) if stride == 1 else axes.ANY
     decision, divides = decisions.current_decision(axis), size // stride % group.size() == 0
-    is_subclass = type(module) is not call.target.owner
+    is_subclass = type(module) is not call.target.owner and not _is_plain_output(call, module)
     is_wanted = decision and axis == axes.VOCABULARY if is_subclass else decision
     if divides and not is_wanted and (is_subclass or not environment.forced()):
         build_stock(call, module)
@@ -97,6 +97,14 @@ def build_layer(
     if call.target.owner in unaligned.__mro__:
         return module.construct(allocate, *args, spec=spec, **options)
     return module.__init__(*args, shard_spec=spec, **options)  # our own layer in place of TE's
+
+
+def _is_plain_output(call: Call, module: object) -> bool:
+    """On Megatron's `dev` branch, which slime uses, the output layer can also compute the loss."""
+    if type(module).__module__ != "megatron.core.transformer.linear_cross_entropy":
+        return False
+    config = call.argument("config")
+    return not (config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl == "linear")
 
 
 def _axis_of(call: Call, size: int, group: ProcessGroup) -> str:

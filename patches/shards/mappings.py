@@ -8,6 +8,7 @@ from torch.distributed import ProcessGroup, get_backend_config
 from mindspeed_tp.collectives import forward_context, functions, history, sequence
 from mindspeed_tp.collectives.history import record_features, registry_of
 from mindspeed_tp.collectives.sizes import exchange_sizes
+from mindspeed_tp.collectives.transfers import unwrapped
 from mindspeed_tp.layout import Split
 from mindspeed_tp.ops.logits import with_spare_columns
 from mindspeed_tp_patches.engine import Call, never_compiled, patch, versions
@@ -34,7 +35,7 @@ def given_split(sizes: list[int], rows: Tensor, group: ProcessGroup) -> Split | 
 
     gloo rejects unequal sizes, and HCCL is slow on them.
     """
-    nccl = f"{rows.device.type}:nccl" in get_backend_config(group)
+    nccl = f"{rows.device.type}:nccl" in get_backend_config(unwrapped(group))
     return None if nccl else Split(tuple(sizes))
 
 

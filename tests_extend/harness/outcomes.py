@@ -23,7 +23,7 @@ class Outcomes:
 
     def pytest_runtest_logreport(self, report):
         self.seconds[report.nodeid] += round(report.duration, 2)
-        if report.skipped and report.keywords.keys() & {"history", "hub", "mounts"}:
+        if report.skipped and report.keywords.keys() & {"checkout", "history", "hub", "mounts"}:
             self.tests[report.nodeid] = "impossible here"
         elif report.skipped and hasattr(report, "wasxfail"):
             self.tests[report.nodeid] = "passed"  # It failed, as it must.
