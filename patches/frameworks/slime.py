@@ -104,9 +104,9 @@ def expert_chunks(call: Call, updater: Any) -> Iterator[list[Named]]:
     updater = copy.copy(updater)
     updater.args = config_with(updater.args, mindspeed_tp_repeats=True)
     for chunk in call.original(updater):
-        new = {name: weight for name, weight in chunk if name not in sent}
-        sent.update(new)
-        yield list(new.items())
+        if new := {name: weight for name, weight in chunk if name not in sent}:
+            sent.update(new)
+            yield list(new.items())
 
 
 @patch(f"{DIRECT}:_get_megatron_local_param_infos", reason="It needs equal shapes on all ranks.")
