@@ -1,7 +1,9 @@
 import os
+from contextlib import suppress
 from functools import cache
 from unittest import mock
 
+import psutil
 import pytest
 
 from mindspeed_tp.backends import current_backend
@@ -19,6 +21,15 @@ def own_ranks(request):
     yield
     close_pools()
     fork_server.stop()
+
+
+@pytest.fixture(autouse=True)
+def few_threads():
+    """The frameworks keep the groups of earlier jobs, and gloo polls for each of them."""
+    yield
+    with suppress(psutil.NoSuchProcess):
+        if any(each.num_threads() > 250 for each in psutil.Process().children(recursive=True)):
+            close_pools()
 
 
 @pytest.fixture(scope="session")
