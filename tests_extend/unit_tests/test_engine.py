@@ -79,5 +79,6 @@ def test_each_upstream_fix_links_to_a_line_of_a_release_or_to_a_report():
 
 
 def test_each_patch_waits_for_a_package_that_is_watched():
-    watched = {"megatron.core", "megatron.training", *frameworks.TESTED}
+    ported = (package for package, each in frameworks.TESTED.items() if each.tested)
+    watched = {"megatron.core", "megatron.training", *ported}
     assert {each.package for each in declared_patches()} == watched
