@@ -57,6 +57,11 @@ def spec_of(tensor: Tensor) -> ShardSpec | None:
     return specs_of(owner[0]).get(owner[1]) if owner else None
 
 
+def uneven_spec_of(tensor: Tensor | None) -> ShardSpec | None:
+    """Returns the tensor's spec, if stock's code cannot handle that."""
+    return None if tensor is None else unless_stock(spec_of(tensor))
+
+
 def unless_stock(spec: ShardSpec | None) -> ShardSpec | None:
     """Returns `spec`, or None if stock's code can handle it: its own shards, or a whole tensor."""
     if spec is None or spec.is_stock:

@@ -93,7 +93,7 @@ def _portable_spec(tensor: Tensor) -> object:
     owner = parameters.owner_of(tensor)
     if owner and isinstance(owner[0], WholeFactor):
         return WHOLE
-    spec = parameters.unless_stock(parameters.spec_of(tensor)) if owner else None
+    spec = parameters.uneven_spec_of(tensor) if owner else None
     return spec and replace(spec, group=None)  # It may travel to other stages.
 
 

@@ -184,7 +184,7 @@ def _count_once(weight: Tensor, ep_group: ProcessGroup | None) -> None:
 
 @patch(f"{ADAPTER}._apply_expert_axis_factory", reason="It places an expert's shard as equal.")
 def skip_uneven_shard(call: Call, adapter: Any, sharded_tensor: ShardedTensor) -> object:
-    is_uneven = parameters.unless_stock(parameters.spec_of(sharded_tensor.data))
+    is_uneven = parameters.uneven_spec_of(sharded_tensor.data)
     return sharded_tensor if is_uneven else call()  # `describe_adapter` places an uneven one.
 
 

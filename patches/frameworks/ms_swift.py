@@ -23,7 +23,6 @@ from mindspeed_tp import environment, sharding
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.checkpoints import placed_by
-from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layers.sharded import ShardedLayer, config_with
 from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import refusals
@@ -140,10 +139,6 @@ def save_checkpoint(call: Call, args: Any, models: list[Module]) -> object:
     return call()
 
 
-def _uneven(tensor: Tensor | None) -> ShardSpec | None:
-    return None if tensor is None else parameters.unless_stock(parameters.spec_of(tensor))
-
-
 def _listed(tensors: Tensor | list[Tensor] | None) -> list[Any]:
     return list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
 
@@ -167,7 +162,7 @@ def load_weight(
 ) -> None:
     """`mg_param` may list one parameter per local expert, and `hf_weight` then has them all."""
     weights = _listed(mg_param)
-    spec = _uneven(weights[0])
+    spec = parameters.uneven_spec_of(weights[0])
     if spec is None:
         return call()
     if hf_scale_inv is not None:
@@ -194,7 +189,7 @@ def export_weight(
 ) -> object:
     """Gathers uneven shards first. `mg_weight` is None on pipeline stages that do not own it."""
     weights = _listed(mg_weight)
-    if _uneven(weights[0]) is None:
+    if parameters.uneven_spec_of(weights[0]) is None:
         return call()
     return on_one_rank(call)(mg_weight=[sharding.gather(each) for each in weights])
 

@@ -77,7 +77,7 @@ def without_sequence_parallelism(call: Call, layer: Module) -> list[tuple[Module
     reason="It splits and gathers each section in equal shards.",
 )
 def convert_sections(call: Call, bridge: object, mg_param: Tensor | None, to_mcore: bool) -> None:
-    if mg_param is None or not parameters.unless_stock(parameters.spec_of(mg_param)):
+    if mg_param is None or not parameters.uneven_spec_of(mg_param):
         return call()
     if to_mcore:
         return on_one_rank(call)()

@@ -16,7 +16,6 @@ from torch.nn import Module
 
 from mindspeed_tp import sharding
 from mindspeed_tp.layers import parameters
-from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp_patches.engine import Call, patch
 from mindspeed_tp_patches.frameworks import experts
@@ -54,18 +53,14 @@ def validate(call: Call, args: Namespace) -> None:
         args.padded_vocab_size = pad(args.vocab_size, args)
 
 
-def _uneven(parameter: Tensor) -> ShardSpec | None:
-    return parameters.unless_stock(parameters.spec_of(parameter))
-
-
 @patch(f"{BACKEND}.hf_to_megatron.common:shard_mcore_tensor", reason="It cuts equal shards.")
 def shard(call: Call, tensor: Tensor, parameter: Tensor) -> Tensor:
-    return sharding.shard(parameter, tensor) if _uneven(parameter) else call()
+    return sharding.shard(parameter, tensor) if parameters.uneven_spec_of(parameter) else call()
 
 
 @patch(f"{COMMON}:all_gather_param", reason="It gathers equal shards.")
 def gather(call: Call, param: Tensor) -> Tensor:
-    return sharding.gather(param) if _uneven(param) else call()
+    return sharding.gather(param) if parameters.uneven_spec_of(param) else call()
 
 
 @patch(f"{COMMON}:_named_params_and_buffers_global", reason="It numbers experts by rank x count.")
@@ -116,7 +111,7 @@ def describe_parameters(call: Call, args: Namespace) -> object:
 
 def _as_whole(parameter: Tensor) -> object:
     """Describes an uneven parameter as one that is not split, so that slime gathers nothing."""
-    if (spec := _uneven(parameter)) is None:
+    if (spec := parameters.uneven_spec_of(parameter)) is None:
         return parameter
     shape = spec.whole_shape(parameter)
     share = Size(shape).numel() // spec.split.ranks  # slime's buckets multiply it by the TP size.
@@ -142,4 +137,8 @@ class _Gathering:
 
     def __getitem__(self, name: str) -> Tensor:
         parameter, values = self.own[name], self.values[name]
-        return sharding.gather(parameter, values.cuda()) if _uneven(parameter) else values
+        return (
+            sharding.gather(parameter, values.cuda())
+            if parameters.uneven_spec_of(parameter)
+            else values
+        )
