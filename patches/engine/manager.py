@@ -61,7 +61,8 @@ def _rebind(swaps: list[tuple[Any, Any]], skip: str | None = None) -> None:
     """Replaces each function in every module that has already run `from module import function`."""
     replacements = {id(old): new for old, new in swaps}
     for module, namespace in module_namespaces():
-        has_any = not replacements.keys().isdisjoint(map(id, namespace.values()))
-        if has_any and module.partition(".")[0] != skip:
+        if module.partition(".")[0] == skip:
+            continue
+        if not replacements.keys().isdisjoint(map(id, namespace.values())):
             for name, value in list(namespace.items()):
                 namespace[name] = replacements.get(id(value), value)

@@ -15,7 +15,9 @@ from tests_extend.harness.ranks import close_pools
 @pytest.fixture(scope="module", autouse=True)
 def own_ranks(request):
     """Each framework patches Megatron for good, so its ranks come from a server of their own."""
-    on_the_cpu = {"TRITON_INTERPRET": "1"} if current_backend().is_host else {}
+    # verl compiles its entropy, which takes each rank on the CPU longer than all its steps.
+    names = ("TRITON_INTERPRET", "TORCHDYNAMO_DISABLE") if current_backend().is_host else ()
+    on_the_cpu = dict.fromkeys(names, "1")
     with mock.patch.dict(os.environ, on_the_cpu):
         fork_server.start(["pytest", *request.module.IMPORTED_ONCE])
     yield

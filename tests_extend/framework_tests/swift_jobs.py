@@ -37,6 +37,7 @@ TRAINING = {
     "dataloader_num_workers": 0,
     "dataloader_pin_memory": False,
     "load_from_cache_file": False,
+    "dataloader_multiprocessing_context": "fork",  # A spawned packer imports all of ms-swift.
 }
 
 
@@ -117,6 +118,7 @@ def _train(flags):
     with (
         mock.patch.object(command, "prepare_trainer", keep),
         mock.patch.object(dist, "destroy_process_group"),
+        mock.patch("swift.megatron.pipelines.train.sft.plot_images"),  # slower than the steps
     ):
         command(flags).main()
     model = trainers[0].unwrapped_models[0]

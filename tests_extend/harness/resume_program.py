@@ -7,7 +7,9 @@ the state by name, to `saved` or `resumed`, and the losses of the next two steps
 import mindspeed_tp.megatron_adaptor  # noqa: F401
 
 # isort: split
+import gc
 import json
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, distributed, parallel_state, tensor_parallel
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.module import Float16Module
@@ -150,7 +153,10 @@ class Job:
 
 
 def main(rank, action, folder, names):
+    gc.freeze()  # Each save collects garbage, which would walk all imported objects.
     torch.set_num_threads(1)
+    # Megatron would spawn this process, which takes longer than the jobs.
+    filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
     dist.init_process_group("gloo", f"file://{folder}/store_{action}", rank=rank, world_size=4)
     parallel_state.initialize_model_parallel(2)
     for name in names:

@@ -1,0 +1,21 @@
+"""Has a rank on the CPU fork, and not spawn, the process that holds its saves' results.
+
+Before 0.17, Megatron spawns one for each rank, and that imports torch anew: several seconds each.
+"""
+
+import multiprocessing
+from functools import cache
+
+from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+from mindspeed_tp.backends import current_backend
+
+
+def install():
+    if current_backend().is_host:
+        filesystem_async._get_write_results_queue = _queue
+
+
+@cache
+def _queue():
+    return multiprocessing.get_context("fork").Manager().Queue()
