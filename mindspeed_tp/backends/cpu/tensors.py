@@ -90,7 +90,8 @@ def redirections() -> list[Redirection]:
         *wrap(torch.nn.Module, "to", _mover),
         *wrap(_device.DeviceContext, "__init__", _mover),
         Redirection(Tensor, "cuda", _cuda),
-        Redirection(Tensor, "pin_memory", lambda self, device=None: self),
+        # It must copy: offloading keeps `.cpu().pin_memory()`, and then frees the original.
+        Redirection(Tensor, "pin_memory", lambda self, device=None: self.clone()),
         Redirection(Tensor, "record_stream", lambda self, stream: None),
         *(
             Redirection(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
