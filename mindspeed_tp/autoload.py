@@ -12,13 +12,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
+#: These import Transformer Engine or MindSpeed before Megatron, and the adaptor stands in for both.
+_ASK_FOR_TE_FIRST = {"swift", "mcore_bridge"}
 
 
 class _Watcher:
     """An import hook for torch and Megatron. wrapt has one, but importing wrapt slows start-up."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name == "megatron":
+        if name == "megatron" or (name in _ASK_FOR_TE_FIRST and not _has_gpu()):
             self._load_adaptor()
         if name != "torch":
             return None

@@ -19,6 +19,7 @@ from mindspeed_tp_patches.engine.versions import (
     megatron_version,
     require_recent,
 )
+from mindspeed_tp_patches.frameworks.without_te import FINDER
 
 # MindSpeed replaces the very functions that are wrapped here.
 _MINDSPEED_ADAPTORS = ("mindspeed.megatron_adaptor", "mindspeed_llm.megatron_adaptor")
@@ -51,6 +52,7 @@ def install() -> None:
     elif device == "npu":
         _torch.apply(npu.redirections())
     _wanted = True
+    FINDER.install()
     wrapt.register_post_import_hook(_patch_core, "megatron.core")
     wrapt.register_post_import_hook(_patch_training, "megatron.training")
 
@@ -66,6 +68,7 @@ def uninstall() -> None:
     global _wanted, _kept
     _wanted, _kept = False, None
     frameworks.undo()
+    FINDER.uninstall()
     for manager in (_training, _shards, _device, _torch):
         manager.undo()
 

@@ -386,9 +386,14 @@ REFUSED: dict[str, Refused] = {
         "Use LoRA, with share_expert_adapters or with an expert_tensor_parallel_size of 1",
     ),
     "fused_log_probs": Refused(
-        "verl's fused log-probabilities on a vocabulary so small that a rank has none of it",
-        "Set use_fused_kernels=False",
+        "Fusing the output layer with the log-probabilities, if a rank has none of the vocabulary"
     ),
+    "fused_linear_tokens": Refused(
+        "NeMo RL's use_linear_ce_fusion_loss",
+        "Set make_sequence_length_divisible_by to a multiple of the TP size",
+        Needs.TOKENS,
+    ),
+    "draft_model": Refused("NeMo RL's draft model", "Set policy.draft.enabled=false"),
     "shard_export": Refused(
         "Handing a rollout engine each rank's shards, as verl's delta_sharded does",
         "Send whole weights",

@@ -31,20 +31,22 @@ class FusedRMSNorm(torch.nn.RMSNorm):
 
 class ZeroCenteredLayerNorm(torch.nn.LayerNorm):
     returns_residual = False
+    zero_centered_gamma = True  # as on TE's norms, where a framework may turn it off
 
     def reset_parameters(self) -> None:
         for parameter in self.parameters():
             torch.nn.init.zeros_(parameter)
 
     def forward(self, input: Tensor) -> Tensor:
-        return layer_norm(input, self.weight, self.bias, self.eps, zero_centered=True)
+        return layer_norm(input, self.weight, self.bias, self.eps, self.zero_centered_gamma)
 
 
 class ZeroCenteredRMSNorm(torch.nn.RMSNorm):
     returns_residual = False
+    zero_centered_gamma = True  # as on TE's norms, where a framework may turn it off
 
     def reset_parameters(self) -> None:
         torch.nn.init.zeros_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps, zero_centered=True)
+        return rms_norm(x, self.weight, self.eps, self.zero_centered_gamma)

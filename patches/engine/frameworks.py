@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from mindspeed_tp_patches.engine.registry import Patch
 
 class Framework(NamedTuple):
     distribution: str
-    #: The newest first. Empty if no version is ported.
+    #: The newest first.
     tested: tuple[str, ...]
     #: For a framework that is used from a checkout, and changes too fast for a mere warning.
     refuses_others: bool = False
@@ -33,7 +34,7 @@ TESTED = {
     "mbridge": Framework("mbridge", ("0.15.1",)),
     "verl": Framework("verl", ("0.9.1",)),
     "slime": Framework("slime", ("0.3.1",), refuses_others=True),
-    "nemo_rl": Framework("nemo-rl", (), refuses_others=True),
+    "nemo_rl": Framework("nemo-rl", ("0.7.0",), refuses_others=True),
 }
 
 
@@ -89,11 +90,14 @@ def _apply(patches: list[Patch]) -> None:
         require()
 
 
+@cache
 def version_of(package: str) -> str:
+    """Returns the version, without the commit that a checkout may append."""
     try:
-        return metadata.version(TESTED[package].distribution)
+        version = metadata.version(TESTED[package].distribution)
     except metadata.PackageNotFoundError:  # a checkout
-        return str(getattr(sys.modules[package], "__version__", "an unknown version"))
+        version = str(getattr(sys.modules[package], "__version__", "an unknown version"))
+    return version.partition("+")[0]
 
 
 def require() -> None:
@@ -115,10 +119,9 @@ def require() -> None:
 
 def _refusal(package: str, cause: str) -> PatchError:
     name, tested, _ = TESTED[package]
-    way_out = f"Install {name} {tested[0]}, or use" if tested else "Use"
     return PatchError(
         f"mindspeed-tp cannot give {name} {version_of(package)} uneven shards, because {cause}. "
-        f"{way_out} a tensor-parallel size that divides the model."
+        f"Install {name} {tested[0]}, or use a tensor-parallel size that divides the model."
     )
 
 

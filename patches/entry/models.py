@@ -16,6 +16,7 @@ from megatron.core.transformer import TransformerConfig
 
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.errors import UnsupportedError
+from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
 from mindspeed_tp.layout import axes, options, refusals
 from mindspeed_tp.layout.decision import Unaligned
 from mindspeed_tp.layout.reasons import Reason
@@ -50,9 +51,9 @@ def build_gpt(
     lacks_te = te_specs.lacks_te(transformer_layer_spec)
     if lacks_te and (config.fp8 or config.fp4):
         raise UnsupportedError("FP8 and FP4 need Transformer Engine. Install it, or turn them off.")
-    preferred = options.those_that_hold({options.TE_SPEC: lacks_te})
-    if job.options:
-        preferred = job.options.preferred
+    preferred = (
+        job.options.preferred if job.options else te_specs.preferred_by(transformer_layer_spec)
+    )
     call = finalize_job(call, config, transformer_layer_spec, preferred)
     decision = decide(call, config, transformer_layer_spec, preferred=preferred)
     if decision and logit_dtype not in (None, config.params_dtype):
@@ -63,6 +64,8 @@ def build_gpt(
     construct(gpt_rope.before_building(call, config), model, decision)
     if job.fuses_attention and not decision:
         fuse_attention(model)
+    if lacks_te and decision:  # A subclass may have kept stock's split, and TE takes packed input.
+        fuse_attention(model, LocalAttentionForTE)
     gpt_parts.add_to(model)
     gpt_rope.add_to(model)
 

@@ -20,10 +20,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from mindspeed_tp import environment, sharding
+from mindspeed_tp.backends import libraries
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.checkpoints import placed_by
-from mindspeed_tp.layers.sharded import ShardedLayer, config_with
+from mindspeed_tp.layers.like_te.linear import NormFirst
+from mindspeed_tp.layers.shard_spec import ShardSpec
+from mindspeed_tp.layers.sharded import config_with
 from mindspeed_tp.layers.state import decision_of
 from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.alternatives import round_up
@@ -35,6 +38,7 @@ from mindspeed_tp_patches.frameworks import routers
 from mindspeed_tp_patches.policy import decisions, modules
 from mindspeed_tp_patches.policy.model_state import model_state
 from mindspeed_tp_patches.policy.unused import unused_by
+from mindspeed_tp_patches.stand_ins import te_specs
 
 MODEL = "mcore_bridge.model.gpt_model:GPTModel"
 BRIDGE = "mcore_bridge.bridge.gpt_bridge:GPTBridge"
@@ -56,8 +60,9 @@ def build_model(
             "mindspeed-tp turns mlp_padding_free off. Under sequence parallelism it adds tokens "
             "that the routers would count."
         )
-    unused = unused_by(transformer_layer_spec, config)
-    if decisions.decision_for(config, config.tensor_model_parallel_size, unused=unused):
+    spec, ranks = transformer_layer_spec, config.tensor_model_parallel_size
+    preferred, unused = te_specs.preferred_by(spec), unused_by(spec, config)
+    if decisions.decision_for(config, ranks, preferred=preferred, unused=unused):
         model_state(model).requested_vocabulary = config.padded_vocab_size
     call()
     base: Any = call.target.owner
@@ -200,15 +205,19 @@ def export_weight(
 )
 def add_adapter(call: Call, model: Module) -> Module:
     for decision in filter(None, map(decision_of, model.modules())):
-        if not decision.keeps_te:
+        if libraries.has_te() and not decision.keeps_te:
             raise refusals.refusal("lora_layers", decision.reasons)
     return call()
 
 
 @patch(f"{LORA}.update_layer", reason="It builds the factors from sizes, and so as equal shards.")
 def build_factors(call: Call, lora: Any, adapter_name: str) -> None:
+    if not libraries.has_te():
+        _describe_as_on_ascend(lora)
     call()
-    if (spec := parameters.weight_spec(lora.base_layer)) and not spec.is_stock:
+    if lora.is_grouped and not libraries.has_te():
+        _mark_as_experts(lora, adapter_name)
+    if spec := _spec_to_match(lora):
         _match_base_shards(lora, adapter_name)
         for both in (lora.lora_A, lora.lora_B):
             factors.reduce_gradients_like(lora.base_layer, both[adapter_name])
@@ -218,15 +227,53 @@ def build_factors(call: Call, lora: Any, adapter_name: str) -> None:
         lora.set_adapter(lora.active_adapters)
 
 
+@patch(
+    "mcore_bridge.tuners.lora:_use_legacy_npu_local_linear",
+    only_if=lambda: not libraries.has_te(),
+    reason="Without MindSpeed it takes torch's Linear, which each TP rank would save as its own.",
+)
+def use_torchs_linear(call: Call) -> bool:
+    return False
+
+
+def _spec_to_match(lora: Any) -> ShardSpec | None:
+    """Returns the base layer's spec, if the factor that mcore-bridge builds would not suit it."""
+    spec = parameters.weight_spec(lora.base_layer)
+    # It tells only TE's layers that the caller communicates, as an overlapped shared expert does.
+    if getattr(lora.base_layer, "explicit_expert_comm", False) and not lora.is_expert:
+        return spec
+    return parameters.unless_stock(spec)
+
+
+def _describe_as_on_ascend(lora: Any) -> None:
+    """Without TE, mcore-bridge wants whole sizes, and computes the base layer's norm again."""
+    base = lora.base_layer
+    shape = list((base.weight0 if lora.is_grouped else base.weight).shape)
+    if spec := parameters.weight_spec(base):
+        shape[spec.dim] *= spec.split.ranks  # So the factor gets this rank's size.
+    lora.out_features, lora.in_features = shape
+    if isinstance(base, NormFirst):
+        vars(base).update(_layernorm=base.normalize, _rmsnorm=base.normalize)
+
+
+def _mark_as_experts(lora: Any, name: str) -> None:
+    """Megatron's gradient norm would take the TP ranks' different experts for replicas."""
+    for factor in (lora.lora_A[name], lora.lora_B[name]):
+        factors.reduce_gradients_like(lora.base_layer, factor)
+        for parameter in factor.parameters():
+            vars(parameter)["tensor_model_parallel"] = True
+
+
 def _match_base_shards(lora: Any, name: str) -> None:
     """Rebuilds the split LoRA factor with the same shards as its base layer."""
-    spec = parameters.unless_stock(parameters.weight_spec(lora.base_layer))
-    if spec is None:
+    if (spec := _spec_to_match(lora)) is None:
         return
     split, size = (lora.lora_A, "output_size") if spec.dim else (lora.lora_B, "input_size")
-    if not isinstance(built := split[name], ShardedLayer):
-        options: dict[str, Any] = {size: lora.r[name], "bias": built.use_bias}
+    if not hasattr(built := split[name], "mindspeed_tp_matches"):
+        has_bias = getattr(built, "use_bias", getattr(built, "bias", None) is not None)
+        options: dict[str, Any] = {size: lora.r[name], "bias": has_bias}
         split[name] = sharding.linear_like(lora.base_layer, init_method=lambda _: None, **options)
+        split[name].mindspeed_tp_matches = True
         split[name].to(built.weight.device, built.weight.dtype).load_state_dict(built.state_dict())
 
 

@@ -33,7 +33,8 @@ def log_probs_and_entropy(call: Call) -> tuple[Tensor, Tensor]:
     if len(set(spec.split.sizes)) == 1:
         return call.original(hidden, weight, labels, *options, group)
     if not all(spec.split.sizes):
-        raise refusals.refusal("fused_log_probs", Reasons.of_shards(spec.split))
+        option = "use_fused_kernels"
+        raise refusals.refusal("fused_log_probs", Reasons.of_shards(spec.split), option)
     # The kernels take this rank's first token to be rank x its rows.
     labels = labels + (group.rank() * len(weight) - spec.own[0].start)
     kernels = importlib.import_module("verl.utils.kernel.kernels")

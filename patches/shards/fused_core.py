@@ -11,20 +11,21 @@ from torch.nn import Module
 
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.attention import UnalignedDotProductAttention
-from mindspeed_tp.layers.mask_rules import LocalRules
+from mindspeed_tp.layers.mask_rules import LocalRules, TERules
 from mindspeed_tp.layers.sharded import config_with
+from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
 from mindspeed_tp.layout import Split, plan
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp_patches.engine import versions
 from mindspeed_tp_patches.policy import decisions
 
 
-def fuse_attention(model: Module) -> None:
-    """Replaces each core attention. Parameters, checkpoint keys and collectives stay the same."""
+def fuse_attention(model: Module, kind: type = DotProductAttention) -> None:
+    """Replaces each core attention of `kind`. Parameters, keys and collectives stay the same."""
     for attention in model.modules():
         if isinstance(attention, SelfAttention):
             stock = attention.core_attention
-            if type(stock) is DotProductAttention:
+            if type(stock) is kind:
                 attention.core_attention = _fused_like(stock, attention)
 
 
@@ -32,10 +33,11 @@ def _fused_like(stock: DotProductAttention, attention: SelfAttention) -> Module:
     config, ranks = attention.config, attention.pg_collection.tp.size()
     layout = plan(decisions.shape_of(config, ranks), ranks)
     heads = replace(layout.attention, heads=Split.balanced(layout.shape.heads, ranks))
+    local_rules = partial(LocalRules, window_replaces_mask=versions.WINDOW_REPLACES_MASK.hold())
     fused = UnalignedDotProductAttention(
         config_with(config, perform_initialization=False),
         replace(layout, attention=heads),
-        partial(LocalRules, window_replaces_mask=versions.WINDOW_REPLACES_MASK.hold()),
+        TERules if isinstance(stock, LocalAttentionForTE) else local_rules,
         Reasons((), ranks),
         pg_collection=attention.pg_collection,
         soft_cap=getattr(config, "attn_logit_softcapping", None),

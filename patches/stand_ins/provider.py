@@ -24,6 +24,14 @@ from mindspeed_tp_patches.engine import Call, patch, versions
 from mindspeed_tp_patches.stand_ins.absent import record
 
 _GROUPED = {"linear_fc1": ColumnParallelGroupedLinear, "linear_fc2": RowParallelGroupedLinear}
+IN_PLACE_OF_TE = {
+    "TELayerNormColumnParallelLinear": LayerNormColumnParallelLinear,
+    "TEColumnParallelLinear": ColumnParallelLinear,
+    "TERowParallelLinear": RowParallelLinear,
+    "TELinear": ReplicatedLinear,
+    "TEDotProductAttention": LocalAttentionForTE,
+    "TENorm": WrappedTorchNorm,
+}
 
 
 class SpecProviderLikeTE(LocalSpecProvider):
@@ -86,15 +94,7 @@ def provider_for_variants(call: Call, config: TransformerConfig) -> object:
 
 def without_te(spec: Any) -> Any:
     """Returns a copy of a spec that names TE's classes, with this provider's in their place."""
-    stand_ins = {
-        "TELayerNormColumnParallelLinear": LayerNormColumnParallelLinear,
-        "TEColumnParallelLinear": ColumnParallelLinear,
-        "TERowParallelLinear": RowParallelLinear,
-        "TELinear": ReplicatedLinear,
-        "TEDotProductAttention": LocalAttentionForTE,
-        "TENorm": WrappedTorchNorm,
-    }
-    by_identity = {id(getattr(te, name)): ours for name, ours in stand_ins.items()}
+    by_identity = {id(getattr(te, name)): ours for name, ours in IN_PLACE_OF_TE.items()}
 
     def converted(part: Any) -> Any:
         if isinstance(part, partial):

@@ -11,6 +11,8 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch.nn import Module
 
 from mindspeed_tp.layers.unfused_attention import LocalAttentionForTE
+from mindspeed_tp.layout import options
+from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp_patches.policy.specs import class_in
 
 #: The spec of a layer, or of a block of layers.
@@ -29,6 +31,11 @@ def has_local_attention(spec: Spec) -> bool:
 def lacks_te(spec: Spec) -> bool:
     """Whether the script asked for TE's layers although TE is not installed."""
     return LocalAttentionForTE in _core_attentions(spec)
+
+
+def preferred_by(spec: Spec) -> tuple[Reason, ...]:
+    """Returns the reason to prefer the unaligned layers that a spec gives, if it gives one."""
+    return options.those_that_hold({options.TE_SPEC: lacks_te(spec)})
 
 
 def _core_attentions(spec: Spec) -> set[object]:

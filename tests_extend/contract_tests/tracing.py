@@ -170,7 +170,7 @@ def trace_step(case, device, rank, ranks, sequence, cp=1, documents=None, mask=N
     bounds = torch.tensor([0, *accumulate(documents or ())], dtype=torch.int32)
     with _fake_model(case, device, rank, ranks, sequence, cp, **ddp_options) as model:
         settings = OptimizerConfig(lr=0.1, bf16=model.config.bf16, **ddp_options)
-        with mock.patch.object(dist, "all_gather_object", _as_if_all_ranks_agree):
+        with mock.patch.object(dist, "all_gather_object", as_if_all_ranks_agree):
             optimizer = get_megatron_optimizer(settings, [model], use_gloo_process_groups=False)
         if documents:
             ends = torch.empty(len(bounds), dtype=torch.int32, device=f"{device}:0")
@@ -192,7 +192,7 @@ def trace_step(case, device, rank, ranks, sequence, cp=1, documents=None, mask=N
     return trace
 
 
-def _as_if_all_ranks_agree(gathered, own, group=None):
+def as_if_all_ranks_agree(gathered, own, group=None):
     """The fake group carries no values."""
     gathered[:] = [own] * len(gathered)
 

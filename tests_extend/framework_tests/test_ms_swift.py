@@ -63,6 +63,7 @@ def train(tiny, tmp_path_factory):
     ],
     ids=["dense-packed", "dense-padded", "moe-packed", "moe-padded"],
 )
+@pytest.mark.without_te
 def test_full_training(train, kind, options, experts):
     _, expected_logits, expected = train(kind, **RESHARDABLE | options)
     folder, logits, steps = train(kind, tp=2, **SAVING | options | experts)
@@ -71,12 +72,20 @@ def test_full_training(train, kind, options, experts):
     assert_close(models.logits_of(folder / "checkpoint-3"), logits)
 
 
+@pytest.mark.without_te
+def test_lora_on_a_shared_expert_that_overlaps(train):
+    options = PADDED | BRIEF | ADAPTER | {"moe_shared_expert_overlap": True}
+    options |= {"target_regex": r".*shared_experts\.linear_fc\d"}
+    models.assert_same_steps(train("latent", tp=2, **options)[2], train("latent", **options)[2])
+
+
 def test_more_ranks_than_heads(train, tiny):
     test_lora(train, tiny, "one head", PACKED)
 
 
 @pytest.mark.parametrize("options", [PACKED, PADDED], ids=["packed", "padded"])
 @pytest.mark.parametrize("kind", ["dense", "moe"])
+@pytest.mark.without_te
 def test_lora(train, tiny, kind, options):
     _, expected_logits, expected = train(kind, **RESHARDABLE | options | LORA)
     folder, logits, steps = train(kind, tp=2, **SAVING | options | LORA)
@@ -121,6 +130,7 @@ def test_dpo(train, preferences):
     models.assert_same_steps(train("dense", tp=4, **options)[2], train("dense", **options)[2])
 
 
+@pytest.mark.without_te
 def test_a_reward_model_with_a_stored_head(train, preferences):
     options = {"rlhf_type": "rm", "dataset": preferences, "no_save_optim": True}
     (one, _, expected), (two, _, steps) = (train("reward", tp=tp, **options) for tp in (1, 2))
@@ -168,6 +178,7 @@ def test_latent_attention(train):
     ],
     ids=["packed", "context", "mlp_padding_free"],
 )
+@pytest.mark.without_te
 def test_routers_count_no_padding(train, sizes, options):
     """At TP 3 this model has stock's layers, for which ms-swift also pads the vocabulary."""
     options = options | {"moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1} | BRIEF
@@ -192,18 +203,21 @@ def with_transformers_delta_net(folder):
         return layers_and_logits(folder)
 
 
+@pytest.mark.without_te
 def test_an_attention_with_its_own_constructor(tiny):
     for _, logits in run_on(3, with_transformers_delta_net, tiny("qwen3_next")):
         assert_close(logits, models.logits_of(tiny("qwen3_next"))[:, :12])
 
 
 @pytest.mark.parametrize("kind", ["qwen3_next", "minimax 8/2", "olmoe"])
+@pytest.mark.without_te
 def test_a_family_with_layers_of_its_own(tiny, kind):
     for _, logits in run_on(3, layers_and_logits, tiny(kind)):
         assert_close(logits, models.logits_of(tiny(kind))[:, :12])
 
 
 @pytest.mark.parametrize("kind", ["minimax 8/2", "qwen3_next"])
+@pytest.mark.without_te
 def test_such_a_family_trains(train, kind):
     check_training(train, kind, {"tp": 3}, PACKED)
 
@@ -225,6 +239,7 @@ def test_experts_that_do_not_divide(train):
     check_training(train, "moe", UNEVEN_EXPERTS, PACKED)
 
 
+@pytest.mark.without_te
 def test_lora_on_experts_that_do_not_divide(train, tiny, tmp_path):
     """The first factors are drawn rank by rank, so the oracle resumes from this run."""
     folder, logits, steps = train("moe", **UNEVEN_EXPERTS | SAVING | PACKED | LORA)

@@ -47,6 +47,7 @@ def check(folder, stepped_folder, ranks, **options):
 
 @pytest.mark.parametrize("remove_padding", [True, False])
 @pytest.mark.parametrize("kind", ["dense", "moe"])
+@pytest.mark.without_te
 def test_log_probs_a_step_and_the_rollouts_weights(tiny, tmp_path, kind, remove_padding):
     check(tiny(kind), tmp_path, 2, use_remove_padding=remove_padding, **TP)
 
@@ -90,6 +91,7 @@ def test_resuming_at_the_same_and_at_another_size(tiny, tmp_path):
     models.assert_same_weights(two_steps(tiny("dense"), 4, load=tmp_path), unbroken, 2e-5)
 
 
+@pytest.mark.without_te
 def test_routers_count_no_padding(tiny):
     losses = {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.5}
     run = partial(two_steps, tiny("moe"), overrides=losses)
@@ -107,7 +109,7 @@ def test_fused_log_probs(tiny, tmp_path, sequence_parallel):
 def infer_with_fused_kernels(folder):
     forget_groups()
     engine = verl_jobs.start(folder, forward_only=True, use_fused_kernels=True, **TP)
-    with pytest.raises(UnsupportedError, match="use_fused_kernels=False"):
+    with pytest.raises(UnsupportedError, match="use_fused_kernels"):
         verl_jobs.infer(engine, 2)
 
 

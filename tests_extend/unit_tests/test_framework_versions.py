@@ -40,7 +40,7 @@ from tests_extend.harness.direct import model_and_batch
 dist.init_process_group("gloo")
 import nemo_rl
 model_and_batch(EVEN)
-with pytest.raises(RuntimeError, match="nemo-rl 9.9 uneven shards.*not ported. Use a tensor"):
+with pytest.raises(RuntimeError, match="nemo-rl 9.9 uneven shards.*not ported. Install nemo-rl"):
     model_and_batch(Case())
 import slime
 with pytest.raises(RuntimeError, match="slime 9.9 uneven shards.*not ported. Install slime 0.3"):

@@ -37,7 +37,7 @@ class LikeMegatronsLinears:
     def set_extra_state(self, state: object) -> None: ...
 
 
-class _NormFirst:
+class NormFirst:
     """A mixin that normalizes the input of a column-parallel linear."""
 
     config: TransformerConfig
@@ -62,22 +62,23 @@ class _NormFirst:
             parameter.sequence_parallel = config.sequence_parallel
         self._parameters.update(of_linear)
 
-    def forward(self, input_: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+    def normalize(self, input_: Tensor) -> Tensor:
         weight, bias = self.layer_norm_weight, self.layer_norm_bias
         if self.config.fp32_residual_connection:
             input_ = input_.to(weight.dtype)
         if bias is None:
-            x = norm.rms_norm(input_, weight, self.eps, self.zero_centered_gamma)
-        else:
-            x = norm.layer_norm(input_, weight, bias, self.eps, self.zero_centered_gamma)
-        return super().forward(x, *args, **options)  # type: ignore[misc]
+            return norm.rms_norm(input_, weight, self.eps, self.zero_centered_gamma)
+        return norm.layer_norm(input_, weight, bias, self.eps, self.zero_centered_gamma)
+
+    def forward(self, input_: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+        return super().forward(self.normalize(input_), *args, **options)  # type: ignore[misc]
 
 
-class LayerNormColumnParallelLinear(_NormFirst, ColumnParallelLinear):
+class LayerNormColumnParallelLinear(NormFirst, ColumnParallelLinear):
     """A norm and stock's column-parallel linear, for equal shards."""
 
 
-class UnalignedLayerNormColumnParallelLinear(_NormFirst, UnalignedColumnParallelLinear):
+class UnalignedLayerNormColumnParallelLinear(NormFirst, UnalignedColumnParallelLinear):
     """A norm and a column-parallel linear, for shards of any size."""
 
 
