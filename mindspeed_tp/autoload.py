@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
-#: These import Transformer Engine or MindSpeed before Megatron, and the adaptor stands in for both.
+#: These import TE or MindSpeed before Megatron, so `frameworks/without_te.py` must be in place.
 _ASK_FOR_TE_FIRST = {"swift", "mcore_bridge"}
 
 

@@ -10,6 +10,7 @@ import re
 
 import torch
 import torch.distributed as dist
+from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 from torch.nn import Module
@@ -26,6 +27,12 @@ def counts_in(models: Module | list[Module]) -> Split | None:
     """Returns each expert-parallel rank's number of experts, if those differ."""
     chunks = unwrap_model(models if isinstance(models, list) else [models])
     return uneven_counts(modules.decision_in(*chunks))
+
+
+def counts_of(config: TransformerConfig) -> Split | None:
+    """Like `counts_in`, where only the config is at hand."""
+    experts, ranks = config.num_moe_experts or 0, config.expert_model_parallel_size
+    return Split.balanced(experts, ranks) if experts % ranks else None
 
 
 def number_in(name: str) -> int | None:

@@ -25,11 +25,12 @@ from mindspeed_tp.layers import one_rank, parameters
 from mindspeed_tp.layers.checkpoints import ShardPieces
 from mindspeed_tp.layers.shard_spec import ShardSpec
 from mindspeed_tp.layers.sharded import nominal_sizes
-from mindspeed_tp.layout import Split, refusals
+from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.sharding import factors
 from mindspeed_tp.sharding.factors import WholeFactor
 from mindspeed_tp_patches.engine import Call, patch, temporary
+from mindspeed_tp_patches.frameworks.experts import counts_of
 from mindspeed_tp_patches.shards.expert_counts import NUMBERING
 
 PEFT = "megatron.bridge.peft"
@@ -64,7 +65,7 @@ def wrap(call: Call, wrapper: Module, to_wrap: Module, adapter: Module) -> None:
 def build_for_each_expert(call: Call, adapter: Module) -> None:
     if spec := parameters.unless_stock(parameters.weight_spec(_base.get())):
         raise _refusal(spec, type(adapter).__name__)
-    if _base.get() is not None and (counts := _counts_of(_base.get())):
+    if _base.get() is not None and (counts := counts_of(_base.get().config)):
         raise refusals.refusal("other_adapters", Reasons.of_shards(counts), type(adapter).__name__)
     call()
 
@@ -237,21 +238,15 @@ def split_sections(call: Call, bridge: object) -> object:
         return call()
 
 
-def _counts_of(adapter: Any) -> Split | None:
-    """Returns each expert-parallel rank's number of experts, if those differ."""
-    experts, ranks = adapter.config.num_moe_experts or 0, adapter.config.expert_model_parallel_size
-    return Split.balanced(experts, ranks) if experts % ranks else None
-
-
 @patch(f"{ADAPTER}.local_experts_per_rank", reason=NUMBERING)
 def count_experts(call: Call, adapter: Any) -> int:
-    counts = _counts_of(adapter)
+    counts = counts_of(adapter.config)
     return counts.sizes[adapter.ep_group.rank()] if counts else call()
 
 
 @patch(f"{ADAPTER}._expert_axis_info", reason=NUMBERING)
 def first_expert(call: Call, adapter: Any, sharded_offsets: tuple) -> tuple[int, int, int]:
-    if (counts := _counts_of(adapter)) is None:
+    if (counts := counts_of(adapter.config)) is None:
         return call()
     return len(sharded_offsets), counts.starts[adapter.ep_group.rank()], counts.total
 

@@ -19,7 +19,7 @@ from torch.nn import Module, Parameter
 
 from mindspeed_tp.layers import parameters, quantized
 from mindspeed_tp.layers.one_rank import ONE_RANK
-from mindspeed_tp.layout import Split, refusals
+from mindspeed_tp.layout import refusals
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp_patches.engine import Call, patch, temporary
 from mindspeed_tp_patches.frameworks import experts
@@ -35,11 +35,10 @@ _VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight", "outpu
 def global_name(call: Call, models: list[Module], config: Any, param_name: str) -> str:
     name = call()
     local = experts.number_in(param_name)
-    if local is None or config.num_moe_experts % config.expert_model_parallel_size == 0:
+    if local is None or (counts := experts.counts_of(config)) is None:
         return name
     group = pkgutil.resolve_name(f"{MODULE}:_get_ep_group")(models)
-    first = Split.balanced(config.num_moe_experts, group.size()).starts[group.rank()]
-    return experts.renumbered(name, first + local)
+    return experts.renumbered(name, counts.starts[group.rank()] + local)
 
 
 @patch(

@@ -14,6 +14,7 @@ from typing import Any
 
 from mindspeed_tp.layout import Split
 from mindspeed_tp_patches.engine import Call, patch
+from mindspeed_tp_patches.frameworks.experts import counts_of
 from mindspeed_tp_patches.frameworks.ms_swift import BRIDGE
 from mindspeed_tp_patches.shards.expert_counts import NUMBERING
 
@@ -34,8 +35,7 @@ class _RankAt:
 
 @patch(f"{BRIDGE}._set_moe_state", reason=NUMBERING)
 def convert_experts(call: Call, bridge: Any) -> object:
-    counts = Split.balanced(bridge.config.num_moe_experts, bridge.ep_size)
-    if counts.even:
+    if (counts := counts_of(bridge.config)) is None:
         return call()
     bridge._set_mlp_state = partial(_convert_mlp, copy.copy(bridge), counts)
     try:

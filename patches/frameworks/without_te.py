@@ -13,7 +13,7 @@ from mindspeed_tp.backends import libraries
 from mindspeed_tp_patches.engine.imports import Finder, Overrides
 
 #: These modules' code for Ascend suits layers like Megatron's own, which ours are on any device.
-_AS_ON_ASCEND = ("mcore_bridge.tuners.lora", "mcore_bridge.tuners.patcher", "mcore_bridge.patcher")
+_AS_ON_ASCEND = ("mcore_bridge.tuners.lora", "mcore_bridge.patcher")
 #: These modules' code for Ascend is about the device. All others' is about MindSpeed.
 _ABOUT_THE_DEVICE = (
     "mcore_bridge.tuners.npu_lora",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC
 from typing import Any
 
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -12,28 +11,39 @@ from mindspeed_tp.layers.like_te import experts, linear
 from mindspeed_tp_patches.stand_ins.provider import IN_PLACE_OF_TE
 
 
-class TELinear(linear.ReplicatedLinear, ABC):
-    """The column- and row-parallel linears are instances too, as they are with TE."""
+class _Wider(type):
+    """A class of this type also counts as its instances the layers that its `also` accepts."""
 
-    @classmethod
-    def __subclasshook__(cls, kind: type) -> Any:
-        kinds = linear.ReplicatedLinear, ColumnParallelLinear, RowParallelLinear
-        return issubclass(kind, kinds) if cls is TELinear else NotImplemented
-
-
-class TELayerNormColumnParallelLinear(linear.LayerNormColumnParallelLinear, ABC):
-    @classmethod
-    def __subclasshook__(cls, kind: type) -> Any:
-        is_this_class = cls is TELayerNormColumnParallelLinear
-        return issubclass(kind, linear.NormFirst) if is_this_class else NotImplemented
+    def __instancecheck__(cls, layer: object) -> bool:
+        also = vars(cls).get("also")  # A framework's subclass does not inherit it.
+        return super().__instancecheck__(layer) or bool(also and also(layer))
 
 
-class TEGroupedLinear(ABC):  # noqa: B024
+class TELinear(linear.ReplicatedLinear, metaclass=_Wider):
+    @staticmethod
+    def also(layer: Any) -> bool:
+        """With TE, all linears but the output layer derive from this class."""
+        if not isinstance(
+            layer, (linear.ReplicatedLinear, ColumnParallelLinear, RowParallelLinear)
+        ):
+            return False
+        is_tied = layer.weight is None
+        return not (is_tied or getattr(layer.weight, "is_embedding_or_output_parameter", False))
+
+
+class TELayerNormColumnParallelLinear(linear.LayerNormColumnParallelLinear, metaclass=_Wider):
+    @staticmethod
+    def also(layer: object) -> bool:
+        return isinstance(layer, linear.NormFirst)
+
+
+class TEGroupedLinear(metaclass=_Wider):
     """Serves only `isinstance`, so that what a framework sets on it does not reach our layers."""
 
-
-TEGroupedLinear.register(experts.ColumnParallelGroupedLinear)
-TEGroupedLinear.register(experts.RowParallelGroupedLinear)
+    @staticmethod
+    def also(layer: object) -> bool:
+        kinds = experts.ColumnParallelGroupedLinear, experts.RowParallelGroupedLinear
+        return isinstance(layer, kinds)
 
 
 def _device_and_dtype(config: TransformerConfig) -> dict[str, object]:

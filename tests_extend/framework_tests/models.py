@@ -153,6 +153,7 @@ KINDS = {
     "latent": ("deepseek_v3", _DENSE | _LATENT),
     "glm4 lite": ("glm4_moe_lite", _DENSE | _LATENT | _TWENTY_HEADS),
     "dense": ("qwen3", _TIED),
+    "qwen2": ("qwen2", _DENSE | {"num_attention_heads": 14, "num_key_value_heads": 2}),
     "reward": ("qwen3", _DENSE | {"num_labels": 1, "pad_token_id": VOCABULARY - 3}),
     "gemma2": ("gemma2", _GEMMA | _GEMMA_2),
     "moe": ("qwen3_moe", _DENSE | _EXPERTS | {"norm_topk_prob": True}),

@@ -135,7 +135,7 @@ def _export(flags):
         megatron_export_main(flags)
 
 
-def build(folder):
+def build(folder, **options):
     """On each rank, as `megatron export` starts."""
     from swift.megatron.model import get_mcore_model
     from swift.megatron.pipelines.export.export import MegatronExport
@@ -143,7 +143,7 @@ def build(folder):
 
     _forget_groups()
     ranks = dist.get_world_size()
-    options = {"model": folder, "tensor_model_parallel_size": ranks, "to_mcore": True}
+    options |= {"model": folder, "tensor_model_parallel_size": ranks, "to_mcore": True}
     arguments = MegatronExport(as_flags(USUAL | with_model_type(options))).args
     _, template = prepare_model_template(arguments, load_model=False)
     return get_mcore_model(arguments, template.processor.model_info.config)

@@ -1,4 +1,4 @@
-"""Megatron-Bridge's own pretraining recipes for Qwen3-30B-A3B, with only their sizes changed."""
+"""Megatron-Bridge's own pretraining recipes, with only their sizes changed."""
 
 import os
 import re
@@ -22,18 +22,25 @@ IMPORTED_ONCE = ["megatron.bridge.training.pretrain", "megatron.bridge.training.
 PACKAGE = "megatron.bridge.recipes"
 
 
-def resized(name, folder):
+def resized(module, name, folder):
+    from megatron.bridge import AutoBridge
     from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 
     MockGPTLowLevelDataset.size = 100  # documents
     # The package's own code imports all recipes, and so the data loaders for images.
     sys.modules.setdefault(PACKAGE, module_from_spec(find_spec(PACKAGE)))
-    of_h100 = import_module(f"{PACKAGE}.qwen.h100.qwen3_moe")
-    module = import_module(f"{PACKAGE}.qwen.gb200.qwen3_moe") if "gb200" in name else of_h100
-    with mock.patch.object(of_h100, "_QWEN3_30B_A3B_MODEL_ID", str(folder)):
-        job = getattr(module, f"qwen3_30b_a3b_pretrain_{name}_config")()
-    job.model.tensor_model_parallel_size, job.model.sequence_parallel = 3, True
-    job.model.pipeline_model_parallel_size, job.model.expert_model_parallel_size = 1, 2
+    small = AutoBridge.from_hf_pretrained(folder)
+    with mock.patch.object(AutoBridge, "from_hf_pretrained", return_value=small):
+        job = getattr(import_module(f"{PACKAGE}.{module}"), f"{name}_config")()
+    if job.tokenizer.tokenizer_model:
+        job.tokenizer.tokenizer_model = str(folder)
+    else:
+        job.tokenizer.vocab_size = job.model.vocab_size
+    job.model.tensor_model_parallel_size, job.model.pipeline_model_parallel_size = 3, 1
+    if job.model.num_moe_experts:
+        job.model.expert_model_parallel_size, job.model.sequence_parallel = 2, True
+    else:
+        job.optimizer.lr = 1e-2  # The recipe's would hardly move so small a model.
     job.model.seq_length = job.dataset.seq_length = 32
     job.train.train_iters, job.train.global_batch_size, job.train.micro_batch_size = 5, 2, 1
     job.scheduler.lr_warmup_iters = 1
@@ -47,7 +54,7 @@ def resized(name, folder):
     return job
 
 
-def pretrain(name, folder, output):
+def pretrain(module, name, folder, output):
     """Returns each step's loss, the model's uneven axes, and what the plugin has logged."""
     from megatron.bridge.training.callbacks import Callback
     from megatron.bridge.training.gpt_step import forward_step
@@ -68,7 +75,7 @@ def pretrain(name, folder, output):
             losses.append(context.loss_dict["lm loss"].item())
 
     with logged_lines() as lines, cuda_graphs.stand_in():
-        pretrain(resized(name, folder), forward_step, callbacks=[Watch()])
+        pretrain(resized(module, name, folder), forward_step, callbacks=[Watch()])
     return losses, uneven, lines
 
 
@@ -81,9 +88,17 @@ REPLACED = {
 
 
 @pytest.mark.parametrize("name", REPLACED)
-def test_a_recipe_trains_at_tp_3(name, tiny, tmp_path):
+def test_qwen3_30b_trains_at_tp_3(name, tiny, tmp_path):
     """CUDA graphs take over in the fourth step. Other tests have each option's parity."""
-    losses, uneven, lines = run_on(6, pretrain, name, tiny("moe for FP8"), tmp_path)[0]
+    recipe = f"qwen.{name.split('_')[1]}.qwen3_moe", f"qwen3_30b_a3b_pretrain_{name}"
+    losses, uneven, lines = run_on(6, pretrain, *recipe, tiny("moe for FP8"), tmp_path)[0]
     assert "heads" in uneven
     assert len(losses) == 5 and losses[-1] < losses[0] - 0.05
     assert re.findall(r"mindspeed-tp sets (\S+), which", "\n".join(lines)) == REPLACED[name]
+
+
+def test_qwen2_5_7b_trains_at_tp_3(tiny, tmp_path):
+    recipe = "qwen.h100.qwen2", "qwen25_7b_pretrain_2gpu_h100_bf16"
+    losses, uneven, _ = run_on(3, pretrain, *recipe, tiny("qwen2"), tmp_path)[0]
+    assert "heads" in uneven
+    assert len(losses) == 5 and losses[-1] < losses[0] - 0.05

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from mindspeed_tp.local_ranks.pool import RankFailure
 from tests_extend.commons import assert_close
 from tests_extend.framework_tests import models
 from tests_extend.framework_tests.swift_jobs import (
@@ -73,10 +74,16 @@ def test_full_training(train, kind, options, experts):
 
 
 @pytest.mark.without_te
-def test_lora_on_a_shared_expert_that_overlaps(train):
+def test_lora_on_latent_attention_and_a_shared_expert_that_overlaps(train):
     options = PADDED | BRIEF | ADAPTER | {"moe_shared_expert_overlap": True}
-    options |= {"target_regex": r".*shared_experts\.linear_fc\d"}
+    options |= {"target_regex": r".*(self_attention|shared_experts)\.linear_\w+"}
     models.assert_same_steps(train("latent", tp=2, **options)[2], train("latent", **options)[2])
+
+
+@pytest.mark.without_te
+def test_lora_on_the_output_layer_is_refused_before_training(train):
+    with pytest.raises(RankFailure, match=r"Target module .* is not supported"):
+        train("qwen2", tp=2, **BRIEF | ADAPTER | {"target_modules": "output_layer"})
 
 
 def test_more_ranks_than_heads(train, tiny):
@@ -137,6 +144,25 @@ def test_a_reward_model_with_a_stored_head(train, preferences):
     models.assert_same_steps(steps, expected)
     heads = (models.weights_in(each / "checkpoint-3")["score.weight"] for each in (two, one))
     assert_close(*heads)
+
+
+def new_head(folder):
+    torch.use_deterministic_algorithms(True)  # It fills new memory with NaN.
+    try:
+        return build(folder, task_type="seq_cls", num_labels=2)[0].output_layer.weight.detach()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_new_head_is_zero_so_that_ms_swift_draws_it(tiny):
+    for head in run_on(2, new_head, tiny("moe")):
+        assert torch.equal(head.cpu(), torch.zeros(2, 36))
+
+
+def test_kto(train, tmp_path):
+    chats = write_chats(tmp_path / "chats.jsonl", label=lambda n: n % 3 > 0)
+    options = {"rlhf_type": "kto", "dataset": chats, "lr": 1e-3} | BRIEF
+    models.assert_same_steps(train("dense", tp=2, **options)[2], train("dense", **options)[2])
 
 
 def loss_of_a_ray_worker(*folders):

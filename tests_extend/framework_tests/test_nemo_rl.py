@@ -9,7 +9,7 @@ import torch
 from mindspeed_tp import UnsupportedError
 from tests_extend.commons import assert_close
 from tests_extend.framework_tests import models, nemo_rl_jobs
-from tests_extend.framework_tests.verl_jobs import sequences
+from tests_extend.framework_tests.verl_jobs import seeded_adapters, sequences
 from tests_extend.harness.ranks import close_pools, run_on
 
 pytestmark = [
@@ -79,6 +79,17 @@ def test_resuming_at_another_size(train):
     _, ((_, resumed_norms, resumed), *_) = train("dense", 3, TP3, resume=folder / "saved")
     models.assert_same_steps(resumed_norms, norms[1:])
     models.assert_same_weights(resumed, weights, 2e-5)
+
+
+def with_lora(folder, output, of_megatron):
+    with seeded_adapters():
+        lora = "peft.enabled=true peft.dim=3 peft.lora_dtype=null"
+        return nemo_rl_jobs.two_steps(folder, output, f"{of_megatron} {lora}", "")
+
+
+def test_lora(tiny, tmp_path):
+    expected = run_on(1, with_lora, tiny("dense"), tmp_path / "one", "")
+    check(run_on(3, with_lora, tiny("dense"), tmp_path / "three", TP3), expected, tiny("dense"))
 
 
 def test_the_layout_is_logged_once(tiny, tmp_path):

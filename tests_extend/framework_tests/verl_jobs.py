@@ -36,7 +36,7 @@ def _interpret_fused_kernels():
         vars(kernels)[name] = mock.patch.object(torch.Tensor, "is_cuda", True)(vars(kernels)[name])
 
 
-def _seeded_adapters():
+def seeded_adapters():
     """Building a model moves the random streams by amounts that depend on the TP size."""
     from megatron.bridge.peft.base import PEFT
 
@@ -78,7 +78,7 @@ def start(folder, critic=False, overrides=None, lora=None, replay="disabled", **
     )
     name = "MegatronEngineWithValueHead" if critic else "MegatronEngineWithLMHead"
     made = getattr(transformer_impl, name)(model, engine, optimizer, CheckpointConfig())
-    with _seeded_adapters() if lora else nullcontext():
+    with seeded_adapters() if lora else nullcontext():
         made.initialize()
     return made
 

@@ -6,14 +6,20 @@ Before 0.17, Megatron spawns one for each rank, and that imports torch anew: sev
 import multiprocessing
 from functools import cache
 
-from megatron.core.dist_checkpointing.strategies import filesystem_async
+import wrapt
 
 from mindspeed_tp.backends import current_backend
+
+WRITER = "megatron.core.dist_checkpointing.strategies.filesystem_async"
 
 
 def install():
     if current_backend().is_host:
-        filesystem_async._get_write_results_queue = _queue
+        wrapt.register_post_import_hook(_replace_queue, WRITER)
+
+
+def _replace_queue(writer):
+    writer._get_write_results_queue = _queue
 
 
 @cache

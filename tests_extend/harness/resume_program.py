@@ -16,8 +16,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import wrapt
 from megatron.core import dist_checkpointing, distributed, parallel_state, tensor_parallel
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.module import Float16Module
@@ -152,11 +152,16 @@ class Job:
         self.save_distributed("resumed")
 
 
+def fork_the_queue(writer):
+    """Megatron would spawn this process, which takes longer than the jobs."""
+    writer._results_queue = multiprocessing.get_context("fork").Manager().Queue()
+
+
 def main(rank, action, folder, names):
     gc.freeze()  # Each save collects garbage, which would walk all imported objects.
     torch.set_num_threads(1)
-    # Megatron would spawn this process, which takes longer than the jobs.
-    filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
+    writer = "megatron.core.dist_checkpointing.strategies.filesystem_async"
+    wrapt.register_post_import_hook(fork_the_queue, writer)
     dist.init_process_group("gloo", f"file://{folder}/store_{action}", rank=rank, world_size=4)
     parallel_state.initialize_model_parallel(2)
     for name in names:

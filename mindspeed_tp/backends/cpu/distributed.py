@@ -83,6 +83,18 @@ def _of_any_sizes(original: Callable[..., Any]) -> Callable[..., Any]:
     return all_gather
 
 
+def _of_any_shapes(original: Callable[..., Any]) -> Callable[..., Any]:
+    """NCCL compares only the numbers of elements, while gloo also compares the shapes."""
+
+    @functools.wraps(original)
+    def gather(output_tensor: Tensor, input_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if output_tensor.dim() != input_tensor.dim():
+            output_tensor, input_tensor = output_tensor.view(-1), input_tensor.reshape(-1)
+        return original(output_tensor, input_tensor, *args, **kwargs)
+
+    return gather
+
+
 def _as_bytes(original: Callable[..., Any]) -> Callable[..., Any]:
     """gloo would cast all tensors of a coalesced gather to one dtype, as bf16 beside FP8."""
 
@@ -119,6 +131,7 @@ def redirections() -> list[Redirection]:
         "new_group": _on_gloo(dist.new_group),
         "isend": _sending_an_alias(dist.isend),
         "all_gather": _of_any_sizes(dist.all_gather),
+        "all_gather_into_tensor": _of_any_shapes(dist.all_gather_into_tensor),
         "barrier": _on_gloo(dist.barrier),
     }
     if torch.__version__ < "2.13":

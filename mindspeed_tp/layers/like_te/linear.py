@@ -85,6 +85,8 @@ class UnalignedLayerNormColumnParallelLinear(NormFirst, UnalignedColumnParallelL
 class ReplicatedLinear(LikeMegatronsLinears, MegatronModule):
     """Stands in for a `TELinear` in the mode `duplicated`: every rank has the whole weight."""
 
+    parallel_mode = "duplicated"
+
     def __init__(
         self,
         input_size: int,

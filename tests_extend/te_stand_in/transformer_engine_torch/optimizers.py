@@ -22,8 +22,8 @@ def multi_tensor_adam(chunk, overflow, lists, lr, beta1, beta2, eps, step, adamw
     for gradient, parameter, mean, square, *master in zip(*lists, strict=True):
         weight = master[0] if master else parameter
         gradient = gradient.float() + (0 if adamw else decay * weight)
-        mean.lerp_(gradient, 1 - beta1)
-        square.lerp_(gradient.square(), 1 - beta2)
+        mean.copy_(mean.float().lerp(gradient, 1 - beta1))  # The moments may be in bf16.
+        square.copy_(square.float().lerp(gradient.square(), 1 - beta2))
         biases = (1 - beta1**step, 1 - beta2**step) if unbiased else (1, 1)
         update = mean / biases[0] / ((square / biases[1]).sqrt() + eps)
         weight -= lr * (update + (decay * weight if adamw else 0))
