@@ -42,16 +42,18 @@ def build_factors(call: Call, lora: Any, adapter_name: str) -> None:
     if not libraries.has_te():
         _describe_as_on_ascend(lora)
     call()
-    if lora.is_grouped and not libraries.has_te():
-        _mark_as_experts(lora, adapter_name)
     if spec := _spec_to_match(lora):
         _match_base_shards(lora, adapter_name)
-        for both in (lora.lora_A, lora.lora_B):
-            factors.reduce_gradients_like(lora.base_layer, both[adapter_name])
         if spec.dim:
             dropout = factors.dropout_on_shards(lora.base_layer, lora.lora_dropout[adapter_name])
             lora.lora_dropout[adapter_name] = dropout
         lora.set_adapter(lora.active_adapters)
+    for factor in (lora.lora_A[adapter_name], lora.lora_B[adapter_name]):
+        factors.reduce_gradients_like(lora.base_layer, factor)
+        if lora.is_grouped and not libraries.has_te():
+            # Megatron's gradient norm would take the TP ranks' different experts for replicas.
+            for parameter in factor.parameters():
+                vars(parameter)["tensor_model_parallel"] = True
 
 
 @patch(
@@ -81,14 +83,6 @@ def _describe_as_on_ascend(lora: Any) -> None:
     lora.out_features, lora.in_features = shape
     if isinstance(base, NormFirst):
         vars(base).update(_layernorm=base.normalize, _rmsnorm=base.normalize)
-
-
-def _mark_as_experts(lora: Any, name: str) -> None:
-    """Megatron's gradient norm would take the TP ranks' different experts for replicas."""
-    for factor in (lora.lora_A[name], lora.lora_B[name]):
-        factors.reduce_gradients_like(lora.base_layer, factor)
-        for parameter in factor.parameters():
-            vars(parameter)["tensor_model_parallel"] = True
 
 
 def _match_base_shards(lora: Any, name: str) -> None:
