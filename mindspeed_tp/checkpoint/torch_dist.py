@@ -7,6 +7,7 @@ import math
 import re
 import zipfile
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -65,6 +66,12 @@ def read_object(folder: Path, metadata: dcp.Metadata, key: str) -> Any:
     """Reads what Megatron stored as a `ShardedObject`."""
     saved = _read_item(folder, metadata, MetadataIndex(key))
     return torch.load(saved, "cpu", weights_only=False)[0]
+
+
+def read_chunk(folder: Path, metadata: dcp.Metadata, key: str, offsets: Sequence[int]) -> Tensor:
+    """Reads the shard of a tensor that was stored as beginning at `offsets`."""
+    saved = _read_item(folder, metadata, MetadataIndex(key, offsets))
+    return torch.load(saved, "cpu", weights_only=True)
 
 
 def _read_item(folder: Path, metadata: dcp.Metadata, index: MetadataIndex) -> io.BytesIO:

@@ -57,25 +57,22 @@ def write(
     partial.rename(folder / RECORD)
 
 
-def require_same(
-    folder: Path, layout: ModelLayout | None, shards: Shards, ranks: int, with_optimizer: bool
-) -> None:
-    """Raises if what is to be loaded is stored per rank, and was split in another way."""
+def require_same(folder: Path, layout: ModelLayout | None, shards: Shards, ranks: int) -> None:
+    """Raises if the weights are stored per rank, and were split in another way."""
     ours = _uneven(ranks, _all_splits(layout) if layout else {})
     if not (folder / RECORD).is_file():
         # Stock's layers wrote it. Megatron checks the TP size; even shards follow from that.
         if any(folder.glob("mp_rank_*")):
-            _require_equal(folder, _uneven(ranks, {}), ours, CONVERT_WEIGHTS)
+            _require_equal(folder, _uneven(ranks, {}), ours)
         return
     record = json.loads((folder / RECORD).read_text())
-    if not _is_per_rank(record, with_optimizer):
+    if not record["per_rank"]["weights"]:
         return
     if record["layout_version"] > LAYOUT_VERSION:
         raise UnsupportedError(
             f"{folder} is in a per-rank format of layout version {record['layout_version']}, but "
             f"this mindspeed-tp has version {LAYOUT_VERSION}. Resume with the one that saved it."
         )
-    hint = CONVERT_WEIGHTS if record["per_rank"]["weights"] else RESHARD_OPTIMIZER
     if "splits" in record:
         splits = {name: Split(tuple(sizes)) for name, sizes in record["splits"].items()}
         saved = _uneven(record["shards"]["tp"], splits)
@@ -86,10 +83,10 @@ def require_same(
         for name in [name for name in ours if ours[name] == ours["vocabulary"] and name in saved]:
             if name not in ("qkv", "ffn") and sum(saved[name]) == sum(ours[name]):
                 saved[name] = ours[name]
-    _require_equal(folder, saved, ours, hint)
+    _require_equal(folder, saved, ours)
     for name, saved_shards in record.get("parameters", {}).items():
         if name in shards:
-            _require_equal(folder, {name: saved_shards}, {name: shards[name]}, hint)
+            _require_equal(folder, {name: saved_shards}, {name: shards[name]})
 
 
 def needs_uneven_shards(folder: Path, ranks: int, with_optimizer: bool) -> bool:
@@ -97,12 +94,9 @@ def needs_uneven_shards(folder: Path, ranks: int, with_optimizer: bool) -> bool:
     if not (folder / RECORD).is_file():
         return False
     record = json.loads((folder / RECORD).read_text())
-    shards = record["shards"]
-    return _is_per_rank(record, with_optimizer) and shards["tp"] == ranks and len(shards) > 1
-
-
-def _is_per_rank(record: dict, with_optimizer: bool) -> bool:
-    return record["per_rank"]["weights"] or (record["per_rank"]["optimizer"] and with_optimizer)
+    shards, per_rank = record["shards"], record["per_rank"]
+    is_per_rank = per_rank["weights"] or (per_rank["optimizer"] and with_optimizer)
+    return is_per_rank and shards["tp"] == ranks and len(shards) > 1
 
 
 def _main_splits(layout: ModelLayout | None) -> dict[str, Split]:
@@ -126,11 +120,9 @@ def _uneven(ranks: int, splits: Mapping[str, Split]) -> dict[str, Any]:
     return {"tp": ranks, **{name: list(s.sizes) for name, s in splits.items() if not s.even}}
 
 
-def _require_equal(
-    folder: Path, saved: dict[str, object], ours: dict[str, object], hint: str
-) -> None:
+def _require_equal(folder: Path, saved: dict[str, object], ours: dict[str, object]) -> None:
     if saved != ours:
         raise UnsupportedError(
             f"{folder} is in a per-rank format, with the layout {saved}, but this run has "
-            f"{ours}. {hint}"
+            f"{ours}. {CONVERT_WEIGHTS}"
         )

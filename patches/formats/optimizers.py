@@ -166,10 +166,7 @@ def resolve_orders(
         return
     state: OptimizerState = vars(optimizer)[ATTRIBUTE]
     groups = read(entries["optimizer"].unique_key)["param_groups"]
-    was_local = any(each.was_local_in_first_release for each in state.loaded_weights)
-    is_local_order = bool(state.loaded_weights and not has_key(groups, ORDER_KEY)) and (
-        is_ours or (was_local and not _is_from_te(stored, read))
-    )
+    is_local_order = is_in_local_order(optimizer, groups, stored, read, is_ours)
     entries[SAVED_ORDER_KEY] = LocalNonpersistentObject(is_local_order)
     is_in_buckets = entries["param_state_sharding_type"] == "dp_reshardable"
     if is_in_buckets and state.order_of(groups, is_local_order):
@@ -177,6 +174,30 @@ def resolve_orders(
 
         prefix = entries["optimizer"].key.removesuffix("optimizer")
         entries["param_state"] = whole_buckets(optimizer, prefix, stored)
+
+
+def is_in_local_order(
+    optimizer: DistributedOptimizer,
+    groups: list[dict],
+    stored: Mapping[str, Any],
+    read: Callable[[str], Any],
+    is_ours: bool,
+) -> bool:
+    """Whether the state with `groups` is in the local spec's order, while the model has TE's."""
+    state = optimizer_state(optimizer)
+    if not (state and state.loaded_weights) or has_key(groups, ORDER_KEY):
+        return False
+    was_local = any(each.was_local_in_first_release for each in state.loaded_weights)
+    return is_ours or (was_local and not _is_from_te(stored, read))
+
+
+def as_stored(chunk: Module, is_local_order: bool) -> list[Parameter]:
+    """Returns a model chunk's parameters in the order of the job that saved them."""
+    if not is_local_order:
+        return list(chunk.parameters())
+    from mindspeed_tp_patches.migration.optimizers import StoredOrder
+
+    return StoredOrder([chunk], True, []).in_local_order(list(chunk.parameters()))
 
 
 def _is_from_te(stored: Mapping[str, Any], read: Callable[[str], Any]) -> bool:

@@ -20,6 +20,7 @@ from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.reasons import Reasons
 from mindspeed_tp.sharding.factors import WholeFactor
 from mindspeed_tp_patches.engine import Call, frameworks, patch
+from mindspeed_tp_patches.formats import resharding
 from mindspeed_tp_patches.policy import decisions, modules
 
 MAPPINGS = "megatron.bridge.models.conversion.param_mapping"
@@ -65,6 +66,15 @@ def save_checkpoint(call: Call, state: Any, model: list[Module]) -> None:
     if options.non_persistent_ckpt_type != "local" and modules.reasons_in(*model):
         options.dist_ckpt_optim_fully_reshardable = True
     call()
+
+
+@patch(
+    "megatron.bridge.training.checkpointing:_load_checkpoint_from_path",
+    reason="It refuses the optimizer's default format at another TP or PP size.",
+)
+def load_checkpoint(call: Call) -> object:
+    with resharding.allowed_in("megatron.bridge.training.checkpointing"):
+        return call()
 
 
 @patch(f"{MAPPINGS}:AutoMapping._detect_parallelism_type", reason="It goes by the class's name.")

@@ -13,13 +13,12 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import Tensor
 from torch.nn import Parameter
 
+from mindspeed_tp.checkpoint.flat_buffers import PARAMETER_ALIGNMENT
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp_patches.migration.names import Reshard
 from mindspeed_tp_patches.migration.optimizers import StoredOrder, mismatch
 from mindspeed_tp_patches.migration.vocabulary import Vocabulary
-
-_PARAMETER_ALIGNMENT = 64
 
 
 def moved_buffers(optimizer: DistributedOptimizer, order: StoredOrder, state_dict: Any) -> Any:
@@ -89,7 +88,7 @@ def _places(
     """Returns each parameter's slice in Megatron's buckets, laid end to end, and the total size."""
     places, earlier_buckets, filled = {}, 0, 0
     for parameter, size in reversed(sizes.items()):
-        filled = round_up(filled, _PARAMETER_ALIGNMENT)
+        filled = round_up(filled, PARAMETER_ALIGNMENT)
         alone = getattr(parameter, "shared_embedding", False)  # It gets a bucket of its own.
         if alone:
             earlier_buckets, filled = earlier_buckets + filled, 0

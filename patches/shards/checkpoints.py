@@ -13,7 +13,7 @@ from torch.nn import Parameter
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layers.checkpoints import Entry, pieces_of, placed_by, with_section_keys
 from mindspeed_tp_patches.engine import Call, patch, versions
-from mindspeed_tp_patches.formats import optimizers
+from mindspeed_tp_patches.formats import optimizers, resharding
 from mindspeed_tp_patches.policy import modules
 
 
@@ -73,4 +73,5 @@ def optimizer_format(
     entries = call(metadata=metadata)
     if is_loading and "param_state_sharding_type" in entries:
         optimizers.request_order(optimizer, entries)
+        resharding.request(optimizer, entries, call.argument("model_sharded_state_dict"))
     return entries

@@ -14,6 +14,8 @@ from megatron.core.dist_checkpointing.mapping import (
     ShardedObject,
     ShardedTensor,
 )
+from megatron.core.dist_checkpointing.validation import StrictHandling, parse_strict_flag
+from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint import TensorStorageMetadata
 
 from mindspeed_tp.errors import UnsupportedError
@@ -22,14 +24,16 @@ from mindspeed_tp.layers.checkpoints import pieces_of
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.record import RECORD, RESHARD_OPTIMIZER
 from mindspeed_tp_patches.engine import Call, patch
-from mindspeed_tp_patches.formats import optimizers
+from mindspeed_tp_patches.formats import chains, optimizers
+from mindspeed_tp_patches.formats.resharding import Resharding
 from mindspeed_tp_patches.policy import all_ranks, modules
 from mindspeed_tp_patches.policy.job import job
 
 
 @patch(
     "megatron.core.dist_checkpointing.serialization:load",
-    reason="It fills a vocabulary of any other size with zeros, and is vague about damaged files.",
+    reason="It fills a vocabulary of any other size with zeros, is vague about damaged files, and "
+    "cannot reshard the optimizer's default format.",
 )
 def load(
     call: Call, sharded_state_dict: dict, checkpoint_dir: str, validate_access_integrity: bool
@@ -45,35 +49,66 @@ def load(
     def stored() -> dict[str, Any]:
         return metadata().state_dict_metadata
 
+    has_record, reshardings = (folder / RECORD).is_file(), []
     with suppress(ValueError):  # Damage is reported below, by all ranks together.
         sharded_state_dict = dict_list_map_outplace(partial(_if_stored, stored), sharded_state_dict)
         read = partial(read_object, folder, metadata())
-        optimizers.resolve_orders(sharded_state_dict, stored(), read, (folder / RECORD).is_file())
+        optimizers.resolve_orders(sharded_state_dict, stored(), read, has_record)
+        reshardings = Resharding.all_in(sharded_state_dict, folder, metadata())
     entries = list(nested_values(sharded_state_dict))
     tensors = [each for each in entries if isinstance(each, ShardedTensor)]
-    if any(norm_keys.has_either_name(getattr(each, "key", "")) for each in entries):
-        with suppress(ValueError):
+    with suppress(ValueError):
+        chains.use_stored_prefixes(entries, stored())
+        if any(norm_keys.has_either_name(getattr(each, "key", "")) for each in entries):
             for each in tensors:
                 each.key = norm_keys.as_stored(each.key, stored())
     # verl's checkpoints have a `huggingface` folder too, but no tracker.
     is_import = (folder.parent / TEMPLATE_FOLDER).is_dir() and (folder.parent / TRACKER).is_file()
-    ours = (folder / RECORD).is_file() or is_import
-    ours = ours or any(map(pieces_of, entries))
+    buffers = _error_of(lambda: _require_same_buffers(tensors, stored, folder))
     report = {
-        "ours": ours,
-        "buffers": _error_of(lambda: _require_same_buffers(tensors, stored, folder)),
+        "ours": has_record or is_import or any(map(pieces_of, entries)),
+        "buffers": buffers,
         "vocabulary": _error_of(lambda: _require_same_vocabulary(tensors, stored())),
+        "reshards": any(
+            each.stored and (buffers or each.has_other_shards()) for each in reshardings
+        ),
     }
-    # With this option off, a rank may be loading alone, and must not wait for the others.
-    if validate_access_integrity:
-        error = all_ranks.combine(
-            "checkpoint", report, _first_error, call.argument("process_group", None)
-        )
+    group = call.argument("process_group", None)
+    # With this option off, a rank may be loading weights alone, and must not wait for the others.
+    if validate_access_integrity or reshardings:
+        reshards, error = all_ranks.combine("checkpoint", report, _outcome, group)
     else:
-        error = _first_error([report])
+        reshards, error = _outcome([report])
+    for each in reshardings if reshards and not error else ():
+        reading = partial(_reshard, each, folder, stored(), read, group)
+        error = error or all_ranks.combine("optimizer", _error_of(reading), all_ranks.first, group)
     if error:
         raise (UnsupportedError if error["is_refusal"] else ValueError)(error["message"])
+    if reshards and parse_strict_flag(call.argument("strict")) is StrictHandling.RAISE_ALL:
+        # The stored buffers are no longer among the keys that Megatron is asked for.
+        return call(sharded_state_dict=sharded_state_dict, strict=StrictHandling.RAISE_UNEXPECTED)
     return call(sharded_state_dict=sharded_state_dict)
+
+
+def _reshard(
+    resharding: Resharding,
+    folder: Path,
+    stored: dict[str, Any],
+    read: Callable[[str], Any],
+    group: ProcessGroup | None,
+) -> None:
+    groups = next(iter(resharding.stored.settings.values()))["optimizer"]["param_groups"]
+    optimizer, has_record = resharding.optimizers[0], (folder / RECORD).is_file()
+    try:
+        resharding.load(
+            optimizers.is_in_local_order(optimizer, groups, stored, read, has_record), group
+        )
+    except UnsupportedError as error:
+        raise UnsupportedError(
+            f"The optimizer in {folder} is in the per-rank format of another layout, and cannot be "
+            f"resharded, because {error}. The model, its spec, its precision and its frozen "
+            f"parameters must be the same. {RESHARD_OPTIMIZER}"
+        ) from error
 
 
 def _if_stored(stored: Callable[[], dict[str, Any]], wanted: Any) -> object:
@@ -91,10 +126,13 @@ def _error_of(check: Callable[[], None]) -> dict[str, object] | None:
     return None
 
 
-def _first_error(reports: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """Picks the error to raise. A stock checkpoint on stock's layers may have any vocabulary."""
-    kinds = ("buffers", "vocabulary") if any(each["ours"] for each in reports) else ("buffers",)
-    return all_ranks.first([each[kind] for kind in kinds for each in reports])
+def _outcome(reports: list[dict[str, Any]]) -> tuple[bool, dict[str, Any] | None]:
+    """Returns whether the ranks reshard the optimizer, and the error to raise, if any."""
+    reshards = any(each["reshards"] for each in reports)
+    kinds = [] if reshards else ["buffers"]
+    if any(each["ours"] for each in reports):  # Stock may load its own with any vocabulary.
+        kinds.append("vocabulary")
+    return reshards, all_ranks.first([each[kind] for kind in kinds for each in reports])
 
 
 def _require_same_buffers(

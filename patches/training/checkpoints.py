@@ -17,6 +17,7 @@ from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers import parameters
 from mindspeed_tp.layout import record
 from mindspeed_tp_patches.engine import Call, patch, temporary, versions
+from mindspeed_tp_patches.formats import resharding
 from mindspeed_tp_patches.policy import all_ranks, modules
 from mindspeed_tp_patches.training import model_flags, per_rank_files
 from mindspeed_tp_patches.training.saved_run import SavedRun, latest
@@ -81,17 +82,14 @@ def _uneven_shards(chunks: list[Module]) -> record.Shards:
     }
 
 
-def _require_same_layout(
-    saved: SavedRun, chunks: list[Module], ranks: int, optimizer: object
-) -> None:
+def _require_same_layout(saved: SavedRun, chunks: list[Module], ranks: int) -> None:
     decision = modules.decision_in(*chunks)
-    with_optimizer = saved.with_optimizer and optimizer is not None
     if decision is None:
-        return record.require_same(saved.folder, None, {}, ranks, with_optimizer)
+        return record.require_same(saved.folder, None, {}, ranks)
     problem = None
     try:
         shards = _uneven_shards(chunks)
-        record.require_same(saved.folder, decision.layout, shards, ranks, with_optimizer)
+        record.require_same(saved.folder, decision.layout, shards, ranks)
     except UnsupportedError as error:
         problem = str(error)
     # Pipeline stages have different parameters, so only some of them may see the mismatch.
@@ -110,15 +108,16 @@ def load(call: Call, ddp_model: list[Module], optimizer: object, strict: bool) -
     if is_per_rank:
         per_rank_files.require_same_files(saved, flags, ddp_model)
     per_rank_files.require_same_optimizer(saved, flags, optimizer)
-    _require_same_layout(saved, ddp_model, flags.tensor_model_parallel_size, optimizer)
+    _require_same_layout(saved, ddp_model, flags.tensor_model_parallel_size)
     if is_per_rank:
         has_adapters = call.argument("adapter_key_filter", None) is not None
         may_lack = has_adapters or not (strict and saved.is_resumed)
         with per_rank_files.checking_weights(saved, flags, ddp_model, may_lack):
             return call()
-    if flags.auto_detect_ckpt_format and flags.ckpt_format == "torch" and saved.is_distributed:
-        return _load_distributed(call, flags)
-    return call()
+    with resharding.allowed_in(CHECKPOINTING):
+        if flags.auto_detect_ckpt_format and flags.ckpt_format == "torch" and saved.is_distributed:
+            return _load_distributed(call, flags)
+        return call()
 
 
 def _overridden_flags(call: Call, flags: Namespace) -> dict[str, object]:

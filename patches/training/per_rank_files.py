@@ -19,6 +19,7 @@ from torch.nn import Module
 
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout.record import CONVERT_WEIGHTS, RESHARD_OPTIMIZER
+from mindspeed_tp_patches.formats import resharding
 from mindspeed_tp_patches.policy import all_ranks
 from mindspeed_tp_patches.training.saved_run import SavedRun
 
@@ -126,8 +127,9 @@ def require_same_optimizer(saved: SavedRun, flags: Namespace, optimizer: object)
     reshardable = (None, *DistributedOptimizer.checkpoint_fully_reshardable_formats)
     if not saved.rank_files and stored_as in reshardable:
         return
-    names = [*_SIZES, "optimizer", "use_distributed_optimizer"]
-    names += _EXPERT_SIZES if flags.num_experts else ()
+    names = ["optimizer", "use_distributed_optimizer"]
+    if saved.rank_files or stored_as != resharding.FORMAT:
+        names += [*_SIZES, *(_EXPERT_SIZES if flags.num_experts else ())]
     if saved.flags.get("transformer_impl") != "local":  # The local spec's order is migrated.
         names += ["transformer_impl", *(["moe_grouped_gemm"] if flags.num_experts else [])]
     if any(saved.folder.rglob("layer_wise_optimizer_*")):  # It has a file for each replica.

@@ -9,9 +9,8 @@ import torch
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.optimizer.optimizer import ChainedOptimizer, MegatronOptimizer
 
-from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp_patches.engine import Call, patch, temporary, versions
-from mindspeed_tp_patches.formats import optimizers
+from mindspeed_tp_patches.formats import chains, optimizers, resharding
 from mindspeed_tp_patches.upstream_fixes import permalink
 from mindspeed_tp_patches.upstream_fixes.adam_steps import has_parameters
 
@@ -20,7 +19,6 @@ PLAIN = "megatron.core.optimizer.optimizer"
 OPTIMIZER_FILE = "core/optimizer/distrib_optimizer.py"
 PLAIN_FILE = "core/optimizer/optimizer.py"
 OTHER_ADAM = "It cannot load the state of another library's Adam, or in an older parameter order."
-_MAIN = "fp32_from_fp16_params"
 TORCH_ADAM = (torch.optim.Adam, torch.optim.AdamW)
 
 
@@ -73,6 +71,7 @@ def empty_state(call: Call, optimizer: DistributedOptimizer) -> object:
     upstream=permalink(OPTIMIZER_FILE, 825),
 )
 def load_distributed(call: Call, optimizer: DistributedOptimizer, state_dict: dict) -> None:
+    state_dict = state_dict.get(resharding.STATE_KEY, state_dict)
     if "optimizer" not in state_dict:  # FSDP's state has no such key.
         return call()
     saved = _for_own_adam(optimizer.optimizer, state_dict["optimizer"])
@@ -98,14 +97,14 @@ def load_distributed(call: Call, optimizer: DistributedOptimizer, state_dict: di
     upstream=permalink(PLAIN_FILE, 1010),
 )
 def load_plain(call: Call, optimizer: MegatronOptimizer, state_dict: dict) -> None:
-    saved, main = state_dict.get("optimizer", state_dict), state_dict.get(_MAIN)
+    saved, main = state_dict.get("optimizer", state_dict), state_dict.get(chains.MAIN)
     if "param_groups" not in saved or optimizer.optimizer is None:
         return call()
     saved = _for_own_adam(optimizer.optimizer, saved)
     if order := optimizers.read_order(optimizer, saved["param_groups"], saved):
         saved, main = order.reordered(optimizer, saved, main)
     if "optimizer" in state_dict:
-        saved = state_dict | {"optimizer": saved} | ({} if main is None else {_MAIN: main})
+        saved = state_dict | {"optimizer": saved} | ({} if main is None else {chains.MAIN: main})
     call(state_dict=saved)
     return optimizers.mark(optimizer)
 
@@ -116,19 +115,10 @@ def load_plain(call: Call, optimizer: MegatronOptimizer, state_dict: dict) -> No
     upstream=permalink(PLAIN_FILE, 1219),
 )
 def load_chain(call: Call, chain: ChainedOptimizer, state_dict: dict | list | None) -> None:
-    """Checks the number of optimizers. The state of several is a list, or a dict by index."""
     parts = chain.chained_optimizers
     if state_dict and parts and not isinstance(parts[0], ChainedOptimizer):
-        keys = state_dict if isinstance(state_dict, dict) else range(len(state_dict))
-        # A distributed checkpoint returns the keys that were asked for beside those that it has.
-        if any(isinstance(key, int) != (len(parts) > 1) for key in keys):
-            raise UnsupportedError(
-                f"This job has {len(parts)} of Megatron's optimizers, and the state is of another "
-                "number. Experts get their own if they have expert parallelism or their own TP "
-                "size. Resume with such sizes as were saved, or load the weights alone "
-                "(--no-load-optim)."
-            )
-    return call()
+        state_dict = chains.for_own_parts(parts, state_dict)
+    call(state_dict=state_dict)
 
 
 def _for_own_adam(adam: torch.optim.Optimizer, saved: dict) -> dict:

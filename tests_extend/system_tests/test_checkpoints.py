@@ -32,6 +32,8 @@ SHARDED = {"use_distributed_optimizer": True}
 # Several buckets, each padded at its end.
 BUCKETS = SHARDED | {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 3000}
 RESHARDABLE = {"distrib_optim_sharding_type": "fully_reshardable"}
+AS_TRAINING_SAVES = {"chained_optim_avoid_prefix": True}
+PER_RANK = AS_TRAINING_SAVES | {"distrib_optim_sharding_type": "dp_reshardable"}
 FIXTURE = Path(__file__).with_name("checkpoint_0.1.0")
 FIXTURE_CASE = GATED.but(hidden=5, head_size=2, ffn=7, vocabulary=11, model=TIED)
 
@@ -126,7 +128,7 @@ FAMILIES = {
 
 def reshard_twice(case, first, second, stock, folder):
     case = case.but(lengths=(13, 13), steps=4, named_weights=True)
-    metadata = RESHARDABLE | {"chained_optim_avoid_prefix": True}  # as megatron.training saves
+    metadata = RESHARDABLE | AS_TRAINING_SAVES
     stop_and_resume(case, first, second, folder / "first", metadata)
     run_on(second.world_size, leg, case, second, (), folder / "first", folder / "second", metadata)
     assert_continues(case, stock, folder / "second", metadata)
@@ -183,15 +185,6 @@ def test_expert_parallelism_changes(tmp_path):
     reshard_twice(case, first, second, stock, tmp_path)
 
 
-@pytest.mark.parametrize(("ddp", "saved", "loaded"), [({}, 2, 1), (SHARDED, 1, 2)])
-def test_another_number_of_optimizers_is_refused(ddp, saved, loaded, tmp_path):
-    case = Case(lengths=(13, 13), config=MOE)
-    first, second = (Parallel(dp=2, ep=ep, ddp=ddp) for ep in (saved, loaded))
-    metadata = RESHARDABLE | {"chained_optim_avoid_prefix": True}
-    run_on(2, leg, case, first, (0,), None, tmp_path, metadata)
-    run_on(2, refused_load, case, second, tmp_path, metadata, "--no-load-optim")
-
-
 def test_context_parallelism_changes(tmp_path):
     first, second = Parallel(2, cp=2, sequence=True, ddp=SHARDED), Parallel(3, ddp=SHARDED)
     stop_and_resume(GATED.but(lengths=(12, 12)), first, second, tmp_path)
@@ -220,13 +213,12 @@ def test_asynchronous_save_with_a_key_for_each_half(tmp_path):
     )
 
 
-def test_the_per_rank_optimizer_format_resumes_only_at_its_layout(tmp_path):
+def test_the_per_rank_optimizer_format_resumes_at_its_layout(tmp_path):
     parallel, metadata = (
         Parallel(2, dp=2, ddp=SHARDED),
         {"distrib_optim_sharding_type": "dp_reshardable"},
     )
     stop_and_resume(GATED, parallel, parallel, tmp_path, metadata)
-    run_on(4, refused_load, GATED, Parallel(4, ddp=SHARDED), tmp_path, metadata, "per-rank format")
 
 
 def test_the_per_rank_optimizer_format_on_a_rank_with_no_row_of_the_vocabulary(tmp_path):

@@ -19,7 +19,12 @@ from tests_extend.harness.training import (
 )
 from tests_extend.system_tests.te import test_fp8
 from tests_extend.system_tests.te.test_checkpoints import there_and_back
-from tests_extend.system_tests.test_checkpoints import RESHARDABLE, SHARDED, stop_and_resume
+from tests_extend.system_tests.test_checkpoints import (
+    PER_RANK,
+    RESHARDABLE,
+    SHARDED,
+    stop_and_resume,
+)
 
 pytestmark = [pytest.mark.parity, pytest.mark.te, pytest.mark.by_version]
 needs_te = pytest.mark.skipif(not has_te(), reason="needs Transformer Engine")
@@ -107,10 +112,11 @@ def test_stocks_layers_stay_where_they_can(length, sequence):
 RESUMED = HYBRID.but(lengths=(13, 13), steps=4)
 
 
-def test_it_resumes_at_another_size(tmp_path):
+@pytest.mark.parametrize("metadata", [RESHARDABLE, PER_RANK], ids=["by name", "per rank"])
+def test_it_resumes_at_another_size(metadata, tmp_path):
     """On four ranks, two hold no query or key."""
     first, second = replace(FOUR, ddp=SHARDED), Parallel(3, ddp=SHARDED)
-    stop_and_resume(RESUMED, first, second, tmp_path, RESHARDABLE)
+    stop_and_resume(RESUMED, first, second, tmp_path, metadata)
 
 
 @needs_te

@@ -26,7 +26,12 @@ from tests_extend.harness.training import (
 from tests_extend.harness.user_programs import Program
 from tests_extend.system_tests.te import test_cuda_graphs, test_fp8
 from tests_extend.system_tests.te.test_checkpoints import there_and_back
-from tests_extend.system_tests.test_checkpoints import RESHARDABLE, SHARDED, stop_and_resume
+from tests_extend.system_tests.test_checkpoints import (
+    PER_RANK,
+    RESHARDABLE,
+    SHARDED,
+    stop_and_resume,
+)
 
 pytestmark = [pytest.mark.parity, pytest.mark.te, pytest.mark.by_version]
 pytestmark += [pytest.mark.skipif(not find_spec("triton"), reason="MambaModel imports Triton.")]
@@ -126,9 +131,10 @@ RESUMED = hybrid(2, 6).but(lengths=(13, 13), steps=4)
 
 
 @needs_te
-def test_it_resumes_at_another_size(tmp_path):
+@pytest.mark.parametrize("metadata", [RESHARDABLE, PER_RANK], ids=["by name", "per rank"])
+def test_it_resumes_at_another_size(metadata, tmp_path):
     first, second = replace(FOUR, ddp=SHARDED), Parallel(3, ddp=SHARDED)
-    stop_and_resume(RESUMED, first, second, tmp_path, RESHARDABLE)
+    stop_and_resume(RESUMED, first, second, tmp_path, metadata)
 
 
 @needs_te

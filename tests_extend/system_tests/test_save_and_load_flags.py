@@ -101,7 +101,7 @@ def test_per_rank_files_resume_where_an_option_keeps_stocks_experts(tmp_path):
 
 
 def padded_vocabulary(folder):
-    return read_metadata(folder).state_dict_metadata["output_layer.weight"].size[0]
+    return stored_keys(folder)["output_layer.weight"].size[0]
 
 
 @pytest.mark.long
@@ -152,11 +152,18 @@ def test_per_rank_files_of_other_stages_are_refused(tmp_path):
 
 
 @pytest.mark.long
-def test_an_optimizer_that_cannot_be_resharded_names_the_flag(tmp_path):
-    flags = f"{DIVIDING} --use-distributed-optimizer --load {tmp_path} --save-interval 4"
-    pretrain(f"{flags} --save {tmp_path}", tp=2)
-    message = r"--tensor-model-parallel-size 2 \(now 1\).* --dist-ckpt-optim-fully-reshardable"
-    assert_refused_on_all_ranks(message, flags, tp=1)
+def test_stocks_default_format_resumes_at_another_size_with_no_flag(tmp_path):
+    flags = f"{DIVIDING} --use-distributed-optimizer --load {tmp_path} --save-interval 2"
+    whole = third_step_and_validation(pretrain(f"{flags} --save {tmp_path}", tp=2))
+    assert any(".gbuf_idx_" in key for key in stored_keys(tmp_path / "iter_0000002"))
+    go_back_to_step_2(tmp_path)
+    assert third_step_and_validation(pretrain(flags, tp=4)) == pytest.approx(whole, rel=2e-5)
+    message = r"--use-distributed-optimizer True \(now False\).* --no-load-optim"
+    assert_refused_on_all_ranks(message, flags.replace("--use-distributed-optimizer", ""), tp=1)
+
+
+def stored_keys(folder):
+    return read_metadata(folder).state_dict_metadata
 
 
 @pytest.mark.history

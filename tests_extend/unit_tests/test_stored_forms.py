@@ -25,9 +25,9 @@ def refused(pattern):
 @pytest.mark.parametrize("shape", [SHAPE, WITH_EXPERTS])
 def test_a_record_of_the_first_release_is_read(shape, tmp_path):
     (tmp_path / record.RECORD).write_text(RELEASED)
-    record.require_same(tmp_path, plan(shape, 2), {}, 2, with_optimizer=True)
+    record.require_same(tmp_path, plan(shape, 2), {}, 2)
     with refused("per-rank format, with the layout {'tp': 2"):
-        record.require_same(tmp_path, plan(shape, 3), {}, 3, with_optimizer=True)
+        record.require_same(tmp_path, plan(shape, 3), {}, 3)
 
 
 def test_a_new_record_only_adds_to_the_released_form(tmp_path):
@@ -40,30 +40,31 @@ def test_a_new_record_only_adds_to_the_released_form(tmp_path):
 
 def test_experts_that_are_cut_otherwise_are_refused(tmp_path):
     layout = plan(WITH_EXPERTS, 2)
-    record.write(tmp_path, layout, {}, weights=False, optimizer=True)
-    record.require_same(tmp_path, layout, {}, 2, with_optimizer=True)
     other = replace(layout, splits=layout.splits | {"expert_width": Split((9, 10))})
-    record.require_same(tmp_path, other, {}, 2, with_optimizer=False)
-    with refused("'experts': .*--no-load-optim"):
-        record.require_same(tmp_path, other, {}, 2, with_optimizer=True)
+    record.write(tmp_path, layout, {}, weights=False, optimizer=True)
+    record.require_same(tmp_path, other, {}, 2)  # The optimizer is resharded.
+    record.write(tmp_path, layout, {}, weights=True, optimizer=True)
+    record.require_same(tmp_path, layout, {}, 2)
+    with refused("'experts': .*--ckpt-convert-format"):
+        record.require_same(tmp_path, other, {}, 2)
 
 
 def test_a_parameter_that_is_split_otherwise_is_refused(tmp_path):
     layout, saved = plan(SHAPE, 2), {"tower.weight": [[[0, 3]], [[3, 5]]]}
     record.write(tmp_path, layout, saved, weights=True, optimizer=False)
-    record.require_same(tmp_path, layout, saved, 2, with_optimizer=True)
-    record.require_same(tmp_path, layout, {}, 2, with_optimizer=True)  # another pipeline stage
+    record.require_same(tmp_path, layout, saved, 2)
+    record.require_same(tmp_path, layout, {}, 2)  # another pipeline stage
     with refused("tower.weight"):
-        record.require_same(tmp_path, layout, {"tower.weight": [[[0, 2]], [[2, 5]]]}, 2, True)
+        record.require_same(tmp_path, layout, {"tower.weight": [[[0, 2]], [[2, 5]]]}, 2)
 
 
 def test_a_later_layout_version_matters_only_to_per_rank_files(tmp_path):
     later = RELEASED.replace('"layout_version": 1', '"layout_version": 3')
     (tmp_path / record.RECORD).write_text(later)
     with refused("layout version 3, but this mindspeed-tp has version 2"):
-        record.require_same(tmp_path, plan(SHAPE, 2), {}, 2, with_optimizer=True)
+        record.require_same(tmp_path, plan(SHAPE, 2), {}, 2)
     (tmp_path / record.RECORD).write_text(later.replace("true", "false"))
-    record.require_same(tmp_path, plan(SHAPE, 3), {}, 3, with_optimizer=True)
+    record.require_same(tmp_path, plan(SHAPE, 3), {}, 3)
 
 
 def test_the_names_in_pickles_of_the_first_release():
