@@ -40,6 +40,7 @@ def installation_facts() -> dict[str, object]:
         "the device": current_backend().device,
         environment.COLLECTIVES: strategy or None,
         environment.SHARE: environment.load_balancing(),
+        environment.WEIGHTS: environment.speeds(),
     }
 
 

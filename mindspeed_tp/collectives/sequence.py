@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp import environment
+from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.collectives import forward_context, history
 from mindspeed_tp.collectives.forward_context import ForwardContext
 from mindspeed_tp.collectives.sizes import exchange_sizes
@@ -57,8 +59,15 @@ def exchanged_split(local: Tensor, group: ProcessGroup) -> Split:
     return split
 
 
+def split_among(length: int, ranks: int) -> Split:
+    """Returns each rank's tokens. Beside TE they ignore speeds, since it pads all to the most."""
+    if len(speeds := environment.speeds()) == ranks and not has_te():
+        return Split.by_speed(length, speeds)
+    return Split.of_sequence(length, ranks)
+
+
 def split_of_length(length: int, group: ProcessGroup) -> Split:
-    return history.record_rows(Split.of_sequence(length, group.size()), group)
+    return history.record_rows(split_among(length, group.size()), group)
 
 
 def split_of_local(local: Tensor, group: ProcessGroup) -> Split:

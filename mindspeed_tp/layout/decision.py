@@ -9,7 +9,14 @@ from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import axes
 from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp.layout.model import ModelLayout, ModelShape
-from mindspeed_tp.layout.options import FORCED, GATE, UNALIGNED_FLAG, Options
+from mindspeed_tp.layout.options import (
+    FORCED,
+    GATE,
+    UNALIGNED_FLAG,
+    WEIGHTED,
+    WEIGHTED_TOKENS,
+    Options,
+)
 from mindspeed_tp.layout.planner import plan
 from mindspeed_tp.layout.reasons import Reason, Reasons
 from mindspeed_tp.layout.refusals import Conflict, Setting, refuse_all
@@ -63,6 +70,8 @@ def decide(shape: ModelShape, ranks: int, options: Options) -> Stock | Unaligned
     if options.sequence and options.sequence % ranks:
         reasons.append(Reason.of_sequence(options.sequence))
     reasons += options.required
+    if shape.speeds_on(ranks):
+        reasons += [WEIGHTED, *[WEIGHTED_TOKENS] * options.weighs_tokens]
     if not options.refused:
         reasons += options.preferred
     if not reasons:

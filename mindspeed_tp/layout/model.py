@@ -88,6 +88,8 @@ class ModelShape:
     mixers: tuple[Mixer, ...] = ()
     #: The name and the size of each axis that a new kind of layer has added.
     other_axes: tuple[tuple[str, int], ...] = ()
+    #: Each tensor-parallel rank's relative speed, if the ranks differ.
+    speeds: tuple[int, ...] = ()
 
     @classmethod
     def of_config(cls, config: Any, ranks: int, vocabulary: int | None) -> ModelShape:
@@ -119,6 +121,10 @@ class ModelShape:
         experts = self.experts and self.experts._replace(in_every_layer=patterns.MLP not in pattern)
         mtp = self.mtp or patterns.MTP in pattern
         return replace(self, experts=experts, mtp=mtp, mixers=Mixer.all_of(config, pattern))
+
+    def speeds_on(self, ranks: int) -> tuple[int, ...]:
+        """Returns the speeds in a group of `ranks`. One of another size is not the TP group."""
+        return self.speeds if len(self.speeds) == ranks else ()
 
     @property
     def widths_per_head(self) -> tuple[int, ...]:

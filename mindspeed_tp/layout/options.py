@@ -6,12 +6,14 @@ from argparse import Namespace
 from dataclasses import dataclass, replace
 
 from mindspeed_tp import environment
-from mindspeed_tp.layout.axes import HEADS
+from mindspeed_tp.layout.axes import HEADS, TOKENS
 from mindspeed_tp.layout.reasons import Reason
 from mindspeed_tp.layout.refusals import Setting
 
 _USE_TE = "use Transformer Engine's attention"
 FORCED = Reason(f"{environment.FORCE}=1", hint=f"unset {environment.FORCE}")
+WEIGHTED = Reason("shards by speed", hint=f"unset {environment.WEIGHTS}")
+WEIGHTED_TOKENS = WEIGHTED._replace(text="tokens by speed", axis=TOKENS)
 UNALIGNED_FLAG = Reason("--unaligned-linear", hint="leave out --unaligned-linear")
 TE_SPEC = Reason("TE's spec without TE", hint="use the local spec (`--transformer-impl local`)")
 ALIBI = Reason("ALiBi", HEADS, hint="")
@@ -43,6 +45,8 @@ class Options:
     unused: frozenset[str] = frozenset()
     #: The tokens that sequence parallelism splits, where that is known beforehand.
     sequence: int | None = None
+    #: Whether the ranks' speeds, if they differ, also decide the split of those tokens.
+    weighs_tokens: bool = False
     #: Stock's layers pad the vocabulary to this times the TP size. None if its size is fixed.
     vocabulary_multiple: int | None = None
     #: What FP8 needs each width to be a multiple of.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -33,6 +34,20 @@ class Split:
         """Sizes within one of each other, the first ranks taking more: 10 on 4 is 3, 3, 2, 2."""
         size, remainder = divmod(total, ranks)
         return cls((size + 1,) * remainder + (size,) * (ranks - remainder))
+
+    @classmethod
+    def by_speed(cls, total: int, speeds: Sequence[int]) -> Split:
+        """The sizes with which the slowest rank is done soonest: 10 at speeds 2, 1 is 7, 3.
+
+        Every rank gets a row, if there are enough.
+        """
+        ranks = range(len(speeds))
+        if total <= len(speeds):
+            return cls.balanced(total, len(speeds))
+        sizes = [max((total - len(speeds)) * speed // sum(speeds), 1) for speed in speeds]
+        for _ in range(total - sum(sizes)):
+            sizes[min(ranks, key=lambda rank: (sizes[rank] + 1) / speeds[rank])] += 1
+        return cls(tuple(sizes))
 
     @classmethod
     def of_sequence(cls, length: int, ranks: int) -> Split:

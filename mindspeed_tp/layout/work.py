@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import truediv
 
 from mindspeed_tp.layout import cost, load_balancing
 from mindspeed_tp.layout.cost import WeightCounts
@@ -17,6 +18,8 @@ class Work:
     """For each block of a model, each device's work. Every block ends in a collective."""
 
     blocks: dict[str, tuple[float, ...]]
+    #: Each device's speed, as a fraction of the fastest one's.
+    speeds: tuple[float, ...]
 
     @property
     def per_rank(self) -> list[float]:
@@ -29,11 +32,11 @@ class Work:
     @property
     def critical_path(self) -> float:
         """The time of a step: each block takes as long as its slowest rank."""
-        return sum(map(max, self.blocks.values()))
+        return sum(max(map(truediv, each, self.speeds)) for each in self.blocks.values())
 
     def device_use(self, useful: float) -> float:
         """Returns the fraction of the devices' time that goes into `useful` work."""
-        return useful / (self.critical_path * len(self.per_rank))
+        return useful / (self.critical_path * sum(self.speeds))
 
 
 def of_layout(layout: ModelLayout, step: Step, balancing_cost: load_balancing.Cost | None) -> Work:
@@ -93,4 +96,5 @@ def _with_other_blocks(
     if shape.vocabulary:
         logits = weights.vocabulary.scaled(1 + step.mtp_layers)
         blocks["output"] = tuple(logits.sizes[each.tp] for each in devices)
-    return Work(blocks)
+    speeds = shape.speeds_on(ranks) or (1,) * ranks
+    return Work(blocks, tuple(speeds[each.tp] / max(speeds) for each in devices))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from mindspeed_tp.backends import current_backend
-from mindspeed_tp.collectives import history
+from mindspeed_tp.collectives import history, sequence
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layout import Split, refusals
 from mindspeed_tp.layout.reasons import Reasons
@@ -47,7 +47,7 @@ def _run(
     if not config.sequence_parallel or config.variable_seq_lengths:
         return call()
     length = (decoder_seq_length or seq_length) // config.context_parallel_size
-    split = Split.of_sequence(length, config.tensor_model_parallel_size)
+    split = sequence.split_among(length, config.tensor_model_parallel_size)
     models, changes = list(_models_in(chunks)), {}
     if not split.even:
         _check(models, split)

@@ -84,6 +84,8 @@ def _suits(call: Call, block: TransformerBlock, rows: object, split: Split) -> b
         return False
     if min(split.sizes[:-1]) < split.largest or split.sizes[-1] == 0:
         return False
+    if split != Split.of_sequence(split.total, split.ranks):  # A slow rank is meant to have few.
+        return False
     units = fp8.units_of(config)
     if units and fp8.padded_rows(split.largest, rows.size(1), split.ranks, units) > split.largest:
         return False  # Each rank needs spare rows, so most would lie inside the sequence.

@@ -10,6 +10,7 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch.distributed import ProcessGroup
 
+from mindspeed_tp import environment
 from mindspeed_tp.backends import consensus, installation_facts
 from mindspeed_tp.backends.libraries import has_te
 from mindspeed_tp.layers.state import decision_of
@@ -34,6 +35,7 @@ def check_job(call: Call) -> None:
     sizes = {n: call.argument(n) for n in call.target.names if n.endswith("parallel_size")}
     _require_same("set-up", installation_facts(), dist.group.WORLD)
     _require_same("parallel sizes", sizes, dist.group.WORLD)
+    environment.speeds_on(sizes["tensor_model_parallel_size"])
     call()
 
 

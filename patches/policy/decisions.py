@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from mindspeed_tp import environment
 from mindspeed_tp.backends.libraries import has_te
+from mindspeed_tp.collectives import sequence
 from mindspeed_tp.layers.one_rank import StandInGroup
 from mindspeed_tp.layout import ModelShape, axes, fp8, patterns, refusals
 from mindspeed_tp.layout.decision import Unaligned, decide, plan_in_units
@@ -67,6 +68,7 @@ def decision_for(
     `required`, `preferred` and `unused` are the fields of `Options` that do not follow from the
     config. `pattern` is that of a hybrid model.
     """
+    environment.speeds_on(config.tensor_model_parallel_size)  # This raises if they do not fit.
     of_flags = job.options or Options()
     extras = extras_of(config)
     of_extras = those_that_hold(
@@ -90,6 +92,7 @@ def decision_for(
         block=units.block if units else 1,
         unused=unused,
         sequence=of_flags.sequence if config.sequence_parallel else None,
+        weighs_tokens=bool(config.sequence_parallel) and not has_te(),
         stock_shares_groups=versions.RANKS_CAN_SHARE_A_GROUP.hold(),
         stock_splits_gates=versions.SPLITS_GATES_OF_SHARED_GROUPS.hold(),
     )
@@ -115,7 +118,7 @@ def replace_settings(settings: object, conflicts: Iterable[Conflict]) -> None:
 def expect_sequence(config: TransformerConfig, length: int) -> None:
     """Replaces the options that need equal tokens for their speed, before anything sets them up."""
     own, ranks = length // config.context_parallel_size, config.tensor_model_parallel_size
-    if config.sequence_parallel and own % ranks:
+    if config.sequence_parallel and not sequence.split_among(own, ranks).even:
         settings = [each for each in refusals.refused_settings(config) if each.instead]
         reasons = Reasons.of_sequence(own, ranks)
         replace_settings(config, [Conflict(each, reasons) for each in settings])
@@ -167,4 +170,5 @@ def for_heads_of(config: TransformerConfig, decision: Unaligned) -> Unaligned:
 
 def shape_of(config: TransformerConfig, ranks: int, vocabulary: int | None = None) -> ModelShape:
     other_axes = tuple((axis, n) for axis, size in OTHER_AXES.items() if (n := size(config)))
-    return replace(ModelShape.of_config(config, ranks, vocabulary), other_axes=other_axes)
+    shape = ModelShape.of_config(config, ranks, vocabulary)
+    return replace(shape, other_axes=other_axes, speeds=environment.speeds())

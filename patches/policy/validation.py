@@ -7,6 +7,7 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.transformer.transformer_block import TransformerBlock
 
+from mindspeed_tp.collectives import sequence
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.layers.state import decision_of, state_of
 from mindspeed_tp.layout import Split, refusals
@@ -31,7 +32,8 @@ def validate_forward(
 
 
 def _require_scheduled_length(split: Split, scheduled: int) -> None:
-    if scheduled != split.total and (split.total % split.ranks or scheduled % split.ranks):
+    expected = sequence.split_among(scheduled, split.ranks)
+    if scheduled != split.total and not (split.even and expected.even):
         raise ValueError(
             f"The pipeline schedule was told seq_length={scheduled}, but this microbatch has "
             f"{split.total} tokens. Pass the true length, or set variable_seq_lengths."

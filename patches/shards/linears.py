@@ -83,7 +83,9 @@ def build_layer(
     decision, divides = decisions.current_decision(axis), size // stride % group.size() == 0
     is_subclass = type(module) is not call.target.owner and not _is_plain_output(call, module)
     is_wanted = decision and axis == axes.VOCABULARY if is_subclass else decision
-    if divides and not is_wanted and (is_subclass or not environment.forced()):
+    # With speeds the tokens are uneven, so even a layer outside any model must ask for its rows.
+    is_forced = environment.forced() or len(environment.speeds()) == group.size()
+    if divides and not is_wanted and (is_subclass or not is_forced):
         build_stock(call, module)
         return _register_stock(module, unaligned, Split.balanced(size, group.size()), group, stride)
 

@@ -77,7 +77,8 @@ def split_along(axis: str, width: int, ranks: int, decision: Unaligned) -> Split
     """Returns the layout's split, or a new one for an MLP of another width, as in T5's encoder."""
     split = decision.layout.splits.get(axis)
     if split is None or (split.total, split.ranks) != (width, ranks):
-        split = split_width(width, ranks, decision.unit, decision.block)
+        speeds = decision.shape.speeds_on(ranks)
+        split = split_width(width, ranks, decision.unit, decision.block, speeds)
     if any(size % decision.unit for size in split.sizes):
         raise UnsupportedError(
             f"FP8 needs every width in a layer to be a multiple of {decision.unit}, but an MLP's "

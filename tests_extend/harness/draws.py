@@ -248,6 +248,18 @@ def _with_options_for_speed(job, chance):
     return Job(case, replace(parallel, config=_some(chance, options, len(options))), resumed)
 
 
+def _with_weights(job, chance):
+    case, parallel, resumed = job
+    if case.routed_on or not _one_in(chance, 5):  # That oracle takes each rank's tokens as equal.
+        return job
+    weights = ",".join(str(chance.choice([1, 1.5, 2, 9])) for _ in range(parallel.tp))
+    environment = parallel.environment | {
+        "MINDSPEED_TP_WEIGHTS": weights,
+        "MINDSPEED_TP_SHARE": "0",
+    }
+    return Job(case, replace(parallel, environment=environment), resumed)
+
+
 def draw(number):
     """The `Job` with this number. About a quarter have weights that divide."""
     chance = random.Random(number)
@@ -330,6 +342,7 @@ def draw(number):
         with_other_layers,
         _with_other_optimizers,
         _with_options_for_speed,
+        _with_weights,
     ):
         job = add(job, chance)
     return job

@@ -47,6 +47,7 @@ def kinds_of(case, parallel, resumed):
         "rank x width": case.own_loss and case.vocabulary % tp,
         "a rank with no vocabulary": case.vocabulary % tp and case.vocabulary <= 8 * (tp - 1),
         "resumed": resumed,
+        "weights": "MINDSPEED_TP_WEIGHTS" in parallel.environment,
         "Gated DeltaNet": "linear_num_key_heads" in case.config,
     } | {  # Stock builds these only beside TE.
         kind: field in case.config

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.models import MODELS
-from mindspeed_tp import UnsupportedError
+from mindspeed_tp import UnsupportedError, environment
 from mindspeed_tp.layout import ModelShape, alternatives, cost, limits, plan, version_1, work
 from mindspeed_tp.layout.load_balancing import COSTS
 from mindspeed_tp.layout.patterns import DENSE_LAYER
@@ -153,3 +153,47 @@ def test_device_use_of_real_models_at_tp_2_to_16(length, least):
         uses.append(done.device_use(work.of_stock(shape, ranks, step).total))
     assert len(uses) == 225 and max(uses) < 1 + 1e-9
     assert sum(uses) / len(uses) > least
+
+
+def test_weighted_heads_finish_as_soon_as_any_split():
+    draw = random.Random(1)
+    for shape, ranks in drawn_shapes(300):
+        speeds = tuple(draw.choice([300, 1500, 2000, 3000]) for _ in range(ranks))
+        per_group, head, kv = (
+            shape.heads // shape.groups,
+            cost.head_cost(shape),
+            cost.kv_cost(shape),
+        )
+
+        def time(bounds, speeds=speeds, per_group=per_group, head=head, kv=kv):
+            """A rank with one head takes as long as it must, so only the others count."""
+            return max(
+                ((b - a) * head + (b // per_group - a // per_group) * kv) / speed * (b - a > 1)
+                for (a, b), speed in zip(pairwise(bounds), speeds, strict=True)
+            )
+
+        heads = plan(replace(shape, speeds=speeds), ranks)["heads"]
+        cuts = combinations(range(1, shape.heads), ranks - 1)
+        best = min(time((0, *each, shape.heads)) for each in cuts)
+        assert all(heads.sizes) and heads.total == shape.heads
+        assert time((*heads.starts, shape.heads)) <= max(best, (head + kv) / min(speeds)) * 1.001
+
+
+@given(st.integers(1, 5000), st.lists(st.integers(30, 3000), min_size=1, max_size=8))
+def test_no_row_can_move_to_a_rank_that_would_finish_it_sooner(total, speeds):
+    sizes = Split.by_speed(total, speeds).sizes
+    assert sum(sizes) == total and (all(sizes) or total < len(speeds))
+    soonest = min((size + 1) / speed for size, speed in zip(sizes, speeds, strict=True))
+    assert all(n == 1 or n / speed <= soonest for n, speed in zip(sizes, speeds, strict=True))
+
+
+def test_a_weighted_ffn_stays_aligned():
+    shape = replace(MODELS["Qwen2.5-7B"][0], speeds=(3000, 3000, 1000))
+    assert plan(shape, 3)["ffn"].sizes == (8192, 8064, 2688)
+    assert all(size % 128 == 0 for size in plan(shape, 3, unit=16, block=128)["ffn"].sizes)
+
+
+@pytest.mark.parametrize("text", ["2,0", "2,-1", "2,", "2 1", "nan,1", "inf,1", "1000,1", "a,b"])
+def test_bad_weights_are_named(text):
+    with pytest.raises(ValueError, match="one positive number for each tensor-parallel rank"):
+        environment.parse_weights(text)

@@ -6,11 +6,13 @@ import argparse
 import importlib
 import os
 from contextlib import closing
+from dataclasses import replace
 
+from mindspeed_tp import environment
 from mindspeed_tp.cli.demo.job import Job
 from mindspeed_tp.cli.text import positive, span, table
 from mindspeed_tp.errors import PatchError, UnsupportedError
-from mindspeed_tp.layout import ModelLayout, ModelShape, Split, limits
+from mindspeed_tp.layout import ModelLayout, ModelShape, limits
 from mindspeed_tp.layout.cost import WeightCounts
 from mindspeed_tp.layout.decision import Unaligned, decide
 from mindspeed_tp.layout.options import Options
@@ -53,6 +55,7 @@ def run(flags: argparse.Namespace) -> int:
     shape = ModelShape(
         flags.hidden, flags.heads, flags.groups, flags.head_size, flags.ffn, True, flags.vocab
     )
+    shape = replace(shape, speeds=environment.speeds_on(flags.tp))
     decision = decide(shape, flags.tp, Options().with_environment())
     job = Job(shape, flags.layers, flags.seq, flags.steps)
     _require_memory(job)
@@ -117,7 +120,9 @@ def _train(job: Job, stock: bool) -> list[float]:
 
 
 def _shard_table(layout: ModelLayout, length: int) -> str:
-    heads, tokens = layout.attention, Split.of_sequence(length, layout.ranks)
+    from mindspeed_tp.collectives.sequence import split_among
+
+    heads, tokens = layout.attention, split_among(length, layout.ranks)
     rows = [
         (
             rank,

@@ -13,7 +13,7 @@ from mindspeed_tp.backends import current_backend
 from mindspeed_tp.cli.demo import command as demo
 from mindspeed_tp.cli.demo import training
 from mindspeed_tp.cli.demo.job import Job
-from mindspeed_tp.cli.doctor import balancing, kernels
+from mindspeed_tp.cli.doctor import balancing, kernels, speeds
 from mindspeed_tp.cli.doctor.findings import Finding
 from mindspeed_tp.cli.doctor.ranks import median_seconds, world, worst
 from mindspeed_tp.collectives.strategies import ALL_STRATEGIES, STRATEGIES, Strategy, strategy_for
@@ -132,9 +132,7 @@ def load_balancing() -> list[Finding]:
     """Measures the cost of attention load balancing, and gives the setting for it."""
     if dist.get_world_size() == 1:
         return []
-    local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
-    lacks_cores = current_backend().is_host and local_ranks > (os.cpu_count() or 1)
-    is_crowded = bool(worst(lacks_cores or shares_a_gpu(local_ranks)))
+    is_crowded = _ranks_share_devices()
     cost, speed = balancing.measure(is_crowded)
     per_byte, per_call, per_pack, per_length = (1000 * each / speed for each in cost)
     detail = (
@@ -149,4 +147,33 @@ def load_balancing() -> list[Finding]:
     return [Finding("load balancing", detail), setting]
 
 
-CHECKS = (strategies, other_collectives, fused_kernels, saving, small_model, load_balancing)
+def weights() -> list[Finding]:
+    """Measures each rank's speed, and gives the weights for one TP group of all ranks."""
+    if dist.get_world_size() == 1:
+        return []
+    found = speeds.measure()
+    detail = ", ".join(f"{each / 1e12:.3g}" for each in found)
+    if _ranks_share_devices():
+        setting = Finding("their weights", "none, since the ranks share devices", "note")
+    else:
+        numbers = ",".join(f"{each / max(found):.2f}" for each in found)
+        advice = "; within 10%, so leave it unset" if min(found) > 0.9 * max(found) else ""
+        setting = Finding("their weights", f"{environment.WEIGHTS}={numbers}{advice}")
+    return [Finding("speeds", f"{detail} TFLOP/s"), setting]
+
+
+def _ranks_share_devices() -> bool:
+    local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+    lacks_cores = current_backend().is_host and local_ranks > (os.cpu_count() or 1)
+    return bool(worst(lacks_cores or shares_a_gpu(local_ranks)))
+
+
+CHECKS = (
+    strategies,
+    other_collectives,
+    fused_kernels,
+    saving,
+    small_model,
+    load_balancing,
+    weights,
+)

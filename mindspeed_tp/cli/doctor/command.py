@@ -24,7 +24,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         help="check the installation and the devices",
         description="Reports the device, versions, patches and kernels. With --ranks, or under "
         "torchrun, it also checks the collectives and a small model, and measures the cost of "
-        "attention load balancing. Exits with 1 on a fault.",
+        "attention load balancing and each rank's speed. Exits with 1 on a fault.",
     )
     parser.add_argument("--ranks", type=positive, metavar="N", help="start N ranks for the checks")
     parser.set_defaults(handler=run)
@@ -36,6 +36,8 @@ def run(flags: argparse.Namespace) -> int:
         raise ValueError("torchrun has already started the ranks. Leave out --ranks.")
     limits.require_at_most(limits.MAX_LOCAL_RANKS, flags.ranks or 0, "--ranks")
     warnings.simplefilter("ignore")  # Megatron lists each optional package that is absent.
+    environment.speeds()  # A mistyped value is reported. The checks and timings use equal shards.
+    os.environ.pop(environment.WEIGHTS, None)
     faults = _report(setup.findings())
     if not faults and launched:
         faults = _report(_check_launched_ranks())
