@@ -84,7 +84,7 @@ def race(contenders: dict[str, Contender], rounds: int, reference: str = OURS) -
             copies = _start(contender, pools)
             memory[contender] = _on_all(copies, prepare, contender)[0]
             steps[repr(contender)] = lambda copies=copies: max(
-                map(max, _on_all(copies, _timed_step))
+                map(max, _on_all(copies, timed_step))
             )
         samples = timing.alternate(steps, rounds)
     return {
@@ -154,7 +154,7 @@ def prepare(contender: Contender) -> tuple[int, int]:
         return memory.peak, memory.current
 
 
-def _timed_step() -> float:
+def timed_step() -> float:
     return timing.timed(_step)
 
 

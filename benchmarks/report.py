@@ -55,6 +55,24 @@ def _parts(results: dict[str, Any]) -> str:
     return _table(("Part", "Contender", "ms"), rows)
 
 
+def _summaries(results: dict[str, Any]) -> str:
+    rows = ((case, name, _spread(t)) for case, each in results.items() for name, t in each.items())
+    return _table(("Case", "Figure", "Median (quartiles)"), rows)
+
+
+def _planned_memory(results: dict[str, dict[str, int]]) -> str:
+    rows = (
+        (name, f"{each['measured'] / MIB:.1f}", f"{each['predicted'] / each['measured']:.3f}")
+        for name, each in results.items()
+    )
+    return _table(("Job", "Peak, MiB", "Predicted / measured"), rows)
+
+
+def _failures(results: dict[int, dict[str, float]]) -> str:
+    rows = ((size, *(f"{share:.1%}" for share in each.values())) for size, each in results.items())
+    return _table(("Devices", *next(iter(results.values()))), rows)
+
+
 def _profile(results: dict[str, list[dict[str, float]]]) -> str:
     ranks = {f"{name}, rank {r}": each for name in results for r, each in enumerate(results[name])}
     kinds = sorted({kind for each in ranks.values() for kind in each})
@@ -162,6 +180,10 @@ def as_markdown(suite: str, results: Any) -> str:
         "parts": _parts,
         "counts": _counts,
         "conversion": _conversion,
+        "weights": _summaries,
+        "restart": _summaries,
+        "planned-memory": _planned_memory,
+        "failures": _failures,
     }
     return f"## {suite}\n\n{writers.get(suite, _races)(results)}\n"
 

@@ -8,12 +8,23 @@ import subprocess
 import sys
 from contextlib import closing
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks import conversion, counts, parts, rounding, true_size
+from benchmarks import (
+    conversion,
+    counts,
+    outages,
+    parts,
+    plan_memory,
+    recovery,
+    rounding,
+    slow_rank,
+    true_size,
+)
 from benchmarks.contenders import (
     CROWDED,
     NOT_SHARING,
@@ -184,6 +195,38 @@ def rank(settings: Settings) -> Any:
         return pool.run(true_size.measure, settings.rounds)[0]
 
 
+def weights(settings: Settings) -> Any:
+    """A rank at half speed. With fewer layers, the vocabulary shrinks to keep its true share."""
+    if not current_backend().is_host:
+        return {}
+    (shape, depth), layers = MODELS[HEADLINE_MODEL], 2 * settings.layers
+    assert shape.vocabulary is not None
+    vocabularies = {"256 tokens": 256, "the real share": shape.vocabulary * layers // depth}
+    return {
+        name: slow_rank.race(replace(shape, vocabulary=size), layers, 2048, 2 * settings.rounds)
+        for name, size in vocabularies.items()
+    }
+
+
+def _has_training() -> bool:
+    """Whether Megatron has its trainer, as from 0.19 on."""
+    return find_spec("megatron.training") is not None
+
+
+def restart(settings: Settings) -> Any:
+    return (
+        {"4 ranks to 3": recovery.measure(max(settings.rounds // 2, 2))} if _has_training() else {}
+    )
+
+
+def planned_memory(settings: Settings) -> Any:
+    return plan_memory.measure() if _has_training() else {}
+
+
+def failures(settings: Settings) -> Any:
+    return outages.measure()
+
+
 SUITES = {
     "padding": padding,
     "hybrid": hybrid,
@@ -198,4 +241,8 @@ SUITES = {
     "conversion": conversions,
     "rank": rank,
     "host": host,
+    "weights": weights,
+    "restart": restart,
+    "planned-memory": planned_memory,
+    "failures": failures,
 }

@@ -10,6 +10,7 @@ import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 #: These import TE or MindSpeed before Megatron, so `frameworks/without_te.py` must be in place.
@@ -31,7 +32,9 @@ class _Watcher:
 
             def execute_then_load(module: ModuleType) -> None:
                 execute(module)
-                if not (_in_launcher() or _has_gpu() or _importing_own_modules()):
+                if _in_launcher():
+                    _make_elastic()
+                elif not (_has_gpu() or _importing_own_modules()):
                     self._load_adaptor()
 
             spec.loader.exec_module = execute_then_load  # type: ignore[method-assign]
@@ -47,6 +50,24 @@ class _Watcher:
 def _in_launcher() -> bool:
     """Whether this process is torchrun's agent, which imports torch but trains nothing."""
     return any(os.path.basename(word) in _LAUNCHERS for word in sys.orig_argv[1:4])
+
+
+def _make_elastic() -> None:
+    """Under `run --elastic`, replaces the function with which torchrun starts its agent."""
+    if "MINDSPEED_TP_ELASTIC" in os.environ:
+        import wrapt
+
+        def replace(api: Any) -> None:
+            launch_agent = api.launch_agent
+
+            def launch(*arguments: Any, **options: Any) -> Any:
+                from mindspeed_tp.cli.elastic import launcher
+
+                return launcher.launch(api, launch_agent, *arguments, **options)
+
+            api.launch_agent = launch
+
+        wrapt.register_post_import_hook(replace, "torch.distributed.launcher.api")
 
 
 def _has_gpu() -> bool:

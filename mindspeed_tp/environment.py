@@ -13,6 +13,8 @@ COLLECTIVES = "MINDSPEED_TP_COLLECTIVES"
 SHARE = "MINDSPEED_TP_SHARE"
 SHARED_GPU = "MINDSPEED_TP_SHARED_GPU"
 WEIGHTS = "MINDSPEED_TP_WEIGHTS"
+#: `run --elastic` passes its options in the first. Its agent names a file for a rank to fill.
+ELASTIC, FACTS_FILE = "MINDSPEED_TP_ELASTIC", "MINDSPEED_TP_FACTS_FILE"
 PLAIN = "MINDSPEED_TP_PLAIN"
 KERNELS = (
     "packed-attention",

@@ -15,6 +15,8 @@ class Backend:
     collectives: str
     #: The glob of the files in /dev that show such hardware is present, usable or not.
     device_files: str | None
+    #: The variable that lists the devices which a process may use. The CPU stands in for CUDA.
+    visible_devices: str = "CUDA_VISIBLE_DEVICES"
     #: Whether it runs Apex, Triton and NVIDIA's tools.
     runs_nvidia_libraries: bool = False
     runs_transformer_engine: bool = False
@@ -39,6 +41,7 @@ BACKENDS = {
         "npu",
         "hccl",
         "davinci[0-9]*",
+        visible_devices="ASCEND_RT_VISIBLE_DEVICES",
         sends_empty_tensors=False,
         can_be_shared=False,
         has_own_rms_norm=True,

@@ -9,6 +9,8 @@ import site
 import sys
 from pathlib import Path
 
+from mindspeed_tp.cli.elastic import settings
+
 HOOK = "mindspeed_tp_autoload.pth"
 
 
@@ -16,6 +18,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "run", help="run a launch command with the adaptor, editing no file", description=__doc__
     )
+    settings.add_flags(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
     parser.set_defaults(handler=run)
 
@@ -24,6 +27,11 @@ def run(flags: argparse.Namespace) -> int:
     command = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
     if not command:
         raise ValueError("Give a command, as in: mindspeed-tp run torchrun pretrain_gpt.py ...")
+    variables, elastic = {"MINDSPEED_TP_AUTOLOAD": "1"}, settings.Settings.of_flags(flags)
+    if flags.elastic:
+        variables |= elastic.as_environment()
+    elif elastic != settings.NONE_GIVEN:
+        raise ValueError("The options before the command go with --elastic. Add that.")
     folders = [*site.getsitepackages(), site.getusersitepackages()]
     if not any(Path(folder, HOOK).is_file() for folder in folders):
         raise ValueError(
@@ -37,7 +45,7 @@ def run(flags: argparse.Namespace) -> int:
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
         # The command takes this process's place, so signals and the exit code are its own.
-        os.execvpe(command[0], command, os.environ | {"MINDSPEED_TP_AUTOLOAD": "1", "PATH": path})
+        os.execvpe(command[0], command, os.environ | variables | {"PATH": path})
     except OSError as error:
         print(f"mindspeed-tp: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126

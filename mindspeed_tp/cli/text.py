@@ -21,6 +21,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def count(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
 def span(rows: Sequence[int]) -> str:
     """Formats consecutive numbers as `first-last (count)`."""
     if len(rows) < 2:

@@ -24,7 +24,7 @@ from mindspeed_tp_patches.policy.job import job
 from mindspeed_tp_patches.policy.provisional import Provisional
 from mindspeed_tp_patches.shards import stages
 from mindspeed_tp_patches.stand_ins import absent
-from mindspeed_tp_patches.training import model_flags
+from mindspeed_tp_patches.training import elastic, model_flags
 from mindspeed_tp_patches.training.saved_run import SavedRun
 
 TRAINING = "megatron.training"
@@ -68,6 +68,7 @@ def add_flags(call: Call) -> argparse.ArgumentParser:
     reason="The layers are chosen, or refused, before the vocabulary is padded.",
 )
 def validate(call: Call, args: argparse.Namespace) -> argparse.Namespace:
+    elastic.require_agent()
     _adapt_to_device(args)
     absent.relax_options(args, absent.READ_FROM_FLAGS)
     stages.lay_out_flags(args)

@@ -12,6 +12,7 @@ from mindspeed_tp.layout.alternatives import round_up
 from mindspeed_tp_patches.engine import Call, patch, temporary, versions
 from mindspeed_tp_patches.policy import modules
 from mindspeed_tp_patches.policy.layout_log import log_layout
+from mindspeed_tp_patches.training import elastic
 from mindspeed_tp_patches.training.flags import TRAINING, is_gated
 
 KERNELS = "megatron.legacy.fused_kernels:load"
@@ -43,8 +44,12 @@ def warm_up(call: Call, config: TransformerConfig | None = None) -> None:
         call()
 
 
-@patch(f"{TRAINING}.training:setup_model_and_optimizer", reason="Logs the backend and the layout.")
+@patch(
+    f"{TRAINING}.training:setup_model_and_optimizer",
+    reason="Logs the backend and the layout, and tells the agent of --elastic the vocabulary.",
+)
 def set_up(call: Call) -> tuple:
     result = call()
     log_layout(modules.decision_in(*result[0]))
+    elastic.tell_agent(result[0])
     return result

@@ -176,7 +176,6 @@ def test_layers_with_experts(report, pattern, layers):
         ({"intermediate_size": 28}, ["--tp=29"], "at most 28"),
         (QWEN3_MOE, ["--ep=129"], "at most 128"),
         (QWEN3_MOE | {"mlp_only_layers": "0"}, [], "a list of layer numbers"),
-        ({}, ["--jsn"], "--jsn"),
         ({}, ["--hidden-size=8"], "not both"),
         ({}, ["--plot=/no/such/folder/plan.png"], "plan.png"),
     ],
@@ -381,7 +380,7 @@ def test_a_mangled_flag_is_named(capsys, words):
 
 
 def test_skipped_words_are_named(capsys):
-    others = "--swilgu --lr 1e-4 --save runs/gpt--swiglu --wandb-exp-name gpt-swiglu --bf16\u200b"
+    others = "--swilgu --lr 1e-4 --save runs/gpt--swiglu --wandb-exp-name gpt-swiglu --seed\u200b"
     assert main(["plan", *GPT_FLAGS.split(), *others.split()]) == 0
     named = capsys.readouterr().err.split()
     assert set(ascii(others)[1:-1].split()) - set(named) == {"1e-4"}

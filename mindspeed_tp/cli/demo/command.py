@@ -30,6 +30,8 @@ _FLAGS = {
     "layers": (2, "transformer layers"),
     "steps": (60, "optimizer steps"),
 }
+#: The defaults that differ for --elastic.
+_ELASTIC = {"tp": 4, "steps": 9}
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -40,13 +42,21 @@ def register(commands: argparse._SubParsersAction) -> None:
         "Megatron on one rank. Exits with 1 if the losses differ.",
     )
     for flag, (default, meaning) in _FLAGS.items():
-        parser.add_argument(
-            f"--{flag}", type=positive, default=default, metavar="N", help=f"{meaning} ({default})"
-        )
+        parser.add_argument(f"--{flag}", type=positive, metavar="N", help=f"{meaning} ({default})")
+    parser.add_argument(
+        "--elastic", action="store_true", help="on the CPU, kill one of 4 ranks and go on with 3"
+    )
     parser.set_defaults(handler=run)
 
 
 def run(flags: argparse.Namespace) -> int:
+    defaults = {flag.replace("-", "_"): default for flag, (default, _) in _FLAGS.items()}
+    for name, default in (defaults | (_ELASTIC if flags.elastic else {})).items():
+        setattr(flags, name, getattr(flags, name) or default)
+    if flags.elastic:
+        if flags.tp < 2 or flags.steps < 2:
+            raise ValueError("--elastic needs a --tp and --steps of at least 2.")
+        os.environ[environment.DEVICE] = "cpu"  # Few machines have devices to spare.
     limits.require_at_most(limits.MAX_LOCAL_RANKS, flags.tp, "--tp")
     limits.require_at_most(limits.MAX_LAYERS, flags.layers, "--layers")
     limits.require_at_most(limits.MAX_WIDTH, flags.seq, "--seq")
@@ -69,12 +79,16 @@ def run(flags: argparse.Namespace) -> int:
         f"in {shape.groups} KV groups, FFN {shape.ffn}, vocabulary {shape.vocabulary}, "
         f"sequence {job.length}.\n"
     )
+    if flags.elastic:
+        from mindspeed_tp.cli.demo import elastic
+
+        return report(elastic.play(job, flags.tp), _on_new_ranks(1, job, stock=True), "elastic")
     if isinstance(decision, Unaligned):
         print(f"Who holds what\n{_shard_table(decision.layout, job.length)}\n", flush=True)
     else:
         print("Its weights divide, so it keeps stock's layers and their even split.\n", flush=True)
     losses = _on_new_ranks(flags.tp, job, stock=False)
-    return report(losses, _on_new_ranks(1, job, stock=True), flags.tp)
+    return report(losses, _on_new_ranks(1, job, stock=True), f"TP {flags.tp}")
 
 
 def _require_memory(job: Job) -> None:
@@ -136,12 +150,12 @@ def _shard_table(layout: ModelLayout, length: int) -> str:
     return table(("rank", "heads", "K/V", "received K/V", "FFN", "vocabulary", "tokens"), rows)
 
 
-def report(losses: list[float], expected: list[float], tp: int) -> int:
+def report(losses: list[float], expected: list[float], name: str) -> int:
     """Prints the two runs side by side, and returns the exit code."""
     gaps = [abs(a - b) / (abs(b) or 1.0) for a, b in zip(losses, expected, strict=True)]
     shown = sorted({*range(0, len(gaps), max(1, len(gaps) // 6)), len(gaps) - 1})
     rows = [(i + 1, f"{losses[i]:.6f}", f"{expected[i]:.6f}", f"{gaps[i]:.1e}") for i in shown]
-    print("\nLoss\n" + table(("step", f"TP {tp}", "stock, 1 rank", "relative gap"), rows))
+    print("\nLoss\n" + table(("step", name, "stock, 1 rank", "relative gap"), rows))
     for step, gap in enumerate(gaps):
         if not gap <= TOLERANCE:  # NaN fails too
             print(f"\nFAILED: the gap is {gap:.1e} at step {step + 1}, over {TOLERANCE}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from mindspeed_tp.hf.sizes import ModelSizes
@@ -28,8 +29,9 @@ def describe(
     ranks: int,
     step: Step,
     balancing_cost: load_balancing.Cost | None,
+    speeds: tuple[int, ...] = (),
 ) -> dict[str, Any]:
-    decision = decide(model.shape, ranks, options)
+    decision = decide(replace(model.shape, speeds=speeds), ranks, options)
     shape, reasons, replaced = decision.shape, [], []
     if isinstance(decision, Unaligned):
         layout, reasons = decision.layout, [reason.text for reason in decision.reasons.items]
@@ -37,7 +39,8 @@ def describe(
         weights = WeightCounts.of_layout(layout)
         sent = traffic.of_layout(layout, step, balancing_cost)
         done, never, always = (
-            work.of_layout(layout, step, p) for p in (balancing_cost, None, load_balancing.FREE)
+            work.of_layout(layout, step, None if speeds else each)
+            for each in (balancing_cost, None, load_balancing.FREE)
         )
         shards = [_unaligned_shards(layout, rank) for rank in range(ranks)]
         mixers = list(layout.mixers.values())
@@ -66,7 +69,7 @@ def describe(
             "device_use_with": always.device_use(useful),
         },
         "padded": {"heads": padded.heads, "groups": padded.groups, "device_use": padded_use},
-        "largest_dividing": _largest_dividing(model.shape, ranks),
+        "largest_dividing": _largest_dividing(model.shape, ranks, speeds or (1,) * ranks),
         "ranks": [
             shards[place.tp]
             | {each.mixer.name: _mixer_shards(each, place.tp) for each in mixers}
@@ -81,12 +84,13 @@ def describe(
     }
 
 
-def _largest_dividing(shape: ModelShape, ranks: int) -> dict[str, float]:
+def _largest_dividing(shape: ModelShape, ranks: int, speeds: tuple[int, ...]) -> dict[str, float]:
     tp = alternatives.largest_dividing(shape, ranks)
+    use = tp * sorted(speeds)[-tp] / sum(speeds)  # It runs on the fastest, and waits for the last.
     if shape.experts is None:
-        return {"tp": tp, "device_use": tp / ranks}
+        return {"tp": tp, "device_use": use}
     ep = next(n for n in range(shape.experts.parallel, 0, -1) if shape.experts.number % n == 0)
-    return {"tp": tp, "ep": ep, "device_use": min(tp / ranks, ep / shape.experts.parallel)}
+    return {"tp": tp, "ep": ep, "device_use": min(use, ep / shape.experts.parallel)}
 
 
 def _parameters(

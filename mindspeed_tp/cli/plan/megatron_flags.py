@@ -9,7 +9,7 @@ from typing import Any
 
 from mindspeed_tp.cli.plan import hybrid_flags
 from mindspeed_tp.cli.plan.layer_pattern import layer_kinds
-from mindspeed_tp.cli.text import positive
+from mindspeed_tp.cli.text import count, positive
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf.sizes import TIED_FIELD, ModelSizes
 from mindspeed_tp.layout import fp8, limits, patterns
@@ -31,6 +31,7 @@ _SIZES = (
     "--pipeline-model-parallel-size",
     *(f"--{name.replace('_', '-')}" for name in hybrid_flags.SIZES),
 )
+_SHORT = {"--context-parallel-size": ["--cp"], "--pipeline-model-parallel-size": ["--pp"]}
 # For these, 0 means none.
 _COUNTS = (
     "--num-experts",
@@ -71,6 +72,19 @@ _NAMES = {
     **dict.fromkeys(hybrid_flags.NAMES),
 }
 
+#: Those of the above that say how a model is trained, and so also go with a config.
+_OF_TRAINING = (
+    "--context-parallel-size",
+    "--pipeline-model-parallel-size",
+    "--sequence-parallel",
+    "--use-flash-attn",
+    "--use-torch-fsdp2",
+    "--use-megatron-fsdp",
+    "--transformer-impl",
+    "--optimizer",
+    "--muon-tp-mode",
+)
+
 _UNPADDED = "a vocabulary that only --padded-vocab-size can state"
 _NO_PATTERN = "recurrent layers with no --hybrid-layer-pattern"
 # The flags that plan refuses, under the feature that they add.
@@ -97,13 +111,13 @@ _FEATURES = {flag: feature for feature, flags in _REFUSED.items() for flag in fl
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
-        "Megatron's flags, in place of MODEL",
+        "Megatron's flags",
         "Paste a whole command line. Other flags are skipped, or refused if they change the count.",
     )
     for flag in _SIZES:
-        group.add_argument(flag, type=positive, metavar="N")
+        group.add_argument(flag, *_SHORT.get(flag, ()), type=positive, metavar="N")
     for flag in _COUNTS:
-        group.add_argument(flag, type=_count, metavar="N")
+        group.add_argument(flag, type=count, metavar="N")
     for flag in _SWITCHES:
         group.add_argument(flag, action="store_true")
     for flag, choices in _NAMES.items():
@@ -117,13 +131,11 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, nargs="*", help=argparse.SUPPRESS)
 
 
-def _count(text: str) -> int:
-    return 0 if text == "0" else positive(text)
-
-
-def given(flags: argparse.Namespace) -> list[str]:
+def of_model(flags: argparse.Namespace) -> list[str]:
+    """Returns the given flags that describe the model, as a config would."""
     known = (*_SIZES, *_COUNTS, *_SWITCHES, *_NAMES, *_FEATURES, *_ASSUMED)
-    return [flag for flag in known if _value(flags, flag) not in (None, False)]
+    given = (flag for flag in known if _value(flags, flag) not in (None, False))
+    return [flag for flag in given if flag not in _OF_TRAINING]
 
 
 def _value(flags: argparse.Namespace, flag: str) -> Any:
@@ -173,8 +185,6 @@ def model_of(flags: argparse.Namespace) -> ModelSizes:
         "v_head_dim": flags.v_head_dim or 128,
     }
     assumed = [sentence for flag, sentence in _ASSUMED.items() if _is_on(flags, flag)]
-    if (stages := flags.pipeline_model_parallel_size or 1) > 1:
-        assumed.append(f"A rank's figures are the sum over all {stages} pipeline stages.")
     if flags.multi_latent_attention and flags.transformer_impl == "local":
         assumed.append("Every rank has the whole down-projections, as in TE's spec.")
     model = ModelSizes(fields, _learned_positions(flags) * hidden, tuple(assumed))

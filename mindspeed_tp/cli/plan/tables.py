@@ -13,17 +13,22 @@ from mindspeed_tp.layout.load_balancing import cost_on
 _MIXERS = {"gdn": "Gated DeltaNet", "mamba": "Mamba"}
 
 
-def as_text(report: dict[str, Any]) -> str:
-    model = report["model"]
-    parts = [_summary(model)]
+def introduction(report: dict[str, Any]) -> list[str]:
+    """Returns the paragraphs on the model and on what was assumed."""
+    parts = [_summary(report["model"])]
     if report["assumed"]:
         parts.append("\n  - ".join(["Assumed", *report["assumed"]]))
+    return parts
+
+
+def as_text(report: dict[str, Any]) -> str:
+    model, parts = report["model"], introduction(report)
     parts += [_ranks_table(entry, model) for entry in report["plans"]]
     parts.append(
         f"Predicted device use at sequence {report['sequence_length']}, from FLOPs alone\n"
         + _table([_device_use_row(entry) for entry in report["plans"]])
     )
-    if any(entry["layers"] == "unaligned" for entry in report["plans"]):
+    if not report["weights"] and any(entry["layers"] == "unaligned" for entry in report["plans"]):
         parts.append(_about_load_balancing(report["device"]))
     parts += [line for entry in report["plans"] for line in entry["replaced"]]
     if report["left_out"]:

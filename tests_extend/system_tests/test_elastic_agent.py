@@ -1,0 +1,129 @@
+"""The agent of `run --elastic`, on torchrun's real rendezvous, with ranks that train nothing."""
+
+import json
+import re
+import signal
+
+import pytest
+
+from tests_extend.harness.elastic import Nodes, check_by_files, static_nodes
+from tests_extend.harness.programs import CLI, ROOT, run
+
+pytestmark = pytest.mark.long
+
+RANK = ROOT / "tests_extend/harness/idle_rank.py"
+MODEL = """--num-layers 4 --hidden-size 768 --num-attention-heads 12 --vocab-size 1000
+    --seq-length 512 --micro-batch-size 1 --train-iters 100 --save-interval 10"""
+ALONE = "--standalone", "--local-addr=127.0.0.1"
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Returns a function that starts a node. Its attributes are the folders that steer the job."""
+    (tmp_path / "run").mkdir()
+
+    def start(ranks, flags, node=ALONE, options=(), **variables):
+        words = f"{MODEL} {flags} --save {start.run}".split()
+        launch = "torchrun", f"--nproc-per-node={ranks}", *node, RANK
+        return nodes.start(*check_by_files(start.broken), *options, *launch, *words, **variables)
+
+    def save(iteration):
+        (start.run / "latest_checkpointed_iteration.txt").write_text(str(iteration))
+
+    start.run, start.broken, start.save = tmp_path / "run", tmp_path / "broken", save
+    with Nodes(tmp_path) as nodes:
+        yield start
+
+
+def starts(node, count):
+    """Waits until so many ranks have started in all. Returns what each has said."""
+    node.wait_for("started {", count)
+    return [json.loads(each) for each in re.findall(r"started (\{.*\})", node.output)][:count]
+
+
+def test_a_failed_device_is_hidden_and_used_again_after_a_save(job):
+    flags = "--tensor-model-parallel-size 4 --load elsewhere --finetune --no-load-optim"
+    variables = {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "MINDSPEED_TP_WEIGHTS": "4,3,2,1"}
+    job.save(70)  # of an earlier run
+    node = job(4, flags, **variables)
+    starts(node, 4)
+    assert "this job goes on as TP 3" in node.output
+    assert "because of --hidden-dropout 0.1, --attention-dropout 0.1" in node.output
+
+    (job.broken / "5").touch()
+    (job.run / "fail 0").touch()
+    for rank in starts(node, 7)[4:]:
+        assert (rank["CUDA_VISIBLE_DEVICES"], rank["MINDSPEED_TP_WEIGHTS"]) == ("4,6,7", "4,2,1")
+        assert flags in rank["words"], "It has not saved yet."
+        assert "--tensor-model-parallel-size=3" in rank["words"]
+        assert "--global-batch-size=1" in rank["words"]
+
+    (job.broken / "5").unlink()
+    job.save(10)
+    for rank in starts(node, 11)[7:]:
+        assert (rank["CUDA_VISIBLE_DEVICES"], rank["MINDSPEED_TP_WEIGHTS"]) == tuple(
+            variables.values()
+        )
+        assert rank["words"].endswith(f"parallel-size 4 --save {job.run} --load={job.run}")
+    (job.run / "finish").touch()
+    assert "device 5 is back" in node.finish()
+
+
+def test_a_fault_of_the_program_restarts_it_as_it_was_and_then_stops(job):
+    (job.run / "always fail").touch()
+    output = job(1, "", options=["--max-restarts", "2"]).finish(code=1)
+    assert output.count("started {") == 3 and "restart 2 of 2" in output
+    assert "has failed 3 times with no device lost" in output
+
+
+def test_nodes_idle_leave_and_return(job):
+    """Two replicas under the cyclic loader cannot use a third device."""
+    flags = "--tensor-model-parallel-size 2 --global-batch-size 2 --dataloader-type cyclic"
+    places, devices = static_nodes(2), ("0,1", "2,3")
+    first, second = (job(2, flags, places[n], CUDA_VISIBLE_DEVICES=devices[n]) for n in (0, 1))
+    starts(first, 2), starts(second, 2)
+
+    # The node that hosts the rendezvous falls silent, and the other's ranks notice nothing.
+    first.kill()
+    assert [each["WORLD_SIZE"] for each in starts(second, 4)] == ["4", "4", "2", "2"]
+    assert "this node now hosts the rendezvous" in second.output
+
+    first = job(2, flags, places[0], CUDA_VISIBLE_DEVICES=devices[0])
+    assert {each["WORLD_SIZE"] for each in starts(first, 2) + starts(second, 6)[4:]} == {"4"}
+
+    for name in "23":
+        (job.broken / name).touch()
+    (job.run / "fail 0").touch()
+    assert [each["WORLD_SIZE"] for each in starts(first, 4)[2:]] == ["2", "2"]
+    (job.run / "finish").touch()
+    first.finish()
+    assert second.finish().count("started {") == 6
+
+
+def test_a_silent_node_is_dropped(job):
+    first, second = (job(1, "--global-batch-size 2", place) for place in static_nodes(2))
+    starts(first, 1), starts(second, 1)
+    second.send(signal.SIGSTOP)
+    assert starts(first, 2)[1]["WORLD_SIZE"] == "1"
+    (job.run / "finish").touch()
+    assert "going on with 1 of 2 devices" in first.finish()
+
+
+def test_a_job_that_could_not_go_on_is_refused_at_its_launch(job):
+    output = job(
+        4,
+        "--tensor-model-parallel-size 4 --fp4-format e2m1 --seq-length 500 --ffn-hidden-size 1000",
+    ).finish(2)
+    assert re.search("On 3 devices this job would be refused. At TP 3: FP4.*--allow-idle", output)
+    assert "started" not in output
+
+
+def test_options_without_elastic_and_a_missing_check_are_refused():
+    assert "go with --elastic" in run(*CLI, "run", "--max-restarts", "0", "true", code=2)
+    output = run(*CLI, "run", "--elastic", "--check-device", "no-such-check", "true", code=2)
+    assert "names no program" in output
+
+
+def test_the_demo_plays_the_loss_of_a_device():
+    output = run(*CLI, "demo", "--elastic", "--tp", "2", "--steps", "4")
+    assert "going on with 1 of 2 devices" in output and "OK: all 4 steps agree" in output
