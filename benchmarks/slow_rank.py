@@ -45,12 +45,10 @@ def race(shape: ModelShape, layers: int, length: int, rounds: int) -> dict[str, 
         loop = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
         stack.callback(loop.kill)
         os.sched_setaffinity(loop.pid, cores[1:])
-        fast, slow = pools["equal shards"].run(speeds.measure)[0]
+        measured = [pools["equal shards"].run(speeds.measure)[0] for _ in range(5)]
         samples = timing.alternate({name: partial(_step, pools[name]) for name in pools}, rounds)
     return {
-        "the first rank's speed over the second's": dict.fromkeys(
-            ("median", "q1", "q3"), fast / slow
-        ),
+        "the first rank's speed over the second's": timing.summary([a / b for a, b in measured]),
         **{f"{name}, s": timing.summary(each) for name, each in samples.items()},
         "gain": timing.ratio(*samples.values()),
     }

@@ -1,12 +1,13 @@
 """The benchmarks run, and what they count is right. Nothing here depends on a clock."""
 
 import json
+import math
 import sys
 from contextlib import closing
 
 import pytest
 
-from benchmarks import conversion, counts
+from benchmarks import conversion, counts, outages
 from benchmarks.contenders import Contender, prepare, race, ways_around
 from benchmarks.models import MODELS
 from mindspeed_tp.backends.libraries import has_te
@@ -68,3 +69,10 @@ def test_conversions_are_measured(monkeypatch):
     found = conversion.measure(rounds=1, depths=[1], forms=["fused"])
     assert [each["command"] for each in found] == ["import-hf", "export-hf"]
     assert all(each["peak_bytes"] > each["bytes"] > 8 * 3 * 2**20 for each in found)
+
+
+def test_the_simulation_of_failures_agrees_with_the_closed_form():
+    found = outages.measure(failures=2000)[8]
+    is_whole = math.exp(-8 * outages.HOURS_TO_REPAIR / outages.HOURS_TO_FAIL)
+    assert found["dropping replicas"] == pytest.approx(is_whole, abs=1e-3)
+    assert 1 - found["this design"] == pytest.approx((1 - is_whole) / 8, rel=0.3)

@@ -36,6 +36,8 @@ def test_under_torchrun(monkeypatch):
     # A job takes the setting as it is printed.
     monkeypatch.setenv(*re.search(r"(MINDSPEED_TP_SHARE)=(\S+)", output).groups())
     assert cost_on("cuda", environment.load_balancing()) is not None
+    monkeypatch.setenv(*re.search(r"(MINDSPEED_TP_WEIGHTS)=([\d.,]+)", output).groups())
+    assert len(environment.speeds_on(2)) in (0, 2)
 
 
 def test_on_its_own_ranks(capsys):
