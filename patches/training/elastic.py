@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 
-import torch
 from megatron.core.utils import unwrap_model
 from torch.nn import Module
 
 from mindspeed_tp import environment
-from mindspeed_tp.backends import current_backend
 from mindspeed_tp.errors import UnsupportedError
 
 
@@ -24,9 +21,6 @@ def require_agent() -> None:
 
 
 def tell_agent(chunks: list[Module]) -> None:
-    """Writes what the agent cannot read from the flags, and needs for another layout."""
+    """Writes the padded vocabulary, which another layout must keep and the flags do not give."""
     if (file := os.environ.get(environment.FACTS_FILE)) and os.environ["LOCAL_RANK"] == "0":
-        facts = {"vocabulary": getattr(unwrap_model(chunks[0]), "vocab_size", 0)}
-        if not current_backend().is_host:
-            facts["memory"] = torch.cuda.mem_get_info()[1]
-        Path(file).write_text(json.dumps(facts))
+        Path(file).write_text(str(getattr(unwrap_model(chunks[0]), "vocab_size", 0)))

@@ -1,7 +1,9 @@
 """The agent of `run --elastic`, on torchrun's real rendezvous, with ranks that train nothing."""
 
 import json
+import os
 import re
+import shutil
 import signal
 
 import pytest
@@ -100,13 +102,46 @@ def test_nodes_idle_leave_and_return(job):
     assert second.finish().count("started {") == 6
 
 
-def test_a_silent_node_is_dropped(job):
-    first, second = (job(1, "--global-batch-size 2", place) for place in static_nodes(2))
-    starts(first, 1), starts(second, 1)
-    second.send(signal.SIGSTOP)
-    assert starts(first, 2)[1]["WORLD_SIZE"] == "1"
+@pytest.mark.parametrize("silent", [0, 1], ids=["host", "other"])
+def test_a_silent_node_is_dropped_and_rejoins_the_one_job(job, silent):
+    nodes = [job(1, "--global-batch-size 2", place) for place in static_nodes(2)]
+    for node in nodes:
+        starts(node, 1)
+    lost, left = nodes[silent], nodes[1 - silent]
+    lost.send(signal.SIGSTOP)
+    assert starts(left, 2)[1]["WORLD_SIZE"] == "1"
+    assert "going on with 1 of 2 devices" in left.output
+
+    lost.send(signal.SIGCONT)
+    assert starts(left, 3)[2]["WORLD_SIZE"] == starts(lost, 2)[1]["WORLD_SIZE"] == "2"
     (job.run / "finish").touch()
-    assert "going on with 1 of 2 devices" in first.finish()
+    left.finish(), lost.finish()
+
+
+def test_an_agent_that_fails_alone_is_waited_for_if_the_job_needs_it(job):
+    """Under the cyclic loader the three replicas must stay, and the first node has two devices."""
+    flags = "--tensor-model-parallel-size 2 --global-batch-size 3 --dataloader-type cyclic"
+    places, check = static_nodes(2), shutil.copy(shutil.which("true"), job.run)
+    first, second = job(2, flags, places[0]), job(4, flags, places[1], ["--check-device", check])
+    starts(first, 2), starts(second, 4)
+    os.unlink(check)
+    (job.run / f"fail {starts(second, 1)[0]['RANK']}").touch()
+    assert "FileNotFoundError" in second.finish(code=1)
+
+    first.wait_for("s for another node. No layout")
+    second = job(4, flags, places[1])
+    assert {each["WORLD_SIZE"] for each in starts(first, 4) + starts(second, 4)} == {"6"}
+    (job.run / "finish").touch()
+    first.finish(), second.finish()
+
+
+def test_a_damaged_tracker_stops_the_job_before_it_overwrites_its_checkpoints(job):
+    node = job(1, "")
+    starts(node, 1)
+    job.save("")
+    (job.run / "fail 0").touch()
+    output = node.finish(code=2)
+    assert "names no iteration" in output and output.count("started {") == 1
 
 
 def test_a_job_that_could_not_go_on_is_refused_at_its_launch(job):

@@ -2,13 +2,16 @@
 
 import pytest
 
-from mindspeed_tp import UnsupportedError
 from mindspeed_tp.backends.abilities import BACKENDS
+from mindspeed_tp.backends.detection import detect
 from mindspeed_tp.cli.elastic import devices as checks
 from mindspeed_tp.cli.elastic.command_line import CommandLine
-from mindspeed_tp.cli.elastic.devices import Devices
-from mindspeed_tp.cli.elastic.layouts import Layouts
+from mindspeed_tp.cli.elastic.devices import Devices, Machine
+from mindspeed_tp.cli.elastic.layouts import Layouts, Memory
+from mindspeed_tp.cli.elastic.rounds import Report, Rounds
+from mindspeed_tp.cli.elastic.settings import NONE_GIVEN
 from mindspeed_tp.cli.plan.layouts.job import Parallel
+from mindspeed_tp.errors import DeviceError, UnsupportedError
 
 QWEN = """pretrain_gpt.py --num-layers 28 --hidden-size 3584 --num-attention-heads 28 --swiglu
     --group-query-attention --num-query-groups 4 --ffn-hidden-size 18944 --bf16 --seq-length 4096
@@ -70,18 +73,63 @@ def layouts(flags, launched):
     ],
 )
 def test_the_layout_after_a_loss(flags, launched, left, parallel, ranks):
-    assert layouts(flags, launched).best_on(left, 80 * GIB, is_certain=True) == (parallel, ranks)
+    assert layouts(flags, launched).best_on(left, Memory(80 * GIB, True)) == (parallel, ranks)
 
 
 def test_experts_keep_their_expert_parallelism():
     flags = "--tensor-model-parallel-size 8 --num-experts 64 --moe-ffn-hidden-size 512"
     flags += " --expert-model-parallel-size 8 --expert-tensor-parallel-size 1"
-    assert layouts(flags, [8]).best_on([7], 80 * GIB, True).parallel == Parallel(7, ep=7)
+    assert layouts(flags, [8]).best_on([7], Memory(80 * GIB, True)).parallel == Parallel(7, ep=7)
+
+
+def starts_on(flags, *counts, minutes=0):
+    """Returns how a node of 80 GiB devices starts, if no rank ever gets to report anything."""
+    rounds = Rounds(line_with(flags), NONE_GIVEN, Machine(BACKENDS["cuda"], 80 * GIB, True))
+    rounds._launch_time -= 60 * minutes
+    for count in counts:
+        devices = list(map(str, range(count)))
+        rounds.learn([Report("node", "", 0, devices, [], 80 * GIB, False, rounds.history)])
+        yield rounds.start()
+
+
+def test_a_device_that_fails_before_the_first_step_gives_a_layout_that_fits():
+    _, start = starts_on("--tensor-model-parallel-size 8 --global-batch-size 56", 8, 7)
+    assert start.choice.parallel == Parallel(3, dp=2, etp=3)
+
+
+def test_a_job_that_gains_tensor_parallelism_gets_the_one_connection_that_it_needs(monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    starts = list(starts_on("--global-batch-size 64 --use-distributed-optimizer", 8, 7, 8))
+    assert [each.choice.parallel.tp > 1 for each in starts] == [False, True, False]
+    assert [each.variables["CUDA_DEVICE_MAX_CONNECTIONS"] for each in starts] == ["32", "1", "32"]
+
+
+def test_a_restart_does_not_extend_the_time_limit():
+    (start,) = starts_on("--exit-duration-in-mins 230", 1, minutes=100)
+    assert start.words[-1] == "--exit-duration-in-mins=130"
+
+
+def test_a_save_before_an_exit_is_no_time_for_a_restart():
+    line = line_with("--train-iters 100 --exit-interval 30 --non-persistent-save-interval 4")
+    assert [n for n in (None, 4, 10, 13, 30, 100) if line.goes_on_after(n)] == [4, 10]
+
+
+def test_another_process_describes_the_machine(monkeypatch):
+    monkeypatch.delenv("MINDSPEED_TP_DEVICE", raising=False)
+    machine = Machine.here()
+    assert machine.backend == detect(warn=False)
+    assert bool(machine.memory) != machine.backend.is_host
+    monkeypatch.setenv("MINDSPEED_TP_DEVICE", "cuda")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(DeviceError, match="MINDSPEED_TP_DEVICE=cuda, but torch"):
+        Machine.here()
 
 
 def test_it_says_by_how_much_nothing_fits():
     with pytest.raises(UnsupportedError, match=r"could not outlive.* TP 7, needs \d\.\d GiB more"):
-        layouts("--tensor-model-parallel-size 8", [8]).on_one_fewer(20 * GIB, allows_idle=False)
+        layouts("--tensor-model-parallel-size 8", [8]).on_one_fewer(
+            Memory(20 * GIB, True), allows_idle=False
+        )
 
 
 def test_an_option_that_needs_equal_shards_may_leave_devices_idle():
@@ -109,6 +157,7 @@ def test_a_job_must_save_what_can_be_resharded(flags, message):
 def test_resuming_drops_what_would_start_anew_and_keeps_text_as_it_is():
     kept = ["train.py", "--save", "my run; $x", "--load-x", "--lr", "1"]
     dropped = ["--load", "a", "--load=b", "--ckpt-step", "5", "--finetune", "--no-load-rng"]
+    dropped += ["--load-main-params-from-ckpt", "--moe-use-upcycling", "--enable-hf2mg-convert"]
     assert CommandLine([*kept[:3], *dropped, *kept[3:]]).resuming() == [*kept, "--load=my run; $x"]
 
 
@@ -116,9 +165,13 @@ def test_options_that_depend_on_the_layout_are_named():
     off = "--hidden-dropout 0.0 --attention-dropout 0"
     assert line_with(off).layout_dependent_options() == []
     line = line_with(f"{off} --hidden-dropout 0.2 --moe-expert-capacity-factor=1")
+    line = CommandLine(
+        [*line.words, "--moe-router-load-balancing-type", "aux_loss", "global_aux_loss"]
+    )
     assert line.layout_dependent_options() == [
         "--hidden-dropout 0.2",
         "--moe-expert-capacity-factor",
+        "global_aux_loss routing",
     ]
 
 

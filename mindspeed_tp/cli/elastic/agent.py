@@ -20,9 +20,8 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerState,
 )
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
 
-from mindspeed_tp import environment
+from mindspeed_tp.cli.elastic.command_line import TRACKER, last_iteration
 from mindspeed_tp.cli.elastic.devices import Devices
 from mindspeed_tp.cli.elastic.rendezvous import Rendezvous, free_port
 from mindspeed_tp.cli.elastic.rounds import GivingUp, History, Report, Rounds
@@ -33,7 +32,7 @@ _DONE = "mindspeed_tp/done"
 
 
 class _NodesMissing(Exception):
-    """Not all of the nodes that the job was launched for have come yet."""
+    """The nodes that have come cannot start the job, and it was launched for more."""
 
 
 class Agent(LocalElasticAgent):
@@ -41,7 +40,7 @@ class Agent(LocalElasticAgent):
 
     Args:
         nodes: How many nodes the first start waits for.
-        facts_file: Where the first local rank writes what it knows of the model and the device.
+        facts_file: Where the first local rank writes the padded vocabulary.
     """
 
     _store: Any
@@ -79,8 +78,8 @@ class Agent(LocalElasticAgent):
             try:
                 super()._rendezvous(worker_group)
                 break
-            except _NodesMissing:
-                self._wait_for_another_node()
+            except _NodesMissing as reason:
+                self._wait_for_another_node(str(reason))
             except DistError:
                 if self._nodes == 1:
                     raise
@@ -96,11 +95,13 @@ class Agent(LocalElasticAgent):
                 say(f"device {name} {'is back' if name in working else 'has failed its check'}")
         self._working = working
 
-    def _wait_for_another_node(self) -> None:
-        deadline = time.monotonic() + self._meeting.times["join_timeout"]
+    def _wait_for_another_node(self, reason: str) -> None:
+        seconds = self._meeting.times["join_timeout"]
+        say(f"waiting up to {seconds} s for another node. {reason}")
+        deadline = time.monotonic() + seconds
         while not self._meeting.num_nodes_waiting():
             if time.monotonic() > deadline:
-                raise RendezvousTimeoutError(f"Not all {self._nodes} nodes have come.")
+                raise GivingUp(f"No other node has come in {seconds} s. {reason}")
             time.sleep(0.2)
 
     def _assign_worker_ranks(
@@ -111,12 +112,16 @@ class Agent(LocalElasticAgent):
         reports = [Report(*json.loads(store.get(key))) for key in keys]
         is_launch = not any(History(*each.history).launched for each in reports)
         if is_launch and group_world_size < self._nodes:
-            raise _NodesMissing
+            raise _NodesMissing(f"Only {group_world_size} of {self._nodes} nodes are here.")
         try:
             is_repeat = self._rounds.learn(reports)
             self._start = self._rounds.start()
             news = self._check_launch() if is_launch else [self._describe_restart(is_repeat)]
-        except (ValueError, GivingUp):
+        except (ValueError, GivingUp) as error:
+            is_short = group_world_size < len(self._rounds.history.launched)
+            if is_short and isinstance(error, UnsupportedError):
+                raise _NodesMissing(str(error)) from error
+            self._meeting.is_over = True
             time.sleep(group_world_size > 1)  # The others may still be reading from this process.
             raise
         for line in news:
@@ -124,7 +129,7 @@ class Agent(LocalElasticAgent):
         self._has_failed = False
         spec.local_world_size = self._start.choice.ranks[group_rank]
         spec.args = tuple(self._start.words)
-        os.environ[environment.WEIGHTS] = self._start.weights
+        os.environ.update(self._start.variables)
         if not is_launch:
             os.environ.update(self._devices.showing(self._working[: spec.local_world_size]))
         workers: list[Worker] = super()._assign_worker_ranks(
@@ -134,8 +139,8 @@ class Agent(LocalElasticAgent):
 
     def _report(self, spec: WorkerSpec) -> Report:
         history = self._rounds.history
-        if facts := self._facts_file.read_text():
-            history = history._replace(**json.loads(facts))
+        if vocabulary := self._facts_file.read_text():
+            history = history._replace(vocabulary=int(vocabulary))
         if self._rounds.line.saves() != self._saves_at_launch:
             history = history._replace(has_saved=True)
         # A device's weight is known only where each node holds whole TP groups.
@@ -144,14 +149,22 @@ class Agent(LocalElasticAgent):
         weights = [
             by_name[name] for name in self._working if groups and len(names) % len(groups) == 0
         ]
-        address = str(spec.local_addr), free_port()
-        return Report(self._name, *address, self._working, weights, self._has_failed, history)
+        return Report(
+            node=self._name,
+            address=str(spec.local_addr),
+            port=free_port(),
+            devices=self._working,
+            weights=weights,
+            memory=self._rounds.machine.memory,
+            has_failed=self._has_failed,
+            history=history,
+        )
 
     def _check_launch(self) -> list[str]:
         """Raises if the job could not outlive a device. Otherwise returns what to tell the user."""
         rounds, settings, news = self._rounds, self._rounds.settings, []
         if sum(rounds.history.launched) > 1:
-            choice = rounds.layouts.on_one_fewer(settings.memory, settings.allow_idle_devices)
+            choice = rounds.layouts.on_one_fewer(rounds.memory, settings.allow_idle_devices)
             news.append(f"if a device is lost, this job goes on as {choice.parallel}")
         if options := rounds.line.layout_dependent_options():
             news.append(
@@ -162,10 +175,9 @@ class Agent(LocalElasticAgent):
 
     def _describe_restart(self, is_repeat: bool) -> str:
         history, parallel = self._rounds.history, self._start.choice.parallel
-        saves = self._rounds.line.saves()
-        origin = (
-            f"iteration {max(saves)}" if history.has_saved and saves else "where it was launched"
-        )
+        origin = "where it was launched"
+        if history.has_saved:
+            origin = f"iteration {self._last_iteration()}"
         if is_repeat:
             limit = self._rounds.settings.max_restarts
             return f"no device was lost; restart {history.restarts} of {limit}, from {origin}"
@@ -173,6 +185,17 @@ class Agent(LocalElasticAgent):
             f"going on with {parallel.devices} of {sum(history.launched)} devices, as {parallel}, "
             f"from {origin}"
         )
+
+    def _last_iteration(self) -> int:
+        """Raises if a tracker is damaged, since Megatron would then exit as if it had finished."""
+        line = self._rounds.line
+        if (iteration := last_iteration(line.saves())) is None:
+            raise ValueError(
+                f"The job has saved, but {TRACKER} in {line.flags.save} names no iteration, as "
+                "after a full disk. Write the number of the last complete iter_* folder into it, "
+                f"and launch again with --load {line.flags.save}."
+            )
+        return iteration
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         return super()._start_workers(worker_group) if worker_group.workers else {}
@@ -196,7 +219,7 @@ class Agent(LocalElasticAgent):
         if not lost or (saves := self._rounds.line.saves()) == self._saves_seen:
             return False
         self._saves_seen = saves
-        if not saves or max(saves) == self._rounds.line.flags.train_iters:
+        if not self._rounds.line.goes_on_after(last_iteration(saves)):
             return False
         if not (regained := len(self._devices.passing(lost))):
             return False
@@ -207,6 +230,7 @@ class Agent(LocalElasticAgent):
             return False
 
     def _exit_barrier(self) -> None:
+        self._meeting.is_over = True
         with suppress(DistError):
             self._store.set(_DONE, "")
         super()._exit_barrier()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from mindspeed_tp.cli.plan import inputs
 from mindspeed_tp.cli.plan.layouts.job import Parallel
@@ -17,6 +18,9 @@ _NOT_ON_RESUMING = (
     "--finetune",
     "--no-load-optim",
     "--no-load-rng",
+    "--load-main-params-from-ckpt",
+    "--moe-use-upcycling",
+    "--enable-hf2mg-convert",
     "--use-mp-args-from-checkpoint-args",
 )
 _NOT_ON_RESUMING_WITH_VALUE = ("--load", "--ckpt-step", "--override-ckpt-iteration")
@@ -26,6 +30,7 @@ _NEED_THE_DP_SIZE = (
     "--step-batch-size-schedule",
     "--decrease-batch-size-if-needed",
     "--eval-global-batch-size",
+    "--eval-micro-batch-size",
     "--data-parallel-random-init",
     "--num-distributed-optimizer-instances",
 )
@@ -37,6 +42,17 @@ _DEPEND_ON_THE_LAYOUT = (
     "--fp8-format",
     "--fp4-format",
 )
+
+
+class Tracker(NamedTuple):
+    text: str
+    written: int
+
+
+def last_iteration(trackers: Sequence[Tracker]) -> int | None:
+    """Returns None if one is empty, as it is while Megatron writes it."""
+    texts = [each.text for each in trackers if each.text != "release"]
+    return max(map(int, texts)) if texts and all(map(str.isdecimal, texts)) else None
 
 
 class CommandLine:
@@ -86,7 +102,10 @@ class CommandLine:
             if rate != 0
         ]
         found += filter(self.has, _DEPEND_ON_THE_LAYOUT)
-        return found + ["sinkhorn routing"] * ("sinkhorn" in flags.moe_router_load_balancing_type)
+        kinds = flags.moe_router_load_balancing_type
+        return found + [
+            f"{kind} routing" for kind in ("sinkhorn", "global_aux_loss") if kind in kinds
+        ]
 
     @property
     def needs_its_dp_size(self) -> bool:
@@ -112,16 +131,22 @@ class CommandLine:
             )
         return Parallel(tp, pp, ranks // (tp * pp * cp), cp, flags.expert_model_parallel_size, etp)
 
-    def saves(self) -> dict[int, int]:
-        """Returns the iteration that each tracker names, with the time at which it was written."""
-        beside = self.flags.non_persistent_global_ckpt_dir or Path(
-            self.flags.save, "non_persistent"
-        )
-        trackers = (Path(folder, TRACKER) for folder in (self.flags.save, beside))
-        texts = {each: each.read_text().strip() for each in trackers if each.is_file()}
-        return {
-            int(text): each.stat().st_mtime_ns for each, text in texts.items() if text.isdecimal()
-        }
+    def saves(self) -> list[Tracker]:
+        """Returns the trackers of the job's folders for checkpoints."""
+        save = Path(self.flags.save)
+        folders = save, self.flags.non_persistent_global_ckpt_dir or save / "non_persistent"
+        files = filter(Path.is_file, (Path(folder, TRACKER) for folder in folders))
+        return [Tracker(each.read_text().strip(), each.stat().st_mtime_ns) for each in files]
+
+    def goes_on_after(self, iteration: int | None) -> bool:
+        """Whether a save is a regular one. Megatron also saves when it is about to exit."""
+        flags = self.flags
+        if not iteration or iteration == flags.train_iters:
+            return False
+        if flags.exit_interval and iteration % flags.exit_interval == 0:
+            return False
+        intervals = flags.save_interval, flags.non_persistent_save_interval
+        return any(iteration % each == 0 for each in intervals if each)
 
     def resuming(self) -> list[str]:
         """Returns the words with which the job continues from its own last checkpoint."""
@@ -148,8 +173,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False, exit_on_error=False)
     for name in ("tensor-model", "expert-model"):
         parser.add_argument(f"--{name}-parallel-size", type=int, default=1)
-    for flag in ("--expert-tensor-parallel-size", "--train-iters"):
+    for flag in ("--expert-tensor-parallel-size", "--train-iters", "--exit-interval"):
         parser.add_argument(flag, type=int)
+    parser.add_argument("--exit-duration-in-mins", type=int)
+    parser.add_argument("--non-persistent-save-interval", type=int)
     parser.add_argument("--save-interval", "--persistent-save-interval", type=int)
     parser.add_argument("--attention-dropout", type=float)
     parser.add_argument("--moe-router-load-balancing-type", nargs="+", default=[])

@@ -1,4 +1,4 @@
-"""Checks a node's devices, and hides the failed ones from the ranks."""
+"""Describes and checks a node's devices, and hides the failed ones from the ranks."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from typing import NamedTuple
 
-from mindspeed_tp.backends.abilities import Backend
+from mindspeed_tp import environment
+from mindspeed_tp.backends.abilities import BACKENDS, Backend
+from mindspeed_tp.errors import DeviceError
 
 #: A device whose check takes longer than this many seconds has failed.
 CHECK_SECONDS = 120
@@ -20,6 +24,34 @@ if sys.argv[1] == "npu":
 ones = torch.ones(1024, 1024, device=sys.argv[1])
 sys.exit(not (ones @ ones == 1024).all())
 """
+_DESCRIBE = """
+from mindspeed_tp.backends.detection import detect, torch
+backend = detect(warn=False)
+module = getattr(torch, backend.device)
+print(backend.device, 0 if backend.is_host else module.get_device_properties(0).total_memory)
+"""
+
+
+class Machine(NamedTuple):
+    backend: Backend
+    #: The bytes of one device, or 0 on the CPU.
+    memory: int
+    has_te: bool
+
+    @classmethod
+    def here(cls) -> Machine:
+        """Asks in another process, since a device that the agent had opened could not be reset."""
+        device, memory = "cpu", "0"
+        if environment.choice(environment.DEVICE, BACKENDS) != "cpu":
+            variables = os.environ | {"MINDSPEED_TP_AUTOLOAD": "0"}
+            command = sys.executable, "-c", _DESCRIBE
+            answer = subprocess.run(command, env=variables, capture_output=True, text=True)
+            if answer.returncode:
+                raise DeviceError(f"--elastic cannot ask the devices:\n{answer.stderr}")
+            device, memory = answer.stdout.split()[-2:]
+        backend = BACKENDS[device]
+        has_te = backend.runs_transformer_engine and find_spec("transformer_engine") is not None
+        return cls(backend, int(memory), has_te)
 
 
 class Devices:

@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,10 +14,9 @@ from typing import Any
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 
 from mindspeed_tp import environment
-from mindspeed_tp.backends import detection
 from mindspeed_tp.cli.elastic.agent import Agent
 from mindspeed_tp.cli.elastic.command_line import CommandLine
-from mindspeed_tp.cli.elastic.devices import Devices
+from mindspeed_tp.cli.elastic.devices import Devices, Machine
 from mindspeed_tp.cli.elastic.rendezvous import Rendezvous, elastic_config
 from mindspeed_tp.cli.elastic.rounds import GivingUp, Rounds
 from mindspeed_tp.cli.elastic.settings import USUAL_RESTARTS, Settings, say
@@ -49,11 +47,9 @@ def _launch(
     line.require_resumable_saves()
     if settings.max_restarts is None:
         settings = settings._replace(max_restarts=config.max_restarts or USUAL_RESTARTS)
-    backend = detection.current_backend()
-    devices = Devices(backend, config.nproc_per_node, settings.check_device, os.environ)
-    # Importing TE would open a device in this process, which must outlive that device.
-    has_te = backend.runs_transformer_engine and find_spec("transformer_engine") is not None
-    rounds = Rounds(line, settings, backend.device, has_te)
+    machine = Machine.here()
+    devices = Devices(machine.backend, config.nproc_per_node, settings.check_device, os.environ)
+    rounds = Rounds(line, settings, machine)
     folder, nodes = Path(line.flags.save), config.min_nodes
     config = elastic_config(config, folder)
 

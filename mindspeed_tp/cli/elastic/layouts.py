@@ -24,6 +24,14 @@ class Choice(NamedTuple):
     ranks: list[int]
 
 
+class Memory(NamedTuple):
+    """The bytes that a layout may take on a device."""
+
+    limit: float
+    #: Unless the user has given that limit, whatever the first layout needs also fits.
+    is_certain: bool
+
+
 class Layouts:
     """The layouts that keep a job's model, global batch and order of data.
 
@@ -81,34 +89,32 @@ class Layouts:
         # Some dispatchers and overlaps need expert parallelism.
         return [each for each in found if each.parallel.ep > 1 or self.first.ep == 1] or found
 
-    def best_on(self, nodes: Sequence[int], memory: float | None, is_certain: bool) -> Choice:
-        """Returns the fastest layout that needs at most `memory` bytes on a device.
-
-        Unless the user is certain of that limit, whatever the first layout needs also fits.
-        """
+    def best_on(self, nodes: Sequence[int], memory: Memory | None) -> Choice:
+        """Returns the fastest layout that fits on nodes with so many devices each."""
         if sorted(nodes) == sorted(self.launched):
             return Choice(self.first, list(nodes))
         if not any(nodes):
             raise UnsupportedError("No device has passed its check.")
         first = self._search.estimate(self.first, sum(self.launched), max(self.launched))
-        if memory and first and not is_certain:
-            memory = max(memory, sum(first.memory))
+        limit = memory.limit if memory else None
+        if memory and first and not memory.is_certain:
+            limit = max(memory.limit, sum(first.memory))
         found = self._on(nodes)
-        if not (fitting := report.fitting_in(found, memory)):
+        if not (fitting := report.fitting_in(found, limit)):
             least = min(found, key=lambda each: sum(each.memory))
-            assert memory is not None
+            assert limit is not None
             raise UnsupportedError(
-                f"Nothing fits on {sum(nodes)} devices of {as_size(memory)}. The smallest layout, "
-                f"{least.parallel}, needs {as_size(sum(least.memory) - memory)} more on each. "
+                f"Nothing fits on {sum(nodes)} devices of {as_size(limit)}. The smallest layout, "
+                f"{least.parallel}, needs {as_size(sum(least.memory) - limit)} more on each. "
                 "Use --recompute-granularity full, or give a larger --memory."
             )
         return Choice(fitting[0].parallel, ranks_by_node(fitting[0], nodes))
 
-    def on_one_fewer(self, memory: int | None, allows_idle: bool) -> Choice:
+    def on_one_fewer(self, memory: Memory | None, allows_idle: bool) -> Choice:
         """Raises if the job could not go on with one device fewer."""
         nodes = [*self.launched[:-1], self.launched[-1] - 1]
         try:
-            choice = self.best_on(nodes, memory, is_certain=True)
+            choice = self.best_on(nodes, memory)
         except UnsupportedError as error:
             raise UnsupportedError(f"This job could not outlive a device. {error}") from error
         most = max(self._on(nodes), key=lambda each: each.parallel.devices)

@@ -6,16 +6,19 @@ Every agent works the same decision out from the same reports, so none of them l
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from mindspeed_tp import environment
 from mindspeed_tp.cli.elastic.command_line import CommandLine, in_layout
-from mindspeed_tp.cli.elastic.layouts import Choice, Layouts
+from mindspeed_tp.cli.elastic.devices import Machine
+from mindspeed_tp.cli.elastic.layouts import Choice, Layouts, Memory
 from mindspeed_tp.cli.elastic.settings import Settings
 
 #: The part of a device's memory that a layout's tensors may take.
 _USABLE = 0.9
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
 class History(NamedTuple):
@@ -27,9 +30,8 @@ class History(NamedTuple):
     restarts: int = 0
     #: Whether it has saved since the launch. An older checkpoint may be of another run.
     has_saved: bool = False
-    #: What a rank has reported: the padded vocabulary, and its device's memory.
+    #: The padded vocabulary, once a rank has reported it.
     vocabulary: int = 0
-    memory: int = 0
 
 
 class Report(NamedTuple):
@@ -40,6 +42,8 @@ class Report(NamedTuple):
     #: The devices that have passed, and the user's weight for each, if there are any.
     devices: Sequence[str]
     weights: Sequence[str]
+    #: The bytes of one device, or 0 on the CPU.
+    memory: int
     has_failed: bool
     history: Sequence
 
@@ -53,22 +57,31 @@ class Start(NamedTuple):
 
     choice: Choice
     words: list[str]
-    #: The value of the variable for weights, which is empty for none.
-    weights: str
+    variables: dict[str, str]
 
 
 class Rounds:
     """Follows one job through its restarts."""
 
-    def __init__(self, line: CommandLine, settings: Settings, device: str, has_te: bool) -> None:
-        self.line, self.settings, self._machine = line, settings, (device, has_te)
+    def __init__(self, line: CommandLine, settings: Settings, machine: Machine) -> None:
+        self.line, self.settings, self.machine = line, settings, machine
+        self._launch_time = time.monotonic()
+        self._connections = os.environ.get(_CONNECTIONS, "8")  # CUDA's default
         self.weights = os.environ.get(environment.WEIGHTS, "").replace(",", " ").split()
         self.history = History()
         self.reports: list[Report] = []
 
     @property
     def layouts(self) -> Layouts:
-        return Layouts(self.line, self.history.launched, self.history.vocabulary, *self._machine)
+        machine = self.machine.backend.device, self.machine.has_te
+        return Layouts(self.line, self.history.launched, self.history.vocabulary, *machine)
+
+    @property
+    def memory(self) -> Memory | None:
+        if self.settings.memory:
+            return Memory(self.settings.memory, is_certain=True)
+        least = min(each.memory for each in self.reports)
+        return Memory(_USABLE * least, is_certain=False) if least else None
 
     def learn(self, reports: list[Report]) -> bool:
         """Takes a round's reports. Returns whether the job has failed with no change of devices."""
@@ -91,8 +104,7 @@ class Rounds:
         return True
 
     def best_on(self, nodes: Sequence[int]) -> Choice:
-        memory = self.settings.memory or _USABLE * self.history.memory or None
-        return self.layouts.best_on(nodes, memory, is_certain=bool(self.settings.memory))
+        return self.layouts.best_on(nodes, self.memory)
 
     def start(self) -> Start:
         layouts, choice = self.layouts, self.best_on([len(each.devices) for each in self.reports])
@@ -103,7 +115,15 @@ class Rounds:
                 "--padded-vocab-size": self.history.vocabulary,
             }
             words = in_layout(words, choice.parallel, layouts.has_experts, fixed)
-        return Start(choice, words, self._weights(choice))
+        # Megatron counts these minutes from its own start.
+        minutes = int(time.monotonic() - self._launch_time) // 60
+        if minutes and (limit := self.line.flags.exit_duration_in_mins):
+            words = [*words, f"--exit-duration-in-mins={max(limit - minutes, 1)}"]
+        variables = {environment.WEIGHTS: self._weights(choice)}
+        # Megatron demands one connection with TP or CP, except under FSDP.
+        if layouts.first.tp == layouts.first.cp == 1 and not self.line.has("--use-torch-fsdp2"):
+            variables[_CONNECTIONS] = "1" if choice.parallel.tp > 1 else self._connections
+        return Start(choice, words, variables)
 
     def _weights(self, choice: Choice) -> str:
         """Each device keeps its weight, as long as all TP groups then have the same ones."""
