@@ -151,7 +151,9 @@ def _beside_predictions(shape: ModelShape, step: Step, traces: Sequence[Trace]) 
         "length": step.length,
         **counted,
         "prediction_errors": errors,
-        "device_use": work.Work(counted["flops"]).device_use(flops_per_work * useful),
+        "device_use": work.Work(counted["flops"], [1] * len(traces)).device_use(
+            flops_per_work * useful
+        ),
         "predicted_use_without_sharing": work.of_layout(layout, step, None).device_use(useful),
         "predicted_padded_use": padded.device_use(useful),
         "largest_dividing_use": alternatives.largest_dividing(shape, ranks) / ranks,
