@@ -22,6 +22,8 @@ def positive(text: str) -> int:
 
 
 def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text[:_MAX_DIGITS]!r} is not a whole number from 0 up")
     return 0 if text == "0" else positive(text)
 
 

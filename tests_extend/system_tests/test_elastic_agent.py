@@ -71,6 +71,15 @@ def test_a_failed_device_is_hidden_and_used_again_after_a_save(job):
     assert "device 5 is back" in node.finish()
 
 
+def test_a_device_that_is_broken_at_the_launch_is_not_used(job):
+    job.broken.mkdir()
+    (job.broken / "0").touch()
+    (job.run / "finish").touch()
+    node = job(3, "--tensor-model-parallel-size 3")
+    assert {each["CUDA_VISIBLE_DEVICES"] for each in starts(node, 2)} == {"1,2"}
+    assert "going on with 2 of 3 devices, as TP 2" in node.finish()
+
+
 def test_a_fault_of_the_program_restarts_it_as_it_was_and_then_stops(job):
     (job.run / "always fail").touch()
     output = job(1, "", options=["--max-restarts", "2"]).finish(code=1)
@@ -151,6 +160,11 @@ def test_a_job_that_could_not_go_on_is_refused_at_its_launch(job):
     ).finish(2)
     assert re.search("On 3 devices this job would be refused. At TP 3: FP4.*--allow-idle", output)
     assert "started" not in output
+
+
+def test_weights_for_another_tp_size_are_refused_at_the_launch(job):
+    output = job(2, "--tensor-model-parallel-size 2", MINDSPEED_TP_WEIGHTS="3,2,1").finish(2)
+    assert "has 3 weights" in output and "started" not in output
 
 
 def test_options_without_elastic_and_a_missing_check_are_refused():

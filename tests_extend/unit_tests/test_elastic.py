@@ -88,7 +88,9 @@ def starts_on(flags, *counts, minutes=0):
     rounds._launch_time -= 60 * minutes
     for count in counts:
         devices = list(map(str, range(count)))
-        rounds.learn([Report("node", "", 0, devices, [], 80 * GIB, False, rounds.history)])
+        rounds.learn(
+            [Report("node", "", 0, counts[0], devices, [], 80 * GIB, False, rounds.history)]
+        )
         yield rounds.start()
 
 

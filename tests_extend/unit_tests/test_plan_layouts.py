@@ -53,6 +53,35 @@ def test_stock_is_told_how_to_split_the_layers(plan):
     assert report["stock"]["flags"].endswith(f"'E{'t' * 9}|{'t' * 10}|{'t' * 9}L'")
 
 
+@pytest.mark.parametrize(
+    ("flags", "fullest"),
+    [
+        ("", 7),
+        ("--decoder-first-pipeline-num-layers 10", 10),
+        ("--decoder-first-pipeline-num-layers 12 --decoder-last-pipeline-num-layers 2", 12),
+        ("--account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split", 6),
+        ("--pipeline-model-parallel-layout Et*9|(tt|)*3ttt|t*5|t*5|L", 12),
+    ],
+)
+def test_the_flags_that_place_the_layers_count(plan, flags, fullest):
+    """The first stage is the fullest, and has the embedding."""
+    report = plan(f"--devices 4 --tp 1 --pp 4 --seq-length 8192 {flags} --json")
+    embedding = 152064 * 3584
+    layers = (report["plans"][0]["memory"]["weights"] / 2 - embedding) * 28
+    assert layers == fullest * (PARAMETERS - 2 * embedding)
+    assert "layout" not in report["stock"]["flags"]
+
+
+def test_experts_with_biases_are_not_split(plan):
+    model = (
+        "--num-layers 4 --hidden-size 96 --num-attention-heads 6 --vocab-size 99 --num-experts 2"
+    )
+    for flags, sizes in {"": {1}, "--disable-bias-linear": {1, 2, 3}}.items():
+        plans = plan(f"{model} {flags} --devices 3 --json", model=())["plans"]
+        assert {each["etp"] for each in plans} == sizes
+    assert "experts with biases" in plan(f"{model} --devices 3 --etp 3", code=2, model=())
+
+
 def test_a_config_and_megatrons_flags_give_the_same(plan, best):
     flags = f"{QWEN_FLAGS} --position-embedding-type rope --hidden-dropout 0 --devices 8 --json"
     assert plan(flags, model=())["plans"][0] == best("--devices 8 --tp 8")
@@ -63,6 +92,8 @@ def test_it_says_by_how_much_nothing_fits(plan, best):
     assert f"needs {lacking:.1f} GiB more" in plan("--devices 2 --memory 24GB", code=1)
     report = plan("--devices 2 --memory 24GB --json", code=1)
     assert report["plans"] == [] and report["closest"]["tp"] == 2
+    text = plan("--devices 2 --memory 8GB --use-distributed-optimizer", code=1)
+    assert text.endswith("Use more devices, or --recompute-granularity full.\n")
 
 
 @pytest.mark.parametrize(
@@ -128,6 +159,9 @@ def test_experts_on_many_devices(plan):
         ("--devices 3 --tp 3 --use-megatron-fsdp", "At TP 3: FSDP"),
         ("--devices 2 --global-batch-size 3 --micro-batch-size 2", "no multiple"),
         ("--devices 2 --num-layers 2", "not both"),
+        ("--devices 2 --bf16 --fp16", "only one of"),
+        ("--devices 4 --num-layers-per-virtual-pipeline-stage 7", "Give --pp"),
+        ("--devices 3 --pp 3 --decoder-first-pipeline-num-layers 3", r"[3, 12, 12]"),
         ("--weights 2,1 --tp 3", "There are 2 weights"),
         ("--weights 2,x", "one positive number"),
     ],

@@ -21,6 +21,7 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 
+from mindspeed_tp import environment
 from mindspeed_tp.cli.elastic.command_line import TRACKER, last_iteration
 from mindspeed_tp.cli.elastic.devices import Devices
 from mindspeed_tp.cli.elastic.rendezvous import Rendezvous, free_port
@@ -72,8 +73,7 @@ class Agent(LocalElasticAgent):
                 os.killpg(worker.id, signal.SIGKILL)
 
     def _rendezvous(self, worker_group: Any) -> None:
-        if self._rounds.reports:
-            self._check_devices()
+        self._check_devices()
         while True:
             try:
                 super()._rendezvous(worker_group)
@@ -116,7 +116,9 @@ class Agent(LocalElasticAgent):
         try:
             is_repeat = self._rounds.learn(reports)
             self._start = self._rounds.start()
-            news = self._check_launch() if is_launch else [self._describe_restart(is_repeat)]
+            news = self._check_launch() if is_launch else []
+            if not (is_launch and self._rounds.has_all_devices):
+                news.append(self._describe_restart(is_repeat))
         except (ValueError, GivingUp) as error:
             is_short = group_world_size < len(self._rounds.history.launched)
             if is_short and isinstance(error, UnsupportedError):
@@ -130,7 +132,7 @@ class Agent(LocalElasticAgent):
         spec.local_world_size = self._start.choice.ranks[group_rank]
         spec.args = tuple(self._start.words)
         os.environ.update(self._start.variables)
-        if not is_launch:
+        if not (is_launch and self._rounds.has_all_devices):
             os.environ.update(self._devices.showing(self._working[: spec.local_world_size]))
         workers: list[Worker] = super()._assign_worker_ranks(
             store, group_rank, group_world_size, spec
@@ -153,6 +155,7 @@ class Agent(LocalElasticAgent):
             node=self._name,
             address=str(spec.local_addr),
             port=free_port(),
+            slots=len(names),
             devices=self._working,
             weights=weights,
             memory=self._rounds.machine.memory,
@@ -163,7 +166,8 @@ class Agent(LocalElasticAgent):
     def _check_launch(self) -> list[str]:
         """Raises if the job could not outlive a device. Otherwise returns what to tell the user."""
         rounds, settings, news = self._rounds, self._rounds.settings, []
-        if sum(rounds.history.launched) > 1:
+        environment.speeds_on(rounds.layouts.first.tp)
+        if sum(rounds.history.launched) > 1 and rounds.has_all_devices:
             choice = rounds.layouts.on_one_fewer(rounds.memory, settings.allow_idle_devices)
             news.append(f"if a device is lost, this job goes on as {choice.parallel}")
         if options := rounds.line.layout_dependent_options():

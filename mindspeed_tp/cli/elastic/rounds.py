@@ -39,6 +39,8 @@ class Report(NamedTuple):
     #: Where the ranks can meet, if this node has the first.
     address: str
     port: int
+    #: How many ranks torchrun was to start on this node.
+    slots: int
     #: The devices that have passed, and the user's weight for each, if there are any.
     devices: Sequence[str]
     weights: Sequence[str]
@@ -77,6 +79,10 @@ class Rounds:
         return Layouts(self.line, self.history.launched, self.history.vocabulary, *machine)
 
     @property
+    def has_all_devices(self) -> bool:
+        return sum(len(each.devices) for each in self.reports) == sum(self.history.launched)
+
+    @property
     def memory(self) -> Memory | None:
         if self.settings.memory:
             return Memory(self.settings.memory, is_certain=True)
@@ -88,9 +94,7 @@ class Rounds:
         histories = [History(*each.history) for each in reports]
         launched = next((each.launched for each in histories if each.launched), None)
         _, *facts = zip(*histories, strict=True)
-        self.history = History(
-            launched or [len(each.devices) for each in reports], *map(max, facts)
-        )
+        self.history = History(launched or [each.slots for each in reports], *map(max, facts))
         before, now = ({r.node: r.devices for r in each} for each in (self.reports, reports))
         self.reports = reports
         if now != before or not any(each.has_failed for each in reports):
@@ -127,7 +131,7 @@ class Rounds:
 
     def _weights(self, choice: Choice) -> str:
         """Each device keeps its weight, as long as all TP groups then have the same ones."""
-        if sum(len(each.devices) for each in self.reports) == sum(self.history.launched):
+        if self.has_all_devices:
             return ",".join(self.weights)
         by_node = zip(self.reports, choice.ranks, strict=True)
         weights, tp = (

@@ -156,6 +156,14 @@ def _rank_layouts(
     }
     sizes: dict[str, Collection[int]] = {name: [size] for name, size in given.items() if size}
     sizes |= {"tp": flags.tp} if flags.tp else {}
+    if inputs.has_experts_with_biases(flags, model):
+        if (flags.etp or 1) > 1:
+            raise ValueError(
+                f"Megatron cannot split experts with biases, and --etp is {flags.etp}. Give "
+                "--etp 1, or --disable-bias-linear."
+            )
+        sizes["etp"] = [1]
+        model = model.assuming("The experts have biases, so Megatron needs an expert TP size of 1.")
     search = inputs.search_of(flags, model, device, device == "cuda", **sizes)
     rates = {"flops": 1e12 * flags.tflops, "in_node": 1e9 * flags.node_bandwidth}
     rates["network"] = 1e9 * flags.network_bandwidth

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from mindspeed_tp.cli.plan import hf_config, megatron_flags, refused_flags
-from mindspeed_tp.cli.plan.layouts import job
+from mindspeed_tp.cli.plan.layouts import job, placement
 from mindspeed_tp.cli.plan.layouts.job import HARDWARE, Parallel, Training
 from mindspeed_tp.cli.plan.layouts.search import Search
 from mindspeed_tp.cli.text import positive
@@ -32,6 +32,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="show the unaligned layers even where all sizes divide",
     )
     job.add_flags(parser)
+    placement.add_flags(parser)
     megatron_flags.add_to(parser)
     refused_flags.add_to(parser)
 
@@ -85,4 +86,12 @@ def search_of(
         return refused_flags.with_refused(options, at_size, sized, parallel.tp)
 
     training = Training.of_flags(flags, device, is_from_config(flags))
-    return Search(model, training, HARDWARE[device], options_for, sizes)
+    placed = placement.Placement.of_flags(flags)
+    if placed.is_given and len(sizes.get("pp", ())) != 1:
+        raise ValueError("Flags that place the layers on stages need the PP size. Give --pp.")
+    return Search(model, training, HARDWARE[device], options_for, sizes, placed)
+
+
+def has_experts_with_biases(flags: argparse.Namespace, model: ModelSizes) -> bool:
+    has_biases = model.fields.get("add_bias_linear", not is_from_config(flags))
+    return bool(model.shape.experts and has_biases and not flags.disable_bias_linear)

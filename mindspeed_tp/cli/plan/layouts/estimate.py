@@ -11,7 +11,6 @@ from mindspeed_tp.cli.plan.layouts.blocks import Block, Blocks
 from mindspeed_tp.cli.plan.layouts.job import Hardware, Parallel
 from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.layout.patterns import ATTENTION, EXPERTS
-from mindspeed_tp.layout.stages import layers_by_stage
 
 
 class Stage(NamedTuple):
@@ -40,14 +39,10 @@ class Seconds(NamedTuple):
     bubble: float
 
 
-def stage_sizes(layers: int, pp: int) -> list[int]:
-    return layers_by_stage(layers, pp, embedding=False, loss=False) or [layers // pp] * pp
-
-
-def stages_of(model: ModelSizes, pp: int) -> dict[Stage, list[int]]:
+def stages_of(model: ModelSizes, counts: list[int]) -> dict[Stage, list[int]]:
     """Returns the pipeline's different stages, each with the pipeline ranks that have it."""
     stages: dict[Stage, list[int]] = {}
-    bounds = pairwise(accumulate(stage_sizes(model.layers, pp), initial=0))
+    bounds, pp = pairwise(accumulate(counts, initial=0)), len(counts)
     for rank, (start, stop) in enumerate(bounds):
         kinds = model.kinds[start:stop] + model.mtp_kinds * model.mtp_layers * (rank == pp - 1)
         blocks = tuple(sorted(Counter("".join(kinds)).items()))
@@ -93,7 +88,7 @@ def load_of(stage: Stage, blocks: Blocks, ep: int) -> Load:
         trained = rank * total.adapters, rank * expert_layers * routed.adapters
         parameters += sum(trained)
 
-    per_layer = (total.saved + expert_layers * routed.saved) / stage.layers
+    per_layer = (total.saved + expert_layers * routed.saved) / max(stage.layers, 1)
     recomputed = training.recomputed(stage.layers)
     together = min(training.recompute_layers, recomputed)
     if training.recompute_method == "block":
@@ -111,7 +106,7 @@ def load_of(stage: Stage, blocks: Blocks, ep: int) -> Load:
     )
 
     # The backward pass takes two products for each of the forward pass, or one for frozen weights.
-    passes, again = 2 if training.lora_rank else 3, recomputed / stage.layers
+    passes, again = 2 if training.lora_rank else 3, recomputed / max(stage.layers, 1)
     work = total.work + expert_layers * (excess - 1) * blocks.by_symbol.get(EXPERTS, routed).work
     flops = 2 * ((passes + again) * work + passes * predictions * blocks.output.work)
     ends = blocks.output.sent * (stage.is_first + predictions) / 2

@@ -98,6 +98,8 @@ class Training:
                 f"--global-batch-size {flags.global_batch_size} is no multiple of "
                 f"--micro-batch-size {flags.micro_batch_size}."
             )
+        if flags.bf16 + flags.fp16 + flags.fp32 > 1:
+            raise ValueError("Give only one of --bf16, --fp16 and --fp32.")
         is_half = flags.bf16 or flags.fp16 or (is_from_config and not flags.fp32)
         has_half_gradients = flags.fp16 or (is_half and flags.grad_reduce_in_bf16)
         moments = 4 if flags.optimizer in ("sgd", "muon", "dist_muon") else 8
@@ -143,6 +145,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--use-distributed-optimizer",
         "--overlap-grad-reduce",
         "--recompute-activations",
+        "--disable-bias-linear",
     ):
         group.add_argument(flag, action="store_true")
     group.add_argument("--fp32", action="store_true", help="train a MODEL in float32, not in bf16")

@@ -6,8 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from mindspeed_tp.cli.plan.layouts.estimate import stage_sizes
-from mindspeed_tp.cli.plan.layouts.job import as_size
+from mindspeed_tp.cli.plan.layouts.job import Training, as_size
 from mindspeed_tp.cli.plan.layouts.search import OPEN_BATCH, Candidate, Search, ranks_by_node
 from mindspeed_tp.cli.text import table
 from mindspeed_tp.errors import UnsupportedError
@@ -38,8 +37,19 @@ def build(search: Search, nodes: Sequence[int], memory: int | None) -> dict[str,
         "plans": [_entry(each, search, nodes) for each in fitting],
         "stock": _stock_entry(on_stock[0], search, nodes) if on_stock else None,
         "closest": None if fitting else _entry(closest, search, nodes),
+        "ways_out": [] if fitting else _ways_out(search.training),
         "refused": refused,
     }
+
+
+def _ways_out(training: Training) -> list[str]:
+    untried = {
+        "more devices": True,
+        "--use-distributed-optimizer": not training.distributed_optimizer,
+        "--recompute-granularity full": training.recompute != "full",
+        "a smaller microbatch": training.micro_batch > 1,
+    }
+    return [way for way in untried if untried[way]]
 
 
 def fitting_in(found: list[Candidate], memory: float | None) -> list[Candidate]:
@@ -82,8 +92,8 @@ def _entry(candidate: Candidate, search: Search, nodes: Sequence[int]) -> dict[s
 def _stock_entry(candidate: Candidate, search: Search, nodes: Sequence[int]) -> dict[str, Any]:
     """Stock must be told how to split layers that do not divide. A hybrid's pattern does that."""
     entry, model, pp = _entry(candidate, search, nodes), search.model, candidate.parallel.pp
-    if model.layers % pp and not model.pattern:
-        layout = stages.as_layout(stage_sizes(model.layers, pp), model.mtp_layers)
+    if model.layers % pp and not (model.pattern or search.placement.is_given):
+        layout = stages.as_layout(search.layers_on(pp), model.mtp_layers)
         entry["flags"] += f" --pipeline-model-parallel-layout {shlex.quote(layout)}"
     return entry
 
@@ -91,8 +101,8 @@ def _stock_entry(candidate: Candidate, search: Search, nodes: Sequence[int]) -> 
 def assumptions(search: Search) -> list[str]:
     training, (flops, in_node, network) = search.training, search.hardware
     sentences = [
-        f"A device sustains {flops / 1e12:g} TFLOP/s, and sends {in_node / 1e9:g} GB/s inside its "
-        f"node and {network / 1e9:g} GB/s out of it.",
+        f"A device (--device {training.device}) sustains {flops / 1e12:g} TFLOP/s, and sends "
+        f"{in_node / 1e9:g} GB/s inside its node and {network / 1e9:g} GB/s out of it.",
         f"Training is in {8 * training.element} bits, "
         f"{'with' if training.distributed_optimizer else 'without'} --use-distributed-optimizer, "
         f"and with {training.recompute or 'no'} recomputation.",
@@ -100,6 +110,8 @@ def assumptions(search: Search) -> list[str]:
     ]
     if training.global_batch is None:
         sentences.append(f"The global batch is open, at about {OPEN_BATCH} microbatches a device.")
+    if search.placement.is_virtual:
+        sentences.append("Virtual stages count as plain ones, though they hold more activations.")
     return sentences
 
 
@@ -111,8 +123,7 @@ def as_text(report: dict[str, Any]) -> str:
             f"Nothing fits on {where}. The smallest layout needs "
             f"{as_size(closest['memory_bytes'] - memory)} more on each:\n"
             f"{_table([('', closest)], closest)}\n\n"
-            "Use more devices, --use-distributed-optimizer, --recompute-granularity full, or a "
-            "smaller microbatch."
+            f"Use {', or '.join(report['ways_out'])}."
         )
     rows = [(str(place), each) for place, each in enumerate(plans[:_SHOWN], start=1)]
     parts = [

@@ -14,6 +14,7 @@ from mindspeed_tp.cli.plan.layouts import estimate
 from mindspeed_tp.cli.plan.layouts.blocks import Blocks
 from mindspeed_tp.cli.plan.layouts.estimate import Load, Memory, Seconds
 from mindspeed_tp.cli.plan.layouts.job import Hardware, Parallel, Training
+from mindspeed_tp.cli.plan.layouts.placement import Placement
 from mindspeed_tp.errors import UnsupportedError
 from mindspeed_tp.hf.sizes import ModelSizes
 from mindspeed_tp.layout.decision import Stock, Unaligned, decide
@@ -49,13 +50,14 @@ class Search:
     options_for: Callable[[ModelSizes, Parallel], Options]
     #: The sizes to try, under the names of `Parallel`. One that is absent is open.
     sizes: dict[str, Collection[int]] = field(default_factory=dict)
+    placement: Placement = field(default_factory=Placement)
     #: Each TP rank's speed, if they differ.
     speeds: tuple[int, ...] = ()
     #: The layouts that the last search has found to be refused.
     refused: list[Parallel] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
-        self._stages = cache(lambda pp: estimate.stages_of(self.model, pp))
+        self._stages = cache(lambda pp: estimate.stages_of(self.model, self.layers_on(pp)))
         self._decide, self._blocks = cache(self._new_decision), cache(self._new_blocks)
         self._load = cache(estimate.load_of)
 
@@ -99,6 +101,9 @@ class Search:
             isinstance(decision, Stock),
             suits_stock,
         )
+
+    def layers_on(self, pp: int) -> list[int]:
+        return self.placement.counts(self.model.layers, pp)
 
     def refusal(self, parallel: Parallel) -> str:
         return f"At {parallel}: {self._decide(parallel, False)}"
