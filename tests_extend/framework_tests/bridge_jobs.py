@@ -130,8 +130,6 @@ def finetune(folder, output, options, lora_rank=None, resume=None, **of_lora):
             save_interval=2,
             load=resume and str(resume / "checkpoints"),
             ckpt_step=resume and 2,
-            # On one rank the model has stock's layers, and so keeps stock's default.
-            dist_ckpt_optim_fully_reshardable=options["tp"] == 1,
         ),
         peft=lora,
     )

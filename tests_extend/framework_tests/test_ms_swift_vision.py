@@ -53,8 +53,10 @@ def test_qwen3_5_gives_transformers_logits(tiny):
 
 
 def test_qwen3_5_with_packing_context_parallelism_and_lora(train):
-    one, _, expected = train(QWEN3_5, **PACKED | LORA)
-    folder, _, steps = train(QWEN3_5, tp=3, cp=2, **PACKED | LORA)
+    # Where a gradient is nearly zero, Adam multiplies its rounding error by lr / eps.
+    options = PACKED | LORA | {"adam_eps": 1e-3}
+    one, _, expected = train(QWEN3_5, **options)
+    folder, _, steps = train(QWEN3_5, tp=3, cp=2, **options)
     models.assert_same_steps(steps, expected)
     assert_close(*(models.logits_of(each / "checkpoint-3-merged") for each in (folder, one)))
 

@@ -56,7 +56,7 @@ def test_demo_from_a_wheel(tmp_path):
 
 @pytest.mark.parametrize("loss", [2.001, float("nan")])
 def test_demo_fails_on_a_gap(loss, capsys):
-    assert command.report([3.0, loss], [3.0, 2.0], tp=2) == 1
+    assert command.report([3.0, loss], [3.0, 2.0], "TP 2") == 1
     assert "at step 2" in capsys.readouterr().out
 
 
