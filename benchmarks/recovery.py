@@ -48,10 +48,11 @@ def _stop(job: subprocess.Popen) -> None:
 def _one_round() -> tuple[float, float]:
     """Returns the seconds from the kill to the next step, and those of a cold start on 3 ranks."""
     with tempfile.TemporaryDirectory() as folder:
-        check = shlex.join(["sh", "-c", f'test "$0" != {RANKS - 1}'])
+        check = shlex.join(["sh", "-c", 'test ! -e "$0/broken $1"', folder])
         job = _start(folder, RANKS, "--elastic", "--check-device", check)
         try:
             _read_until(job, r"iteration +3/")
+            Path(folder, f"broken {RANKS - 1}").touch()
             psutil.Process(job.pid).children()[-1].send_signal(signal.SIGKILL)
             killed = time.perf_counter()
             _read_until(job, f"going on with {RANKS - 1} of")
