@@ -5,15 +5,13 @@ from __future__ import annotations
 from itertools import accumulate, pairwise
 
 
-def layers_by_stage(layers: int, stages: int, *, embedding: bool, loss: bool) -> list[int] | None:
-    """Returns each stage's layers, or None if they divide or are too few to give each stage one.
+def layers_by_stage(layers: int, stages: int, *, embedding: bool, loss: bool) -> list[int]:
+    """Returns each stage's layers, as evenly as they go.
 
     `embedding` and `loss` say whether those count as a layer of the first and of the last stage.
     They cost time in any case, so those two stages are the last to get one layer more.
     """
     each, spare = divmod(layers + embedding + loss, stages)
-    if spare == 0 or each == 0:
-        return None
     longer = [*range(1, stages - 1), 0][:spare]
     counts = [each + (stage in longer) for stage in range(stages)]
     counts[0] -= embedding

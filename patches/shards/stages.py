@@ -32,14 +32,12 @@ def _layout_for(settings: Any, chunks: int) -> str | None:
     ranks, layers = settings.pipeline_model_parallel_size, settings.num_layers
     if ranks == 1 or not layers or any(getattr(settings, name, None) for name in _OWN_PLACEMENT):
         return None
-    counts = layers_by_stage(
-        layers,
-        ranks * chunks,
-        embedding=settings.account_for_embedding_in_pipeline_split,
-        loss=settings.account_for_loss_in_pipeline_split,
-    )
-    if counts is None:
+    embedding = settings.account_for_embedding_in_pipeline_split
+    loss = settings.account_for_loss_in_pipeline_split
+    each, spare = divmod(layers + embedding + loss, ranks * chunks)
+    if spare == 0 or each == 0:  # They divide, or are too few to give each stage one.
         return None
+    counts = layers_by_stage(layers, ranks * chunks, embedding=embedding, loss=loss)
     settings.account_for_embedding_in_pipeline_split = False
     settings.account_for_loss_in_pipeline_split = False
     _report(counts)
@@ -66,7 +64,7 @@ def pattern_with_stages(pattern: str, config: TransformerConfig) -> str:
     if "|" in pattern or any(ends) or layers < stages or not (layers % stages or chunks > 1):
         return pattern
     counts = layers_by_stage(layers, stages, embedding=False, loss=False)
-    _report(counts := counts or [layers // stages] * stages)
+    _report(counts)
     return as_pattern(pattern, counts)
 
 

@@ -117,7 +117,8 @@ class Agent(LocalElasticAgent):
             is_repeat = self._rounds.learn(reports)
             self._start = self._rounds.start()
             news = self._check_launch() if is_launch else []
-            if not (is_launch and self._rounds.has_all_devices):
+            is_as_launched = is_launch and self._rounds.has_all_devices
+            if not is_as_launched:
                 news.append(self._describe_restart(is_repeat))
         except (ValueError, GivingUp) as error:
             is_short = group_world_size < len(self._rounds.history.launched)
@@ -132,7 +133,7 @@ class Agent(LocalElasticAgent):
         spec.local_world_size = self._start.choice.ranks[group_rank]
         spec.args = tuple(self._start.words)
         os.environ.update(self._start.variables)
-        if not (is_launch and self._rounds.has_all_devices):
+        if not is_as_launched:
             os.environ.update(self._devices.showing(self._working[: spec.local_world_size]))
         workers: list[Worker] = super()._assign_worker_ranks(
             store, group_rank, group_world_size, spec
@@ -165,10 +166,10 @@ class Agent(LocalElasticAgent):
 
     def _check_launch(self) -> list[str]:
         """Raises if the job could not outlive a device. Otherwise returns what to tell the user."""
-        rounds, settings, news = self._rounds, self._rounds.settings, []
-        environment.speeds_on(rounds.layouts.first.tp)
+        rounds, layouts, news = self._rounds, self._rounds.layouts, []
+        environment.speeds_on(layouts.first.tp)
         if sum(rounds.history.launched) > 1 and rounds.has_all_devices:
-            choice = rounds.layouts.on_one_fewer(rounds.memory, settings.allow_idle_devices)
+            choice = layouts.on_one_fewer(rounds.memory, rounds.settings.allow_idle_devices)
             news.append(f"if a device is lost, this job goes on as {choice.parallel}")
         if options := rounds.line.layout_dependent_options():
             news.append(

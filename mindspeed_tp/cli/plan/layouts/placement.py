@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 from mindspeed_tp.cli.text import positive
+from mindspeed_tp.layout import patterns
 from mindspeed_tp.layout.limits import MAX_LAYERS, require_at_most
 from mindspeed_tp.layout.stages import layers_by_stage
 
@@ -28,7 +29,7 @@ class Placement(NamedTuple):
 
     @classmethod
     def of_flags(cls, flags: argparse.Namespace) -> Placement:
-        pattern = (flags.hybrid_layer_pattern or flags.hybrid_override_pattern or "").split("/")[0]
+        pattern = patterns.of_settings(flags).partition(patterns.MTP)[0]
         listed = tuple(map(len, pattern.split("|"))) if "|" in pattern else ()
         if layout := flags.pipeline_model_parallel_layout:
             listed = tuple(stage.count("t") for stage in _written_out(layout).split("|"))
@@ -58,12 +59,8 @@ class Placement(NamedTuple):
             first, last = ([each] if each else [] for each in (self.first, self.last))
             middle = pp - len(first + last)
             counts = first + [(layers - sum(first + last)) // max(middle, 1)] * middle + last
-        elif uneven := layers_by_stage(layers, pp, embedding=self.embedding, loss=self.loss):
-            counts = uneven
         else:
-            counts = [(layers + self.embedding + self.loss) // pp] * pp
-            counts[0] -= self.embedding
-            counts[-1] -= self.loss
+            counts = layers_by_stage(layers, pp, embedding=self.embedding, loss=self.loss)
         if len(counts) != pp or sum(counts) != layers or min(counts) < 0:
             raise ValueError(
                 f"The flags that place the layers give the stages {counts}, but there are {layers} "
